@@ -1,0 +1,256 @@
+"""Every setting of a trial, defined once. The spec, `--set`, the JSON Schema and the reference derive from here."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, model_validator
+
+from engine.units import parse_bytes, parse_seconds
+
+
+def _size(text: str) -> str:
+    parse_bytes(text)
+    return text
+
+
+def _duration(value: str | float) -> str | float:
+    parse_seconds(value)
+    return value
+
+
+Size = Annotated[str, AfterValidator(_size)]
+Duration = Annotated[float | str, AfterValidator(_duration)]
+Precision = Literal["fp32", "bf16", "fp16"]
+Quantization = Literal["none", "int8", "nf4", "fp4"]
+Checkpointing = Literal["none", "recompute", "offload"]
+Compile = Literal["none", "graphs", "full"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class ModelConfig(Section):
+    name: str = Field(min_length=1)
+    """A Hub id, or a folder."""
+    revision: str | None = None
+    """A Hub branch, tag or commit. Resolved to a commit when the sweep is created."""
+    trust_remote_code: bool = False
+    """Allow the model's repository to run its own Python code."""
+    precision: Literal["auto", Precision] = "auto"
+    """`auto` is fp32 on a CPU, else bf16 where it is native, else fp16."""
+    quantization: Quantization = "none"
+    """A checkpoint that is already quantized keeps its own."""
+    int8_threshold: float = Field(6.0, ge=0)
+    """Input columns with a value above this skip int8. 0 quantizes them all."""
+
+
+class SourceOptions(Section):
+    columns: dict[str, str] = {}
+    """Reads a column under another name, as `{instruction: my_question}`. An empty value hides that name."""
+    roles: dict[str, str] = {}
+    """Reads a speaker as another role, as `{customer: user}`."""
+
+
+class FileSource(SourceOptions):
+    path: str
+    """A file, folder or glob."""
+
+
+class HubSource(SourceOptions):
+    hub: str
+    """A data set's Hub id."""
+    config: str | None = None
+    split: str = "train"
+
+
+Source = str | FileSource | HubSource
+Sources = Source | Annotated[tuple[Source, ...], Field(min_length=1)]
+
+
+class DataConfig(Section):
+    train: Sources
+    """A file, folder, glob, `{path: P, columns: C, roles: R}`, `{hub: ID, config: C, split: S}`, or a list of them."""
+    eval: Literal["none"] | Annotated[float, Field(gt=0, lt=1)] | Sources = Field(0.1, union_mode="left_to_right")
+    """The same; or a share of `train` that keeps equal prompts together; or `none`, which scores nothing."""
+    prompt: str | None = None
+    """The user's turn, with `{column}` for a column's text. Known shapes need no templates."""
+    response: str | None = None
+    """The answer to train on, as a template."""
+    system: str | None = None
+    """The system prompt, as a template."""
+    encoding: str = "utf-8"
+    """The encoding of the data files."""
+    cutoff_len: int = Field(1024, ge=8)
+    """The most tokens in a training example."""
+    eval_cutoff_len: int | None = Field(None, ge=8)
+    """The most tokens in a held-out example. Defaults to the largest `cutoff_len` in the space."""
+    max_train_examples: PositiveInt | None = None
+    """Train on a sample of this many."""
+    max_eval_examples: PositiveInt | None = None
+    """Score a sample of this many. A held-out share is capped at 256 unless this is set."""
+    seed: int = Field(0, ge=0)
+    """Decides the split and the samples."""
+
+
+class AdapterConfig(Section):
+    method: Literal["lora", "dora", "prefix"] = "lora"
+    """`prefix` is prefix tuning (P-tuning v2)."""
+    targets: Literal["all", "attention", "mlp"] | Annotated[tuple[str, ...], Field(min_length=1)] = "all"
+    """The linear layers to adapt: a group, or a list of names such as `[q_proj, v_proj]`."""
+    rank: PositiveInt = 8
+    """The rank of each update."""
+    alpha: float | None = Field(None, gt=0)
+    """LoRA's alpha. Setting it clears `alpha_ratio`."""
+    alpha_ratio: float | None = Field(None, gt=0)
+    """Alpha as a multiple of the rank; 2 when neither is set."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """Dropout on the adapter's input."""
+    rslora: bool = False
+    """Scale by alpha / sqrt(rank) instead of alpha / rank."""
+    prefix_len: PositiveInt = 16
+    """The virtual tokens of prefix tuning."""
+    init_from: str | None = None
+    """A `peft` adapter folder to continue from. Its method, targets, rank and alpha are kept."""
+    precision: Literal["fp32", "model"] = "fp32"
+    """Of the adapter's weights and optimizer state. `model` also means no loss scaling."""
+
+    @model_validator(mode="after")
+    def _one_alpha(self) -> Self:
+        if self.alpha is not None and self.alpha_ratio is not None:
+            raise ValueError("set adapter.alpha or adapter.alpha_ratio, not both")
+        return self
+
+    @property
+    def resolved_alpha(self) -> float:
+        return self.alpha or self.rank * (self.alpha_ratio or 2.0)
+
+
+class OptimizerConfig(Section):
+    name: Literal["adamw", "adam", "sgd", "adamw_8bit", "paged_adamw_8bit"] = "adamw"
+    """`sgd` has no momentum."""
+    lr: float = Field(2e-4, gt=0)
+    """The peak learning rate."""
+    eps: float = Field(1e-8, ge=0)
+    """Adam's epsilon."""
+    beta1: float = Field(0.9, ge=0, lt=1)
+    """Adam's decay of the gradient's mean."""
+    beta2: float = Field(0.999, ge=0, lt=1)
+    """Adam's decay of the gradient's square."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Applied to all of the adapter's weights."""
+    max_grad_norm: float = Field(1.0, ge=0)
+    """Clip the gradient to this norm. 0 does not clip."""
+    loraplus_ratio: float = Field(1.0, gt=0)
+    """LoRA+: the B matrices learn this many times as fast."""
+    schedule: Literal["constant", "linear", "cosine", "step"] = "cosine"
+    """How the learning rate falls after warm-up."""
+    warmup: float = Field(0.0, ge=0, lt=1)
+    """The share of steps over which the learning rate rises."""
+    step_size: PositiveInt = 100
+    """The `step` schedule multiplies the learning rate by `gamma` every this many steps."""
+    gamma: float = Field(0.1, gt=0, le=1)
+    """See `step_size`."""
+
+
+class TrainConfig(Section):
+    steps: PositiveInt | None = None
+    """Optimizer steps. Setting it clears `epochs`."""
+    epochs: float | None = Field(None, gt=0)
+    """Passes over the data; 1 when neither is set."""
+    batch_size: PositiveInt = 8
+    """Examples in one optimizer step, however they are split to fit."""
+    eval_every: PositiveInt | None = None
+    """Steps between evaluations. The default is four evaluations a trial."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("set train.steps or train.epochs, not both")
+        return self
+
+    def total_steps(self, examples: int) -> int:
+        return self.steps or max(1, math.ceil(round((self.epochs or 1) * examples / self.batch_size, 9)))
+
+    def eval_steps(self, total: int) -> frozenset[int]:
+        if self.eval_every:
+            return frozenset({*range(self.eval_every, total, self.eval_every), total})
+        return frozenset(math.ceil(total * quarter / 4) for quarter in (1, 2, 3, 4))
+
+
+class ExecutionConfig(Section):
+    micro_batch_size: Literal["auto"] | PositiveInt = "auto"
+    """Examples in one forward pass."""
+    checkpointing: Literal["auto", Checkpointing] = "auto"
+    """`recompute` keeps only each layer's input; `offload` keeps that in host memory."""
+    compile: Literal["auto", Compile] = "auto"
+    """`graphs` replays CUDA graphs; `full` adds fused kernels inside them."""
+    save_every: Duration = "60s"
+    """Time between the checkpoints that an interrupted trial continues from."""
+
+
+class Limits(Section):
+    memory: Size | None = None
+    """A cap on the device's memory, such as `16GiB`; on a CPU, on the worker's RAM."""
+    trial_time: Duration | None = None
+    """A trial that trains and evaluates for longer fails as `timeout`."""
+    stall_time: Duration = "20m"
+    """A trial that shows no progress for this long fails as `timeout`. Loading gets at least an hour."""
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return parse_bytes(self.memory) if self.memory else None
+
+
+class GenerationConfig(Section):
+    examples: int | None = Field(None, ge=0)
+    """Held-out prompts that each finished trial answers: 64 if an objective needs answers, else 0."""
+    max_new_tokens: PositiveInt = 128
+    """The longest generated answer."""
+
+
+# Setting one key of a pair clears the other.
+EXCLUSIVE = {
+    "train.steps": "train.epochs",
+    "train.epochs": "train.steps",
+    "adapter.alpha": "adapter.alpha_ratio",
+    "adapter.alpha_ratio": "adapter.alpha",
+}
+
+
+class TrialConfig(Section):
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Decides the adapter's start and the order of examples."""
+    model: ModelConfig
+    data: DataConfig
+    adapter: AdapterConfig = AdapterConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    train: TrainConfig = TrainConfig()
+    generation: GenerationConfig = GenerationConfig()
+    execution: ExecutionConfig = ExecutionConfig()
+    limits: Limits = Limits()
+
+    def flat(self) -> dict[str, Any]:
+        """Every trial setting under its dotted key, as JSON values."""
+        sections = self.model_dump(mode="json", include=set(TrialConfig.model_fields))
+        return {"seed": sections.pop("seed")} | {
+            f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()
+        }
+
+    def with_values(self, values: Mapping[str, Any]) -> "TrialConfig":
+        """A validated trial with these dotted keys changed."""
+        cleared = {EXCLUSIVE[key]: None for key, value in values.items() if key in EXCLUSIVE and value is not None}
+        return TrialConfig.model_validate(nest(self.flat() | cleared | dict(values)))
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted keys as sections."""
+    tree: dict[str, Any] = {}
+    for dotted, value in flat.items():
+        section, _, key = dotted.partition(".")
+        if key:
+            tree.setdefault(section, {})[key] = value
+        else:
+            tree[section] = value
+    return tree

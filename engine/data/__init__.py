@@ -1,0 +1,1 @@
+"""Files to conversations to tokens to batches. Free of torch."""

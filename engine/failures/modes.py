@@ -1,0 +1,54 @@
+"""What a failure is."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel
+
+Mode = Literal[
+    "oom_device",
+    "oom_host",
+    "nonfinite",
+    "loss_collapse",
+    "divergence",
+    "no_gradient",
+    "dtype_mismatch",
+    "device_mismatch",
+    "unsupported",
+    "bad_config",
+    "bad_data",
+    "timeout",
+    "crash",
+    "disk_full",
+    "unknown",
+]
+Phase = Literal["load", "data", "train", "eval", "save"]
+OUT_OF_MEMORY = ("oom_device", "oom_host")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a rule saw. It has a remedy only when the rule knows better than its mode's general one."""
+
+    mode: Mode
+    evidence: str
+    remedy: str = ""
+
+
+class Failure(BaseModel, frozen=True):
+    """Why a trial ended."""
+
+    mode: Mode
+    phase: Phase
+    step: int
+    evidence: str
+    remedy: str
+
+
+class TrialError(Exception):
+    """Ends a trial, for a reason that the engine has already named."""
+
+    def __init__(self, mode: Mode, evidence: str, remedy: str = "", step: int | None = None) -> None:
+        super().__init__(evidence)
+        self.finding = Finding(mode, evidence, remedy)
+        self.step = step

@@ -1,0 +1,1 @@
+"""Measuring and predicting memory, and choosing execution plans."""

@@ -1,0 +1,1 @@
+"""Loading, quantization, adapters and export."""

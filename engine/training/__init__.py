@@ -1,0 +1,1 @@
+"""The loop, the loss, its guards and evaluation."""

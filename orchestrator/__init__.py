@@ -1,0 +1,3 @@
+"""Decides and records. Never imports torch."""
+
+import engine  # noqa: F401  (turns the libraries' telemetry off)

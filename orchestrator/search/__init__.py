@@ -1,0 +1,1 @@
+"""The sweep loop, sampling, pruning and resuming."""

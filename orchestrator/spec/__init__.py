@@ -1,0 +1,1 @@
+"""The spec: its schema, its search space, and ways to read and write one."""
