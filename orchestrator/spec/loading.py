@@ -1,0 +1,151 @@
+"""Reads a spec file and `--set` into a Spec, or says everything that is wrong with them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from engine.config import EXCLUSIVE, TrialConfig, nest
+from orchestrator.spec.conditions import build_space
+from orchestrator.spec.dimensions import Case, dotted, read_cases, read_start_with, refuse_both, sweepable, written
+from orchestrator.spec.document import Node, node_of, parse, read_text
+from orchestrator.spec.overrides import Overrides, override_nodes
+from orchestrator.spec.paths import absolute
+from orchestrator.spec.problems import Place, Problems
+from orchestrator.spec.schema import SearchConfig, Spec
+from orchestrator.spec.settings import FIELDS, unknown_key
+from orchestrator.spec.space import Space, distinct
+from orchestrator.spec.values import INVALID, own_reasons, read_setting
+
+_REQUIRED = {"model.name": "a Hub id or a folder", "data.train": "the file to train on"}
+
+
+@dataclass
+class _Read:
+    """What was read without fault. `places` also has the keys that were not."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    cases: dict[str, list[Case]] = field(default_factory=dict)
+    places: dict[str, Place] = field(default_factory=dict)
+
+    def is_wrong(self, key: str) -> bool:
+        wrong_range = f"space.{key}" in self.places and key not in self.cases
+        return wrong_range or (key in self.places and key not in self.values)
+
+
+def load_spec(path: str | Path, overrides: Overrides = ()) -> Spec:
+    path, problems = Path(path), Problems()
+    start, folder = Place(str(path), 1), path.absolute().parent.resolve()
+    root = parse(read_text(path), start, problems)
+    changes = override_nodes(overrides, problems)
+    nodes = {"name": node_of(path.stem.strip(), start)} | dotted(root, problems)
+    pinned = _apply(changes, nodes)
+    read = _read(nodes, problems)
+    if "model.name" not in nodes and "model.name" in read.cases:
+        read.values["model.name"] = read.cases["model.name"][0][0].ends[0]
+    for key, meaning in _REQUIRED.items():
+        if key not in read.values and not read.is_wrong(key):
+            problems.add(start, key, f"missing; give {meaning}")
+
+    values = {key: absolute(key, value, folder) for key, value in read.values.items()}
+    entries = ({k: v for k, v in entry.items() if k not in pinned} for entry in values.get("search.start_with", ()))
+    values["search.start_with"] = tuple(distinct(filter(None, entries)))
+    space = _space(read, values, folder, {key.removeprefix("space.") for key in changes} | pinned, problems)
+    for key, reason in _conflicts(read, space):
+        problems.add(read.places.get(key, start), key, reason)
+    problems.raise_any()
+    try:
+        return Spec.model_validate(nest(values) | {"space": space, "folder": folder})
+    except ValidationError as error:
+        for reason in own_reasons(error):
+            problems.add(Place(str(path)), "", reason)
+        problems.raise_any()
+        raise
+
+
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    """Valid keys with typed JSON values, in which paths are absolute."""
+    problems = Problems()
+    nodes = override_nodes(overrides, problems)
+    removed = {key: None for key, node in nodes.items() if _removes(key, node)}
+    read = _read({key: node for key, node in nodes.items() if key not in removed}, problems)
+    problems.raise_any()
+    return read.values | {f"space.{key}": written(cases) for key, cases in read.cases.items()} | removed
+
+
+def _removes(key: str, node: Node) -> bool:
+    swept = key.removeprefix("space.")
+    return swept != key and node.is_null and sweepable(swept, node, Problems(), key)
+
+
+def _apply(changes: dict[str, Node], nodes: dict[str, Node]) -> set[str]:
+    """Puts the overrides in place of what the file says, and returns the keys that they pin."""
+    cleared = {EXCLUSIVE[key] for key, node in changes.items() if key in EXCLUSIVE and not node.is_null}
+    for key in cleared:
+        nodes.pop(key, None)
+    nodes.update(changes)
+    pinned = cleared | (changes.keys() & FIELDS.keys())
+    for key in [f"space.{key}" for key in pinned] + [key for key, node in changes.items() if _removes(key, node)]:
+        nodes.pop(key, None)
+    return pinned
+
+
+def _read(nodes: dict[str, Node], problems: Problems) -> _Read:
+    read = _Read(places={key: node.place for key, node in nodes.items()})
+    for key, node in nodes.items():
+        if key.startswith("space."):
+            if cases := read_cases(swept := key.removeprefix("space."), node, problems):
+                read.cases[swept] = cases
+        elif key == "search.start_with":
+            read.values[key] = read_start_with(node, problems)
+        elif key not in FIELDS:
+            problems.add(node.place, key, unknown_key(key))
+        elif (value := read_setting(key, node, problems)) is not INVALID:
+            read.values[key] = value
+    refuse_both(read.values, read.places, problems)
+    return read
+
+
+def _space(read: _Read, values: dict[str, Any], folder: Path, changed: set[str], problems: Problems) -> Space:
+    trial_keys = [key for key in FIELDS if key.partition(".")[0] in TrialConfig.model_fields]
+    settings = {key: values.get(key, None if key in _REQUIRED else FIELDS[key].default) for key in trial_keys}
+
+    def comparable(key: str, named: list[Any]) -> list[Any]:
+        # Swept paths stay as written, while fixed ones are absolute by now.
+        as_written = key in read.cases or any(key in entry for entry in values["search.start_with"])
+        fixed = [settings[key] for value in named if absolute(key, value, folder) == settings[key]]
+        return distinct(named + fixed) if as_written else [absolute(key, value, folder) for value in named]
+
+    cases = {
+        key: [(replace(case, when={k: comparable(k, v) for k, v in case.when.items()}), at) for case, at in key_cases]
+        for key, key_cases in read.cases.items()
+    }
+    excused = changed | set(filter(read.is_wrong, FIELDS))
+    return build_space(cases, settings, values["search.start_with"], excused, problems)
+
+
+def _conflicts(read: _Read, space: Space) -> Iterator[tuple[str, str]]:
+    """Settings that are each valid, but not together."""
+    values = read.values
+    search = SearchConfig.model_validate(nest(values).get("search", {}))
+    names = [objective.name for objective in search.objectives]
+    generated = [objective.name for objective in search.objectives if objective.generated]
+    if len(set(names)) < len(names):
+        yield "search.objective", "names an objective twice"
+    if len(names) > 1 and search.pruner not in ("auto", "none"):
+        yield "search.pruner", f"{search.pruner} cannot prune with several objectives; leave it out, or use one"
+    if search.sampler == "grid":
+        for key in dict.fromkeys(case.key for case in space.dimensions if case.size is None):
+            yield f"space.{key}", "a grid cannot cover a continuous range; list choices, or give a step"
+    if values.get("data.eval") == "none":
+        if space:
+            yield "data.eval", "none scores nothing, so a space cannot be ranked; hold data out, or drop the space"
+        if generated:
+            yield "data.eval", f"none leaves no held-out prompts for the objective {generated[0]}"
+    if generated and values.get("generation.examples") == 0:
+        yield "generation.examples", f"0 leaves no answers for the objective {generated[0]}"
+    for key, other in (("data.prompt", "data.response"), ("data.response", "data.prompt")):
+        if values.get(key) is not None and values.get(other) is None and not read.is_wrong(other):
+            yield key, f"needs {other} too"

@@ -1,0 +1,130 @@
+"""A spec: one trial's settings, plus what to vary and how to search."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, ConfigDict, Field, PositiveInt, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
+
+from engine.config import Duration, Section, TrialConfig
+from orchestrator.spec.paths import absolute
+from orchestrator.spec.problems import shortened, suggestion
+from orchestrator.spec.space import Space
+
+DEFAULT_TRIALS = 20
+MEASURED = {
+    "eval_loss": "minimize",
+    "eval_bits_per_byte": "minimize",
+    "peak_memory_gib": "minimize",
+    "tokens_per_second": "maximize",
+}
+DIRECTIONS = MEASURED | dict.fromkeys(("exact_match", "rouge_l", "bleu"), "maximize")
+
+
+def _objective_name(name: str) -> str:
+    module, _, function = name.partition(":")
+    if name in DIRECTIONS or all(part.isidentifier() for part in (*module.split("."), function)):
+        return name
+    raise ValueError(f"{shortened(name)!r} is not an objective, nor a module:function; {suggestion(name, DIRECTIONS)}")
+
+
+def _folder_name(name: str) -> str:
+    if name in ("", ".", "..") or name != name.strip() or re.search(r"[/\\\x00-\x1f\x7f\ud800-\udfff]", name):
+        raise ValueError(f"{shortened(name)!r} cannot name a folder; leave out slashes, and spaces at either end")
+    if len(name.encode()) > 200:
+        raise ValueError("longer than the limit of 200 bytes")
+    return name
+
+
+ObjectiveName = Annotated[str, AfterValidator(_objective_name), Field(examples=list(DIRECTIONS))]
+
+
+class Objective(Section):
+    name: ObjectiveName
+    """A built-in objective, or your own `module:function`."""
+    direction: Literal["minimize", "maximize"] = "maximize"
+    """Built-in objectives know theirs."""
+    pattern: str | None = None
+    """For `exact_match`: a regular expression that extracts the answer."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _own_direction(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("direction") is None:
+            return given | {"direction": DIRECTIONS.get(str(given.get("name")), "maximize")}
+        return given
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if DIRECTIONS.get(self.name, self.direction) != self.direction:
+            raise ValueError(f"the direction of {self.name} is {DIRECTIONS[self.name]}")
+        if self.pattern is not None and self.name != "exact_match":
+            raise ValueError(f"only exact_match takes a pattern, and this is {self.name}")
+        try:
+            re.compile(self.pattern or "")
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"the pattern is not a regular expression: {error}") from None
+        return self
+
+    @property
+    def generated(self) -> bool:
+        """Whether it is scored on answers that the model generates."""
+        return self.name not in MEASURED
+
+
+Objectives = ObjectiveName | Objective | Annotated[tuple[ObjectiveName | Objective, ...], Field(min_length=1)]
+
+
+class SearchConfig(Section):
+    trials: PositiveInt | None = None
+    """The total, across resumes. The default is a grid's size, else 20."""
+    time: Duration | None = None
+    """The time budget of the sweep, such as `2h`."""
+    sampler: Literal["tpe", "random", "grid"] = "tpe"
+    """`tpe` learns from earlier trials. `grid` runs each point once."""
+    pruner: Literal["auto", "none", "median", "halving", "hyperband"] = "auto"
+    """Stops trials that lag behind. There is no pruning with several objectives."""
+    objective: Objectives = "eval_loss"
+    """What ranks the trials. A list gives a Pareto front."""
+    start_with: tuple[dict[str, Any], ...] = ()
+    """Known settings: tried first, never pruned, and marked in the ranking."""
+
+    @property
+    def objectives(self) -> tuple[Objective, ...]:
+        given = self.objective if isinstance(self.objective, tuple) else (self.objective,)
+        return tuple(Objective(name=item) if isinstance(item, str) else item for item in given)
+
+
+class TrackingConfig(Section):
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    uri: str | None = Field(None, repr=False)
+    """An MLflow server or database. The default is `MLFLOW_TRACKING_URI`, else SQLite in the store."""
+
+
+class Spec(TrialConfig):
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    name: Annotated[str, AfterValidator(_folder_name)] = "sweep"
+    """Names the study and the MLflow experiment. The default is the file's stem."""
+    space: SkipJsonSchema[Space] = Space()
+    search: SearchConfig = SearchConfig()
+    tracking: TrackingConfig = TrackingConfig()
+    folder: SkipJsonSchema[Path] = Field(default_factory=Path.cwd)
+
+    @field_validator("folder")
+    @classmethod
+    def _absolute_folder(cls, folder: Path) -> Path:
+        return folder.absolute()
+
+    def trial(self, params: Mapping[str, Any]) -> TrialConfig:
+        return self.with_values({key: absolute(key, value, self.folder) for key, value in params.items()})
+
+    @property
+    def trial_count(self) -> int:
+        if self.space and self.search.sampler != "grid":
+            return self.search.trials or DEFAULT_TRIALS
+        points = (self.space.size or 0) + sum(not self.space.on_grid(entry) for entry in self.search.start_with)
+        return min(self.search.trials or points, points)

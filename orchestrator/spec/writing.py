@@ -1,0 +1,31 @@
+"""Writes one trial as a spec that `run` accepts."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import yaml
+
+from engine.config import TrialConfig
+from orchestrator.spec.schema import Objective
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        # Only double quotes keep every kind of line break as it is.
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style=None if data.isprintable() else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def dump_yaml(tree: Any, flow: bool = False) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30, default_flow_style=flow)
+
+
+def dump_trial(config: TrialConfig, name: str, objectives: Iterable[Objective] = ()) -> str:
+    """Defaults are written too, so that the trial stays the same when they change."""
+    tree = {"name": name} | config.model_dump(mode="json", include=set(TrialConfig.model_fields), exclude_none=True)
+    listed = [objective.model_dump(exclude_none=True) for objective in objectives]
+    if listed and config.data.eval != "none":
+        tree["search"] = {"objective": listed}
+    return dump_yaml({key: value for key, value in tree.items() if value != {}})
