@@ -1,0 +1,85 @@
+"""Finds a record's columns by name, and fills templates with them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Self
+
+from engine.data.records import BadRecord, fold, listed, suggestion, text_of
+from engine.errors import InputError
+
+_TEMPLATE_TOKEN = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
+_fold = lru_cache(maxsize=1024)(fold)
+
+
+class Columns:
+    """The names that one set of keys goes by, after a source's `columns` setting."""
+
+    def __init__(self, keys: Sequence[str], renames: Mapping[str, str]) -> None:
+        self.keys = keys
+        self._own: dict[str, list[str]] = {}
+        for key in keys:
+            self._own.setdefault(_fold(key), []).append(key)
+        self._renames = {_fold(name): theirs for name, theirs in renames.items()}
+        self.renamed = {name for name, theirs in self._renames.items() if theirs and _fold(theirs) in self._own}
+        # A column that is read under another name does not also keep its usual meaning.
+        taken = {_fold(theirs) for theirs in self._renames.values()}
+        self.names = (self._own.keys() - self._renames.keys() - taken) | self.renamed
+
+    def key(self, name: str) -> str | None:
+        """The record's key for a name: the exact one, or else one that differs only in case or spacing."""
+        name = self._renames.get(_fold(name), name)
+        keys = self._own.get(_fold(name), []) if name else []
+        if name in keys:
+            return name
+        if len(keys) > 1:
+            raise BadRecord(f"the column {name!r} could be any of {listed(keys)}; rename all but one")
+        return keys[0] if keys else None
+
+    def get(self, values: Mapping[str, Any], name: str) -> Any:
+        """The value under one of finesweep's own names, or None."""
+        return values[self.key(name) or ""] if name in self.names else None
+
+
+@dataclass(frozen=True)
+class Template:
+    """Text with `{column}` in it. Unlike `str.format`, it takes any name, and has no attributes, indices or formats."""
+
+    setting: str
+    literals: tuple[str, ...]
+    """The text before, between and after the columns."""
+    columns: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, text: str, setting: str) -> Self:
+        literals, columns, end = [""], [], 0
+        for token in _TEMPLATE_TOKEN.finditer(text):
+            literals[-1] += text[end : token.start()]
+            end = token.end()
+            if token[0] in ("{{", "}}"):
+                literals[-1] += token[0][0]
+            elif token[1] and token[1].strip():
+                columns.append(token[1])
+                literals.append("")
+            else:
+                raise InputError(
+                    f"{setting}: the {token[0]!r} at character {token.start() + 1} of {text!r} names no column. "
+                    "Write {column} for a column's text, and {{ or }} for a brace."
+                )
+        literals[-1] += text[end:]
+        return cls(setting, tuple(literals), tuple(columns))
+
+    def cells(self, values: Mapping[str, Any], columns: Columns) -> list[str]:
+        cells = []
+        for name in self.columns:
+            if (key := columns.key(name)) is None:
+                hint = suggestion(name, columns.keys) or " Write {{ and }} for braces that are text."
+                raise BadRecord(
+                    f"{self.setting} needs the column {name!r}, but the columns are {listed(columns.keys)}.{hint}"
+                )
+            cells.append(text_of(values[key]))
+        return cells
+
+    def fill(self, cells: Sequence[str]) -> str:
+        return text_of("".join(literal + cell for literal, cell in zip(self.literals, [*cells, ""], strict=True)))

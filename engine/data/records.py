@@ -1,0 +1,103 @@
+"""What the readers of all containers share: records, their limits, and the count of what was left out."""
+
+import json
+import math
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any, NamedTuple
+
+MAX_RECORD_CHARS = 16 * 2**20  # An example of a million tokens takes about a quarter of this.
+MAX_DEPTH = 64
+TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_CHARS // 2**20} MiB"
+TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels"
+
+
+class Record(NamedTuple):
+    where: str
+    """Such as `train.csv, line 7`."""
+    values: dict[str, Any]
+
+
+class BadRecord(Exception):
+    """The cause of an error. Whoever knows the file and line turns it into an `InputError`."""
+
+
+class Number(str):
+    """A JSON number as it was written, so that `1.10` does not become `1.1`."""
+
+
+class Tally:
+    """Counts the rows that were skipped or read in a way worth telling, and remembers the first of each kind."""
+
+    def __init__(self) -> None:
+        self.skipped: Counter[str] = Counter()
+        self._noted: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+        self._remarks: dict[str, None] = {}
+
+    def skip(self, reason: str, where: str) -> None:
+        self.skipped[reason] += 1
+        self._first.setdefault(reason, where)
+
+    def note(self, what: str, where: str) -> None:
+        self._noted[what] += 1
+        self._first.setdefault(what, where)
+
+    def remark(self, text: str) -> None:
+        self._remarks[text] = None
+
+    def notices(self) -> list[str]:
+        return [
+            f"{verb} {counted(count, 'row')}: {reason} (first at {self._first[reason]})"
+            for verb, counts in (("Skipped", self.skipped), ("Kept", self._noted))
+            for reason, count in counts.items()
+        ] + list(self._remarks)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def fold(name: str) -> str:
+    """A name without the differences that people do not see or mean: case, spacing, and how accents are coded."""
+    return " ".join(unicodedata.normalize("NFKC", name).replace("\ufeff", "").casefold().split())
+
+
+def listed(names: Iterable[str], most: int = 30) -> str:
+    shown = [repr(name[:60]) for name in names]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+
+
+def suggestion(name: str, choices: Iterable[str]) -> str:
+    by_fold = {fold(choice): choice for choice in choices}
+    nearest = get_close_matches(fold(name), by_fold, n=1, cutoff=0.5)
+    return f" Did you mean {by_fold[nearest[0]]!r}?" if nearest else ""
+
+
+def text_of(value: Any) -> str:
+    """A cell as text. Empty cells are "", and lists and objects are JSON."""
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            half = ord(value[error.start])
+            raise BadRecord(f"the text has a lone surrogate (\\u{half:x}), half of a character; remove it") from None
+        return str(value)
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, bytes):
+        raise BadRecord("a column holds bytes, not text")
+    return text_of(json_of(value) if isinstance(value, bool | list | dict) else str(value))
+
+
+def json_of(value: Any, depth: int = 0) -> str:
+    """Like `json.dumps`, with each number as it was written."""
+    if depth > MAX_DEPTH:
+        raise BadRecord(TOO_DEEP)
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json_of(key)}: {json_of(item, depth + 1)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(json_of(item, depth + 1) for item in value) + "]"
+    return value if isinstance(value, Number) else json.dumps(value, ensure_ascii=False, default=text_of)
