@@ -1,0 +1,34 @@
+"""`finesweep diagnose`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from engine.errors import InputError
+
+
+def command(
+    log: Annotated[str | None, typer.Argument(metavar="LOG", help="A log file, or - for standard input.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print {mode, evidence, remedy}.")] = False,
+) -> None:
+    """Name the failure in any training log, with evidence and a remedy."""
+    import dataclasses
+    import json
+
+    from engine.failures.logs import diagnose
+
+    if log is None and (sys.stdin is None or sys.stdin.isatty()):
+        raise InputError("no log to read; name a file, or pipe one in: python train.py 2>&1 | finesweep diagnose")
+    source = 0 if log is None or log == "-" else log
+    try:
+        # A killed process leaves half a character behind, and that must not hide the rest.
+        with open(source, encoding="utf-8-sig", errors="replace", closefd=source != 0) as stream:
+            verdict = dataclasses.asdict(diagnose(stream))
+    except OSError as error:
+        raise InputError(f"cannot read {source or 'standard input'}: {error.strerror}; name a log file") from error
+    if as_json:
+        print(json.dumps(verdict))
+    else:
+        for name, text in verdict.items():
+            print(f"{name + ':':<10}{text}")
