@@ -65,7 +65,7 @@ class Converter:
         self._renames = {name: theirs for name, theirs in options.columns.items() if name not in _TURN_KEYS}
         self.unmatched = {fold(name): theirs for name, theirs in self._renames.items() if theirs}
         """The entries of `columns` that no record has matched so far."""
-        self._turns = TurnReader(options.columns, options.roles)
+        self._turns = TurnReader(options.columns, options.roles, tally)
         self._tally = tally
         self._layout = lru_cache(maxsize=256)(self._find_layout)
 
@@ -160,7 +160,7 @@ class Converter:
         for role, value in (("user", prompt), ("assistant", response)):
             if is_turns(value):
                 messages += self._turns.messages(value)
-            elif (text := text_of(value)).strip():
+            elif (text := text_of(value)).strip() or messages:  # After history, an empty turn keeps the alternation.
                 messages.append({"role": role, "content": text})
         return messages
 

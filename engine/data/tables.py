@@ -120,9 +120,9 @@ def _filled(cells: Iterable[str]) -> int:
     return sum(1 for cell in cells if cell and not cell.isspace())
 
 
-def _sample_rows(lines: list[str], delimiter: str, spaced: bool) -> dict[int, list[str]]:
+def _sample_rows(lines: list[str], delimiter: str) -> dict[int, list[str]]:
     """The rows that are not blank, by the index of their first line. Errors are left to the real reading."""
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     rows, start = {}, 0
     with suppress(csv.Error):
         for cells in reader:
@@ -133,7 +133,7 @@ def _sample_rows(lines: list[str], delimiter: str, spaced: bool) -> dict[int, li
 
 
 def _find_layout(sample: list[str], delimiters: str, is_header: IsHeader) -> _Layout:
-    tables = {delimiter: _sample_rows(sample, delimiter, spaced=True) for delimiter in delimiters}
+    tables = {delimiter: _sample_rows(sample, delimiter) for delimiter in delimiters}
     found = {delimiter: line for delimiter, rows in tables.items() if (line := _named(rows, is_header)) is not None}
     if not found:
         found = {delimiter: line for delimiter, rows in tables.items() if (line := _first_wide(rows)) is not None}
@@ -147,9 +147,14 @@ def _find_layout(sample: list[str], delimiters: str, is_header: IsHeader) -> _La
         return len(header) > 1, round(even, 1), -found[delimiter]
 
     delimiter = max(found, key=fit)
-    rows = _sample_rows(sample[found[delimiter] :], delimiter, spaced=False)
-    later_cells = [cell for cells in rows.values() for cell in cells[1:] if cell]
-    return _Layout(delimiter, found[delimiter], bool(later_cells) and all(cell[0] == " " for cell in later_cells))
+    return _Layout(delimiter, found[delimiter], _is_spaced(sample[found[delimiter] :], delimiter))
+
+
+def _is_spaced(lines: list[str], delimiter: str) -> bool:
+    """Whether the header, and every cell that is not quoted or empty, has a space after the delimiter."""
+    unquoted = re.sub(r'"[^"]*("|$)', '"', "".join(lines))
+    following = set(re.findall(f"(?<={re.escape(delimiter)}).", unquoted))
+    return f"{delimiter} " in lines[0] and following <= {" ", '"', delimiter}
 
 
 def _named(rows: dict[int, list[str]], is_header: IsHeader) -> int | None:

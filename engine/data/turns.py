@@ -6,7 +6,7 @@ from typing import Any
 
 from engine.data.conversation import Message
 from engine.data.json_files import nested_json
-from engine.data.records import BadRecord, fold, json_of, listed, suggestion, text_of
+from engine.data.records import BadRecord, Tally, fold, json_of, listed, suggestion, text_of
 from engine.errors import InputError
 
 _SPEAKERS = {
@@ -24,13 +24,14 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 class TurnReader:
     """Reads lists of turns under one source's `columns` and `roles`."""
 
-    def __init__(self, renames: Mapping[str, str], roles: Mapping[str, str]) -> None:
+    def __init__(self, renames: Mapping[str, str], roles: Mapping[str, str], tally: Tally) -> None:
         for speaker, role in roles.items():
             if role not in _SPEAKERS:
                 raise InputError(
                     f"roles: {speaker!r} is mapped to {role!r}, but the roles are {listed(_SPEAKERS)}."
                     + suggestion(role, _SPEAKERS)
                 )
+        self._tally = tally
         self._roles = _ROLES | {fold(speaker): role for speaker, role in roles.items()}
         self._speaker_keys = [fold(renames["from"])] if renames.get("from") else ["role", "from"]
         self._text_keys = [fold(renames["value"])] if renames.get("value") else ["content", "value"]
@@ -41,6 +42,8 @@ class TurnReader:
     def _message(self, turn: dict[str, Any]) -> Message:
         turn = {fold(key): value for key, value in turn.items()}
         role = self._role(turn)
+        if role == "assistant" and text_of(turn.get("weight")) in ("0", "0.0"):
+            self._tally.remark("`weight: 0` has no effect: every assistant turn is trained")
         calls = _objects(turn.get("tool_calls") or turn.get("function_call"), "tool_calls")
         if not calls and not any(key in turn for key in self._text_keys):
             raise BadRecord(
