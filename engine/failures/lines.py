@@ -18,20 +18,22 @@ _BEFORE = re.compile(
     r"Traceback \(most recent|During handling of the|The above exception was|(?<=\s)File \\?\"[^\"]{1,300}\", line"
 )
 _FLAT_EXCEPTION = re.compile(r"\s(?=[\w.]{0,120}(?:Error|Exception)(?::\s|$)|KeyboardInterrupt$)")
+# A notebook names the exception above its traceback too, without the message.
+_NOTEBOOK_TITLE = re.compile(r"\b\w{1,60} {2,80}(?=Traceback \(most)")
 _FRAME_START = re.compile(r'\s*File \\?"')
 
 
 def read_lines(stream: TextIO) -> Iterator[tuple[int, str]]:
-    """Each line's number and parts. A huge line comes in pieces, cut between records or words where it has them."""
+    """Each line's number and parts. A huge line comes in pieces, cut between bars or records where it has them."""
     number, rest = 1, ""
     while chunk := stream.readline(_CHUNK_CHARS):
         text, rest = rest + chunk, ""
         if len(chunk) == _CHUNK_CHARS and not chunk.endswith("\n"):
             tail = len(text) - 4096
-            cut = text.rfind("}", tail) + 1 or tail
-            text, rest = text[:cut], text[cut:]
-            if not text.endswith("}"):
-                text += rest  # With no record to cut at, the pieces overlap so that no message is cut in two.
+            if cut := text.rfind("\r", tail) + 1 or text.rfind("}", tail) + 1:
+                text, rest = text[:cut], text[cut:]
+            else:
+                rest = text[tail:]  # The pieces overlap, so that no message is cut in two.
         for part in split_line(text):
             yield number, part
         number += chunk.endswith("\n")
@@ -43,8 +45,10 @@ def split_line(line: str) -> Iterator[str]:
     """The separate statements in a line, without colours and launchers' prefixes."""
     line = _COLOUR.sub("", line.rstrip())
     # A traceback inside JSON has its line ends escaped. Elsewhere `\n` may be part of a Windows path.
-    for piece in re.split(r"(?<!\\)\\n", line) if "last):\\n" in line else line.split("\r"):
+    for piece in re.split(r"\r|(?<!\\)\\n", line) if "last):\\n" in line else line.split("\r"):
         piece = _PREFIX.sub("", piece)
+        if "  Traceback (most" in piece:
+            piece = _NOTEBOOK_TITLE.sub("", piece)
         cuts = {found.end() for found in _AFTER.finditer(piece)}
         if "File " in piece or "Traceback" in piece or "above exception" in piece:
             cuts |= {found.start() for found in _BEFORE.finditer(piece)}

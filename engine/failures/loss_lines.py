@@ -25,7 +25,9 @@ _BAR_COUNT = re.compile(r"(?<!\d)\d{1,12}/\d{1,12}")
 _POLICY = re.compile(r"(?<![\w/])(?:reward|reward_std|objective/kl|ppo/loss\S{0,20}|clip_ratio)[\"']? ?[:=]")
 _CELL = re.compile(_NUMBER)
 _CELL_GAP = re.compile(r"\s*[,;|│\t]\s*|\s+")
-_TWO_WORDS = re.compile(r"\b(training|train|validation|eval|val|grad|global|learning|no) (loss|norm|step|rate|log)\b")
+_TWO_WORDS = re.compile(
+    r"\b(training|train|validation|eval|val|grad|global|learning|no)[ \xa0](loss|norm|step|rate|log)\b"
+)
 _HTML_CELL = re.compile(r"<t[dh](?: [^>]{0,80})?>([^<]{0,80})</t[dh]>")
 _MAX_COLUMNS = 64
 

@@ -23,7 +23,8 @@ def command(
     source = 0 if log is None or log == "-" else log
     try:
         # A killed process leaves half a character behind, and that must not hide the rest.
-        with open(source, encoding="utf-8-sig", errors="replace", closefd=source != 0) as stream:
+        # Only \n ends a line, so that progress bars do not shift the line numbers in the evidence.
+        with open(source, encoding="utf-8-sig", errors="replace", newline="\n", closefd=source != 0) as stream:
             verdict = dataclasses.asdict(diagnose(stream))
     except OSError as error:
         raise InputError(f"cannot read {source or 'standard input'}: {error.strerror}; name a log file") from error

@@ -1,0 +1,78 @@
+import math
+import random
+
+import pytest
+
+from engine.failures.curves import CurveWatch
+
+
+def first_finding(losses, norms=None):
+    watch = CurveWatch()
+    for step, (loss, norm) in enumerate(zip(losses, norms or [1.0] * len(losses), strict=True), 1):
+        if finding := watch.add(step, loss, norm):
+            return step, finding.mode
+    return None
+
+
+def noisy(levels, spread, seed):
+    rng = random.Random(seed)
+    return [level * rng.lognormvariate(0, spread) for level in levels]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_loss_that_blows_up_at_once_is_caught_within_a_few_steps(seed):
+    step, mode = first_finding([2.0, *noisy([15] * 11, 0.15, seed)])
+    assert mode == "divergence"
+    assert step <= 7
+
+
+def test_a_slow_lasting_rise_is_divergence():
+    levels = [1.0] * 100 + [1 + step / 20 for step in range(200)]
+    assert first_finding(noisy(levels, 0.2, 0))[1] == "divergence"
+
+
+@pytest.mark.parametrize("spread", [0.1, 0.5, 0.9])
+def test_the_noise_of_single_examples_is_healthy(spread):
+    levels = [1 + 1.5 * math.exp(-step / 40) for step in range(300)]
+    assert [seed for seed in range(40) if first_finding(noisy(levels, spread, seed))] == []
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [
+        [2.0, 14, 13, 12, 2.2, 1.9, 1.8, 1.7],
+        [2.0, 30, 24, 19, 14, 11, 8, 5, 3, 2],
+        [1.0] * 100 + [9.0] * 20 + [1.0] * 50,
+        [0.2, 3, 3.5, 2.8, 3.1, 2.9, 3.3, 2.7, 3, 3],
+        [2.0, 1.9, 0, 1.8, 0, 0, 1.7],
+    ],
+    ids=["early spike", "spike that decays", "long spike", "easy first batch", "stray zeros"],
+)
+def test_a_passing_upset_is_healthy(losses):
+    assert first_finding(losses) is None
+
+
+def test_memorising_the_data_is_healthy():
+    losses = [2 * 0.6**step for step in range(30)] + [0.0] * 100
+    assert first_finding(losses, losses) is None
+
+
+@pytest.mark.parametrize("norm", [0.0, 1.0, math.nan, None])
+def test_a_jump_to_zero_is_a_collapse(norm):
+    assert first_finding([2.1, 1.9, 2.0, 0, 0, 0], [1, 1, 1, norm, norm, norm]) == (6, "loss_collapse")
+
+
+def test_a_lasting_zero_gradient_is_no_gradient():
+    assert first_finding([2.0] * 8, [0.0] * 8) == (5, "no_gradient")
+    assert first_finding([2.0] * 20, [1.0] * 5 + [0.0] * 15) == (15, "no_gradient")
+    assert first_finding([2.0] * 20, [0.0, 0.0, 0.0, 1.0] * 5) is None
+
+
+def test_missing_and_nonfinite_values_are_left_to_the_caller():
+    assert first_finding([None, math.nan, math.inf] * 9, [None, math.inf, math.nan] * 9) is None
+
+
+def test_the_evidence_says_where_and_how_far():
+    watch = CurveWatch()
+    findings = [watch.add(step, loss, 1.0) for step, loss in enumerate([2, 15, 15, 15, 15, 15], 1)]
+    assert findings[-1].evidence == "The loss rose from about 2 to 15, and stayed high from step 2 on."
