@@ -11,7 +11,7 @@ from orchestrator.spec.settings import FIELDS, SECTIONS, alternatives, schema_of
 from orchestrator.spec.space import Dimension, distinct
 from orchestrator.spec.values import INVALID, read_setting, read_value
 
-MAX_CHOICES = 1000
+MAX_CHOICES = 200
 MAX_CASES = 50
 _CASE_KEYS = ("low", "high", "log", "step", "choices", "when")
 _OTHER_NAMES = {"min": "low", "max": "high", "values": "choices", "if": "when"}

@@ -36,9 +36,14 @@ class _Read:
 
 
 def load_spec(path: str | Path, overrides: Overrides = ()) -> Spec:
-    path, problems = Path(path), Problems()
+    return read_spec(read_text(Path(path)), Path(path), overrides)
+
+
+def read_spec(text: str, path: Path, overrides: Overrides = ()) -> Spec:
+    """The spec that a file at `path` would be if it held this text."""
+    problems = Problems()
     start, folder = Place(str(path), 1), path.absolute().parent.resolve()
-    root = parse(read_text(path), start, problems)
+    root = parse(text, start, problems)
     changes = override_nodes(overrides, problems)
     nodes = {"name": node_of(path.stem.strip(), start)} | dotted(root, problems)
     pinned = _apply(changes, nodes)

@@ -1,6 +1,5 @@
-"""Makes the paths in settings absolute, so that a trial means the same from any folder."""
+"""Paths in settings: absolute in a trial, so that it means the same from any folder, and relative in a file."""
 
-import glob
 import os
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ def absolute(key: str, value: Any, folder: Path) -> Any:
     return value
 
 
-def _joined(folder: Path | str, path: str) -> str:
+def _joined(folder: Path, path: str) -> str:
     return os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
 
 
@@ -29,8 +28,14 @@ def _sources(source: Any, folder: Path) -> Any:
         return [_sources(item, folder) for item in source]
     if isinstance(source, dict) and "path" in source:
         return source | {"path": _sources(source["path"], folder)}
-    if not isinstance(source, str):
-        return source
-    # In a glob, brackets in the folder's own name must not count as a pattern.
-    is_glob = glob.escape(source) != source and not os.path.exists(_joined(folder, source))
-    return _joined(glob.escape(str(folder)) if is_glob else folder, source)
+    return _joined(folder, source) if isinstance(source, str) else source
+
+
+def relative(path: Path, folder: Path) -> str:
+    """How a spec in `folder` should write this path: relative where the two are near, so that they can move as one."""
+    path = Path(os.path.realpath(os.path.expanduser(path.parent)), path.name)
+    written = Path(os.path.relpath(path, folder.resolve()))
+    if written.parts.count("..") > min(2, len(folder.resolve().parts) - 2):
+        return str(path)
+    # The dot tells a folder from a Hub id.
+    return written.as_posix() if written.parts[:1] == ("..",) else f"./{written.as_posix()}"

@@ -34,7 +34,7 @@ class Problems:
 
     def raise_any(self) -> None:
         found = sorted(dict.fromkeys(self._found), key=lambda problem: problem[0])
-        lines = [f"{place}: {without_passwords(message)}" for place, message in found[:MAX_SHOWN]]
+        lines = [f"{place}: {without_passwords(message[:4000])}" for place, message in found[:MAX_SHOWN]]
         if len(found) > MAX_SHOWN:
             lines.append(f"and {len(found) - MAX_SHOWN} more")
         if lines:

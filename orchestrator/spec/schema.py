@@ -110,6 +110,7 @@ class Spec(TrialConfig):
     name: Annotated[str, AfterValidator(_folder_name)] = "sweep"
     """Names the study and the MLflow experiment. The default is the file's stem."""
     space: SkipJsonSchema[Space] = Space()
+    """The settings to vary: choices, a range, or a list of cases."""
     search: SearchConfig = SearchConfig()
     tracking: TrackingConfig = TrackingConfig()
     folder: SkipJsonSchema[Path] = Field(default_factory=Path.cwd)
