@@ -1,6 +1,7 @@
 """YAML as a tree of text with line numbers. What a piece of text means is up to the setting that it is for."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from orchestrator.spec.problems import Place, Problems, shortened
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 10_000
+_LOOKALIKE = "U+{:04X} only looks like a space or a colon; type a plain one"
 _STANDARD_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")}
 
 
@@ -88,6 +90,11 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
     line = "".join(text.splitlines()[number : number + 1])
     if "'\\t'" in str(error.problem):
         return number, "YAML does not allow a tab here; use spaces"
+    # The parser notices these only a line or more later.
+    if odd := re.search(r"^ *(?:[\w.]+:?)?([\xa0\u3000：])", text, re.MULTILINE):
+        return text.count("\n", 0, odd.start()), _LOOKALIKE.format(ord(odd[1]))
+    if line.startswith("```"):
+        return number, "this is a Markdown fence, not YAML; remove the ``` lines"
     key, _, value = line.strip().partition(": ")
     if key.rpartition(".")[2] in ("prompt", "response", "system", "pattern"):
         if not value.lstrip().startswith(('"', "'")):
@@ -155,6 +162,8 @@ class _Builder:
             value = next(children)
             if not isinstance(key.value, str):
                 self.problems.add(key.place, "", "a key must be a name; put text that holds braces in quotes")
+            elif key.value.startswith(("\xa0", "\u3000")):
+                self.problems.add(key.place, "", _LOOKALIKE.format(ord(key.value[0])))
             elif key.value == "<<" and not key.quoted:
                 for part in value.value if isinstance(value.value, list) else [value]:
                     if isinstance(part.value, dict):

@@ -186,6 +186,7 @@ def test_hub_data_and_replacements(convert, tmp_path):
         (BASE + "eval_dataset: broken", "a.yaml", "file_name of broken"),
         ("dataset: plain", "a.yaml", "model_name_or_path: missing"),
         ("model: a/b\npeft_config: {name: lora}", "a.yaml", "v1 format"),
+        ("python a.py\xa0--do_train \\\r --plot_loss –lora_rank 4", "a.sh", "line 2: –lora_rank: neither a --flag"),
         ("echo hello", "a.sh", "no training command"),
         ("python a.py --do_train\npython b.py --do_train", "a.sh", "lines 1, 2"),
         ("python a.py --do_train \\\n --model_name_or_path $1", "a.sh", "line 2: model_name_or_path: its value comes"),

@@ -117,6 +117,8 @@ def test_all_errors_come_at_once():
         ("seed: 1\nseed: 2", "line 4: seed: given twice; the first is at spec.yaml, line 3"),
         ("model.name: other", "model.name: given twice"),
         ("train:\n\tsteps: 1", "line 4: YAML does not allow a tab"),
+        ("name:\xa0a\nseed: 1", "line 3: U+00A0 only looks like a space"),
+        ("train:\n\xa0\xa0steps: 1", "line 4: U+00A0 only looks like a space"),
         ("seed: 1\n---\nseed: 2", "line 5: a second YAML document"),
         ("seed: !!python/name:os.getcwd", "tags are not read"),
         ("data.eval: *.csv", "not valid YAML"),

@@ -15,6 +15,8 @@ from orchestrator.spec.settings import Schema
 from orchestrator.spec.values import INVALID, read_setting, read_value
 
 _YAML = (".yaml", ".yml", ".json")
+# A flag whose dashes an editor has changed must not pass for the value of the flag before it.
+_FLAG = re.compile(r"--|[-–—][a-z]")
 _PROCESSES = re.compile(r"--(?:nproc[-_]per[-_]node|num_gpus|num_processes)[= ](\d{1,4})\b")
 
 
@@ -82,7 +84,7 @@ class Arguments:
 
 def read_arguments(path: Path) -> Arguments:
     arguments = Arguments(path)
-    text = read_text(path)
+    text = re.sub(r"\r\n?", "\n", read_text(path))
     by_content = path.suffix.lower() != ".sh" and re.search(rf"^({'|'.join(MODEL_KEYS)}):", text, re.MULTILINE)
     if path.suffix.lower() in _YAML or by_content:
         _from_yaml(path, arguments)
@@ -148,11 +150,11 @@ def _from_command(command: Command, text: str, arguments: Arguments) -> None:
         word = words.pop()
         flag, equals, value = word.partition("=")
         place = Place(str(arguments.path), first_line.get(flag, command.line))
-        if not (equals or flag.startswith("--")):
+        if not re.match(r"--|\w+=", word):
             arguments.problems.add(place, word.replace(UNKNOWN, "$..."), "neither a --flag nor a flag's value")
             continue
         values = [value] if equals else []
-        while not equals and words and not words[-1].startswith("--"):
+        while not equals and words and not _FLAG.match(words[-1]):
             values.append(words.pop())
         arguments.add(flag.removeprefix("--").replace("-", "_"), Node(",".join(values) if values else "true", place))
 

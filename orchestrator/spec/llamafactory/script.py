@@ -14,7 +14,8 @@ _SUBSTITUTION = r"\$\((?:[^()\n]|\([^()\n]{0,200}\)){0,500}\)\)?|`[^`\n]*`"
 _SYNTAX = re.compile(
     r"(?P<single>'[^']*')"
     r'|(?P<double>"(?:\\.|[^"\\])*")'
-    r"|(?P<continued>\\[ \t]*\n)"
+    r"|(?P<continued>\\[^\S\n]*\n)"
+    r"|(?P<pasted_space>[\xa0\u3000])"
     r"|(?P<escaped>\\.)"
     r"|(?P<ignored>(?<!\S)#[^\n]*|(?<!\S)[\d&]?>>?&?[ \t]*[^\s;|&]+)"
     rf"|(?P<substitution>{_SUBSTITUTION})"
@@ -37,7 +38,7 @@ def commands_of(text: str, source: str) -> list[Command]:
     commands: list[Command] = []
     variables: dict[str, str] = {}
     line, size, count = 1, 0, 0
-    for statement in _SYNTAX.sub(_simplified, text.replace("\r\n", "\n")).split(_END):
+    for statement in _SYNTAX.sub(_simplified, text).split(_END):
         start, line = line, line + statement.count("\n")
         try:
             words = shlex.split(statement)
@@ -74,6 +75,7 @@ def _simplified(match: re.Match[str]) -> str:
         "single": text.replace("$", _DOLLAR),
         "double": re.sub(_SUBSTITUTION, UNKNOWN, text.replace("\\$", _DOLLAR)).replace("\\\n", "\n"),
         "continued": "\n",
+        "pasted_space": " ",
         "escaped": text.replace("$", _DOLLAR),
         "ignored": "",
         "substitution": UNKNOWN,
