@@ -11,3 +11,11 @@ class InputError(FinesweepError):
     """A spec, file or argument is wrong. The message says what, where, and what to do."""
 
     exit_status = 2
+
+
+class DiskFullError(FinesweepError):
+    def __init__(self, detail: str) -> None:
+        super().__init__(
+            f"the disk is full ({detail}). Nothing that finished is lost. Free some space, perhaps with "
+            "`finesweep clean`, and run the same command again to resume."
+        )

@@ -52,3 +52,7 @@ class TrialError(Exception):
         super().__init__(evidence)
         self.finding = Finding(mode, evidence, remedy)
         self.step = step
+
+
+class FastPathError(Exception):
+    """One of our own optimisations went wrong. The trial goes on without it."""

@@ -1,33 +1,56 @@
 """The `finesweep` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
 import importlib.util
+import signal
 import sys
+import traceback
+from types import FrameType
 
 import typer
 
 from engine.errors import FinesweepError
 
-COMMANDS = ("init", "plan", "run", "trials", "export", "ui", "data", "diagnose", "doctor")
+COMMANDS = (
+    *("init", "data", "plan", "doctor", "run", "trials", "ui", "report"),
+    *("export", "generate", "replay", "compare", "diagnose", "clean"),
+)
 
 app = typer.Typer(
     help="Sweep LoRA settings. Get back the best adapter, and the reason for every trial that failed.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 for _name in COMMANDS:
     if importlib.util.find_spec(f"{__name__}.{_name}"):
         app.command(_name)(importlib.import_module(f"{__name__}.{_name}").command)
 
 
-@app.callback()
-def _group() -> None:
-    pass
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    raise KeyboardInterrupt
+
+
+def _as_message(error: Exception) -> FinesweepError | None:
+    """A full disk can surface anywhere, wrapped by any library."""
+    from engine.errors import DiskFullError
+    from engine.failures.signatures import match_error
+
+    if isinstance(error, FinesweepError):
+        return error
+    finding = match_error("".join(traceback.format_exception(error)))
+    if finding and finding.mode == "disk_full":
+        return DiskFullError(finding.evidence)
+    return FinesweepError(str(error)) if isinstance(error, OSError) else None
 
 
 def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
     try:
         app()
-    except FinesweepError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_status)
+    except Exception as error:
+        if not (message := _as_message(error)):
+            raise
+        print(f"error: {message}", file=sys.stderr)
+        sys.exit(message.exit_status)

@@ -1,0 +1,80 @@
+"""Settings that do nothing in a trial, and combinations that cannot work. Both are known before it runs."""
+
+from collections.abc import Collection, Iterator
+
+from engine.config import TrialConfig
+from engine.facts import Device, ModelFacts
+from engine.failures.modes import Finding
+
+_ADAM = ("optimizer.eps", "optimizer.beta1", "optimizer.beta2")
+_LORA = (
+    *(f"adapter.{key}" for key in ("targets", "rank", "alpha", "alpha_ratio", "dropout", "rslora")),
+    "optimizer.loraplus_ratio",
+)
+_DEFAULTS = TrialConfig.model_validate({"model": {"name": "?"}, "data": {"train": "?"}}).flat()
+
+
+def inert(config: TrialConfig, facts: ModelFacts, device: Device, swept: Collection[str]) -> Iterator[str]:
+    """Notices about settings that were sampled, or changed from their defaults, to no effect."""
+    quantization, method, optimizer = facts.quantization(config), config.adapter.method, config.optimizer
+    rules = (
+        (("model.int8_threshold",), quantization != "int8", "without model.quantization: int8"),
+        (("model.quantization",), bool(facts.quantized), f"on a checkpoint that is already {facts.quantized}"),
+        (_ADAM, optimizer.name == "sgd", "with optimizer.name: sgd"),
+        (_LORA, method == "prefix", "with adapter.method: prefix"),
+        (("adapter.prefix_len",), method != "prefix", "without adapter.method: prefix"),
+        (("optimizer.step_size", "optimizer.gamma"), optimizer.schedule != "step", "without optimizer.schedule: step"),
+        (("adapter.precision",), config.model.precision == "fp32", "when model.precision is fp32"),
+        (("train.eval_every", "generation.examples"), config.data.eval == "none", "with data.eval: none"),
+    )
+    values = config.flat()
+    for keys, applies, reason in rules:
+        for key in keys:
+            if applies and (key in swept or values[key] not in (_DEFAULTS[key], 0 if "examples" in key else None)):
+                yield f"{key} has no effect {reason}"
+    if device.backend == "cpu" and quantization == "int8":
+        yield "model.int8_threshold has no effect on training on a CPU; here it changes only the evaluation"
+    if device.backend != "cuda":
+        if optimizer.name == "paged_adamw_8bit":
+            yield "optimizer.name: paged_adamw_8bit pages only on CUDA; here it is adamw_8bit"
+        if config.execution.checkpointing == "offload":
+            yield "execution.checkpointing: offload has no other memory to offload to here; it recomputes in tiles"
+        if config.execution.compile in ("graphs", "full"):
+            yield "execution.compile captures graphs only on CUDA"
+
+
+def unsupported(config: TrialConfig, facts: ModelFacts, device: Device) -> Finding | None:
+    method = config.adapter.method
+    if method == "dora" and facts.quantization(config) == "int8":
+        return Finding(
+            "unsupported",
+            "DoRA on an int8 base: peft and bitsandbytes crash on its second forward pass",
+            "Set `model.quantization: nf4` or `adapter.method: lora`.",
+        )
+    if method == "prefix" and config.execution.checkpointing in ("recompute", "offload"):
+        return Finding(
+            "unsupported",
+            "prefix tuning with checkpointing: the prefix lives in the attention cache, which cannot be recomputed",
+            "Set `execution.checkpointing: auto`, or `adapter.method: lora`.",
+        )
+    if device.backend == "mps" and config.optimizer.name.endswith("8bit"):
+        return Finding(
+            "unsupported", "8-bit optimizers on MPS: bitsandbytes has no kernel", "Set `optimizer.name: adamw`."
+        )
+    return None
+
+
+def risks(config: TrialConfig, facts: ModelFacts, device: Device) -> Iterator[str]:
+    """Combinations that are known to fail."""
+    if finding := unsupported(config, facts, device):
+        yield f"unsupported: {finding.evidence}. {finding.remedy}"
+    in_fp16 = config.model.precision == "fp16" and config.adapter.precision == "model"
+    if in_fp16 and config.optimizer.name in ("adam", "adamw") and config.optimizer.eps < 1e-4:
+        yield (
+            "nonfinite: with fp16 adapters, Adam gives NaN within a few steps when optimizer.eps is under 1e-4. "
+            "Raise `optimizer.eps`, or set `adapter.precision: fp32`."
+        )
+    if config.model.precision == "bf16" and device.backend != "cpu" and not device.native_bf16:
+        yield "slow: this device has no native bf16. Set `model.precision: fp16`."
+    if config.model.precision == "fp16" and device.backend == "cpu":
+        yield "slow: most CPUs run fp16 many times slower than fp32."

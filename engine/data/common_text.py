@@ -1,0 +1,37 @@
+"""Cutting held-out data as text, so that models with different tokenizers are scored on the same bytes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from engine.data.chat import Chat, UnrenderableError
+from engine.data.conversation import Conversation
+
+
+def _tokens(conversation: Conversation, chats: Sequence[Chat]) -> int:
+    return max(
+        len(ids) + len(chat.document_start) * bool(conversation.plain)
+        for chat in chats
+        for ids, _ in chat.tokenize(chat.render(conversation))
+    )
+
+
+def fit_text(conversation: Conversation, chats: Sequence[Chat], cutoff: int) -> Iterator[Conversation]:
+    """The conversation shortened to fit every tokenizer; plain text in pieces; nothing if it cannot fit."""
+    try:
+        length = _tokens(conversation, chats)
+    except UnrenderableError:
+        return
+    messages = conversation.messages
+    answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    longest = max(range(len(messages)), key=lambda index: len(messages[index]["content"]))
+    content = messages[longest]["content"]
+    if length + (conversation.plain == "passage") <= cutoff:
+        # A passage would run on into the next one, and be split again at a different byte by each tokenizer.
+        yield replace(conversation, plain="document") if conversation.plain else conversation
+    elif len(answers) > 1:
+        yield from fit_text(replace(conversation, messages=messages[: answers[-2] + 1]), chats, cutoff)
+    elif len(content) > 1:
+        keep = len(content) // 2 if conversation.plain else int(len(content) * max(0.5, min(0.9, cutoff / length)))
+        for piece in [content[:keep], content[keep:]] if conversation.plain else [content[:keep]]:
+            shorter = [*messages[:longest], messages[longest] | {"content": piece}, *messages[longest + 1 :]]
+            yield from fit_text(replace(conversation, messages=shorter), chats, cutoff)

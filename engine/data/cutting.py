@@ -1,0 +1,84 @@
+"""Fitting examples to a `cutoff_len`, so that the template stays whole and some answer survives."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+# A token's kind. The last two are trained.
+TEMPLATE, CONTEXT, ANSWER, CLOSING = range(4)
+
+
+@dataclass(frozen=True)
+class Example:
+    ids: np.ndarray
+    kinds: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def predicting(self) -> np.ndarray:
+        """The positions whose next token is trained."""
+        return np.flatnonzero(self.kinds[1:] >= ANSWER)
+
+
+def floor(kinds: np.ndarray) -> int:
+    """The shortest that an example can be cut to: its template, a token of the prompt and one of the answer."""
+    prompt = kinds[: np.argmax(kinds >= ANSWER)]
+    return max(2, int((prompt == TEMPLATE).sum()) + int((prompt == CONTEXT).any()) + 1)
+
+
+def cut(example: Example, cutoff: int) -> Example:
+    """Shares the room between the prompt and the first answer. Later turns get what is left.
+
+    The prompt loses the middle of its longest message, and an answer its end. A cut answer has no end-of-turn token,
+    which would teach the model to stop in mid-sentence.
+    """
+    if len(example) <= cutoff:
+        return example
+    trained = example.kinds >= ANSWER
+    first = int(np.argmax(trained))
+    answer = int(np.argmin(np.append(trained[first:], False)))
+    context = np.flatnonzero(example.kinds[:first] == CONTEXT)
+    room = cutoff - (first - len(context))
+    answer_room = min(answer, max(room - len(context), room // 2))
+    keep = np.ones(len(example), bool)
+    keep[_middles(context, len(context) - (room - answer_room))] = False
+    kept = np.flatnonzero(keep)[:cutoff]
+    kept = kept[: np.flatnonzero(trained[kept])[-1] + 1]
+    return Example(example.ids[kept], example.kinds[kept])
+
+
+def _middles(positions: np.ndarray, excess: int) -> np.ndarray:
+    """`excess` of these positions, taken from the middles of their longest unbroken runs."""
+    if excess <= 0:
+        return positions[:0]
+    runs = np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1)
+    # Distance from the nearer end of the run: the deepest go first.
+    depth = np.concatenate([np.minimum(np.arange(len(run)), np.arange(len(run))[::-1]) for run in runs])
+    return positions[np.argsort(-depth, kind="stable")[:excess]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The examples that a cutoff makes of tokenized records."""
+
+    records: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+    cut: int
+    skipped: int
+
+
+def lay_out(lengths: np.ndarray, floors: np.ndarray, plain: np.ndarray, cutoff: int) -> Layout:
+    """Long plain text is not cut but split, into windows that share a token so that each token is predicted once."""
+    pieces = np.where(plain, -(-(lengths - 1) // (cutoff - 1)), floors <= cutoff)
+    records = np.repeat(np.arange(len(lengths)), pieces)
+    starts = (np.arange(len(records)) - np.repeat(np.cumsum(pieces) - pieces, pieces)) * (cutoff - 1)
+    return Layout(
+        records,
+        starts,
+        np.minimum(lengths[records] - starts, cutoff),
+        cut=int((~plain & (lengths > cutoff) & (pieces > 0)).sum()),
+        skipped=int((pieces == 0).sum()),
+    )

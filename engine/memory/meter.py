@@ -1,0 +1,107 @@
+"""Measuring a trial's own peak memory, and holding it to `limits.memory`."""
+
+import ctypes
+import gc
+import os
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+from engine.failures.modes import TrialError
+from engine.units import format_bytes
+
+_STATUS = Path("/proc/self/status")
+_CLEAR_REFS = Path("/proc/self/clear_refs")
+
+
+def _status_bytes(field: str) -> int:
+    return int(_STATUS.read_text().partition(f"{field}:")[2].split()[0]) * 1024
+
+
+class Meter:
+    """The allocator's peak on CUDA, samples on MPS, and the process's resident memory on a CPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._process = psutil.Process()
+        # Linux keeps an exact peak that can be reset; elsewhere we sample.
+        self._exact = device.type == "cpu" and os.access(_CLEAR_REFS, os.W_OK)
+        self._highest = 0
+        self._limit: int | None = None
+
+    def release(self) -> None:
+        """Hands freed memory back, so that the next trial's peak does not include the last one's."""
+        gc.collect()
+        if self._device.type != "cpu":
+            getattr(torch, self._device.type).empty_cache()
+        if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+            libc.malloc_trim(0)
+
+    def reset(self, floor: int = 0) -> None:
+        self._highest = floor
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        elif self._exact:
+            _CLEAR_REFS.write_text("5")
+
+    def peak(self) -> int:
+        if self._device.type == "cuda":
+            now = torch.cuda.max_memory_allocated()
+        elif self._device.type == "mps":
+            now = torch.mps.current_allocated_memory()
+        else:
+            now = _status_bytes("VmHWM") if self._exact else self._process.memory_info().rss
+        self._highest = max(self._highest, now)
+        return self._highest
+
+    def count_unseen(self, size: int) -> None:
+        """Counts CUDA memory that is in use now without the allocator's knowledge."""
+        self._highest = max(self._highest, torch.cuda.memory_allocated() + size)
+
+    def cap(self, limit: int | None) -> None:
+        """Makes an allocation past the limit raise. A CPU is only watched until `cap_allocations`."""
+        self._limit = limit
+        if self._device.type == "cuda":
+            total = torch.cuda.get_device_properties(self._device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, (limit or total) / total))
+        elif self._device.type == "mps":
+            total = torch.mps.recommended_max_memory()
+            torch.mps.set_per_process_memory_fraction(min(1.0, (limit or total) / total))
+        else:
+            self._limit_data(None)
+
+    def cap_allocations(self) -> None:
+        """On a CPU, call this once the model has run: under the cap, libraries die creating their threads."""
+        if self._exact and self._limit:
+            # Address space that is reserved but untouched, such as thread stacks, is not the trial's memory.
+            self._limit_data(self._limit + max(0, _status_bytes("VmData") - _status_bytes("RssAnon")))
+
+    @staticmethod
+    def _limit_data(size: int | None) -> None:
+        if sys.platform == "linux":
+            import resource
+
+            hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+            soft = hard if size is None else size if hard == resource.RLIM_INFINITY else min(size, hard)
+            resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+    def check(self) -> None:
+        if self._device.type == "cpu" and self._limit and (peak := self.peak()) > self._limit:
+            raise self._past_limit(peak)
+
+    def watch(self) -> TrialError | None:
+        """For another thread to call often: samples the peak, and notices a CPU that is past its limit."""
+        if self._device.type != "cuda" and not self._exact:
+            self.peak()
+        if self._device.type == "cpu" and self._limit:
+            memory = self._process.memory_info()
+            # Pages of a memory-mapped checkpoint can be dropped at any time.
+            if (own := memory.rss - getattr(memory, "shared", 0)) > self._limit:
+                return self._past_limit(own)
+        return None
+
+    @staticmethod
+    def _past_limit(used: int) -> TrialError:
+        return TrialError("oom_host", f"the worker reached {format_bytes(used)} of RAM")

@@ -1,0 +1,142 @@
+"""A `peft` adapter on a warm base, with all of its weights in one flat tensor.
+
+One tensor makes clipping, the update and the NaN guard a handful of kernels, and gives CUDA graphs fixed addresses.
+"""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from engine.config import AdapterConfig, TrialConfig
+from engine.facts import ModelFacts
+from engine.failures.modes import TrialError
+from engine.model import anatomy
+from engine.model.libraries import peft
+from engine.model.loading import DTYPES, int8_layers
+
+
+class Buffers:
+    """An adapter's weights, gradients and per-layer scales. Trials of the same layout reuse them, and their graphs."""
+
+    def __init__(self, layout: tuple[Any, ...], size: int, layers: int, dtype: torch.dtype, device: Any) -> None:
+        self.layout = layout
+        self.weights = torch.zeros(size, dtype=dtype, device=device)
+        self.gradients = torch.zeros_like(self.weights)
+        self.scales = torch.zeros(layers, device=device)
+        self.graphs: dict[Any, Any] = {}
+
+
+class Adapter:
+    def __init__(self, model: Any, config: TrialConfig, spare: list[Buffers]) -> None:
+        """`spare` holds the last trial's buffers, if any, and is left holding this one's."""
+        self.model = model
+        self.layers = {name: m for name, m in model.named_modules() if isinstance(m, peft.tuners.lora.LoraLayer)}
+        trainable = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
+        # The B matrices come last, since LoRA+ gives them a learning rate of their own.
+        self.parameters = dict(sorted(trainable, key=lambda item: "lora_B" in item[0]))
+        self.b_start = sum(parameter.numel() for name, parameter in trainable if "lora_B" not in name)
+        dtype = DTYPES["fp32" if config.adapter.precision == "fp32" else config.model.precision]
+        layout = (dtype, config.adapter.dropout, *((name, p.shape) for name, p in self.parameters.items()))
+        sizes = [parameter.numel() for parameter in self.parameters.values()]
+        if not spare or spare[0].layout != layout:
+            spare.clear()
+            spare.append(Buffers(layout, sum(sizes), len(self.layers), dtype, model.device))
+        self.buffers = spare[0]
+        self.weights, self.gradients = self.buffers.weights, self.buffers.gradients.zero_()
+        self.buffers.scales.copy_(torch.tensor([layer.scaling["default"] for layer in self.layers.values()]))
+        views = zip(self.parameters.values(), self.weights.split(sizes), self.gradients.split(sizes), strict=True)
+        for parameter, weights, gradients in views:
+            parameter.data = weights.view_as(parameter).copy_(parameter.data)
+            parameter.grad = gradients.view_as(parameter)
+        self._modal = [*self.layers.values(), *int8_layers(model)]
+        model.eval()
+
+    def set_training(self, training: bool) -> None:
+        for module in self._modal:
+            module.train(training)
+
+    def first_nonfinite(self, gradients: bool = False) -> str | None:
+        for name, parameter in self.parameters.items():
+            values: Tensor = parameter.grad if gradients else parameter
+            if not values.isfinite().all():
+                return short_name(name)
+        return None
+
+    def save(self, folder: Path) -> None:
+        state = peft.get_peft_model_state_dict(self.model, save_embedding_layers=False)
+        folder.mkdir(parents=True)
+        tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in state.items()}
+        save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+        settings = copy.copy(self.model.peft_config["default"])
+        settings.inference_mode = True
+        settings.save_pretrained(folder)
+
+
+def short_name(name: str) -> str:
+    return name.removeprefix("base_model.model.").replace(".default", "")
+
+
+def _target_modules(model: nn.Module, facts: ModelFacts, adapter: AdapterConfig) -> list[str]:
+    """The shortest names under which `peft` picks exactly the layers that we mean."""
+    targets = facts.targets(adapter)
+    paths = {layer.path for layer in targets}
+    chosen = {
+        module
+        for block in anatomy.blocks(model)
+        for name, module in block.named_modules()
+        if anatomy.block_path(name) in paths
+    }
+    modules = dict(model.named_modules())
+    wanted = [name for name, module in modules.items() if module in chosen]
+    for names in ({layer.name for layer in targets}, paths):
+        endings = tuple(f".{name}" for name in names)
+        if [name for name in modules if name.endswith(endings)] == wanted:
+            return sorted(names)
+    return wanted
+
+
+def _wrap(model: Any, facts: ModelFacts, adapter: AdapterConfig) -> Any:
+    options = {"autocast_adapter_dtype": adapter.precision == "fp32"}
+    if adapter.init_from:
+        settings = peft.PeftConfig.from_pretrained(adapter.init_from)
+        if hasattr(settings, "lora_dropout"):
+            settings.lora_dropout = adapter.dropout
+        settings.base_model_name_or_path = model.name_or_path
+        wrapped = peft.PeftModel.from_pretrained(model, adapter.init_from, config=settings, is_trainable=True, **options)
+        saved = peft.load_peft_weights(adapter.init_from, device="cpu").keys()
+        if unused := saved - peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False).keys():
+            raise TrialError("bad_config", f"adapter.init_from has weights that this model lacks: {min(unused)}")
+        return wrapped
+    if adapter.method == "prefix":
+        settings = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=adapter.prefix_len)
+    else:
+        settings = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=adapter.rank,
+            lora_alpha=int(alpha) if (alpha := float(adapter.resolved_alpha)).is_integer() else alpha,
+            lora_dropout=adapter.dropout,
+            use_rslora=adapter.rslora,
+            use_dora=adapter.method == "dora",
+            target_modules=_target_modules(model, facts, adapter),
+            fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
+        )
+    return peft.get_peft_model(model, settings, **options)
+
+
+@contextmanager
+def adapted(model: Any, facts: ModelFacts, config: TrialConfig, spare: list[Buffers]) -> Iterator[Adapter]:
+    """A fresh adapter. Afterwards the base is as it was."""
+    torch.manual_seed(config.seed)
+    wrapped = _wrap(model, facts, config.adapter)
+    try:
+        yield Adapter(wrapped, config, spare)
+    finally:
+        if not wrapped.active_peft_config.is_prompt_learning:
+            wrapped.unload()
+        model.eval()

@@ -1,0 +1,131 @@
+"""Attention over examples packed into one row: it stays inside each example, and builds no length-squared mask."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from engine.memory.sizes import ATTENTION_BLOCK
+from engine.model.libraries import transformers
+
+_NAME = "finesweep_packed"
+# Where the stock model runs on SDPA it applies no soft cap, and so neither may we.
+_NAME_UNCAPPED = "finesweep_packed_uncapped"
+
+
+def _flash(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float | None, window: int | None) -> Tensor:
+    # The operator behind `torch.nn.attention.varlen`, whose own signature differs between releases.
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    longest = query.shape[0]
+    return torch.ops.aten._flash_attention_forward(
+        query, key, value, bounds, bounds, longest, longest, 0.0, True, False, scale=scale, **sides
+    )[0][None]
+
+
+def _block(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
+    """Attention of queries that are the last of these keys' positions."""
+    positions = torch.arange(key.shape[2], device=key.device)
+    distance = positions[-query.shape[2] :, None] - positions
+    visible = (distance >= 0) & (distance < (window or key.shape[2]))
+    if not cap:
+        return scaled_dot_product_attention(query, key, value, visible, scale=scale)
+    scores = torch.tanh(query @ key.transpose(2, 3) * (scale / cap)) * cap
+    return scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+
+
+def _example(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
+    length, backend = query.shape[2], query.device.type
+    # MPS has no fused backward pass, so it would keep every score.
+    whole = not cap and length <= (window or length) and (backend != "mps" or length <= ATTENTION_BLOCK)
+    if whole and backend == "cpu":
+        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+    # Outside FlashAttention, grouped heads would send CUDA to its length-squared kernel.
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+    if whole:
+        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+    if length <= ATTENTION_BLOCK:
+        return _block(query, key, value, scale, window, cap)
+    outputs = []
+    for start, queries in zip(range(0, length, ATTENTION_BLOCK), query.split(ATTENTION_BLOCK, 2), strict=True):
+        seen = slice(max(0, start - window + 1) if window else 0, start + ATTENTION_BLOCK)
+        arguments = queries, key[:, :, seen], value[:, :, seen], scale, window, cap
+        outputs.append(checkpoint(_block, *arguments, use_reentrant=False, preserve_rng_state=False))
+    return torch.cat(outputs, 2)
+
+
+@torch.compiler.disable
+def _each_example(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float, window: int | None, cap: float | None
+) -> Tensor:
+    lengths = [end - start for start, end in pairwise(bounds.tolist()) if end > start]
+    examples = zip(*(tensor.split(lengths, 2) for tensor in (query, key, value)), strict=True)
+    outputs = [_example(q, k, v, scale, window, cap).transpose(1, 2) for q, k, v in examples]
+    return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0].contiguous()
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    example_bounds: Tensor,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Bounds on a GPU ask for FlashAttention. Bounds on the host are read without waiting for the device."""
+    if example_bounds.is_cuda:
+        return _flash(query, key, value, example_bounds, scaling, sliding_window), None
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    return _each_example(query, key, value, example_bounds, scale, sliding_window, softcap), None
+
+
+def _attend_uncapped(*arguments: Any, softcap: float | None = None, **options: Any) -> tuple[Tensor, None]:
+    return _attend(*arguments, **options)
+
+
+transformers.AttentionInterface.register(_NAME, _attend)
+transformers.AttentionInterface.register(_NAME_UNCAPPED, _attend_uncapped)
+
+
+@contextmanager
+def _implementation(model: Any, name: str) -> Iterator[None]:
+    config = model.config.get_text_config()
+    stock, config._attn_implementation = config._attn_implementation, name
+    try:
+        yield
+    finally:
+        config._attn_implementation = stock
+
+
+def packed_attention(model: Any) -> Any:
+    """A context in which the model takes `example_bounds`."""
+    return _implementation(model, _NAME_UNCAPPED if model.config._attn_implementation == "sdpa" else _NAME)
+
+
+@torch.no_grad()
+def announces_window(model: Any) -> bool:
+    """False for a model that has a sliding window but puts it only in the mask, where we would never see it."""
+    config = model.config.get_text_config()
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
+    if not getattr(config, "sliding_window", None) or "sliding_attention" not in layer_types:
+        return True
+    windows = []
+
+    def listen(*arguments: Any, **options: Any) -> tuple[Tensor, None]:
+        windows.append(options.get("sliding_window"))
+        return _attend(*arguments, **options | {"example_bounds": torch.tensor([0, 2])})
+
+    transformers.AttentionInterface.register("finesweep_listening", listen)
+    with _implementation(model, "finesweep_listening"):
+        model(input_ids=torch.ones(1, 2, dtype=torch.long, device=model.device), use_cache=False)
+    return any(windows)

@@ -1,0 +1,52 @@
+"""A loaded base model, with what is worth keeping from one trial to the next."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from engine.facts import Device
+from engine.model.adapters import Buffers
+from engine.model.attention import announces_window
+from engine.model.head import Head, find_head
+from engine.model.loading import Outline, int8_layers
+
+
+@dataclass
+class Base:
+    model: Any
+    outline: Outline
+    device: Device
+    scores: dict[Any, Any] = field(default_factory=dict)
+    checked_plans: set[Any] = field(default_factory=set)
+    spare_buffers: list[Buffers] = field(default_factory=list)
+
+    @cached_property
+    def head(self) -> Head:
+        return find_head(self.model)
+
+    @cached_property
+    def int8(self) -> bool:
+        return bool(int8_layers(self.model))
+
+    @cached_property
+    def window_is_visible(self) -> bool:
+        return announces_window(self.model)
+
+    @property
+    def flash_attention(self) -> bool:
+        return self.outline.facts.takes_flash_attention(self.device, half=self.model.dtype != torch.float32)
+
+    @property
+    def scores_singly(self) -> bool:
+        """int8's outlier columns and dynamic RoPE depend on what else is in the pass."""
+        return self.int8 or self.outline.facts.length_dependent
+
+    def forget_lengths(self) -> None:
+        """Dynamic RoPE remembers the longest input until it sees a short one."""
+        if self.outline.facts.length_dependent:
+            first = torch.zeros(1, 1, dtype=torch.long, device=self.model.device)
+            for module in self.model.modules():
+                if type(module).__name__.endswith("RotaryEmbedding"):
+                    module(first.float(), first)

@@ -1,0 +1,103 @@
+"""The output head and the loss, in chunks and on labelled positions only: the full logits never exist."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from engine.data.batches import IGNORED
+from engine.memory.sizes import loss_rows
+
+# Config keys that scale the logits, and the power that each is applied with.
+_SCALES = {"logit_scale": 1, "logits_scaling": -1, "lm_head_multiplier": 1, "output_multiplier_scale": 1}
+_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+
+
+@dataclass(frozen=True)
+class Head:
+    """With no `linear`, the model's own logits stand in for the hidden states."""
+
+    linear: nn.Linear | None = None
+    scale: float = 1.0
+    cap: float | None = None
+
+    def inputs(self, model: Callable[..., Any], **arguments: Any) -> Tensor:
+        """Runs the model, and returns what it would have given its head, one row a token."""
+        if self.linear is None:
+            return model(**arguments).logits.flatten(0, 1)
+        seen = []
+
+        def divert(_: nn.Module, given: tuple[Tensor]) -> Tensor:
+            seen.append(given[0])
+            return given[0].detach()[:, :0]
+
+        with self.linear.register_forward_pre_hook(divert):
+            model(**arguments)
+        return seen.pop().flatten(0, 1)
+
+    def finish(self, raw: Tensor) -> Tensor:
+        logits = raw.float() if self.scale == 1 else raw.float() * self.scale
+        return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
+
+    def _chunk(self, hidden: Tensor, targets: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        logits = self.finish(hidden if self.linear is None else self.linear(hidden))
+        labelled, index = (targets != IGNORED)[:, None], targets.clamp(min=0)[:, None]
+        log_probabilities = logits.log_softmax(-1)
+        loss = -(log_probabilities.gather(1, index) * labelled).sum()
+        if weight is None:
+            return loss, None
+        gradient = log_probabilities.exp_().scatter_add_(1, index, -torch.ones_like(index, dtype=torch.float32))
+        if self.cap:
+            gradient *= logits.div_(self.cap).square_().neg_().add_(1)
+        del logits
+        gradient = gradient.mul_(labelled * (weight * self.scale)).to(hidden.dtype)
+        return loss, gradient if self.linear is None else gradient @ self.linear.weight
+
+    def loss(self, hidden: Tensor, targets: Tensor, weight: Tensor | None = None, fused: bool = False) -> Tensor:
+        """The summed cross-entropy. Given a `weight`, also backpropagates that multiple of it.
+
+        Each chunk's gradient is worked out while its logits exist, so nothing is kept and nothing is computed twice.
+        """
+        vocabulary = hidden.shape[1] if self.linear is None else self.linear.out_features
+        rows = loss_rows(vocabulary, hidden.device.type)
+        chunk = torch.compile(self._chunk, dynamic=True) if fused else self._chunk
+        total = torch.zeros((), device=hidden.device)
+        gradients = torch.empty_like(hidden) if weight is not None else None
+        with torch.no_grad():
+            for start in range(0, len(targets), rows):
+                span = slice(start, start + rows)
+                loss, gradient = chunk(hidden[span].detach(), targets[span], weight)
+                total += loss
+                if gradients is not None and gradient is not None:
+                    gradients[span] = gradient
+        if gradients is not None:
+            hidden.backward(gradients)
+        return total
+
+
+@torch.no_grad()
+def find_head(model: Any) -> Head:
+    """Reads the head from the config, and believes it only if the model treats planted logits the same way."""
+    linear, config = model.get_output_embeddings(), model.config.get_text_config()
+    if type(linear) is not nn.Linear:
+        return Head()
+    scale = 1.0
+    for key, power in _SCALES.items():
+        scale *= (getattr(config, key, None) or 1) ** power
+    cap = next(filter(None, (getattr(config, key, None) for key in _CAPS)), None)
+    planted = torch.linspace(-40, 40, 3 * linear.out_features).to(linear.weight).view(1, 3, -1)
+    shapes = []
+
+    def plant(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        shapes.append(output.shape)
+        return planted.clone()
+
+    with linear.register_forward_hook(plant):
+        logits = model(input_ids=torch.ones(1, 3, dtype=torch.long, device=planted.device), use_cache=False).logits
+    if shapes == [planted.shape] == [logits.shape]:
+        for head in (Head(linear, scale, cap), Head(linear)):
+            if torch.allclose(head.finish(planted), logits.float(), rtol=0.02, atol=0.02):
+                return head
+    return Head()

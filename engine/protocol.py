@@ -1,0 +1,206 @@
+"""The messages between the orchestrator and a worker, one JSON line each.
+
+Every path is a path on the worker's machine: files cross through the worker interface.
+"""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from engine.config import Checkpointing, Compile, ModelConfig, TrialConfig
+from engine.facts import Counts, Device, Lengths, ModelFacts
+from engine.failures.modes import Finding, Phase
+
+
+class Value(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+
+class Plan(Value):
+    """How a trial runs. It decides time and memory, never what is learned."""
+
+    micro_batch_size: int
+    checkpointing: Checkpointing = "none"
+    packed: bool = False
+    compile: Compile = "none"
+
+    def __str__(self) -> str:
+        parts = {
+            f"micro-batch {self.micro_batch_size}": True,
+            "padded": not self.packed,
+            "recompute": self.checkpointing == "recompute",
+            "offload and tiles": self.checkpointing == "offload",
+            "graphs": self.compile != "none",
+            "fused kernels": self.compile == "full",
+        }
+        return ", ".join(part for part, applies in parts.items() if applies)
+
+
+class DataFile(Value):
+    path: str
+    digest: str
+
+
+class Answer(Value):
+    prompt: str
+    reference: str
+    answer: str
+
+
+class Message(Value):
+    attempt: str = ""
+    """`TRIAL.ATTEMPT`. A worker's events carry that of the job they answer."""
+
+
+# To the worker
+
+
+class Inspect(Message):
+    """Reads a model's config and tokenizer, never its weights, and tokenizes the data."""
+
+    model: ModelConfig
+    train: DataFile
+    held_out: DataFile | None
+    cutoffs: list[int]
+    eval_cutoff: int
+
+
+class CutText(Message):
+    """Cuts held-out text so that it fits every one of these models' tokenizers."""
+
+    models: list[ModelConfig]
+    held_out: DataFile
+    cutoff: int
+
+
+class Train(Message):
+    config: TrialConfig
+    plan: Plan
+    train: DataFile
+    held_out: DataFile | None
+    checkpoint: str | None = None
+
+
+class Verdict(Message):
+    """The answer to `Evaluated`."""
+
+    go_on: bool
+
+
+class Export(Message):
+    config: TrialConfig
+    adapter: str
+    held_out: DataFile | None
+    base_name: str
+    merged: bool
+
+
+class Generate(Message):
+    config: TrialConfig
+    adapter: str
+    messages: list[dict[str, Any]]
+    plain: bool = False
+
+
+class MakeTinyModel(Message):
+    pass
+
+
+# From the worker, while a job runs
+
+
+class Ready(Message):
+    device: Device
+
+
+class Progress(Message):
+    phase: Phase
+    step: int = 0
+    done: int = 0
+    """Records tokenized so far."""
+
+
+class Started(Message):
+    steps: int
+    first_step: int
+    counts: Counts
+    metrics: dict[str, float]
+
+
+class Stepped(Message):
+    step: int
+    metrics: dict[str, float]
+
+
+class Evaluated(Message):
+    step: int
+    metrics: dict[str, float]
+
+
+class Checkpointed(Message):
+    path: str
+
+
+# From the worker, to end a job
+
+
+class Result(Message):
+    pass
+
+
+class Inspected(Result):
+    facts: ModelFacts
+    train: Lengths
+    held_out: Lengths | None
+    counts: dict[int, Counts]
+    held_out_counts: Counts | None
+    example: list[tuple[str, bool]]
+    """The first training example, as runs of text and whether each is trained."""
+    vocabulary_digest: str
+
+
+class Made(Result):
+    path: str
+
+
+class Trained(Result):
+    state: Literal["complete", "pruned"]
+    metrics: dict[str, float]
+    adapter: str | None = None
+    answers: list[Answer] = []
+
+
+class Exported(Result):
+    path: str
+    loss: float
+    expected_loss: float | None
+    """What the examples saved with the adapter scored in training, if those were scored here."""
+    merged_loss: float | None
+    example: str
+
+
+class Generated(Result):
+    base: str
+    adapter: str
+
+
+class Failed(Result):
+    finding: Finding
+    phase: Phase
+    step: int
+    traceback: str = ""
+    cause: Literal["input", "trial", "fast_path", "error", "signal", "lost"]
+    """`trial`: one of our guards named it. `error`: a library raised it. `lost`: killed from outside."""
+    peak_bytes: int = 0
+
+
+def encode(message: Message) -> str:
+    return f"{type(message).__name__} {message.model_dump_json()}\n"
+
+
+def decode(line: str) -> Message:
+    name, _, body = line.partition(" ")
+    return _MESSAGES[name].model_validate_json(body)
+
+
+_MESSAGES = {kind.__name__: kind for kind in (*Message.__subclasses__(), *Result.__subclasses__())}

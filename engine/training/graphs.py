@@ -1,0 +1,66 @@
+"""CUDA graphs of a fixed-size pass, one for each size, in one memory pool.
+
+Only the forward and backward pass is captured. The update acts on one flat tensor, so it is cheap to launch, and the
+schedule, the loss scale and the NaN guard stay ordinary code.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from engine.memory.meter import Meter
+
+Inputs = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class _Captured:
+    graph: torch.cuda.CUDAGraph
+    inputs: Inputs
+    loss: Tensor
+    working_bytes: int
+
+
+class Graphs:
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self._pool = torch.cuda.graph_pool_handle()
+        self._captured: dict[tuple[torch.Size, ...], _Captured] = {}
+
+    def run(self, work: Callable[[Inputs], Tensor], inputs: Inputs) -> Tensor:
+        """The result is valid until the next call."""
+        size = tuple(tensor.shape for tensor in inputs.values())
+        if size not in self._captured:
+            return self._run_and_capture(work, inputs, size)
+        captured = self._captured[size]
+        for name, tensor in inputs.items():
+            captured.inputs[name].copy_(tensor)
+        captured.graph.replay()
+        # The allocator does not count what a replay works in.
+        self._meter.count_unseen(captured.working_bytes)
+        return captured.loss
+
+    def _run_and_capture(self, work: Callable[[Inputs], Tensor], inputs: Inputs, size: tuple[torch.Size, ...]) -> Tensor:
+        """The warm-up is the real pass, and capturing executes nothing, so neither leaves a trace."""
+        inputs = {name: tensor.clone() for name, tensor in inputs.items()}
+        stream = _capture_stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            loss = work(inputs)
+        torch.cuda.synchronize()
+        self._meter.reset(floor=self._meter.peak())
+        before = torch.cuda.memory_allocated()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool, stream=stream):
+            captured_loss = work(inputs)
+        self._captured[size] = _Captured(graph, inputs, captured_loss, torch.cuda.max_memory_allocated() - before)
+        return loss
+
+
+@cache
+def _capture_stream() -> torch.cuda.Stream:
+    # cuBLAS keeps a workspace for every stream that it has seen.
+    return torch.cuda.Stream()

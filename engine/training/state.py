@@ -1,0 +1,98 @@
+"""What the loop advances and a checkpoint saves."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from engine.config import TrialConfig
+from engine.model.adapters import Adapter
+from engine.model.libraries import bitsandbytes
+
+_FIRST_LOSS_SCALE = 2.0**16
+_STEPS_BEFORE_GROWTH = 200
+
+
+def _optimizer(adapter: Adapter, config: TrialConfig) -> torch.optim.Optimizer:
+    settings = config.optimizer
+    groups = []
+    for span, ratio in ((slice(adapter.b_start), 1.0), (slice(adapter.b_start, None), settings.loraplus_ratio)):
+        weights = adapter.weights[span].detach().requires_grad_()
+        weights.grad = adapter.gradients[span]
+        if len(weights):
+            groups.append({"params": [weights], "ratio": ratio})
+    options: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
+    if settings.name == "sgd":
+        return torch.optim.SGD(groups, **options)
+    options |= {"betas": (settings.beta1, settings.beta2), "eps": settings.eps}
+    if settings.name in ("adam", "adamw"):
+        # The fused kernel computes in fp32, which would hide what a small eps does to half-precision state.
+        fused = adapter.weights.dtype == torch.float32 and not adapter.weights.is_mps
+        return (torch.optim.Adam if settings.name == "adam" else torch.optim.AdamW)(groups, fused=fused, **options)
+    paged = settings.name == "paged_adamw_8bit" and adapter.weights.is_cuda
+    return (bitsandbytes.optim.PagedAdamW8bit if paged else bitsandbytes.optim.AdamW8bit)(groups, **options)
+
+
+@dataclass
+class Tally:
+    step: int = 0
+    tokens: int = 0
+    train_seconds: float = 0.0
+    loss_scale: float = 1.0
+    steps_at_scale: int = 0
+    overflows: int = 0
+    best: dict[str, float] = field(default_factory=dict)
+    curve: list[list[float]] = field(default_factory=list)
+    """Each step's loss and gradient norm."""
+
+
+class TrialState:
+    def __init__(self, adapter: Adapter, config: TrialConfig) -> None:
+        self.adapter = adapter
+        self.optimizer = _optimizer(adapter, config)
+        self.scales_loss = config.model.precision == "fp16" and config.adapter.precision == "fp32"
+        self.tally = Tally(loss_scale=_FIRST_LOSS_SCALE if self.scales_loss else 1.0)
+        self.best_weights: torch.Tensor | None = None
+        self._max_grad_norm = config.optimizer.max_grad_norm
+
+    def lower_loss_scale(self) -> bool:
+        """After an overflow. False when no lower scale is left to try."""
+        if not self.scales_loss or self.tally.loss_scale <= 1:
+            return False
+        self.tally.loss_scale /= 2
+        self.tally.steps_at_scale = 0
+        self.tally.overflows += 1
+        return True
+
+    def update(self, lr: float, grad_norm: float) -> None:
+        if 0 < self._max_grad_norm < grad_norm:
+            self.adapter.gradients.mul_(self._max_grad_norm / (grad_norm + 1e-6))
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr * group["ratio"]
+        self.optimizer.step()
+        self.tally.step += 1
+        self.tally.steps_at_scale += 1
+        if self.scales_loss and self.tally.steps_at_scale % _STEPS_BEFORE_GROWTH == 0:
+            self.tally.loss_scale = min(2 * self.tally.loss_scale, _FIRST_LOSS_SCALE)
+
+    def keep_if_best(self, scores: dict[str, float]) -> None:
+        if not self.tally.best or scores["eval_loss"] < self.tally.best["eval_loss"]:
+            self.tally.best = scores | {"best_step": self.tally.step}
+            self.best_weights = self.adapter.weights.to("cpu", copy=True)
+
+    def save(self, path: Path) -> None:
+        saved = {
+            "weights": self.adapter.weights,
+            "best_weights": self.best_weights,
+            "optimizer": self.optimizer.state_dict(),
+            "tally": asdict(self.tally),
+        }
+        torch.save(saved, path)
+
+    def load(self, path: Path) -> None:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        self.adapter.weights.copy_(saved["weights"])
+        self.best_weights = saved["best_weights"]
+        self.optimizer.load_state_dict(saved["optimizer"])
+        self.tally = Tally(**saved["tally"])

@@ -1,0 +1,27 @@
+"""Arguments that several commands take."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+DEFAULT_STORE = Path("mlruns")
+
+SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A spec file.")]
+Sweep = Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep's name, or its spec file.")]
+StoreDir = Annotated[Path, typer.Option("--store", metavar="DIR", help="Where sweeps are kept.")]
+TrackingUri = Annotated[
+    str | None, typer.Option("--tracking", metavar="URI", help="Read the sweep from this MLflow server.")
+]
+Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Hardware = Annotated[str | None, typer.Option(metavar="LABEL", help="Record this in place of the device's name.")]
+Device = Annotated[str, typer.Option(metavar="NAME", help="The device to use, such as cuda:1 or cpu.")]
+TrialNumber = Annotated[int | None, typer.Option("--trial", metavar="N", help="This trial instead of the best.")]
+
+
+def command_line(command: str, sweep: str, store: Path, *more: str) -> str:
+    """A command that the user can paste."""
+    elsewhere = ("--store", str(store)) if store != DEFAULT_STORE else ()
+    return shlex.join(["finesweep", command, *filter(None, [sweep]), *more, *elsewhere])

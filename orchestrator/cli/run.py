@@ -1,0 +1,44 @@
+"""`finesweep run`."""
+
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli import options
+
+
+def command(
+    spec_file: options.SpecFile,
+    overrides: options.Overrides = None,
+    devices: Annotated[str, typer.Option(metavar="LIST", help="Such as cuda:0,cuda:1. The default is every GPU.")] = "",
+    cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")] = None,
+    hardware: options.Hardware = None,
+    restart: Annotated[bool, typer.Option("--restart", help="Set an existing sweep aside, and start anew.")] = False,
+    store: options.StoreDir = options.DEFAULT_STORE,
+) -> None:
+    """Run a sweep, or resume it."""
+    from orchestrator.spec.loading import load_spec
+
+    spec = load_spec(spec_file, overrides or ())
+
+    from engine.errors import FinesweepError
+    from orchestrator.records import ranked
+    from orchestrator.report.progress import Progress
+    from orchestrator.report.ranking import show_failures, show_ranking
+    from orchestrator.report.text import make_console, say
+    from orchestrator.search.ledger import read_trials
+    from orchestrator.search.sweep import run_sweep
+    from orchestrator.tracking.store import Store
+
+    console, opened = make_console(), Store(store)
+    names = [name.strip() for name in devices.split(",") if name.strip()]
+    with Progress(console) as progress:
+        run_sweep(spec, opened, progress, names, cluster, hardware, restart)
+    trials = read_trials(opened, spec.name)
+    say(console)
+    show_ranking(console, trials, spec.search.objectives)
+    show_failures(console, trials)
+    if not ranked(trials, spec.search.objectives):
+        raise FinesweepError("no trial completed")
+    say(console, f"\nExport the best adapter:  {options.command_line('export', spec.name, store, '--out', 'adapter')}")
+    say(console, f"See the curves:           {options.command_line('report', spec.name, store, '--out', 'report.html')}")

@@ -1,0 +1,81 @@
+"""A sweep's ranking and failures, for a terminal or a spreadsheet."""
+
+import csv
+from collections.abc import Sequence
+from typing import Any, TextIO
+
+from rich.console import Console
+
+from orchestrator.records import Trial, pareto_front, ranked
+from orchestrator.report.text import figure, say, show_table
+from orchestrator.search.patterns import group_failures
+from orchestrator.spec.schema import Objective
+from orchestrator.spec.space import distinct
+from orchestrator.tracking.journal import as_text, short
+
+_HEADERS = {"peak_memory_gib": "peak GiB", "tokens_per_second": "tokens/s"}
+
+
+def in_rank_order(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
+    """Complete trials, best first, then the rest."""
+    order = ("running", "interrupted", "pruned", "failed")
+    rest = sorted((trial for trial in trials if trial.state != "complete"), key=lambda t: order.index(t.state))
+    return ranked(trials, objectives) + rest
+
+
+def show_ranking(console: Console, trials: Sequence[Trial], objectives: Sequence[Objective]) -> None:
+    keys = distinct(key for trial in trials for key in trial.params)
+    leaves = [key.rpartition(".")[2] for key in keys]
+    headers = [leaf if leaves.count(leaf) == 1 and leaf != "name" else key for key, leaf in zip(keys, leaves, strict=True)]
+    metrics = distinct([*(objective.name for objective in objectives), "peak_memory_gib", "tokens_per_second"])
+    front = {trial.number for trial in pareto_front(trials, objectives)} if len(objectives) > 1 else set()
+    rows = [
+        [
+            f"{trial.number}{'*' * trial.start_with}{'+' * (trial.number in front)}",
+            trial.failure.mode if trial.failure else trial.state,
+            *(figure(name, trial.metrics.get(name)) for name in metrics),
+            *(short(trial.params[key]) if key in trial.params else "" for key in keys),
+        ]
+        for trial in in_rank_order(trials, objectives)
+    ]
+    show_table(console, ["trial", "state", *(_HEADERS.get(name, name) for name in metrics), *headers], rows)
+    marks = {"* from search.start_with": any(trial.start_with for trial in trials), "+ on the Pareto front": bool(front)}
+    if any(marks.values()):
+        say(console, "   ".join(mark for mark, used in marks.items() if used), "dim")
+    if best := ranked(trials, objectives):
+        name = "eval_bits_per_byte" if objectives[0].name == "eval_bits_per_byte" else "eval_loss"
+        own, base = best[0].metrics.get(name), best[0].metrics.get(f"base_{name}")
+        if own is not None and base:
+            change = f"{abs(1 - own / base):.1%} {'under' if own <= base else 'over'}"
+            say(console, f"\nBest: trial {best[0].number}, {name} {own:.4f}, {change} the base model's {base:.4f}", "bold")
+
+
+def show_failures(console: Console, trials: Sequence[Trial]) -> None:
+    for group in group_failures(trials):
+        numbers = ", ".join(str(trial.number) for trial in group.trials)
+        say(console, f"\n{group.mode}: trial{'s' * (len(group.trials) > 1)} {numbers}", "bold red")
+        if group.pattern:
+            say(console, f"  Pattern: {group.pattern}")
+        say(console, f"  Trial {group.trials[0].number}: {group.example.evidence}")
+        say(console, f"  Remedy: {group.example.remedy}")
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    if value is None or (isinstance(value, int | float) and not isinstance(value, bool)):
+        return value
+    text = as_text(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
+
+
+def write_csv(file: TextIO, trials: Sequence[Trial]) -> None:
+    rows = []
+    for trial in trials:
+        public = trial.public()
+        failure = {f"failure.{key}": value for key, value in (public.pop("failure") or {}).items()}
+        params, metrics = public.pop("params"), public.pop("metrics")
+        rows.append(public | params | metrics | failure)
+    columns = distinct(["number", "state", *(key for row in rows for key in row)])
+    writer = csv.writer(file)
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)

@@ -1,0 +1,111 @@
+"""Objectives that are scored on generated answers."""
+
+import importlib
+import importlib.util
+import math
+import re
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+from engine.errors import InputError
+from engine.failures.modes import TrialError
+from engine.protocol import Answer
+from orchestrator.spec.schema import Objective
+
+Metric = Callable[[list[str], list[str]], float]
+"""Takes the generated answers and their references."""
+
+# Scripts that are written without spaces: each character counts as a word.
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\u0e00-\u0e7f"
+_WORD = re.compile(rf"[{_UNSPACED}]|(?:(?![{_UNSPACED}])[\w\u0300-\u036f\u0900-\u0dff])+")
+
+
+def exact_match(answers: list[str], references: list[str], pattern: str | None = None) -> float:
+    def extract(text: str) -> str | None:
+        """The last match, or its first group."""
+        if pattern is None:
+            return text.strip()
+        matches = list(re.finditer(pattern, text))
+        return (matches[-1][min(1, matches[-1].re.groups)] or "").strip() if matches else None
+
+    def equal(answer: str, reference: str) -> bool:
+        wanted = extract(reference)
+        return extract(answer) == (reference.strip() if wanted is None else wanted)
+
+    return fmean(map(equal, answers, references))
+
+
+class _Words:
+    """`rouge_score`'s own tokenizer drops everything but a to z and digits."""
+
+    @staticmethod
+    def tokenize(text: str) -> list[str]:
+        return _WORD.findall(text.lower())
+
+
+def rouge_l(answers: list[str], references: list[str]) -> float:
+    from rouge_score.rouge_scorer import RougeScorer
+
+    scorer = RougeScorer(["rougeL"], tokenizer=_Words())
+    return fmean(scorer.score(r, a)["rougeL"].fmeasure for a, r in zip(answers, references, strict=True))
+
+
+def bleu(answers: list[str], references: list[str]) -> float:
+    from sacrebleu.metrics import BLEU
+
+    chinese = re.search("[\u3400-\u9fff]", "".join(references))
+    return BLEU(tokenize="zh" if chinese else "13a", force=True).corpus_score(answers, [references]).score
+
+
+def _users_function(name: str, folder: Path) -> Metric:
+    module_name, _, function_name = name.partition(":")
+    file = folder.joinpath(*module_name.split(".")).with_suffix(".py")
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))  # last, so that its neighbours import without hiding ours
+    try:
+        # By path where it lies beside the spec, since it may well be called `engine` or `metrics`.
+        if file.is_file() and (found := importlib.util.spec_from_file_location(f"_objective_{module_name}", file)):
+            assert found.loader
+            module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+            found.loader.exec_module(module)
+        else:
+            module = importlib.import_module(module_name)
+        function = getattr(module, function_name)
+    except Exception as error:
+        raise InputError(f"search.objective: cannot load {name} from {folder}: {type(error).__name__}: {error}") from None
+    if not callable(function):
+        raise InputError(f"search.objective: {name} is not a function")
+    return function
+
+
+def load_metrics(objectives: Sequence[Objective], folder: Path) -> dict[str, Metric]:
+    metrics: dict[str, Metric] = {}
+    for objective in (objective for objective in objectives if objective.generated):
+        built_in: dict[str, Metric] = {
+            "exact_match": partial(exact_match, pattern=objective.pattern),
+            "rouge_l": rouge_l,
+            "bleu": bleu,
+        }
+        metrics[objective.name] = built_in.get(objective.name) or _users_function(objective.name, folder)
+    return metrics
+
+
+def score_answers(metrics: dict[str, Metric], answers: Sequence[Answer]) -> dict[str, float]:
+    scores = {}
+    for name, metric in metrics.items():
+        if not answers:
+            raise TrialError("bad_data", f"no held-out example has a prompt to answer, so there is no {name}")
+        try:
+            scores[name] = float(metric([a.answer for a in answers], [a.reference for a in answers]))
+            if not math.isfinite(scores[name]):
+                raise ValueError(f"it returned {scores[name]}")
+        except Exception as error:
+            raise TrialError(
+                "bad_config",
+                f"the objective {name} failed: {type(error).__name__}: {error}",
+                "Mend the function in `search.objective`: it takes (answers, references), and returns a finite number.",
+            ) from error
+    return scores

@@ -1,0 +1,280 @@
+"""The sweep loop: one thread for each worker takes the next trial, runs it and records it."""
+
+import contextlib
+import shutil
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from engine.errors import InputError
+from engine.failures.modes import OUT_OF_MEMORY
+from engine.units import parse_seconds
+from orchestrator.records import SweepInfo, Trial
+from orchestrator.report.progress import Progress
+from orchestrator.search import opening
+from orchestrator.search.attempts import Context, TrialRun
+from orchestrator.search.identity import config_digest
+from orchestrator.search.ledger import Ledger
+from orchestrator.search.objectives import load_metrics
+from orchestrator.search.patterns import is_futile
+from orchestrator.search.pruning import choose_pruner
+from orchestrator.search.sampling import Sampler
+from orchestrator.search.survey import Survey
+from orchestrator.spec.schema import Spec
+from orchestrator.tracking.connection import Tracking, default_uri, is_refusal
+from orchestrator.tracking.journal import Journal
+from orchestrator.tracking.runs import experiment_tags
+from orchestrator.tracking.store import Store
+from orchestrator.tracking.writer import Writer
+from orchestrator.workers.interface import POLL_SECONDS, Pool, StoppedError, Worker, WorkerLostError
+from orchestrator.workers.local import LocalPool
+
+_OUTAGE_PATIENCE_SECONDS = 120
+_INTERRUPT_PATIENCE_SECONDS = 4
+_SURVEY_TRIES = 3
+_WORTH_ANOTHER_CARD = (*OUT_OF_MEMORY, "unsupported")
+
+
+def run_sweep(
+    spec: Spec,
+    store: Store,
+    progress: Progress,
+    devices: Sequence[str] = (),
+    cluster: str | None = None,
+    hardware: str | None = None,
+    restart: bool = False,
+) -> None:
+    tracking = Tracking(store, default_uri(spec.tracking.uri))
+    metrics = load_metrics(spec.search.objectives, spec.folder)
+    with store.own(spec.name), _pool(store, spec.name, devices, cluster) as pool:
+        earlier = store.find(spec.name)
+        _try_server(tracking, spec.name)
+        survey = _survey(spec, pool, store, progress, None if restart else earlier)
+        survey.refuse_missing_weights()
+        for worker in pool.workers() if devices else ():
+            worker.ready()  # a device that does not exist is bad input
+        if restart and earlier:
+            progress.note(f"The old sweep is now called {opening.set_aside(earlier, store, tracking)}")
+            earlier = None
+        info = opening.settle(survey, store, tracking, earlier)
+        for notice in survey.notices():
+            progress.note(notice)
+        with writing(tracking, info.name, experiment_tags(info), progress) as writer:
+            context = Context(survey, progress, [], metrics, hardware, spec.trial_count, bool(info.execution))
+            _Sweep(info, store, pool, writer, context).run()
+
+
+def _pool(store: Store, name: str, devices: Sequence[str], cluster: str | None) -> Pool:
+    shutil.rmtree(store.scratch(name), ignore_errors=True)
+    if cluster and devices:
+        raise InputError("--devices is for this machine, and --cluster for others; give one of them")
+    if cluster:
+        from orchestrator.workers.cluster import ClusterPool
+
+        return ClusterPool(cluster)
+    return LocalPool(devices, store.scratch(name), store.cache)
+
+
+def _try_server(tracking: Tracking, name: str) -> None:
+    """Wrong credentials are bad input. A server that is down is only an outage."""
+    if tracking.address:
+        try:
+            tracking.client.get_experiment_by_name(name)
+        except Exception as error:
+            if is_refusal(error) or isinstance(error, ImportError):
+                raise InputError(tracking.explain(error)) from None
+
+
+def _survey(spec: Spec, pool: Pool, store: Store, progress: Progress, earlier: SweepInfo | None) -> Survey:
+    tries = 1
+    while True:
+        worker = pool.first(lambda: progress.note_once("Waiting for a worker to join the cluster"))
+        try:
+            return Survey(spec, worker, store.cache, progress, earlier)
+        except WorkerLostError:
+            if (tries := tries + 1) > _SURVEY_TRIES:
+                raise
+
+
+@contextlib.contextmanager
+def writing(tracking: Tracking, name: str, tags: dict[str, str], progress: Progress) -> Iterator[Writer]:
+    writer, sent = Writer(tracking, name, tags, progress.note), False
+    try:
+        yield writer
+        progress.status("Writing to MLflow")
+        sent = writer.close(_OUTAGE_PATIENCE_SECONDS if tracking.address else 0)
+    finally:
+        progress.status(None)
+        if not (sent or writer.abandon(_INTERRUPT_PATIENCE_SECONDS)):
+            progress.note("Some results have not reached MLflow yet. The same command, run again, sends them.")
+
+
+class _Sweep:
+    def __init__(self, info: SweepInfo, store: Store, pool: Pool, writer: Writer, context: Context) -> None:
+        self.info, self.store, self.pool, self.writer, self.context = info, store, pool, writer, context
+        self.survey, self.spec, self.progress = context.survey, context.survey.spec, context.progress
+        self.ledger = Ledger(store, info.name, info.objectives, self.spec.space)
+        self.trials = context.trials = self.ledger.trials
+        self.sampler, self.pruner = Sampler(self.spec), choose_pruner(self.spec)
+        context.save, context.should_prune = self._save, self._should_prune
+        self.lock, self.stopping = threading.RLock(), threading.Event()
+        self.threads: dict[Worker, threading.Thread] = {}
+        self.waiting: list[Trial] = []
+        self.in_hand: set[int] = set()
+        self.ended_now: list[Trial] = []
+        self.proposing = True
+        self.error: BaseException | None = None
+        self.began = time.monotonic() - info.seconds
+
+    def run(self) -> None:
+        self._repair()
+        self.progress.sweep_began(self.info, self.trials, self.spec.trial_count)
+        try:
+            while not self._is_done() and not self.error:
+                for worker in self.pool.workers():
+                    if worker not in self.threads:
+                        worker.stopping = self.stopping
+                        self.threads[worker] = threading.Thread(target=self._serve, args=(worker,), daemon=True)
+                        self.threads[worker].start()
+                if not any(thread.is_alive() for thread in self.threads.values()):
+                    self.progress.note_once("Waiting for a worker to join the cluster")
+                self.stopping.wait(POLL_SECONDS)
+        finally:
+            self.stopping.set()
+            for thread in self.threads.values():
+                thread.join(_INTERRUPT_PATIENCE_SECONDS)
+        if self.error:
+            raise self.error
+
+    def _repair(self) -> None:
+        """We own the sweep, so whatever is unfinished was interrupted."""
+        for trial in self.trials:
+            journal = self._journal(trial)
+            if not trial.finished:
+                trial.state, trial.config = "interrupted", opening.resumed_config(trial, self.survey, self.info)
+                self.waiting.append(trial)
+                continue
+            self.sampler.tell(trial)
+            if journal.open() != trial.state:
+                journal.end(trial)
+            if not self.writer.is_sent(journal):
+                self.writer.finish(journal)
+
+    def _journal(self, trial: Trial) -> Journal:
+        return Journal(self.store.trial(self.info.name, trial.number))
+
+    def _is_done(self) -> bool:
+        with self.lock:
+            return not self._has_budget() and not self.waiting and not self.in_hand
+
+    def _has_budget(self) -> bool:
+        budget = self.spec.search.time
+        if self.proposing and budget and time.monotonic() - self.began > parse_seconds(budget):
+            self.progress.note(f"search.time ({budget}) is used up, so no new trial will start")
+            self.proposing = False
+        # A grid that has changed is done when its points are, however many older trials there are.
+        whole_grid = self.spec.search.sampler == "grid" and not self.spec.search.trials
+        return self.proposing and (whole_grid or len(self.trials) < self.spec.trial_count)
+
+    def _serve(self, worker: Worker) -> None:
+        previous: dict[str, Any] = {}
+        try:
+            while not worker.gone and not self.stopping.is_set():
+                if trial := self._take(worker, previous):
+                    self._run(trial, worker)
+                    previous = trial.params
+                else:
+                    self.stopping.wait(POLL_SECONDS)
+        except StoppedError:
+            pass
+        except BaseException as error:
+            self.error = self.error or error
+
+    def _take(self, worker: Worker, previous: dict[str, Any]) -> Trial | None:
+        if not worker.device:  # offers depend on what it is
+            with contextlib.suppress(WorkerLostError):
+                worker.ready()
+            return None
+        with self.lock:
+            for trial in self.waiting:
+                if _kind(worker) not in trial.refused_by or not self._others_for(trial):
+                    self.waiting.remove(trial)
+                    self.in_hand.add(trial.number)
+                    return trial
+            if not self._has_budget():
+                return None
+            if not (proposal := self.sampler.propose(self.trials, previous)):
+                self.proposing = False
+                return None
+            config = self.survey.resolve(self.spec.trial(proposal.params), self.info.execution)
+            data_digest = self.survey.prepared(config.data.max_train_examples).digest
+            trial = Trial(
+                number=len(self.trials),
+                params=proposal.params,
+                start_with=proposal.start_with,
+                draw=proposal.draw,
+                config=config,
+                config_digest=config_digest(config, data_digest),
+                data_digest=data_digest,
+            )
+            self.ledger.add(trial)
+            self.in_hand.add(trial.number)
+            return trial
+
+    def _others_for(self, trial: Trial) -> bool:
+        """Whether there is, or may turn out to be, a kind of device that has not failed this trial."""
+        return any(not worker.gone and _kind(worker) not in trial.refused_by for worker in list(self.threads))
+
+    def _run(self, trial: Trial, worker: Worker) -> None:
+        info, journal = self.info, self._journal(trial)
+        self.progress.trial_taken(trial)
+        journal.begin(trial, info.name, info.id, f"{info.id}-{trial.number}", info.objectives)
+        self.writer.follow(journal)
+        try:
+            TrialRun(trial, journal, worker, self.context).run()
+        except BaseException:
+            worker.stop()
+            trial.state, trial.failure = "interrupted", None
+            with contextlib.suppress(Exception):  # with a full disk, the next start does this
+                self._record(trial, journal)
+            raise
+        with self.lock:
+            if trial.failure and trial.failure.mode in _WORTH_ANOTHER_CARD:
+                trial.refused_by.append(_kind(worker))
+                if self._others_for(trial):
+                    self.progress.note(f"Trial {trial.number}: {trial.failure.mode} on {trial.hardware}; offering it to another device")
+                    trial.state, trial.failure = "interrupted", None
+            self._record(trial, journal)
+            self.in_hand.remove(trial.number)
+            if not trial.finished:
+                self.waiting.append(trial)
+                return
+            self.sampler.tell(trial)
+            self.ended_now.append(trial)
+            nothing_ran = not any(other.state in ("complete", "pruned") for other in self.trials)
+            if self._has_budget() and nothing_ran and is_futile(self.ended_now, self.spec.space.keys):
+                self.progress.note("Stopping early: every trial fails for one reason, which no swept setting affects")
+                self.proposing = False
+
+    def _record(self, trial: Trial, journal: Journal) -> None:
+        """The adapter is in place by now. Optuna comes next, and MLflow last."""
+        with self.lock:
+            self.ledger.save(trial)
+            journal.end(trial)
+            self.writer.finish(journal)
+            self.info.seconds = time.monotonic() - self.began
+            self.store.save(self.info)
+            self.progress.trial_ended(trial)
+
+    def _save(self, trial: Trial) -> None:
+        with self.lock:
+            self.ledger.save(trial)
+
+    def _should_prune(self, trial: Trial) -> bool:
+        with self.lock:
+            return bool(self.pruner and self.pruner(trial, self.trials))
+
+
+def _kind(worker: Worker) -> str:
+    return f"{worker.device.name} {worker.device.memory >> 30} GiB" if worker.device else "starting"

@@ -1,0 +1,119 @@
+"""Reaching MLflow, in the store or on a team's server, without ever showing a password."""
+
+import logging
+import os
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+from urllib.parse import unquote
+
+from engine.errors import FinesweepError, InputError
+from orchestrator.tracking.store import Store
+
+_USER = re.compile(r"(?<=://)[^\s/]*@")
+_QUERY_SECRET = re.compile(r"(?i)([?&](?:password|token|access_token|secret|key)=)[^&\s]*")
+_SECRET_VARIABLES = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN", "HF_TOKEN", "DATABRICKS_TOKEN")
+_SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql", "databricks")
+# MLflow's own retries stall a caller for minutes. The journal does our retrying.
+_CLIENT_SETTINGS = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+_IMPORTING = threading.Lock()
+
+
+def without_secrets(text: str, uri: str | None = None) -> str:
+    secrets = [os.environ.get(name, "") for name in _SECRET_VARIABLES]
+    if uri and "@" in uri:
+        password = uri.rpartition("@")[0].partition("://")[2].partition(":")[2]
+        text = text.replace(uri, f"{uri.partition('://')[0]}://{uri.rpartition('@')[2]}")
+        secrets += [password, unquote(password)]
+    text = _QUERY_SECRET.sub(r"\1***", _USER.sub("", text))
+    for secret in secrets:
+        text = text.replace(secret, "***") if len(secret) > 3 else text
+    return text
+
+
+def import_mlflow() -> Any:
+    """Takes seconds, so only those who need it pay."""
+    with _IMPORTING:
+        for name, value in _CLIENT_SETTINGS.items():
+            os.environ.setdefault(name, value)
+        import mlflow
+
+        for name in ("mlflow", "alembic", "urllib3"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+        return mlflow
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether the server answered, and will not have us: waiting does not mend that."""
+    return bool(re.search(r"error code 40[13]\b|UNAUTHENTICATED|PERMISSION_DENIED|authentication failed", str(error)))
+
+
+class Tracking:
+    def __init__(self, store: Store, uri: str | None = None) -> None:
+        """With no address, the store's own database."""
+        self.store = store
+        self._uri = None if uri == f"sqlite:///{store.mlflow_db}" else uri or None
+        self.address = without_secrets(uri, uri) if uri and self._uri else None
+        if self._uri and not re.match(rf"({'|'.join(_SCHEMES)})(\+\w+)?(://|$)", self._uri):
+            raise InputError(
+                f"{self.address!r} is not a tracking address; write one such as http://HOST:5000 or sqlite:///FILE"
+            )
+
+    @property
+    def uri(self) -> str:
+        return self._uri or self.store.database(self.store.mlflow_db, self._build)
+
+    def _build(self, uri: str) -> None:
+        import_mlflow()
+        from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+        SqlAlchemyStore(uri, self.store.artifacts.as_uri()).engine.dispose()
+
+    @cached_property
+    def client(self) -> Any:
+        mlflow, uri = import_mlflow(), self.uri
+        # Parts of the client ignore its address, and would make a database in the working folder.
+        before = os.environ.get("MLFLOW_TRACKING_URI")
+        mlflow.set_tracking_uri(uri)
+        # That call also sets the variable, which would send this process's next sweep to the same place.
+        os.environ.pop("MLFLOW_TRACKING_URI", None)
+        os.environ.update({"MLFLOW_TRACKING_URI": before} if before else {})
+        return mlflow.MlflowClient(uri, registry_uri=uri)
+
+    def experiment(self, name: str) -> str:
+        """Its id. Creates it if need be."""
+        if found := self.client.get_experiment_by_name(name):
+            if found.lifecycle_stage == "deleted":
+                self.client.restore_experiment(found.experiment_id)
+            return found.experiment_id
+        location = None if self._uri and self._uri.startswith(("http", "databricks")) else self.store.artifacts.as_uri()
+        # The tag opens MLflow's UI on the table of runs rather than on its GenAI pages.
+        return self.client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"})
+
+    def explain(self, error: BaseException) -> str:
+        where = self.address or self.store.mlflow_db
+        detail = without_secrets(" ".join(str(error).split()), self._uri)[:300]
+        hint = " Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN." * is_refusal(error)
+        return f"MLflow at {where}: {detail}.{hint}"
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        """Turns whatever the client, HTTP or a database driver raises into a message."""
+        try:
+            yield
+        except FinesweepError:
+            raise
+        except Exception as error:
+            raise (InputError if is_refusal(error) else FinesweepError)(self.explain(error)) from None
+
+
+def default_uri(*preferred: str | None) -> str | None:
+    return next(filter(None, (*preferred, os.environ.get("MLFLOW_TRACKING_URI"))), None)

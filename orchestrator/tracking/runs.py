@@ -1,0 +1,103 @@
+"""Reading a sweep back from MLflow alone, as a colleague's machine does."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from engine.config import TrialConfig, nest
+from engine.errors import InputError
+from engine.failures.modes import Failure
+from orchestrator.records import SweepInfo, Trial
+from orchestrator.spec.problems import suggestion
+from orchestrator.spec.schema import Objective
+from orchestrator.tracking.connection import Tracking
+from orchestrator.tracking.store import FORMAT
+
+SWEEP_TAG = "finesweep.sweep"
+
+
+class SweepTag(BaseModel):
+    """An experiment's newest sweep. Several stores may write to one experiment on a team's server."""
+
+    format: int = FORMAT
+    id: str
+    objectives: tuple[Objective, ...]
+
+
+def experiment_tags(info: SweepInfo) -> dict[str, str]:
+    return {SWEEP_TAG: SweepTag(id=info.id, objectives=info.objectives).model_dump_json()}
+
+
+def sweep_names(tracking: Tracking) -> list[str]:
+    with tracking.errors():
+        return sorted(found.name for found in tracking.client.search_experiments() if SWEEP_TAG in found.tags)
+
+
+def read_sweep_tag(tracking: Tracking, name: str) -> SweepTag:
+    with tracking.errors():
+        found = tracking.client.get_experiment_by_name(name)
+    if not found or SWEEP_TAG not in found.tags:
+        names = sweep_names(tracking)
+        hint = suggestion(name, names) if names else "it has none yet"
+        raise InputError(f"there is no sweep {name!r} at {tracking.address or tracking.store.root}; {hint}")
+    if json.loads(found.tags[SWEEP_TAG])["format"] > FORMAT:
+        raise InputError(f"the sweep {name!r} was written by a newer finesweep; upgrade to read it")
+    return SweepTag.model_validate_json(found.tags[SWEEP_TAG])
+
+
+def _runs(tracking: Tracking, name: str) -> Iterator[Any]:
+    client, token = tracking.client, None
+    experiment = client.get_experiment_by_name(name)
+    while experiment:
+        page = client.search_runs([experiment.experiment_id], order_by=["start_time ASC"], page_token=token)
+        yield from page
+        if not (token := page.token):
+            return
+
+
+def read_runs(tracking: Tracking, name: str) -> list[tuple[str, Trial]]:
+    """Every trial and replay in the experiment, oldest first, each with its sweep's id."""
+    with tracking.errors():
+        return [(run.data.tags["sweep.id"], _trial(run)) for run in _runs(tracking, name) if _is_ours(run)]
+
+
+def _is_ours(run: Any) -> bool:
+    return "sweep.id" in run.data.tags and "trial.config.0" in run.data.tags
+
+
+def _joined(tags: dict[str, str], key: str) -> Any:
+    pieces = sorted((int(name.removeprefix(f"{key}.")), text) for name, text in tags.items() if name.startswith(f"{key}."))
+    return json.loads("".join(text for _, text in pieces))
+
+
+def _trial(run: Any) -> Trial:
+    tags = run.data.tags
+    failure = None
+    if tags["trial.state"] == "failed":
+        failure = Failure.model_validate({key: tags[f"failure.{key}"] for key in Failure.model_fields})
+    return Trial(
+        number=tags["trial.number"],
+        state=tags["trial.state"],
+        params=json.loads(tags["trial.params"]),
+        config=TrialConfig.model_validate(nest(_joined(tags, "trial.config"))),
+        config_digest=tags["config.digest"],
+        data_digest=tags["data.digest"],
+        metrics=json.loads(tags.get("trial.metrics", "{}")),
+        failure=failure,
+        hardware=tags.get("hardware", ""),
+        versions={key.removeprefix("version."): value for key, value in tags.items() if key.startswith("version.")},
+        run_id=run.info.run_id,
+        start_with=json.loads(tags["trial.start_with"]),
+        replay=json.loads(tags.get("replay.changes", "null")),
+        replay_of=tags.get("replay.of"),
+    )
+
+
+def download(tracking: Tracking, run_id: str, artifact: str, folder: Path) -> Path | None:
+    with tracking.errors():
+        if artifact not in [found.path for found in tracking.client.list_artifacts(run_id)]:
+            return None
+        return Path(tracking.client.download_artifacts(run_id, artifact, str(folder)))

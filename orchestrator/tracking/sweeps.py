@@ -1,0 +1,88 @@
+"""A stored sweep, for the commands that read one: from the store where it is there, else from MLflow."""
+
+import json
+import tempfile
+from functools import cached_property
+from pathlib import Path
+
+from engine.errors import FinesweepError, InputError
+from engine.protocol import Answer
+from orchestrator.records import Trial, ranked
+from orchestrator.search.ledger import read_trials
+from orchestrator.spec.loading import load_spec
+from orchestrator.tracking import runs
+from orchestrator.tracking.connection import Tracking, default_uri
+from orchestrator.tracking.journal import ANSWERS, Journal
+from orchestrator.tracking.store import Store
+
+
+class StoredSweep:
+    def __init__(self, sweep: str, store: Store, tracking_uri: str | None = None) -> None:
+        """`sweep` is a name or a spec file. An explicit `tracking_uri` is read in place of the store."""
+        self.store, self.name, self.folder, spec_uri = store, sweep, Path.cwd(), None
+        if sweep not in store.names() and (sweep.endswith((".yaml", ".yml")) or Path(sweep).is_file()):
+            spec = load_spec(sweep)
+            self.name, self.folder, spec_uri = spec.name, spec.folder, spec.tracking.uri
+        self.info = None if tracking_uri else store.find(self.name)
+        self.tracking = Tracking(store, default_uri(tracking_uri, spec_uri))
+        if self.info and self.info.tracking_uri != self.tracking.address:
+            self.tracking = Tracking(store, self.info.tracking_uri)
+        if not self.info and not self.tracking.address:
+            self.info = store.info(self.name)
+        found = self.info or runs.read_sweep_tag(self.tracking, self.name)
+        self.id, self.objectives = found.id, found.objectives
+
+    @cached_property
+    def runs(self) -> list[tuple[str, Trial]]:
+        return runs.read_runs(self.tracking, self.name)
+
+    @cached_property
+    def trials(self) -> list[Trial]:
+        if self.info:
+            return read_trials(self.store, self.name)
+        own = (trial for sweep, trial in self.runs if sweep == self.id and trial.replay is None)
+        return sorted(own, key=lambda trial: trial.number)
+
+    def trial(self, number: int) -> Trial:
+        for trial in self.trials:
+            if trial.number == number:
+                return trial
+        raise InputError(f"the sweep {self.name!r} has no trial {number}; it has {len(self.trials)}, counted from 0")
+
+    def winner(self, number: int | None = None) -> Trial:
+        """The best trial, or the one asked for. It has to be complete."""
+        if number is None:
+            if not (best := ranked(self.trials, self.objectives)):
+                raise FinesweepError(f"no trial of {self.name!r} has completed, so there is no adapter")
+            return best[0]
+        if (trial := self.trial(number)).state != "complete":
+            raise InputError(f"trial {number} is {trial.state}, so it has no adapter")
+        return trial
+
+    def journal(self, trial: Trial) -> Journal | None:
+        return Journal(self.store.trial(self.name, trial.number)) if self.info and trial.replay is None else None
+
+    def artifact(self, trial: Trial, name: str, downloads: Path) -> Path | None:
+        if journal := self.journal(trial):
+            return path if (path := journal.artifacts / name).exists() else None
+        return runs.download(self.tracking, trial.run_id or "", name, downloads)
+
+    def adapter(self, trial: Trial, downloads: Path) -> Path:
+        if found := self.artifact(trial, "adapter", downloads):
+            return found
+        raise FinesweepError(f"the adapter of trial {trial.number} has been cleaned away; its spec.yaml retrains it")
+
+    def answers(self, trial: Trial) -> list[Answer]:
+        with tempfile.TemporaryDirectory() as folder:
+            found = self.artifact(trial, ANSWERS, Path(folder))
+            table = json.loads(found.read_bytes()) if found else {"data": []}
+        return [Answer(**dict(zip(table["columns"], row, strict=True))) for row in table["data"]]
+
+    def curve(self, trial: Trial, metric: str) -> list[tuple[int, float]]:
+        """A metric by step, without the result that is logged after its last step."""
+        if journal := self.journal(trial):
+            return [(e.step, e.metrics[metric]) for e, _ in journal.entries() if metric in e.metrics and not e.status]
+        with self.tracking.errors():
+            points = self.tracking.client.get_metric_history(trial.run_id, metric)
+        last = trial.metrics.get("steps", 0) if trial.finished else float("inf")
+        return sorted((point.step, point.value) for point in points if point.step <= last)

@@ -1,0 +1,163 @@
+"""One background thread that copies journals to MLflow. It is the batching, the outage buffer and the crash repair."""
+
+import contextlib
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable, Mapping
+from itertools import islice
+from pathlib import Path
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+from orchestrator.tracking.connection import Tracking, import_mlflow, is_refusal
+from orchestrator.tracking.journal import Cursor, Entry, Journal
+
+_PAUSE_SECONDS = 2.0
+_ENTRIES_A_BATCH = 150
+
+
+class Writer:
+    def __init__(
+        self, tracking: Tracking, experiment: str, tags: Mapping[str, str], note: Callable[[str], None]
+    ) -> None:
+        self._tracking, self._name, self._tags, self._note = tracking, experiment, tags, note
+        self._target = tracking.address or "store"
+        self._experiment: str | None = None
+        self._pending: dict[Path, Journal] = {}
+        self._open: set[Path] = set()
+        self._lock = threading.Lock()
+        self._wake, self._closing, self._abandoned = threading.Event(), threading.Event(), threading.Event()
+        self.error: Exception | None = None
+        """Why the last try failed."""
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    def follow(self, journal: Journal) -> None:
+        with self._lock:
+            self._pending[journal.folder] = journal
+            self._open.add(journal.folder)
+
+    def finish(self, journal: Journal) -> None:
+        """Nothing more will be written to it, so it is dropped once it has been sent."""
+        with self._lock:
+            self._pending[journal.folder] = journal
+            self._open.discard(journal.folder)
+
+    def is_sent(self, journal: Journal) -> bool:
+        cursor = journal.cursor()
+        return cursor.target == self._target and cursor.offset == journal.path.stat().st_size
+
+    def close(self, patience: float) -> bool:
+        """Whether everything was sent. Waits as long as sending makes progress, or `patience` seconds if it fails."""
+        self._closing.set()
+        self._wake.set()
+        failing_since = time.monotonic()
+        while self._thread.is_alive():
+            self._thread.join(0.05)
+            if self.error is None:
+                failing_since = time.monotonic()
+            elif is_refusal(self.error) or time.monotonic() - failing_since > patience:
+                break
+        return self.abandon(0)
+
+    def abandon(self, seconds: float) -> bool:
+        """Like `close`, but waits no longer than this."""
+        self._closing.set()
+        self._wake.set()
+        self._thread.join(seconds)
+        self._abandoned.set()
+        return not self._pending
+
+    def _work(self) -> None:
+        while not self._abandoned.is_set():
+            closing = self._closing.is_set()
+            try:
+                self._send_all()
+            except Exception as error:  # whatever went wrong, the journals keep everything
+                if self.error is None:
+                    self._note(f"{self._tracking.explain(error)} Results are kept, and sent when it answers.")
+                self.error = error
+            else:
+                if self.error:
+                    self._note("MLflow answers again, and is up to date.")
+                self.error = None
+                if closing:
+                    return
+            self._wake.wait(_PAUSE_SECONDS)
+            self._wake.clear()
+
+    def _send_all(self) -> None:
+        if not self._experiment:
+            experiment = self._tracking.experiment(self._name)
+            for key, value in self._tags.items():
+                self._tracking.client.set_experiment_tag(experiment, key, value)
+            self._experiment = experiment
+        with self._lock:
+            journals = list(self._pending.values())
+        for journal in journals:
+            self._send(journal)
+            with self._lock:
+                if journal.folder not in self._open and self.is_sent(journal):
+                    del self._pending[journal.folder]
+
+    def _send(self, journal: Journal) -> None:
+        cursor = journal.cursor()
+        if cursor.target != self._target:
+            cursor = Cursor(target=self._target)
+        while not self._abandoned.is_set() and (batch := list(islice(journal.entries(cursor.offset), _ENTRIES_A_BATCH))):
+            entries = [entry for entry, _ in batch]
+            cursor.run_id = cursor.run_id or self._run(entries[0])
+            try:
+                self._log(journal, cursor.run_id, entries)
+            except Exception as error:
+                if "must be in the 'active' state" not in str(error):  # someone has deleted the run: let it be
+                    raise
+            # A crash before this line sends the batch again, and MLflow drops the exact repeats.
+            cursor.offset = batch[-1][1]
+            journal.move_cursor(cursor)
+
+    def _run(self, first: Entry) -> str:
+        client, key = self._tracking.client, first.tags["run.key"]
+        if found := client.search_runs([self._experiment], f"tags.`run.key` = '{key}'", max_results=1):
+            return found[0].info.run_id
+        return client.create_run(self._experiment, first.time, first.tags).info.run_id
+
+    def _log(self, journal: Journal, run_id: str, entries: list[Entry]) -> None:
+        client, entities = self._tracking.client, import_mlflow().entities
+        tags = {key: value for entry in entries for key, value in entry.tags.items()}
+        last = next((entry for entry in reversed(entries) if entry.status), None)
+        if last and last.status != "RUNNING":  # first, so that a run that says it is complete has its adapter
+            self._upload(journal.artifacts, run_id)
+        client.log_batch(
+            run_id,
+            [entities.Metric(key, value, e.time, e.step) for e in entries for key, value in e.metrics.items()],
+            [entities.Param(key, value) for entry in entries for key, value in entry.params.items()],
+            [entities.RunTag(key, value) for key, value in tags.items()],
+        )
+        if last and last.status == "RUNNING":
+            client.update_run(run_id, "RUNNING")
+        elif last:
+            client.set_terminated(run_id, last.status, last.time)
+
+    def _upload(self, artifacts: Path, run_id: str) -> None:
+        client = self._tracking.client
+        location = urlparse(client.get_run(run_id).info.artifact_uri)
+        if location.scheme == "file" and not self._tracking.address:
+            shutil.copytree(artifacts, url2pathname(location.path), copy_function=_link, dirs_exist_ok=True)
+        else:
+            client.log_artifacts(run_id, str(artifacts))
+
+
+def _link(source: str, destination: str) -> None:
+    """Inside the store an adapter takes its space once, and appears whole."""
+    partial = f"{destination}.partial"
+    for path in (partial, destination):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+    try:
+        os.link(source, partial)
+    except OSError:
+        shutil.copyfile(source, partial)
+    os.replace(partial, destination)

@@ -1,0 +1,161 @@
+"""What the orchestrator needs of a worker, wherever it runs."""
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Self, TypeVar
+
+from engine import protocol
+from engine.config import ModelConfig, TrialConfig
+from engine.errors import FinesweepError, InputError
+from engine.facts import Device
+from engine.failures.remedies import remedy_for
+
+POLL_SECONDS = 0.1
+R = TypeVar("R", bound=protocol.Result)
+
+
+class StoppedError(Exception):
+    """The sweep is stopping, so the wait for a worker was given up."""
+
+
+class WorkerLostError(FinesweepError):
+    """The worker died while starting, or its machine has left."""
+
+
+class Worker(ABC):
+    """One device. Its engine process starts when it is first needed, and again after `stop`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.device: Device | None = None
+        self.gone = False
+        """The machine has left for good."""
+        self.stopping = threading.Event()
+        self._ready = False
+
+    @abstractmethod
+    def launch(self) -> None:
+        """Starts the engine process unless there is one, without waiting for it."""
+
+    @abstractmethod
+    def send(self, message: protocol.Message) -> None:
+        """Does nothing if the process has died: `receive` reports that."""
+
+    @abstractmethod
+    def receive(self, timeout: float) -> protocol.Message | None:
+        """The next message. A process that has died gives a `Failed` whose cause is `signal` or `lost`."""
+
+    @abstractmethod
+    def put(self, path: Path) -> str:
+        """Makes a file or folder available to the worker, and returns its path there."""
+
+    @abstractmethod
+    def fetch(self, path: str, destination: Path) -> None:
+        """Moves a job's output here, before the next job. The destination appears whole or not at all."""
+
+    @abstractmethod
+    def take_log(self) -> str:
+        """What the process has printed since the last call."""
+
+    @abstractmethod
+    def _kill(self) -> None: ...
+
+    def stop(self) -> None:
+        self._ready = False
+        self._kill()
+
+    def ready(self) -> Device:
+        if self._ready and self.receive(0):  # it died while idle
+            self.stop()
+        if not self._ready:
+            self.launch()
+            first = next(filter(None, self._messages()))
+            if isinstance(first, protocol.Failed):
+                self.stop()
+                if first.cause == "input":
+                    raise InputError(first.finding.evidence)
+                error = WorkerLostError if first.cause == "lost" else FinesweepError
+                raise error(f"the worker on {self.name} did not start: {first.finding.evidence}")
+            assert isinstance(first, protocol.Ready)
+            self.device, self._ready = first.device, True
+        assert self.device
+        return self.device
+
+    def _messages(self) -> Iterator[protocol.Message | None]:
+        while not self.stopping.is_set():
+            yield self.receive(POLL_SECONDS)
+        raise StoppedError
+
+    def submit(self, job: protocol.Message) -> Iterator[protocol.Message | None]:
+        """Yields the job's events, the last of them a `Result`, and None at each quiet moment."""
+        self.ready()
+        self.send(job)
+        where = protocol.Progress(phase="load")
+        for message in self._messages():
+            if isinstance(message, protocol.Progress):
+                where = message
+            elif isinstance(message, protocol.Failed):
+                if message.cause in ("signal", "lost"):
+                    message = message.model_copy(update={"phase": where.phase, "step": where.step})
+                if _spoils_process(message):
+                    self.stop()
+            yield message
+            if isinstance(message, protocol.Result):
+                return
+
+    def ask(self, job: protocol.Message, kind: type[R], progress: Callable[[int], None] = lambda _: None) -> R:
+        """Runs a job that is not a trial, and raises if it fails."""
+        for message in self.submit(job):
+            if isinstance(message, protocol.Progress) and message.done:
+                progress(message.done)
+        if isinstance(message, protocol.Failed):
+            finding = message.finding
+            if message.cause == "input":
+                raise InputError(finding.evidence)
+            error = WorkerLostError if message.cause == "lost" else FinesweepError
+            raise error(f"{finding.mode}: {finding.evidence}\n{remedy_for(finding, None)}")
+        assert isinstance(message, kind)
+        return message
+
+    def put_data(self, file: protocol.DataFile) -> protocol.DataFile:
+        return file.model_copy(update={"path": self.put(Path(file.path))})
+
+    def put_model(self, model: ModelConfig) -> ModelConfig:
+        folder = Path(model.name)
+        return model.model_copy(update={"name": self.put(folder)}) if folder.is_absolute() and folder.is_dir() else model
+
+    def put_config(self, config: TrialConfig) -> TrialConfig:
+        start = config.adapter.init_from
+        adapter = config.adapter.model_copy(update={"init_from": start and self.put(Path(start))})
+        return config.model_copy(update={"model": self.put_model(config.model), "adapter": adapter})
+
+
+def _spoils_process(failed: protocol.Failed) -> bool:
+    """After running out of memory a process has less room, and after a library's error its model may be broken."""
+    return failed.cause not in ("input", "trial", "fast_path") or failed.finding.mode in ("oom_device", "oom_host")
+
+
+class Pool(ABC):
+    """The workers of a sweep."""
+
+    @abstractmethod
+    def workers(self) -> list[Worker]:
+        """Those there are now: the same objects each time, with any that have joined, and none that are gone."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def first(self, waiting: Callable[[], None] = lambda: None) -> Worker:
+        while not (workers := self.workers()):
+            waiting()
+            time.sleep(1)
+        return workers[0]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

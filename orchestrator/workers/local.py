@@ -1,0 +1,173 @@
+"""Workers that are child processes on this machine."""
+
+import contextlib
+import os
+import queue
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+import engine
+from engine import protocol
+from engine.failures.modes import OUT_OF_MEMORY, Finding
+from engine.failures.signatures import match_error, match_signal
+from engine.units import format_bytes
+from orchestrator.workers.interface import Pool, Worker
+
+_LOG_TAIL = 8000
+# Not for the engine, nor for a model's remote code.
+_WITHHELD = ("MLFLOW_TRACKING_",)
+
+
+def _oom_kills() -> int:
+    """How many processes the kernel has killed for memory: in this container if it says, else on the machine."""
+    for path in map(Path, ("/sys/fs/cgroup/memory.events", "/proc/vmstat")):
+        for line in path.read_text().splitlines() if path.exists() else ():
+            if line.startswith("oom_kill "):
+                return int(line.split()[1])
+    return 0
+
+
+def _environment() -> dict[str, str]:
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD)}
+    # The worker runs in another folder, and must find this `engine` whatever else is on the path.
+    given = [os.path.abspath(path) for path in environment.get("PYTHONPATH", "").split(os.pathsep) if path]
+    root = Path(engine.__file__).parent.parent
+    if given or root.name not in ("site-packages", "dist-packages"):
+        environment["PYTHONPATH"] = os.pathsep.join([str(root), *given])
+    if sys.platform == "linux" and "PYTORCH_CUDA_ALLOC_CONF" not in environment:
+        environment.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # passes vary in size
+    return environment | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8", "TQDM_DISABLE": "1"}
+
+
+class LocalWorker(Worker):
+    def __init__(self, device: str, scratch: Path, cache: Path) -> None:
+        super().__init__(device)
+        scratch.mkdir(parents=True, exist_ok=True)
+        self._scratch, self._cache = Path(tempfile.mkdtemp(dir=scratch)).absolute(), cache.absolute()
+        self._log = self._scratch / "log.txt"
+        self._process: subprocess.Popen[str] | None = None
+        self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._oom_kills = self._resident = 0
+        self._was_short_of_memory = False
+
+    def launch(self) -> None:
+        if self._process:
+            return
+        self._oom_kills, self._was_short_of_memory = _oom_kills(), False
+        with self._log.open("ab") as log:
+            # -P keeps the working folder off the path. Its own session keeps Ctrl-C for us to handle.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "engine.worker", self.name, self._scratch, self._cache],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                encoding="utf-8",
+                env=_environment(),
+                start_new_session=True,
+            )
+        self._lines = queue.SimpleQueue()
+        threading.Thread(target=_read, args=(self._process.stdout, self._lines), daemon=True).start()
+
+    def send(self, message: protocol.Message) -> None:
+        if self._process and self._process.stdin:
+            with contextlib.suppress(BrokenPipeError):
+                self._process.stdin.write(protocol.encode(message))
+                self._process.stdin.flush()
+
+    def receive(self, timeout: float) -> protocol.Message | None:
+        assert self._process
+        try:
+            line = self._lines.get(timeout=timeout)
+        except queue.Empty:
+            self._look_at_memory(self._process.pid)
+            # A child of the worker may be holding the pipe open.
+            return self._death(self._process) if self._process.poll() is not None and self._lines.empty() else None
+        return protocol.decode(line) if line.endswith("\n") else self._death(self._process)
+
+    def _look_at_memory(self, pid: int) -> None:
+        with contextlib.suppress(psutil.Error):
+            if resident := psutil.Process(pid).memory_info().rss:
+                memory = psutil.virtual_memory()
+                self._resident, self._was_short_of_memory = resident, memory.available < 0.05 * memory.total
+
+    def _death(self, process: "subprocess.Popen[str]") -> protocol.Failed:
+        status = process.wait()
+        tail = self._log.read_bytes()[-_LOG_TAIL:].decode(errors="replace")
+        printed = match_error(tail)
+        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        finding, lost = Finding("crash", f"the worker {how}"), False
+        if status == -signal.SIGKILL and (_oom_kills() > self._oom_kills or self._was_short_of_memory):
+            finding = Finding("oom_host", f"the system killed the worker for memory, at {format_bytes(self._resident)} or more")
+        elif status in (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP):
+            lost = True
+        elif printed and (status >= 0 or printed.mode in OUT_OF_MEMORY):  # native code aborts when it cannot allocate
+            finding = printed
+        else:
+            finding = match_signal(-status) or finding
+        return protocol.Failed(finding=finding, phase="load", step=0, traceback=tail, cause="lost" if lost else "signal")
+
+    def put(self, path: Path) -> str:
+        return str(path.absolute())
+
+    def fetch(self, path: str, destination: Path) -> None:
+        partial = destination.with_name(f".{destination.name}.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        shutil.move(path, partial)
+        partial.replace(destination)
+
+    def take_log(self) -> str:
+        with self._log.open("a+b") as log:
+            log.seek(0)
+            text = log.read().decode(errors="replace")
+            log.truncate(0)
+        return text
+
+    def _kill(self) -> None:
+        if process := self._process:
+            self._process = None
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            with contextlib.suppress(BrokenPipeError):
+                assert process.stdin
+                process.stdin.close()
+
+    def close(self) -> None:
+        self.stop()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _read(stream: IO[str], lines: "queue.SimpleQueue[str]") -> None:
+    with stream, contextlib.suppress(UnicodeDecodeError):  # killed in the middle of a character
+        for line in stream:
+            lines.put(line)
+    lines.put("")
+
+
+class LocalPool(Pool):
+    """The named devices. By default, every GPU: the first worker tells us how many there are."""
+
+    def __init__(self, devices: Sequence[str], scratch: Path, cache: Path) -> None:
+        self._scratch, self._cache, self._all_gpus = scratch, cache, not devices
+        self._workers = [LocalWorker(device, scratch, cache) for device in devices or ["auto"]]
+        for worker in self._workers:
+            worker.launch()  # importing torch takes seconds, which we spend reading the data
+
+    def workers(self) -> list[Worker]:
+        if self._all_gpus and (first := self._workers[0].device):
+            for index in range(len(self._workers), first.gpus):
+                self._workers.append(LocalWorker(f"cuda:{index}", self._scratch, self._cache))
+        return list(self._workers)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
