@@ -77,6 +77,7 @@ class ModelFacts(BaseModel, frozen=True):
     def targets(self, adapter: AdapterConfig) -> list[Linear]:
         """The layers that `adapter.targets` means. Unlike `peft`, refuses a name that matches nothing."""
         wanted = adapter.targets
+        matches: dict[str, list[Linear]]
         if isinstance(wanted, str):
             matches = {wanted: [layer for layer in self.linears if wanted in ("all", layer.group)]}
         else:
@@ -84,7 +85,8 @@ class ModelFacts(BaseModel, frozen=True):
         if missing := [name for name, found in matches.items() if not found]:
             names = ", ".join(dict.fromkeys(layer.name for layer in self.linears))
             raise InputError(
-                f"adapter.targets: {', '.join(missing)} matches no linear layer in the model's blocks. They have: {names}"
+                f"adapter.targets: {', '.join(missing)} matches no linear layer in the model's blocks. "
+                f"They have: {names}"
             )
         return [layer for layer in self.linears if any(layer in found for found in matches.values())]
 

@@ -89,4 +89,6 @@ def _processor() -> str:
 
 def _versions() -> dict[str, str]:
     versions = {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
-    return versions | {"python": platform.python_version()} | ({"cuda": torch.version.cuda} if torch.version.cuda else {})
+    return (
+        versions | {"python": platform.python_version()} | ({"cuda": torch.version.cuda} if torch.version.cuda else {})
+    )

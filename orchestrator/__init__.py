@@ -1,3 +1,51 @@
-"""Decides and records. Never imports torch."""
+"""Decides and records. Never imports torch.
 
-import engine  # noqa: F401  (turns the libraries' telemetry off)
+For notebooks: `load_spec`, `run` and `trials`. They import what they need when called, so the command starts quickly.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from engine.errors import FinesweepError, InputError
+
+if TYPE_CHECKING:
+    from orchestrator.spec.schema import Spec
+
+__all__ = ["FinesweepError", "InputError", "load_spec", "run", "trials"]
+
+
+def load_spec(path: str | Path, overrides: Mapping[str, Any] | Sequence[str] = ()) -> "Spec":
+    """Reads and checks a spec file. `overrides` are dotted keys and values, as for `--set`."""
+    from orchestrator.spec import loading
+
+    return loading.load_spec(path, overrides)
+
+
+def run(
+    spec: "Spec | str | Path",
+    store: str | Path = "mlruns",
+    *,
+    devices: Sequence[str] = (),
+    cluster: str | None = None,
+    hardware: str | None = None,
+    restart: bool = False,
+) -> list[dict[str, Any]]:
+    """Runs or resumes a sweep, and returns its trials."""
+    from orchestrator.report.progress import Progress
+    from orchestrator.report.text import make_console
+    from orchestrator.search.sweep import run_sweep
+    from orchestrator.tracking.store import Store
+
+    spec = load_spec(spec) if isinstance(spec, str | Path) else spec
+    with Progress(make_console()) as progress:
+        run_sweep(spec, Store(store), progress, devices, cluster, hardware, restart)
+    return trials(spec.name, store)
+
+
+def trials(sweep: str | Path, store: str | Path = "mlruns", *, tracking: str | None = None) -> list[dict[str, Any]]:
+    """A sweep's trials, as `finesweep trials --json` prints them. `sweep` is a name or a spec file."""
+    from orchestrator.tracking.store import Store
+    from orchestrator.tracking.sweeps import StoredSweep
+
+    return [trial.public() for trial in StoredSweep(str(sweep), Store(store), tracking).trials]

@@ -77,7 +77,9 @@ class Trial(BaseModel):
         return self.state in ("complete", "pruned", "failed")
 
     def public_metrics(self) -> dict[str, float | None]:
-        metrics = {name: int(v) if name in _COUNTED_METRICS else v for name, v in self.metrics.items() if math.isfinite(v)}
+        metrics = {
+            name: int(v) if name in _COUNTED_METRICS else v for name, v in self.metrics.items() if math.isfinite(v)
+        }
         return dict.fromkeys(CORE_METRICS) | metrics
 
     def public(self) -> dict[str, Any]:

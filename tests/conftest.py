@@ -1,6 +1,40 @@
+import os
+
+import pytest
 from hypothesis import settings
 
 import engine  # noqa: F401  (turns the libraries' telemetry off)
+from tests.support import write_data
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+# Tiny models gain nothing from threads, and tests run side by side.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a two-layer random Llama whose tokens are bytes."""
+    from engine.model.tiny import save_random_model
+
+    return save_random_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    return write_data(tmp_path_factory.mktemp("data") / "pairs.jsonl")
+
+
+@pytest.fixture(scope="session")
+def basics(tiny, data):
+    """The dotted keys of a spec whose trials take a fraction of a second."""
+    return {
+        "model.name": str(tiny),
+        "data.train": str(data),
+        "data.eval": 0.2,
+        "optimizer.lr": 0.01,
+        "train.steps": 4,
+        "train.batch_size": 4,
+    }

@@ -1,10 +1,15 @@
 """What many tests need: the command, and where things are."""
 
+import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
+import yaml
+
+from engine.config import nest
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -18,3 +23,29 @@ def finesweep(*arguments, status=0, timeout=300, **options):
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def write_spec(path, settings):
+    """From dotted keys; a swept one is `space.optimizer.lr`."""
+    path.write_text(yaml.safe_dump(nest(settings), sort_keys=False), encoding="utf-8")
+    return path
+
+
+def write_data(path, count=40):
+    rows = (
+        {"prompt": f"Count to {n % 9 + 2}{', please' * (n % 4)} ({n}).", "completion": _count(n)} for n in range(count)
+    )
+    path.write_text("".join(f"{json.dumps(row)}\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def _count(n):
+    return " ".join(map(str, range(1, n % 9 + 3)))
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return found

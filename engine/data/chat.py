@@ -136,7 +136,7 @@ class Chat:
             start = max(text.rfind(content), 0)
         else:
             prompt = self._render(messages[:-1], tools, prompt=True)
-            start = len(prompt) if text.startswith(prompt) else len(os.path.commonprefix([prompt, text]))
+            start = len(prompt) if text.startswith(prompt) else len(os.path.commonprefix([prompt, text]))  # noqa: RUF071
             if start < len(prompt) and content and content not in text[start:]:
                 # The answer began like something that only the generation prompt has, such as `<think>`.
                 start = min(start, at) if (at := text.rfind(content)) >= 0 else start

@@ -25,7 +25,9 @@ _SAMPLE = 10_000
 
 def vocabulary_digest(tokenizer: Any) -> str:
     vocabulary = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
-    return hashlib.sha256(repr((vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map)).encode()).hexdigest()
+    return hashlib.sha256(
+        repr((vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map)).encode()
+    ).hexdigest()
 
 
 class Tokens:
@@ -75,7 +77,7 @@ class Examples:
         """The UTF-8 size of the answers' text, which unlike a count of tokens is the same for every tokenizer."""
         rows = self._tokens.rows[self._layout.records]
         whole = rows["plain"] | (rows["length"] <= self._cutoff)
-        shortened = (self[index] for index in np.flatnonzero(~whole))
+        shortened = (self[index] for index in np.flatnonzero(~whole).tolist())
         return int(rows["bytes"][whole & (self._layout.starts == 0)].sum()) + sum(
             len(tokenizer.decode(example.ids[example.kinds == ANSWER]).encode()) for example in shortened
         )
@@ -120,26 +122,29 @@ def _write(path: Path, chat: Chat, folder: Path, progress: Callable[[int], None]
     written = trained = 0
     row = np.zeros(1, _ROW)
     running_on = False
-    with (folder / "ids").open("wb") as ids_file, (folder / "kinds").open("wb") as kinds_file:
-        with (folder / "rows").open("wb") as rows_file:
-            for chunk in _chunks(path, chat, unrendered, progress):
-                for (text, plain), (ids, kinds) in zip(chunk, chat.tokenize([t for t, _ in chunk]), strict=True):
-                    if not (kinds[0 if plain else 1 :] >= ANSWER).any():
-                        unrendered["the chat template leaves no answer to train on"] += 1
-                        continue
-                    if plain and running_on:
-                        rows_file.seek(-_ROW.itemsize, 1)
-                    else:
-                        if plain and (start := chat.document_start):
-                            ids, kinds = np.insert(ids, 0, start), np.insert(kinds, 0, 0)
-                        row[0] = written, 0, floor(kinds), bool(plain), 0
-                    row["length"] += len(ids)
-                    row["bytes"] += text.answer_bytes
-                    running_on = plain == "passage"
-                    rows_file.write(row.tobytes())
-                    ids_file.write(ids.tobytes())
-                    kinds_file.write(kinds.tobytes())
-                    written += len(ids)
-                    trained += int((kinds >= ANSWER).sum())
-        summary = {"trained": trained, "unrendered": unrendered}
-        (folder / "summary.json").write_text(json.dumps(summary), encoding="utf-8")
+    with (
+        (folder / "ids").open("wb") as ids_file,
+        (folder / "kinds").open("wb") as kinds_file,
+        (folder / "rows").open("wb") as rows_file,
+    ):
+        for chunk in _chunks(path, chat, unrendered, progress):
+            for (text, plain), (ids, kinds) in zip(chunk, chat.tokenize([t for t, _ in chunk]), strict=True):
+                if not (kinds[0 if plain else 1 :] >= ANSWER).any():
+                    unrendered["the chat template leaves no answer to train on"] += 1
+                    continue
+                if plain and running_on:
+                    rows_file.seek(-_ROW.itemsize, 1)
+                else:
+                    if plain and (start := chat.document_start):
+                        ids, kinds = np.insert(ids, 0, start), np.insert(kinds, 0, 0)
+                    row[0] = written, 0, floor(kinds), bool(plain), 0
+                row["length"] += len(ids)
+                row["bytes"] += text.answer_bytes
+                running_on = plain == "passage"
+                rows_file.write(row.tobytes())
+                ids_file.write(ids.tobytes())
+                kinds_file.write(kinds.tobytes())
+                written += len(ids)
+                trained += int((kinds >= ANSWER).sum())
+    summary = {"trained": trained, "unrendered": unrendered}
+    (folder / "summary.json").write_text(json.dumps(summary), encoding="utf-8")

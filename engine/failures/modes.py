@@ -23,7 +23,7 @@ Mode = Literal[
     "unknown",
 ]
 Phase = Literal["load", "data", "train", "eval", "save"]
-OUT_OF_MEMORY = ("oom_device", "oom_host")
+OUT_OF_MEMORY: tuple[Mode, Mode] = ("oom_device", "oom_host")
 
 
 @dataclass(frozen=True)

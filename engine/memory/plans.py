@@ -127,7 +127,9 @@ class Planner:
         compiled = [plan.model_copy(update={"compile": allowed}) for plan in plans[: len(sizes)]]
         if execution.compile != "auto":
             return compiled
-        return [p for p in compiled if self.work.training_pass(p.micro_batch_size, True).tokens <= _MOST_GRAPH_TOKENS] + plans
+        return [
+            p for p in compiled if self.work.training_pass(p.micro_batch_size, True).tokens <= _MOST_GRAPH_TOKENS
+        ] + plans
 
     def _compile(self) -> Compile:
         config, work = self.config, self.work
@@ -152,12 +154,16 @@ class Planner:
         if plan.compile != "none" and self.config.execution.compile == "auto":
             return False  # graphs are the first thing to go
         kinds = ("none", "recompute", "offload")
-        new, old = ((kinds.index(p.checkpointing), -p.micro_batch_size, p.compile == "none") for p in (plan, failed.plan))
+        new, old = (
+            (kinds.index(p.checkpointing), -p.micro_batch_size, p.compile == "none") for p in (plan, failed.plan)
+        )
         return new > old
 
     def _correction(self, plan: Plan, predicted: int) -> float:
         """How wrong the prediction was for the most similar trial that has been measured."""
-        measured = [attempt for trial in self._history for attempt in trial if attempt.outcome == "done" and attempt.peak]
+        measured = [
+            attempt for trial in self._history for attempt in trial if attempt.outcome == "done" and attempt.peak
+        ]
         if not measured:
             return 1.0
         nearest = min(

@@ -55,7 +55,9 @@ def adapter_parameters(config: TrialConfig, facts: ModelFacts) -> int:
     if adapter.method == "prefix":
         return adapter.prefix_len * facts.layers * 2 * facts.key_width
     magnitudes = adapter.method == "dora"
-    return sum((adapter.rank * (t.inputs + t.outputs) + magnitudes * t.outputs) * t.count for t in _targets(config, facts))
+    return sum(
+        (adapter.rank * (t.inputs + t.outputs) + magnitudes * t.outputs) * t.count for t in _targets(config, facts)
+    )
 
 
 def adapter_file_bytes(config: TrialConfig, facts: ModelFacts) -> int:
@@ -67,9 +69,8 @@ def _weights(config: TrialConfig, facts: ModelFacts) -> float:
     if quantization == "none":
         return facts.parameters * _element(config)
     linear = sum(layer.inputs * layer.outputs * layer.count for layer in facts.linears)
-    return (
-        linear * _QUANTIZED_BYTES.get(quantization, _OTHER_QUANTIZED_BYTES)
-        + (facts.parameters - linear) * _element(config)
+    return linear * _QUANTIZED_BYTES.get(quantization, _OTHER_QUANTIZED_BYTES) + (facts.parameters - linear) * _element(
+        config
     )
 
 

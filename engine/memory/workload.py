@@ -21,7 +21,9 @@ class Pass:
 
 
 def _cut(sample: Lengths, cutoff: int) -> np.ndarray:
-    return lay_out(np.array(sample.lengths, int), np.array(sample.floors, int), np.array(sample.plain, bool), cutoff).lengths
+    return lay_out(
+        np.array(sample.lengths, int), np.array(sample.floors, int), np.array(sample.plain, bool), cutoff
+    ).lengths
 
 
 def _largest(batches: np.ndarray, size: int, packed: bool, share: float) -> Pass:

@@ -18,7 +18,9 @@ _NAME = "finesweep_packed"
 _NAME_UNCAPPED = "finesweep_packed_uncapped"
 
 
-def _flash(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float | None, window: int | None) -> Tensor:
+def _flash(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float | None, window: int | None
+) -> Tensor:
     # The operator behind `torch.nn.attention.varlen`, whose own signature differs between releases.
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
@@ -123,7 +125,7 @@ def announces_window(model: Any) -> bool:
 
     def listen(*arguments: Any, **options: Any) -> tuple[Tensor, None]:
         windows.append(options.get("sliding_window"))
-        return _attend(*arguments, **options | {"example_bounds": torch.tensor([0, 2])})
+        return _attend(*arguments, example_bounds=torch.tensor([0, 2]), **options)
 
     transformers.AttentionInterface.register("finesweep_listening", listen)
     with _implementation(model, "finesweep_listening"):

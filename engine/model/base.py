@@ -1,7 +1,6 @@
 """A loaded base model, with what is worth keeping from one trial to the next."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ import torch
 from engine.facts import Device
 from engine.model.adapters import Buffers
 from engine.model.attention import announces_window
-from engine.model.head import Head, find_head
+from engine.model.head import find_head
 from engine.model.loading import Outline, int8_layers
 
 
@@ -22,17 +21,11 @@ class Base:
     checked_plans: set[Any] = field(default_factory=set)
     spare_buffers: list[Buffers] = field(default_factory=list)
 
-    @cached_property
-    def head(self) -> Head:
-        return find_head(self.model)
-
-    @cached_property
-    def int8(self) -> bool:
-        return bool(int8_layers(self.model))
-
-    @cached_property
-    def window_is_visible(self) -> bool:
-        return announces_window(self.model)
+    def __post_init__(self) -> None:
+        # These run the model, so they come before any plan or adapter has changed it.
+        self.head = find_head(self.model)
+        self.window_is_visible = self.outline.facts.packable and announces_window(self.model)
+        self.int8 = bool(int8_layers(self.model))
 
     @property
     def flash_attention(self) -> bool:

@@ -39,12 +39,12 @@ def load_outline(model: ModelConfig) -> Outline:
         declared = json.loads(config_file.read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"model.name: cannot read {model.name}: {_why_unreadable(model, error)}") from error
-    if "auto_map" in declared and not model.trust_remote_code:
-        if declared.get("model_type") not in transformers.CONFIG_MAPPING:
-            raise InputError(
-                f"model.name: {model.name} runs Python code from its own repository. "
-                "Read that code, then set model.trust_remote_code: true"
-            )
+    native = declared.get("model_type") in transformers.CONFIG_MAPPING
+    if "auto_map" in declared and not native and not model.trust_remote_code:
+        raise InputError(
+            f"model.name: {model.name} runs Python code from its own repository. "
+            "Read that code, then set model.trust_remote_code: true"
+        )
     revision = None if Path(model.name).is_dir() else config_file.parent.name
     source = _source(model) | {"revision": revision}
     try:

@@ -9,7 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from engine.model.libraries import transformers
 
 _TEMPLATE = (
-    "{{ bos_token }}{% for message in messages %}{{ '<turn>' + message['role'] + '\\n' + message['content'] + '<end>\\n' }}"
+    "{{ bos_token }}{% for message in messages %}"
+    "{{ '<turn>' + message['role'] + '\\n' + message['content'] + '<end>\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<turn>assistant\\n' }}{% endif %}"
 )
 _SHAPE = {

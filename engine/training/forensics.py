@@ -22,7 +22,9 @@ def first_nonfinite(model: nn.Module, run: Callable[[], Any]) -> str | None:
         if isinstance(tensor, Tensor) and tensor.is_floating_point():
             look(f"in the forward pass, the output of {name} was the first to be {{}}", tensor)
             if tensor.requires_grad:
-                tensor.register_hook(partial(look, f"in the backward pass, the gradient at {name} was the first to be {{}}"))
+                tensor.register_hook(
+                    partial(look, f"in the backward pass, the gradient at {name} was the first to be {{}}")
+                )
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():

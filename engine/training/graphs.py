@@ -43,7 +43,9 @@ class Graphs:
         self._meter.count_unseen(captured.working_bytes)
         return captured.loss
 
-    def _run_and_capture(self, work: Callable[[Inputs], Tensor], inputs: Inputs, size: tuple[torch.Size, ...]) -> Tensor:
+    def _run_and_capture(
+        self, work: Callable[[Inputs], Tensor], inputs: Inputs, size: tuple[torch.Size, ...]
+    ) -> Tensor:
         """The warm-up is the real pass, and capturing executes nothing, so neither leaves a trace."""
         inputs = {name: tensor.clone() for name, tensor in inputs.items()}
         stream = _capture_stream()

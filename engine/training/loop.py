@@ -61,7 +61,12 @@ class _Scorer:
     def of_base(self) -> dict[str, float]:
         config, base = self._job.config, self._base
         threshold = config.model.int8_threshold if base.int8 else None
-        key = self._job.held_out, config.data.eval_cutoff_len or config.data.cutoff_len, threshold, self._job.plan.packed
+        key = (
+            self._job.held_out,
+            config.data.eval_cutoff_len or config.data.cutoff_len,
+            threshold,
+            self._job.plan.packed,
+        )
         if key not in base.scores:
             self._bench.channel.enter("eval")
             self._bench.meter.release()
@@ -173,8 +178,14 @@ class _Attempt:
         if not where and (name := self.adapter.first_nonfinite(gradients=True)):
             where = f"in the backward pass, the gradient of {name} was the first to be non-finite"
         if not where:
-            where = "the gradient's norm overflowed" if math.isfinite(loss) else "in the forward pass, the logits overflowed"
-        scaler = "; the fp16 loss scale fell to 1 without settling" if self.state.scales_loss and math.isfinite(loss) else ""
+            where = (
+                "the gradient's norm overflowed"
+                if math.isfinite(loss)
+                else "in the forward pass, the logits overflowed"
+            )
+        scaler = (
+            "; the fp16 loss scale fell to 1 without settling" if self.state.scales_loss and math.isfinite(loss) else ""
+        )
         return f"at step {step} the loss was {loss:.4g} and the gradient norm {grad_norm:.4g}: {where}{scaler}"
 
     def _evaluate(self, scorer: _Scorer) -> bool:
@@ -217,7 +228,9 @@ class _Attempt:
         answers = []
         if self.job.held_out and self.config.generation.examples:
             held_out = Path(self.job.held_out.path)
-            answers = answer_held_out(self.adapter.model, self.base, self.plan, self.config, held_out, self.channel.beat)
+            answers = answer_held_out(
+                self.adapter.model, self.base, self.plan, self.config, held_out, self.channel.beat
+            )
         self.channel.enter("save", self.state.tally.step)
         folder = self.bench.output()
         self.adapter.save(folder)

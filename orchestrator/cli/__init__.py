@@ -1,6 +1,7 @@
 """The `finesweep` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
 import importlib.util
+import io
 import signal
 import sys
 import traceback
@@ -47,6 +48,8 @@ def _as_message(error: Exception) -> FinesweepError | None:
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character still gets the rest
     try:
         app()
     except Exception as error:

@@ -11,7 +11,9 @@ def command(
     spec_file: options.SpecFile,
     overrides: options.Overrides = None,
     devices: Annotated[str, typer.Option(metavar="LIST", help="Such as cuda:0,cuda:1. The default is every GPU.")] = "",
-    cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")] = None,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
+    ] = None,
     hardware: options.Hardware = None,
     restart: Annotated[bool, typer.Option("--restart", help="Set an existing sweep aside, and start anew.")] = False,
     store: options.StoreDir = options.DEFAULT_STORE,
@@ -41,4 +43,6 @@ def command(
     if not ranked(trials, spec.search.objectives):
         raise FinesweepError("no trial completed")
     say(console, f"\nExport the best adapter:  {options.command_line('export', spec.name, store, '--out', 'adapter')}")
-    say(console, f"See the curves:           {options.command_line('report', spec.name, store, '--out', 'report.html')}")
+    say(
+        console, f"See the curves:           {options.command_line('report', spec.name, store, '--out', 'report.html')}"
+    )

@@ -46,7 +46,8 @@ def command(
     elif sweeps:
         counts = ["trials", "complete", "pruned", "failed"]
         rows = [
-            [s["name"], *(str(s[key]) for key in counts), format_bytes(s["bytes"]) if s["bytes"] else ""] for s in sweeps
+            [s["name"], *(str(s[key]) for key in counts), format_bytes(s["bytes"]) if s["bytes"] else ""]
+            for s in sweeps
         ]
         show_table(console, ["sweep", *counts, "on disk"], rows)
     else:
@@ -64,5 +65,7 @@ def _sweeps(store: "Store", uri: str | None) -> list[dict[str, Any]]:
     for name in sweep_names(Tracking(store, uri)) if uri else store.names():
         states = Counter(trial.state for trial in StoredSweep(name, store, uri).trials)
         counts = {state: states[state] for state in ("complete", "pruned", "failed")}
-        sweeps.append({"name": name, "trials": states.total(), **counts, "bytes": None if uri else size_of(store.sweep(name))})
+        sweeps.append(
+            {"name": name, "trials": states.total(), **counts, "bytes": None if uri else size_of(store.sweep(name))}
+        )
     return sweeps

@@ -38,7 +38,9 @@ def command(
     with tracking.errors():
         for experiment in tracking.client.search_experiments():
             if experiment.name in opened.names():
-                say(console, f"  {experiment.name}: http://{_HOST}:{port}/#/experiments/{experiment.experiment_id}/runs")
+                say(
+                    console, f"  {experiment.name}: http://{_HOST}:{port}/#/experiments/{experiment.experiment_id}/runs"
+                )
     sys.stdout.flush()
     # MLflow's server contacts Docker at start-up if it can find it.
     path = [folder for folder in os.get_exec_path() if not shutil.which("docker", path=folder)]

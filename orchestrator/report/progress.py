@@ -98,14 +98,18 @@ class Progress:
         self._show("sweep", "Sweep", f"{self._ended} of {total} trials{self._time_left()}", self._ended, total)
 
     def trial_taken(self, trial: Trial) -> None:
-        self.note(f"Trial {trial.number}: {describe_params(trial.params | (trial.replay or {})) or 'the spec as it is'}")
+        self.note(
+            f"Trial {trial.number}: {describe_params(trial.params | (trial.replay or {})) or 'the spec as it is'}"
+        )
         self._show(trial.number, f"Trial {trial.number}", "loading")
 
     def trial_began(self, trial: Trial, first_step: int) -> None:
         if first_step > 1:
             self.note(f"Trial {trial.number}: continuing from its checkpoint at step {first_step - 1}")
         if trial.counts and (trial.counts.cut or trial.counts.skipped):
-            self.note(f"Trial {trial.number}: {trial.counts.cut:,} examples cut, {trial.counts.skipped:,} skipped", "dim")
+            self.note(
+                f"Trial {trial.number}: {trial.counts.cut:,} examples cut, {trial.counts.skipped:,} skipped", "dim"
+            )
 
     def trial_stepped(self, trial: Trial, step: int, loss: float) -> None:
         detail = f"step {step} of {trial.total_steps}, loss {loss:.3f}"

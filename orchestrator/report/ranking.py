@@ -26,7 +26,9 @@ def in_rank_order(trials: Sequence[Trial], objectives: Sequence[Objective]) -> l
 def show_ranking(console: Console, trials: Sequence[Trial], objectives: Sequence[Objective]) -> None:
     keys = distinct(key for trial in trials for key in trial.params)
     leaves = [key.rpartition(".")[2] for key in keys]
-    headers = [leaf if leaves.count(leaf) == 1 and leaf != "name" else key for key, leaf in zip(keys, leaves, strict=True)]
+    headers = [
+        leaf if leaves.count(leaf) == 1 and leaf != "name" else key for key, leaf in zip(keys, leaves, strict=True)
+    ]
     metrics = distinct([*(objective.name for objective in objectives), "peak_memory_gib", "tokens_per_second"])
     front = {trial.number for trial in pareto_front(trials, objectives)} if len(objectives) > 1 else set()
     rows = [
@@ -39,7 +41,10 @@ def show_ranking(console: Console, trials: Sequence[Trial], objectives: Sequence
         for trial in in_rank_order(trials, objectives)
     ]
     show_table(console, ["trial", "state", *(_HEADERS.get(name, name) for name in metrics), *headers], rows)
-    marks = {"* from search.start_with": any(trial.start_with for trial in trials), "+ on the Pareto front": bool(front)}
+    marks = {
+        "* from search.start_with": any(trial.start_with for trial in trials),
+        "+ on the Pareto front": bool(front),
+    }
     if any(marks.values()):
         say(console, "   ".join(mark for mark, used in marks.items() if used), "dim")
     if best := ranked(trials, objectives):
@@ -47,7 +52,11 @@ def show_ranking(console: Console, trials: Sequence[Trial], objectives: Sequence
         own, base = best[0].metrics.get(name), best[0].metrics.get(f"base_{name}")
         if own is not None and base:
             change = f"{abs(1 - own / base):.1%} {'under' if own <= base else 'over'}"
-            say(console, f"\nBest: trial {best[0].number}, {name} {own:.4f}, {change} the base model's {base:.4f}", "bold")
+            say(
+                console,
+                f"\nBest: trial {best[0].number}, {name} {own:.4f}, {change} the base model's {base:.4f}",
+                "bold",
+            )
 
 
 def show_failures(console: Console, trials: Sequence[Trial]) -> None:

@@ -55,7 +55,9 @@ def describe_params(params: Mapping[str, Any]) -> str:
 def figure(name: str, value: float | None) -> str:
     if value is None or not math.isfinite(value):
         return ""
-    return f"{value:,.0f}" if name in ("tokens_per_second", "steps") else f"{value:.{2 if name.endswith('_gib') else 4}f}"
+    return (
+        f"{value:,.0f}" if name in ("tokens_per_second", "steps") else f"{value:.{2 if name.endswith('_gib') else 4}f}"
+    )
 
 
 def outcome(trial: Trial, objectives: Sequence[Objective]) -> str:

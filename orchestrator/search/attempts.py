@@ -207,11 +207,15 @@ class TrialRun:
             if loaded and not self.context.one_plan and (choice := self.planner.next_plan(trial.attempts)):
                 return progress.note(f"Trial {trial.number}: {said}; going on with {choice.plan}")
             capacity = self.planner.device.host_memory if on_host else self.planner.capacity
-            evidence = f"{finding.evidence.rstrip('.')}; the capacity is {format_bytes(capacity)}, and the plan was {plan}"
+            evidence = (
+                f"{finding.evidence.rstrip('.')}; the capacity is {format_bytes(capacity)}, and the plan was {plan}"
+            )
             finding = Finding(finding.mode, evidence, memory_remedy(self.planner, True))
         elif _may_be_our_fault(failed, plan):
             self._close_attempt("fast_path", 0, finding.evidence[:200])
-            return progress.note(f"Trial {trial.number}: a fast plan failed ({finding.evidence[:200]}); trying a plainer one")
+            return progress.note(
+                f"Trial {trial.number}: a fast plan failed ({finding.evidence[:200]}); trying a plainer one"
+            )
         else:
             self._close_attempt("other", 0, said)
         if failed.traceback:
@@ -222,7 +226,9 @@ class TrialRun:
         trial = self.trial
         trial.losses_of_worker += 1
         if trial.losses_of_worker >= _LOSSES_BEFORE_CRASH:
-            remedy = "Find what kills the worker, such as a job scheduler or a watchdog, then `finesweep replay` the trial."
+            remedy = (
+                "Find what kills the worker, such as a job scheduler or a watchdog, then `finesweep replay` the trial."
+            )
             return self._fail(Finding("crash", f"{finding.evidence}, for the third time", remedy), phase, step)
         trial.state = "interrupted" if self.worker.gone else "running"
         return self.context.progress.note(f"Trial {trial.number}: {finding.evidence}; it will go on")

@@ -33,7 +33,9 @@ def _ends(dimension: Dimension, every_choice: bool) -> list[Any]:
     return distinct([min(values), max(values)])
 
 
-def _extend(space: Space, dimensions: tuple[Dimension, ...], params: Mapping[str, Any], keys: set[str], every: bool) -> Iterator[dict[str, Any]]:
+def _extend(
+    space: Space, dimensions: tuple[Dimension, ...], params: Mapping[str, Any], keys: set[str], every: bool
+) -> Iterator[dict[str, Any]]:
     if not dimensions:
         yield dict(params)
         return

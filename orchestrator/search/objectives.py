@@ -75,7 +75,9 @@ def _users_function(name: str, folder: Path) -> Metric:
             module = importlib.import_module(module_name)
         function = getattr(module, function_name)
     except Exception as error:
-        raise InputError(f"search.objective: cannot load {name} from {folder}: {type(error).__name__}: {error}") from None
+        raise InputError(
+            f"search.objective: cannot load {name} from {folder}: {type(error).__name__}: {error}"
+        ) from None
     if not callable(function):
         raise InputError(f"search.objective: {name} is not a function")
     return function

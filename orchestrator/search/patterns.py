@@ -62,7 +62,12 @@ def _pattern(mode: str, failed: list[Trial], healthy: list[Trial]) -> str | None
                 # Fisher's exact test: the chance that the failures would all fall inside the rule.
                 total = len(bad) + len(good)
                 chance = comb(total - outside, len(bad)) / comb(total, len(bad))
-                found.append((chance, f"all {len(bad)} {mode} trials have {rule}; none of the {outside} {others} failed this way"))
+                found.append(
+                    (
+                        chance,
+                        f"all {len(bad)} {mode} trials have {rule}; none of the {outside} {others} failed this way",
+                    )
+                )
     return min(found)[1] if found and min(found)[0] * len(keys) <= _SIGNIFICANCE else None
 
 

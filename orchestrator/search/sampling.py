@@ -68,7 +68,7 @@ class Sampler:
         )
 
     def propose(self, trials: Sequence[Trial], previous: Mapping[str, Any]) -> Proposal | None:
-        """`previous` has the params of this worker's last trial, whose base it still holds. None when a grid is done."""
+        """None when a grid is done. `previous` is this worker's last trial, whose base it still holds."""
         search, number = self._spec.search, len(trials)
         started = [trial.params for trial in trials if trial.start_with]
         for entry in search.start_with:

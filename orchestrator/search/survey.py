@@ -106,7 +106,9 @@ class Survey:
         spec = self.spec
         for name, found in self.models.items():
             if not found.counts[self.cutoffs[-1]].examples:
-                floor = f"it takes {min(found.train.floors)}" if found.train.floors else "; ".join(found.train.unrendered)
+                floor = (
+                    f"it takes {min(found.train.floors)}" if found.train.floors else "; ".join(found.train.unrendered)
+                )
                 raise InputError(f"no training example keeps any answer at data.cutoff_len {self.cutoffs[-1]}: {floor}")
             if found.held_out_counts and not found.held_out_counts.examples:
                 raise InputError(f"no held-out example keeps any answer at data.eval_cutoff_len {self.eval_cutoff}")
@@ -123,7 +125,9 @@ class Survey:
         for key in ("adapter.targets", "adapter.method", "adapter.init_from", "data.cutoff_len"):
             cases = [case for case in space.cases(key) if written in case.when.get("model.name", [written])]
             values = [v for case in cases for v in case.ends] if cases else [self.spec.flat()[key]]
-            values += [e[key] for e in self.spec.search.start_with if key in e and e.get("model.name", written) == written]
+            values += [
+                e[key] for e in self.spec.search.start_with if key in e and e.get("model.name", written) == written
+            ]
             for value in values:
                 pinned = {"model.name": written, key: value}
                 yield space.sample(lambda d: d.high if d.key == "adapter.prefix_len" and d.high else d.ends[0], pinned)

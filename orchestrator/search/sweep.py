@@ -243,7 +243,9 @@ class _Sweep:
             if trial.failure and trial.failure.mode in _WORTH_ANOTHER_CARD:
                 trial.refused_by.append(_kind(worker))
                 if self._others_for(trial):
-                    self.progress.note(f"Trial {trial.number}: {trial.failure.mode} on {trial.hardware}; offering it to another device")
+                    self.progress.note(
+                        f"Trial {trial.number}: {trial.failure.mode} on {trial.hardware}; offering it to another device"
+                    )
                     trial.state, trial.failure = "interrupted", None
             self._record(trial, journal)
             self.in_hand.remove(trial.number)

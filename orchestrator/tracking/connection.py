@@ -101,7 +101,9 @@ class Tracking:
     def explain(self, error: BaseException) -> str:
         where = self.address or self.store.mlflow_db
         detail = without_secrets(" ".join(str(error).split()), self._uri)[:300]
-        hint = " Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN." * is_refusal(error)
+        hint = " Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN." * is_refusal(
+            error
+        )
         return f"MLflow at {where}: {detail}.{hint}"
 
     @contextmanager

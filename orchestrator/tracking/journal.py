@@ -108,10 +108,14 @@ class Journal:
             return
         name = f"{sweep[:150]}-trial-{trial.number}"
         write_whole(self.artifacts / "spec.yaml", dump_trial(trial.config, name, objectives))
-        values = " ".join(f"{key.rpartition('.')[2]}={short(v)}" for key, v in (trial.params | (trial.replay or {})).items())
+        values = " ".join(
+            f"{key.rpartition('.')[2]}={short(v)}" for key, v in (trial.params | (trial.replay or {})).items()
+        )
         kind = "trial" if trial.replay is None else "replay"
         tags = {
-            "mlflow.runName": f"{'replay of ' * (kind == 'replay')}{trial.number} {values}".strip()[:_RUN_NAME_CHARACTERS],
+            "mlflow.runName": f"{'replay of ' * (kind == 'replay')}{trial.number} {values}".strip()[
+                :_RUN_NAME_CHARACTERS
+            ],
             "run.key": key,
             "run.kind": kind,
             "sweep.id": sweep_id,
@@ -167,7 +171,8 @@ class Journal:
 
     def end(self, trial: Trial) -> None:
         """Also for an interrupted trial, which keeps its checkpoint."""
-        tags, metrics = {"trial.state": trial.state}, {}
+        tags: dict[str, str] = {"trial.state": trial.state}
+        metrics = {}
         if trial.state != "complete":
             shutil.rmtree(self.adapter, ignore_errors=True)
         if trial.finished:

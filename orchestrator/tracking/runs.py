@@ -69,7 +69,9 @@ def _is_ours(run: Any) -> bool:
 
 
 def _joined(tags: dict[str, str], key: str) -> Any:
-    pieces = sorted((int(name.removeprefix(f"{key}.")), text) for name, text in tags.items() if name.startswith(f"{key}."))
+    pieces = sorted(
+        (int(name.removeprefix(f"{key}.")), text) for name, text in tags.items() if name.startswith(f"{key}.")
+    )
     return json.loads("".join(text for _, text in pieces))
 
 

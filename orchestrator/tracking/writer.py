@@ -106,7 +106,9 @@ class Writer:
         cursor = journal.cursor()
         if cursor.target != self._target:
             cursor = Cursor(target=self._target)
-        while not self._abandoned.is_set() and (batch := list(islice(journal.entries(cursor.offset), _ENTRIES_A_BATCH))):
+        while not self._abandoned.is_set() and (
+            batch := list(islice(journal.entries(cursor.offset), _ENTRIES_A_BATCH))
+        ):
             entries = [entry for entry, _ in batch]
             cursor.run_id = cursor.run_id or self._run(entries[0])
             try:

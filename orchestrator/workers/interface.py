@@ -125,7 +125,9 @@ class Worker(ABC):
 
     def put_model(self, model: ModelConfig) -> ModelConfig:
         folder = Path(model.name)
-        return model.model_copy(update={"name": self.put(folder)}) if folder.is_absolute() and folder.is_dir() else model
+        return (
+            model.model_copy(update={"name": self.put(folder)}) if folder.is_absolute() and folder.is_dir() else model
+        )
 
     def put_config(self, config: TrialConfig) -> TrialConfig:
         start = config.adapter.init_from

@@ -106,14 +106,18 @@ class LocalWorker(Worker):
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         finding, lost = Finding("crash", f"the worker {how}"), False
         if status == -signal.SIGKILL and (_oom_kills() > self._oom_kills or self._was_short_of_memory):
-            finding = Finding("oom_host", f"the system killed the worker for memory, at {format_bytes(self._resident)} or more")
+            finding = Finding(
+                "oom_host", f"the system killed the worker for memory, at {format_bytes(self._resident)} or more"
+            )
         elif status in (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP):
             lost = True
         elif printed and (status >= 0 or printed.mode in OUT_OF_MEMORY):  # native code aborts when it cannot allocate
             finding = printed
         else:
             finding = match_signal(-status) or finding
-        return protocol.Failed(finding=finding, phase="load", step=0, traceback=tail, cause="lost" if lost else "signal")
+        return protocol.Failed(
+            finding=finding, phase="load", step=0, traceback=tail, cause="lost" if lost else "signal"
+        )
 
     def put(self, path: Path) -> str:
         return str(path.absolute())
