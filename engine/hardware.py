@@ -11,10 +11,9 @@ import torch
 
 from engine.errors import InputError
 from engine.facts import Device
+from engine.memory.sizes import CUDA_CONTEXT_BYTES
 
 _LIBRARIES = ("finesweep", "torch", "transformers", "peft", "bitsandbytes", "accelerate")
-# The CUDA context and its libraries, which PyTorch's allocator does not see.
-_CUDA_CONTEXT_BYTES = 2**30
 
 
 def choose(name: str) -> torch.device:
@@ -57,7 +56,7 @@ def describe(device: torch.device) -> Device:
     else:
         card = torch.cuda.get_device_properties(device)
         found = {
-            "memory": card.total_memory - _CUDA_CONTEXT_BYTES,
+            "memory": card.total_memory - CUDA_CONTEXT_BYTES,
             "capability": f"{card.major}.{card.minor}",
             "driver": _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"),
             "native_bf16": torch.cuda.is_bf16_supported(including_emulation=False),

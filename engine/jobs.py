@@ -31,6 +31,10 @@ def _runs(example: Example, outline: Outline) -> list[tuple[str, bool]]:
     return [(decode([token for token, _ in run]), trained) for trained, run in groupby(pairs, lambda pair: pair[1])]
 
 
+def _is_plain(example: Example) -> bool:
+    return len(example.predicting) == len(example) - 1
+
+
 def inspect(job: protocol.Inspect, bench: Workbench) -> protocol.Inspected:
     outline = bench.outline(job.model)
     train = bench.tokens(job.train, outline)
@@ -86,7 +90,7 @@ def export(job: protocol.Export, bench: Workbench) -> protocol.Exported:
         examples = Examples(bench.tokens(job.held_out, outline), cutoff)
     shutil.copytree(job.adapter, folder, ignore=shutil.ignore_patterns(witness.FILE))
     settings = json.loads((folder / "adapter_config.json").read_bytes())
-    settings |= {"base_model_name_or_path": job.base_name, "revision": model.revision}
+    settings |= {"base_model_name_or_path": model.name, "revision": model.revision}
     (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
     if job.merged and settings["peft_type"] != "LORA":
         raise InputError("a prefix cannot be merged into the model's weights; export it without --merged")
@@ -104,7 +108,9 @@ def export(job: protocol.Export, bench: Workbench) -> protocol.Exported:
         loss=loss,
         expected_loss=None if job.held_out else expected,
         merged_loss=merged_loss,
+        quantization=outline.facts.quantization(job.config),
         example="".join(text for text, _ in _runs(saved[0], outline)),
+        plain=_is_plain(saved[0]),
     )
 
 
@@ -124,7 +130,10 @@ def _merge(model: ModelConfig, adapter: Path, bench: Workbench) -> tuple[Path, B
 
 def generate(job: protocol.Generate, bench: Workbench) -> protocol.Generated:
     base = _fresh_base(job.config.model, bench)
-    prompt = base.outline.chat.prompt_ids(job.messages, job.plain)
+    saved, _ = witness.load(Path(job.adapter))
+    prompt = base.outline.chat.prompt_ids(job.messages, _is_plain(saved[0]))
+    if not prompt:
+        raise InputError("the prompt is empty")
     if (positions := base.outline.facts.positions) and len(prompt) >= positions:
         raise InputError(f"the prompt has {len(prompt):,} tokens, and the model only {positions:,} positions")
     bench.channel.enter("eval")

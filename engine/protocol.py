@@ -91,7 +91,6 @@ class Export(Message):
     config: TrialConfig
     adapter: str
     held_out: DataFile | None
-    base_name: str
     merged: bool
 
 
@@ -99,7 +98,6 @@ class Generate(Message):
     config: TrialConfig
     adapter: str
     messages: list[dict[str, Any]]
-    plain: bool = False
 
 
 class MakeTinyModel(Message):
@@ -176,7 +174,10 @@ class Exported(Result):
     expected_loss: float | None
     """What the examples saved with the adapter scored in training, if those were scored here."""
     merged_loss: float | None
+    quantization: str
     example: str
+    plain: bool
+    """It was trained on plain text, with no chat template."""
 
 
 class Generated(Result):

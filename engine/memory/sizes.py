@@ -4,6 +4,8 @@ from engine.protocol import Plan
 
 TILE_TOKENS = 2048
 ATTENTION_BLOCK = 512
+# The CUDA context and its libraries, which PyTorch's allocator does not see.
+CUDA_CONTEXT_BYTES = 2**30
 
 
 def loss_rows(vocabulary: int, backend: str) -> int:

@@ -21,6 +21,10 @@ Device = Annotated[str, typer.Option(metavar="NAME", help="The device to use, su
 TrialNumber = Annotated[int | None, typer.Option("--trial", metavar="N", help="This trial instead of the best.")]
 
 
+def device_names(devices: str) -> list[str]:
+    return [name.strip() for name in devices.split(",") if name.strip()]
+
+
 def command_line(command: str, sweep: str, store: Path, *more: str) -> str:
     """A command that the user can paste."""
     elsewhere = ("--store", str(store)) if store != DEFAULT_STORE else ()

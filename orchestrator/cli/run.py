@@ -33,9 +33,8 @@ def command(
     from orchestrator.tracking.store import Store
 
     console, opened = make_console(), Store(store)
-    names = [name.strip() for name in devices.split(",") if name.strip()]
     with Progress(console) as progress:
-        run_sweep(spec, opened, progress, names, cluster, hardware, restart)
+        run_sweep(spec, opened, progress, options.device_names(devices), cluster, hardware, restart)
     trials = read_trials(opened, spec.name)
     say(console)
     show_ranking(console, trials, spec.search.objectives)

@@ -141,8 +141,16 @@ class Store:
             lock.release()
 
     def is_running(self, name: str) -> bool:
+        return self._is_held(f"run-{name}")
+
+    def is_in_use(self, apart_from: str) -> bool:
+        """Whether anything but the run of this sweep holds a lock."""
+        locks = [path.stem for path in self.root.glob("locks/*.lock")]
+        return any(self._is_held(lock) for lock in locks if lock != f"run-{apart_from}")
+
+    def _is_held(self, lock: str) -> bool:
         try:
-            with self._locked(f"run-{name}").acquire(timeout=0):
+            with self._locked(lock).acquire(timeout=0):
                 return False
         except Timeout:
             return True

@@ -1,0 +1,45 @@
+"""`finesweep generate`."""
+
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli import options
+
+
+def command(
+    sweep: options.Sweep,
+    prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="It goes into the sweep's template.")] = None,
+    field: Annotated[list[str] | None, typer.Option(metavar="COLUMN=VALUE", help="Fill a template's column.")] = None,
+    number: options.TrialNumber = None,
+    as_json: options.Json = False,
+    overrides: options.Overrides = None,
+    device: options.Device = "auto",
+    store: options.StoreDir = options.DEFAULT_STORE,
+    tracking: options.TrackingUri = None,
+) -> None:
+    """Answer a prompt with the base model and with the best adapter."""
+    from engine import protocol
+    from orchestrator.export import winner
+    from orchestrator.export.prompts import messages_for
+    from orchestrator.report.progress import Progress
+    from orchestrator.report.text import make_console, print_json, say, show_table
+    from orchestrator.tracking.store import Store
+    from orchestrator.tracking.sweeps import StoredSweep
+
+    stored = StoredSweep(sweep, Store(store), tracking)
+    trial = stored.winner(number)
+    config = winner.config_here(stored, trial, overrides or ())
+    messages = messages_for(config.data, prompt, field or ())
+    with Progress(make_console(stderr=True)) as progress, winner.opened(stored, trial, config, device, None) as chosen:
+        progress.status("Generating")
+        job = protocol.Generate(config=config, adapter=str(chosen.adapter), messages=messages)
+        answers = chosen.worker.ask(job, protocol.Generated)
+    if as_json:
+        return print_json(
+            {"trial": trial.number, "messages": messages, "base": answers.base, "adapter": answers.adapter}
+        )
+    console = make_console()
+    console.width = min(console.width, 120)
+    say(console, f"Prompt: {messages[-1]['content']}\n")
+    return show_table(console, ["base model", f"adapter (trial {trial.number})"], [[answers.base, answers.adapter]])

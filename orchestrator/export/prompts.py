@@ -1,0 +1,45 @@
+"""What the user typed, as the messages that the sweep's templates would have made of it."""
+
+from collections.abc import Sequence
+
+from engine.config import DataConfig
+from engine.data.columns import Template
+from engine.data.conversation import Message
+from engine.errors import InputError
+
+
+def _cells(fields: Sequence[str], columns: Sequence[str]) -> dict[str, str]:
+    names = {column.strip().casefold(): column for column in columns} | {column: column for column in columns}
+    cells = {}
+    for field in fields:
+        name, equals, value = field.partition("=")
+        column = names.get(name) or names.get(name.strip().casefold())
+        if not equals or not column:
+            known = f"the templates use {', '.join(columns)}" if columns else "this sweep's templates use no column"
+            raise InputError(f"--field {field}: write COLUMN=VALUE; {known}")
+        cells[column] = value
+    return cells
+
+
+def messages_for(data: DataConfig, prompt: str | None, fields: Sequence[str]) -> list[Message]:
+    """`prompt` fills the one column that `fields` leave open. Where there is no such column, it is the whole turn."""
+    given = {"system": (data.system, "data.system"), "user": (data.prompt, "data.prompt")}
+    templates = {role: Template.parse(text, key) for role, (text, key) in given.items() if text is not None}
+    cells = _cells(fields, list(dict.fromkeys(c for template in templates.values() for c in template.columns)))
+    turns = {}
+    if prompt is not None:
+        open_columns = {*templates["user"].columns} - cells.keys() if "user" in templates else set()
+        if len(open_columns) == 1:
+            cells[open_columns.pop()] = prompt
+        elif "user" in templates and cells.keys() & {*templates["user"].columns}:
+            raise InputError("PROMPT can stand for only one column; give each of them with --field")
+        else:
+            turns["user"] = prompt
+    elif "user" not in templates:
+        raise InputError("give a PROMPT to answer")
+    for role, template in templates.items():
+        if role not in turns:
+            if missing := [column for column in template.columns if column not in cells]:
+                raise InputError(f"{given[role][1]} needs {' '.join(f'--field {column}=TEXT' for column in missing)}")
+            turns[role] = template.fill([cells[column] for column in template.columns])
+    return [{"role": role, "content": turns[role]} for role in given if turns.get(role) or role == "user"]

@@ -1,0 +1,47 @@
+"""A finished trial's adapter and settings, made ready for a worker on this machine."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from engine.config import TrialConfig
+from engine.errors import InputError
+from orchestrator.records import Trial
+from orchestrator.spec.loading import parse_overrides
+from orchestrator.tracking.sweeps import StoredSweep
+from orchestrator.workers.interface import Worker
+from orchestrator.workers.passing import passing_pool
+
+_MAY_BE_SET = ("model.name", "model.trust_remote_code", "generation.max_new_tokens")
+
+
+@dataclass(frozen=True)
+class Winner:
+    trial: Trial
+    config: TrialConfig
+    adapter: Path
+    worker: Worker
+    scratch: Path
+
+
+def config_here(stored: StoredSweep, trial: Trial, overrides: Sequence[str]) -> TrialConfig:
+    changes = parse_overrides(overrides)
+    if fixed := [key for key in changes if key not in _MAY_BE_SET]:
+        raise InputError(f"--set: {fixed[0]} cannot change after training; only {', '.join(_MAY_BE_SET)} can")
+    if trial.config.model.trust_remote_code and not stored.info and "model.trust_remote_code" not in changes:
+        raise InputError(
+            f"{trial.config.model.name} runs Python code from its own repository. "
+            "Read that code, then pass --set model.trust_remote_code=true"
+        )
+    config = trial.config.with_values(changes)
+    if (folder := Path(config.model.name)).is_absolute() and not folder.is_dir():
+        raise InputError(f"the base model is not at {folder}; say where it is with --set model.name=FOLDER")
+    return config
+
+
+@contextmanager
+def opened(stored: StoredSweep, trial: Trial, config: TrialConfig, device: str, near: Path | None) -> Iterator[Winner]:
+    """Works in a folder inside `near`, since a merged model may not fit the system's temporary folder."""
+    with passing_pool([device], near=near) as (pool, scratch):
+        yield Winner(trial, config, stored.adapter(trial, scratch), pool.first(), scratch)

@@ -1,0 +1,75 @@
+"""`plan`'s findings, for a terminal."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import Console
+
+from engine.protocol import Plan
+from engine.units import GIB, format_bytes
+from orchestrator.report.text import describe_params, say, show_table
+
+_PARTS = {
+    "peak": "peak_memory",
+    "weights": "weights",
+    "adapter+optimizer": "adapter_and_optimizer",
+    "activations": "activations",
+    "loss": "loss",
+    "runtime": "runtime",
+}
+_EXAMPLE_CHARACTERS = 600
+
+
+def _shortened(text: str) -> str:
+    half = _EXAMPLE_CHARACTERS // 2
+    return text if len(text) <= _EXAMPLE_CHARACTERS else f"{text[:half]} … {text[-half:]}"
+
+
+def _show_data(console: Console, data: dict[str, Any], notices: Iterable[str]) -> None:
+    say(console, "Data", "bold")
+    say(console, f"{data['train_examples']:,} training records, {data['eval_examples']:,} held out")
+    for notice in notices:
+        say(console, notice)
+    for name, found in (data["by_model"] or {"": data}).items():
+        lengths = ", ".join(f"{at} {length:,}" for at, length in found["lengths"].items())
+        say(console, f"{name}{': ' * bool(name)}Tokens in a record: {lengths}")
+        shares = (f"{cut['cut_share']:.1%} at {cut['cutoff_len']}" for cut in found["cutoffs"])
+        say(console, f"Share cut: {', '.join(shares)}")
+    say(console, "\nThe first example, with its trained tokens between ⟦ and ⟧:", "bold")
+    say(
+        console,
+        "".join(("⟦{}⟧" if run["trained"] else "{}").format(_shortened(run["text"])) for run in data["example"]),
+    )
+
+
+def _show_memory(console: Console, device: dict[str, Any], estimates: list[dict[str, Any]]) -> None:
+    say(console, f"\nPredicted memory in GiB on {device['name']}, with {device['memory_gib']:.1f} to use", "bold")
+    rows = [
+        [
+            str(number),
+            "yes" if found["fits"] else "no",
+            *(f"{found[f'{key}_gib']:.2f}" for key in _PARTS.values()),
+            f"{found['longest_sequence']:,}",
+        ]
+        for number, found in enumerate(estimates, 1)
+    ]
+    show_table(console, ["corner", "fits", *_PARTS, "longest sequence"], rows)
+    for number, found in enumerate(estimates, 1):
+        extras = {"more for the graphs": found["graphs_gib"], "of host RAM": found["host_memory_gib"]}
+        needs = "".join(f"; {format_bytes(size * GIB)} {what}" for what, size in extras.items() if size)
+        say(console, f"{number}: {describe_params(found['params']) or 'every trial'} [{Plan(**found['plan'])}{needs}]")
+        if found["remedy"]:
+            say(console, f"   Does not fit. {found['remedy']}", "red")
+
+
+def show_forecast(console: Console, forecast: dict[str, Any], notices: Iterable[str]) -> None:
+    _show_data(console, forecast["data"], notices)
+    space, tokens = forecast["space"], forecast["tokens"]
+    size = "a continuous space" if space["size"] is None else f"{space['size']:,} points"
+    say(console, "\nSearch", "bold")
+    say(console, f"{space['trials']} trials over {size}: {', '.join(space['keys'])}" if space["keys"] else "One trial")
+    say(console, f"About {tokens['train']:,} tokens to train and {tokens['eval']:,} to evaluate, before any pruning")
+    say(console, f"Adapters will take at most {format_bytes(forecast['adapters_disk_gib'] * GIB)} of disk")
+    for warning in forecast["warnings"]:
+        say(console, f"Warning: {warning}", "yellow")
+    _show_memory(console, forecast["device"], forecast["estimates"])
