@@ -108,9 +108,12 @@ def _wrap(model: Any, facts: ModelFacts, adapter: AdapterConfig) -> Any:
         if hasattr(settings, "lora_dropout"):
             settings.lora_dropout = adapter.dropout
         settings.base_model_name_or_path = model.name_or_path
+        prefix = settings.is_prompt_learning  # which `peft` refuses to load as trainable
         wrapped = peft.PeftModel.from_pretrained(
-            model, adapter.init_from, config=settings, is_trainable=True, **options
+            model, adapter.init_from, is_trainable=not prefix, config=settings, **options
         )
+        if prefix:
+            wrapped.prompt_encoder.requires_grad_()
         saved = peft.load_peft_weights(adapter.init_from, device="cpu").keys()
         if unused := saved - peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False).keys():
             raise TrialError("bad_config", f"adapter.init_from has weights that this model lacks: {min(unused)}")

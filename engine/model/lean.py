@@ -84,7 +84,7 @@ def tiled(model: nn.Module, reentrant: bool) -> AbstractContextManager[None]:
     def run(forward: Callable[..., Any], x: Tensor, *arguments: Any, **options: Any) -> Any:
         if arguments or options or x.dim() < 3 or x.shape[1] <= TILE_TOKENS:
             return forward(x, *arguments, **options)
-        return torch.cat([_recompute(forward, reentrant, tile) for tile in x.split(TILE_TOKENS, 1)], 1)
+        return torch.cat([_recompute(forward, reentrant, tile.contiguous()) for tile in x.split(TILE_TOKENS, 1)], 1)
 
     tokenwise = [m for m in model.modules() if anatomy.is_norm(m) or type(m).__name__.endswith("MLP")]
     return _wrapped(tokenwise, lambda forward: partial(run, forward))

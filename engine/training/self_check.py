@@ -24,6 +24,7 @@ _INT8_TOLERANCE = 0.3
 def _disturbed(adapter: Adapter) -> Iterator[None]:
     """Moves B off zero, so that every weight has a gradient, and holds dropout still."""
     saved = adapter.weights.clone()
+    adapter.gradients.zero_()
     noise = torch.randn(len(saved) - adapter.b_start, generator=torch.Generator().manual_seed(0))
     adapter.weights[adapter.b_start :] += (noise * 1e-3).to(saved)
     for layer in adapter.layers.values():

@@ -1,0 +1,65 @@
+"""The yardstick: `transformers` and `peft` as anyone would call them."""
+
+import numpy as np
+import torch
+
+from engine import hardware
+from engine.config import TrialConfig, nest
+from engine.data.cutting import ANSWER, CONTEXT, Example
+from engine.model.base import Base
+from engine.model.libraries import peft, transformers
+from engine.model.loading import load_outline, load_weights
+
+
+def config_for(folder, settings=()):
+    given = {"model.name": str(folder), "model.precision": "fp32", "data.train": "unused"}
+    return TrialConfig.model_validate(nest(given | dict(settings)))
+
+
+def load_base(config, device="cpu"):
+    device, outline = hardware.choose(device), load_outline(config.model)
+    return Base(load_weights(config.model, outline.facts, device), outline, hardware.describe(device))
+
+
+def random_examples(lengths, seed=0):
+    random = np.random.default_rng(seed)
+    return [
+        Example(random.integers(3, 259, n), np.where(np.arange(n) < random.integers(1, n), CONTEXT, ANSWER))
+        for n in lengths
+    ]
+
+
+def stir(adapter):
+    """A fresh LoRA has B = 0, and so no gradient for A."""
+    noise = torch.randn(len(adapter.weights), generator=torch.Generator().manual_seed(1))
+    adapter.weights += (0.05 * noise).to(adapter.weights)
+
+
+def padded(examples, device="cpu"):
+    def rows(values, filler):
+        tensors = [torch.as_tensor(row).long() for row in values]
+        return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler).to(device)
+
+    return {
+        "input_ids": rows([e.ids for e in examples], 1),
+        "attention_mask": rows([np.ones(len(e)) for e in examples], 0),
+        "labels": rows([np.where(e.kinds >= ANSWER, e.ids, -100) for e in examples], -100),
+    }
+
+
+def stock_model(folder, adapter_folder, **options):
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, **{"dtype": torch.float32} | options)
+    for layer in base.modules():
+        layer.support_avx512bf16_for_cpu = False
+    return peft.PeftModel.from_pretrained(base, adapter_folder).eval()
+
+
+def loss_and_gradient(model, adapter, examples):
+    """The gradient is laid out as the adapter's own."""
+    theirs = [model.get_parameter(name).requires_grad_() for name in adapter.parameters]
+    loss = model(**padded(examples, model.device)).loss
+    return loss.item(), torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, theirs)])
+
+
+def relative_error(ours, theirs):
+    return ((ours - theirs).norm() / theirs.norm()).item()

@@ -1,0 +1,171 @@
+"""Every execution plan computes what plain `transformers` + `peft` computes."""
+
+import pytest
+import torch
+
+from engine.failures.modes import FastPathError
+from engine.model import attention, head, lean
+from engine.model.adapters import adapted
+from engine.model.libraries import transformers
+from engine.model.tiny import save_random_model
+from engine.protocol import Plan
+from engine.training.evaluation import score
+from engine.training.passes import Passes
+from engine.training.self_check import check_plan
+from tests.engine import plain
+
+SHARP = {"initializer_range": 0.2}  # so that attention, caps and scales all matter
+FAMILIES = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {},
+    "mistral": {"sliding_window": 8},
+    "gemma": {},
+    "gemma2": {"sliding_window": 8, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 3.0},
+    "gemma3_text": {"sliding_window": 8},
+    "glm4": {},
+    "phi3": {},
+    "gpt2": {"max_position_embeddings": 128},
+    "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.3},
+    "cohere": {"logit_scale": 0.25},
+    "mixtral": {"num_local_experts": 4},
+}
+LENGTHS = (37, 5, 22, 50, 13)
+PLANS = [
+    *(Plan(micro_batch_size=size, packed=packed) for size in (1, 2, 3, 5) for packed in (True, False)),
+    *(Plan(micro_batch_size=2, packed=p, checkpointing=c) for c in ("recompute", "offload") for p in (True, False)),
+    *(Plan(micro_batch_size=size, packed=True, compile="graphs") for size in (2, 5)),
+]
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    """Short examples then cross the edges of tiles, attention blocks and chunks of the loss."""
+    monkeypatch.setattr(lean, "TILE_TOKENS", 16)
+    monkeypatch.setattr(attention, "ATTENTION_BLOCK", 12)
+    monkeypatch.setattr(head, "loss_rows", lambda *_: 7)
+
+
+def compare(folder, tmp_path, plans, settings=(), tolerance=1e-4, **loading):
+    config = plain.config_for(folder, settings)
+    base, examples = plain.load_base(config), plain.random_examples(LENGTHS)
+    with adapted(base.model, base.outline.facts, config, []) as adapter:
+        plain.stir(adapter)
+        adapter.save(tmp_path / "adapter")
+        stock = plain.stock_model(folder, tmp_path / "adapter", **loading)
+        expected_loss, expected = plain.loss_and_gradient(stock, adapter, examples)
+        assert expected.count_nonzero() > 0.5 * len(expected)
+        for plan in plans:
+            check_plan(base, adapter, plan, examples[0], None)
+            passes = Passes(base, adapter, plan)
+            adapter.gradients.zero_()
+            with passes.training():
+                loss = passes.backward(examples).item()
+            nats, tokens = score(adapter.model, base, plan, examples, lambda: None)
+            assert (loss, nats / tokens) == pytest.approx((expected_loss, expected_loss), rel=1e-5), plan
+            assert plain.relative_error(adapter.gradients, expected) < tolerance, plan
+    return base
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_plan_matches_the_plain_path(family, tmp_path):
+    base = compare(save_random_model(tmp_path / "model", family, **SHARP | FAMILIES[family]), tmp_path, PLANS)
+    assert base.outline.facts.packable
+    assert base.head.linear is not None, "the loss would be computed on the full logits"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"adapter.method": "dora"}, {"adapter.rslora": True, "adapter.alpha": 3}, {"adapter.targets": ["v_proj"]}],
+    ids=str,
+)
+def test_adapter_variants_match(settings, tiny, tmp_path):
+    compare(tiny, tmp_path, PLANS[2:4] + PLANS[8:], settings)
+
+
+def test_prefix_tuning_matches(tiny, tmp_path):
+    compare(tiny, tmp_path, [p for p in PLANS[:8] if not p.packed], {"adapter.method": "prefix"})
+
+
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+def test_a_four_bit_base_matches(kind, tiny, tmp_path):
+    bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=True)
+    compare(tiny, tmp_path, PLANS, {"model.quantization": kind}, quantization_config=bits, device_map="cpu")
+
+
+def test_a_recurrent_model_is_padded(tmp_path):
+    folder = save_random_model(tmp_path / "model", "mamba", state_size=4)
+    plans = [Plan(micro_batch_size=2), Plan(micro_batch_size=5, checkpointing="recompute")]
+    assert not compare(folder, tmp_path, plans, {"adapter.targets": ["in_proj"]}).outline.facts.packable
+
+
+def test_fused_kernels_match_and_a_new_rank_does_not_compile_again(tiny, tmp_path):
+    plans = [Plan(micro_batch_size=5, packed=True, compile="full")]
+    with pytest.MonkeyPatch.context() as patch:
+        # Tracing is ours to get right. Generating C++ is PyTorch's, and takes minutes.
+        compile_ = torch.compile
+        patch.setattr(torch, "compile", lambda function, **options: compile_(function, backend="eager", **options))
+        compare(tiny, tmp_path / "first", plans, {"adapter.rank": 4})
+        graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        assert graphs
+        compare(tiny, tmp_path / "second", plans, {"adapter.rank": 12, "adapter.alpha": 5})
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
+
+
+def test_the_self_check_catches_attention_that_leaks_between_examples(tiny, monkeypatch):
+    each = attention._each_example
+    monkeypatch.setattr(
+        attention, "_each_example", lambda q, k, v, bounds, *rest: each(q, k, v, bounds[[0, -1]], *rest)
+    )
+    config = plain.config_for(tiny)
+    base = plain.load_base(config)
+    with adapted(base.model, base.outline.facts, config, []) as adapter:
+        before = adapter.weights.clone()
+        with pytest.raises(FastPathError, match="differs from the plain path"):
+            check_plan(base, adapter, PLANS[0], plain.random_examples([30])[0], None)
+        assert torch.equal(adapter.weights, before)
+        assert not adapter.gradients.any()
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+def test_a_lean_plan_keeps_nothing_the_size_of_the_logits_or_of_a_mask(family, tmp_path):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **options or {})
+            if isinstance(result, torch.Tensor):
+                self.size = max(self.size, result.numel())
+            return result
+
+    length = 400
+    config = plain.config_for(save_random_model(tmp_path, family, **FAMILIES[family]))
+    base, examples = plain.load_base(config), plain.random_examples([length])
+    plan = Plan(micro_batch_size=1, packed=True, checkpointing="offload")
+    with adapted(base.model, base.outline.facts, config, []) as adapter, Largest() as largest:
+        passes = Passes(base, adapter, plan)
+        with passes.training():
+            passes.backward(examples)
+        score(adapter.model, base, plan, examples, lambda: None)
+    assert largest.size <= length * base.outline.facts.hidden
+
+
+@pytest.mark.parametrize(
+    ("family", "attention_layers", "mlp_layers"),
+    [
+        ("llama", {"q_proj", "k_proj", "v_proj", "o_proj"}, {"gate_proj", "up_proj", "down_proj"}),
+        ("glm4", {"q_proj", "k_proj", "v_proj", "o_proj"}, {"gate_up_proj", "down_proj"}),
+        ("phi3", {"qkv_proj", "o_proj"}, {"gate_up_proj", "down_proj"}),
+        ("gpt2", {"c_attn", "c_proj"}, {"c_fc", "c_proj"}),
+    ],
+)
+def test_target_groups_resolve(family, attention_layers, mlp_layers, tmp_path):
+    folder = save_random_model(tmp_path, family, **FAMILIES[family])
+    base = plain.load_base(plain.config_for(folder))
+    for group, expected, parent in (("attention", attention_layers, "attn"), ("mlp", mlp_layers, "mlp")):
+        config = plain.config_for(folder, {"adapter.targets": group})
+        with adapted(base.model, base.outline.facts, config, []) as adapter:
+            assert {name.split(".")[-1] for name in adapter.layers} == expected
+            assert all(name.split(".")[-2].endswith(parent) for name in adapter.layers)

@@ -1,0 +1,81 @@
+import io
+import shutil
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+
+import orchestrator
+from orchestrator.report.progress import Progress
+from orchestrator.search import sweep as sweep_module
+from orchestrator.search.ledger import open_storage, read_trials
+from orchestrator.tracking.connection import Tracking
+from orchestrator.tracking.store import Store
+from orchestrator.workers.local import LocalPool
+from tests.support import write_spec
+
+
+class WarmPool(LocalPool):
+    """A real worker process that outlives its sweep, which saves each test the import of torch."""
+
+    def __enter__(self):
+        self.first().stopping = threading.Event()
+        return self
+
+    def __exit__(self, *_):
+        self.first().stopping = threading.Event()
+
+
+@pytest.fixture(scope="session")
+def warm_pool(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("worker")
+    pool = WarmPool(["cpu"], folder, folder / "cache")
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(scope="session")
+def empty_store(tmp_path_factory):
+    """Copying databases is quicker than creating them."""
+    store = Store(tmp_path_factory.mktemp("empty"))
+    assert Tracking(store).uri
+    open_storage(store)
+    return store.root
+
+
+@dataclass
+class Sweeps:
+    folder: Path
+    store: Store
+    basics: dict
+    output: str = ""
+
+    def run(self, settings=(), name="sweep", **options):
+        given = {key: value for key, value in (self.basics | dict(settings)).items() if value is not None}
+        spec, printed = orchestrator.load_spec(write_spec(self.folder / f"{name}.yaml", given)), io.StringIO()
+        try:
+            with Progress(Console(file=printed, width=400)) as progress:
+                sweep_module.run_sweep(spec, self.store, progress, **options)
+        finally:
+            self.output = printed.getvalue()
+        return read_trials(self.store, name)
+
+    @property
+    def mlflow(self):
+        return Tracking(self.store).client
+
+    def curve(self, trial, metric):
+        return {point.step: point.value for point in self.mlflow.get_metric_history(trial.run_id, metric)}
+
+    def adapter(self, trial, name="sweep"):
+        return self.store.trial(name, trial.number) / "artifacts" / "adapter"
+
+
+@pytest.fixture
+def sweeps(tmp_path, basics, warm_pool, empty_store, monkeypatch):
+    """Runs sweeps in this process."""
+    monkeypatch.setattr(sweep_module, "_pool", lambda *_: warm_pool)
+    shutil.copytree(empty_store, tmp_path / "mlruns")
+    return Sweeps(tmp_path, Store(tmp_path / "mlruns"), basics)
