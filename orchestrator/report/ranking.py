@@ -7,13 +7,14 @@ from typing import Any, TextIO
 from rich.console import Console
 
 from orchestrator.records import Trial, pareto_front, ranked
+from orchestrator.report.comparison import loss_metric
 from orchestrator.report.text import figure, say, show_table
 from orchestrator.search.patterns import group_failures
 from orchestrator.spec.schema import Objective
 from orchestrator.spec.space import distinct
 from orchestrator.tracking.journal import as_text, short
 
-_HEADERS = {"peak_memory_gib": "peak GiB", "tokens_per_second": "tokens/s"}
+HEADERS = {"peak_memory_gib": "peak GiB", "tokens_per_second": "tokens/s"}
 
 
 def in_rank_order(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
@@ -23,13 +24,22 @@ def in_rank_order(trials: Sequence[Trial], objectives: Sequence[Objective]) -> l
     return ranked(trials, objectives) + rest
 
 
+def shown_metrics(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[str]:
+    """The objectives, the loss and the costs, less those that no trial has."""
+    loss = loss_metric(objectives)
+    names = distinct([*(objective.name for objective in objectives), loss, *HEADERS])
+    return [name for name in names if any(name in trial.metrics for trial in trials)]
+
+
 def show_ranking(console: Console, trials: Sequence[Trial], objectives: Sequence[Objective]) -> None:
+    if not trials:
+        return say(console, "No trial has started yet.")
     keys = distinct(key for trial in trials for key in trial.params)
     leaves = [key.rpartition(".")[2] for key in keys]
     headers = [
         leaf if leaves.count(leaf) == 1 and leaf != "name" else key for key, leaf in zip(keys, leaves, strict=True)
     ]
-    metrics = distinct([*(objective.name for objective in objectives), "peak_memory_gib", "tokens_per_second"])
+    metrics = shown_metrics(trials, objectives)
     front = {trial.number for trial in pareto_front(trials, objectives)} if len(objectives) > 1 else set()
     rows = [
         [
@@ -40,7 +50,7 @@ def show_ranking(console: Console, trials: Sequence[Trial], objectives: Sequence
         ]
         for trial in in_rank_order(trials, objectives)
     ]
-    show_table(console, ["trial", "state", *(_HEADERS.get(name, name) for name in metrics), *headers], rows)
+    show_table(console, ["trial", "state", *(HEADERS.get(name, name) for name in metrics), *headers], rows)
     marks = {
         "* from search.start_with": any(trial.start_with for trial in trials),
         "+ on the Pareto front": bool(front),
@@ -48,7 +58,7 @@ def show_ranking(console: Console, trials: Sequence[Trial], objectives: Sequence
     if any(marks.values()):
         say(console, "   ".join(mark for mark, used in marks.items() if used), "dim")
     if best := ranked(trials, objectives):
-        name = "eval_bits_per_byte" if objectives[0].name == "eval_bits_per_byte" else "eval_loss"
+        name = loss_metric(objectives)
         own, base = best[0].metrics.get(name), best[0].metrics.get(f"base_{name}")
         if own is not None and base:
             change = f"{abs(1 - own / base):.1%} {'under' if own <= base else 'over'}"

@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from engine.facts import Device
+from engine.failures.modes import Failure
 from engine.protocol import Answer, Plan, Value
 from engine.units import GIB
 from orchestrator.records import Trial
@@ -58,6 +59,22 @@ def metric_key(name: str) -> str:
 
 def _markdown(text: str) -> str:
     return re.sub(r"([\\<>\[\]*_!#&`])", r"\\\1", text)
+
+
+def _failure_note(failure: Failure) -> str:
+    """MLflow shows it at the top of the run's page. Only a remedy's code spans are markup."""
+    parts = re.split(r"(`[^`\n]+`)", failure.remedy)
+    remedy = "".join(part if index % 2 else _markdown(part) for index, part in enumerate(parts))
+    where = f"**{_markdown(failure.mode)}** in {failure.phase}, step {failure.step}"
+    return f"{where}: {_markdown(failure.evidence)}\n\n**Remedy:** {remedy}"
+
+
+def _run_name(trial: Trial) -> str:
+    # `optimizer.name` goes by its section, since `name=adamw` says little.
+    changed = trial.params | (trial.replay or {})
+    values = (f"{key.removesuffix('.name').rpartition('.')[2]}={short(value)}" for key, value in changed.items())
+    number = str(trial.number) if trial.replay is None else f"replay of {trial.number}"
+    return " ".join([number, *values])[:_RUN_NAME_CHARACTERS]
 
 
 class Journal:
@@ -108,14 +125,9 @@ class Journal:
             return
         name = f"{sweep[:150]}-trial-{trial.number}"
         write_whole(self.artifacts / "spec.yaml", dump_trial(trial.config, name, objectives))
-        values = " ".join(
-            f"{key.rpartition('.')[2]}={short(v)}" for key, v in (trial.params | (trial.replay or {})).items()
-        )
         kind = "trial" if trial.replay is None else "replay"
         tags = {
-            "mlflow.runName": f"{'replay of ' * (kind == 'replay')}{trial.number} {values}".strip()[
-                :_RUN_NAME_CHARACTERS
-            ],
+            "mlflow.runName": _run_name(trial),
             "run.key": key,
             "run.kind": kind,
             "sweep.id": sweep_id,
@@ -181,10 +193,14 @@ class Journal:
             tags["trial.metrics"] = as_text(trial.metrics)
         if failure := trial.failure:
             # MLflow sorts by a metric's last value, and NaN comes last in both directions.
-            metrics |= {"eval_loss": math.nan, "eval_bits_per_byte": math.nan}
+            # So does no value, which its parallel coordinates cope with better.
+            metrics |= {name: math.nan for name in ("eval_loss", "eval_bits_per_byte") if name in self._last_steps}
             tags |= {f"failure.{key}": as_text(value) for key, value in failure.model_dump().items()}
-            where = f"**{_markdown(failure.mode)}** in {failure.phase}, step {failure.step}"
-            tags["mlflow.note.content"] = f"{where}: {_markdown(failure.evidence)}\n\n**Remedy:** {failure.remedy}"
+            tags["mlflow.note.content"] = _failure_note(failure)
+        elif trial.state == "pruned":  # MLflow has no such status, and shows the run as finished
+            tags["mlflow.note.content"] = (
+                f"**Pruned** at step {trial.metrics.get('steps', 0):.0f}: it trailed other trials."
+            )
         if (self.artifacts / ANSWERS).exists():
             tags["mlflow.loggedArtifacts"] = as_text([{"path": ANSWERS, "type": "table"}])
         # One step past the curves, so that the result, not the last evaluation, is what MLflow shows and sorts by.
