@@ -16,6 +16,7 @@ from orchestrator.tracking.store import Store
 _USER = re.compile(r"(?<=://)[^\s/]*@")
 _QUERY_SECRET = re.compile(r"(?i)([?&](?:password|token|access_token|secret|key)=)[^&\s]*")
 _SECRET_VARIABLES = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN", "HF_TOKEN", "DATABRICKS_TOKEN")
+_UNREACHABLE = re.compile(r"NewConnectionError|ConnectTimeoutError|ReadTimeoutError|RemoteDisconnected|ConnectionReset")
 _SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql", "databricks")
 # MLflow's own retries stall a caller for minutes. The journal does our retrying.
 _CLIENT_SETTINGS = {
@@ -27,11 +28,19 @@ _CLIENT_SETTINGS = {
 _IMPORTING = threading.Lock()
 
 
+def _public(uri: str) -> str:
+    """By its structure alone: a password such as `mlflow` may also be the host's name."""
+    scheme, slashes, rest = uri.partition("://")
+    if not slashes:
+        return uri.rpartition("@")[2]
+    return _QUERY_SECRET.sub(r"\1***", uri if scheme == "sqlite" else f"{scheme}://{rest.rpartition('@')[2]}")
+
+
 def without_secrets(text: str, uri: str | None = None) -> str:
     secrets = [os.environ.get(name, "") for name in _SECRET_VARIABLES]
     if uri and "@" in uri:
         password = uri.rpartition("@")[0].partition("://")[2].partition(":")[2]
-        text = text.replace(uri, f"{uri.partition('://')[0]}://{uri.rpartition('@')[2]}")
+        text = text.replace(uri, _public(uri))
         secrets += [password, unquote(password)]
     text = _QUERY_SECRET.sub(r"\1***", _USER.sub("", text))
     for secret in secrets:
@@ -60,11 +69,17 @@ class Tracking:
     def __init__(self, store: Store, uri: str | None = None) -> None:
         """With no address, the store's own database."""
         self.store = store
-        self._uri = None if uri == f"sqlite:///{store.mlflow_db}" else uri or None
-        self.address = without_secrets(uri, uri) if uri and self._uri else None
+        self._uri = None if uri == f"sqlite:///{store.mlflow_db}" else (uri or "").strip().rstrip("/") or None
+        self.address = _public(self._uri) if self._uri else None
         if self._uri and not re.match(rf"({'|'.join(_SCHEMES)})(\+\w+)?(://|$)", self._uri):
             raise InputError(
                 f"{self.address!r} is not a tracking address; write one such as http://HOST:5000 or sqlite:///FILE"
+            )
+        # Such a sign ends the host's name, so part of the password would be taken for the host.
+        if self._uri and re.match(r"https?://.*[/?#].*@", self._uri):
+            raise InputError(
+                f"the password for {self.address} holds a /, ? or #. Percent-encode it, or pass it in "
+                "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD"
             )
 
     @property
@@ -101,10 +116,20 @@ class Tracking:
     def explain(self, error: BaseException) -> str:
         where = self.address or self.store.mlflow_db
         detail = without_secrets(" ".join(str(error).split()), self._uri)[:300]
-        hint = " Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN." * is_refusal(
-            error
-        )
-        return f"MLflow at {where}: {detail}.{hint}"
+        if _UNREACHABLE.search(str(error)):
+            return f"MLflow at {where} does not answer."
+        return f"MLflow at {where}: {detail.rstrip('.')}.{self._hint(error)}"
+
+    def _hint(self, error: BaseException) -> str:
+        if isinstance(error, ImportError):
+            return " Install the database's driver; for PostgreSQL, the extra finesweep[postgres]."
+        if "Invalid Host header" in str(error):
+            return " The server has to list this host name in MLFLOW_SERVER_ALLOWED_HOSTS."
+        if not is_refusal(error):
+            return ""
+        if (self._uri or "").startswith(("http", "databricks")):
+            return " Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN."
+        return " Put the address, with its user and password, in MLFLOW_TRACKING_URI."
 
     @contextmanager
     def errors(self) -> Iterator[None]:

@@ -15,6 +15,7 @@ from orchestrator.spec.problems import suggestion
 from orchestrator.spec.schema import Objective
 from orchestrator.tracking.connection import Tracking
 from orchestrator.tracking.store import FORMAT
+from orchestrator.tracking.views import view_tags
 
 SWEEP_TAG = "finesweep.sweep"
 
@@ -25,21 +26,26 @@ class SweepTag(BaseModel):
     format: int = FORMAT
     id: str
     objectives: tuple[Objective, ...]
+    held_out_digest: str | None = None
+    revisions: dict[str, str | None] = {}
+    """Every model of the sweep: with these, a replay can cut the held-out text as the sweep did."""
 
 
 def experiment_tags(info: SweepInfo) -> dict[str, str]:
-    return {SWEEP_TAG: SweepTag(id=info.id, objectives=info.objectives).model_dump_json()}
+    return {SWEEP_TAG: SweepTag.model_validate(info, from_attributes=True).model_dump_json()} | view_tags(info)
 
 
 def sweep_names(tracking: Tracking) -> list[str]:
     with tracking.errors():
-        return sorted(found.name for found in tracking.client.search_experiments() if SWEEP_TAG in found.tags)
+        # Filtered by the server, since a team's may have more experiments than fit on a page.
+        ours = tracking.client.search_experiments(filter_string=f"tags.`{SWEEP_TAG}` LIKE '%'")
+        return sorted(found.name for found in ours)
 
 
 def read_sweep_tag(tracking: Tracking, name: str) -> SweepTag:
     with tracking.errors():
         found = tracking.client.get_experiment_by_name(name)
-    if not found or SWEEP_TAG not in found.tags:
+    if not found or found.lifecycle_stage != "active" or SWEEP_TAG not in found.tags:
         names = sweep_names(tracking)
         hint = suggestion(name, names) if names else "it has none yet"
         raise InputError(f"there is no sweep {name!r} at {tracking.address or tracking.store.root}; {hint}")

@@ -10,6 +10,7 @@ from engine.protocol import Answer
 from orchestrator.records import Trial, ranked
 from orchestrator.search.ledger import read_trials
 from orchestrator.spec.loading import load_spec
+from orchestrator.spec.schema import Spec
 from orchestrator.tracking import runs
 from orchestrator.tracking.connection import Tracking, default_uri
 from orchestrator.tracking.journal import ANSWERS, Journal
@@ -20,8 +21,9 @@ class StoredSweep:
     def __init__(self, sweep: str, store: Store, tracking_uri: str | None = None) -> None:
         """`sweep` is a name or a spec file. An explicit `tracking_uri` is read in place of the store."""
         self.store, self.name, self.folder, spec_uri = store, sweep, Path.cwd(), None
+        self.spec: Spec | None = None
         if sweep not in store.names() and (sweep.endswith((".yaml", ".yml")) or Path(sweep).is_file()):
-            spec = load_spec(sweep)
+            spec = self.spec = load_spec(sweep)
             self.name, self.folder, spec_uri = spec.name, spec.folder, spec.tracking.uri
         self.info = None if tracking_uri else store.find(self.name)
         self.tracking = Tracking(store, default_uri(tracking_uri, spec_uri))
@@ -31,6 +33,7 @@ class StoredSweep:
             self.info = store.info(self.name)
         found = self.info or runs.read_sweep_tag(self.tracking, self.name)
         self.id, self.objectives = found.id, found.objectives
+        self.held_out_digest, self.revisions = found.held_out_digest, found.revisions
 
     @cached_property
     def runs(self) -> list[tuple[str, Trial]]:

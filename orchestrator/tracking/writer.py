@@ -45,6 +45,11 @@ class Writer:
             self._pending[journal.folder] = journal
             self._open.discard(journal.folder)
 
+    def holds(self, journal: Journal) -> bool:
+        """Whether this writer may still read it."""
+        with self._lock:
+            return journal.folder in self._pending
+
     def is_sent(self, journal: Journal) -> bool:
         cursor = journal.cursor()
         return cursor.target == self._target and cursor.offset == journal.path.stat().st_size
@@ -97,7 +102,12 @@ class Writer:
         with self._lock:
             journals = list(self._pending.values())
         for journal in journals:
-            self._send(journal)
+            try:
+                self._send(journal)
+            except Exception:
+                with self._lock:  # to the back, so that one that the server rejects holds up no other
+                    self._pending[journal.folder] = self._pending.pop(journal.folder)
+                raise
             with self._lock:
                 if journal.folder not in self._open and self.is_sent(journal):
                     del self._pending[journal.folder]
@@ -124,7 +134,7 @@ class Writer:
         client, key = self._tracking.client, first.tags["run.key"]
         if found := client.search_runs([self._experiment], f"tags.`run.key` = '{key}'", max_results=1):
             return found[0].info.run_id
-        return client.create_run(self._experiment, first.time, first.tags).info.run_id
+        return client.create_run(self._experiment, first.time, _storable(first.tags)).info.run_id
 
     def _log(self, journal: Journal, run_id: str, entries: list[Entry]) -> None:
         client, entities = self._tracking.client, import_mlflow().entities
@@ -135,8 +145,8 @@ class Writer:
         client.log_batch(
             run_id,
             [entities.Metric(key, value, e.time, e.step) for e in entries for key, value in e.metrics.items()],
-            [entities.Param(key, value) for entry in entries for key, value in entry.params.items()],
-            [entities.RunTag(key, value) for key, value in tags.items()],
+            [entities.Param(key, value) for entry in entries for key, value in _storable(entry.params).items()],
+            [entities.RunTag(key, value) for key, value in _storable(tags).items()],
         )
         if last and last.status == "RUNNING":
             client.update_run(run_id, "RUNNING")
@@ -150,6 +160,11 @@ class Writer:
             shutil.copytree(artifacts, url2pathname(location.path), copy_function=_link, dirs_exist_ok=True)
         else:
             client.log_artifacts(run_id, str(artifacts))
+
+
+def _storable(texts: Mapping[str, str]) -> dict[str, str]:
+    """PostgreSQL refuses a NUL, which a crashed library's last words may hold."""
+    return {key: text.replace("\0", "\\x00") for key, text in texts.items()}
 
 
 def _link(source: str, destination: str) -> None:
