@@ -54,10 +54,14 @@ class TrialRun:
     def run(self) -> None:
         self.trial.state, self.trial.failure = "running", None
         while self.trial.state == "running":
+            attempts = len(self.trial.attempts)
             try:
                 self._attempt(self.worker.ready())
             except WorkerLostError as error:
-                self._lost(Finding("crash", str(error)), "load", 0)
+                if self.worker.gone and len(self.trial.attempts) == attempts:  # it left before this trial ran there
+                    self.trial.state = "interrupted"
+                else:
+                    self._lost(Finding("crash", str(error)), "load", 0)
 
     def _attempt(self, device: Device) -> None:
         trial, context = self.trial, self.context

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from engine.errors import InputError
-from engine.failures.modes import OUT_OF_MEMORY
+from engine.facts import Device
 from engine.units import parse_seconds
 from orchestrator.records import SweepInfo, Trial
 from orchestrator.report.progress import Progress
@@ -29,11 +29,11 @@ from orchestrator.tracking.store import Store
 from orchestrator.tracking.writer import Writer
 from orchestrator.workers.interface import POLL_SECONDS, Pool, StoppedError, Worker, WorkerLostError
 from orchestrator.workers.local import LocalPool
+from orchestrator.workers.offers import Offers
 
 _OUTAGE_PATIENCE_SECONDS = 120
 _INTERRUPT_PATIENCE_SECONDS = 4
 _SURVEY_TRIES = 3
-_WORTH_ANOTHER_CARD = (*OUT_OF_MEMORY, "unsupported")
 
 
 def run_sweep(
@@ -47,7 +47,7 @@ def run_sweep(
 ) -> None:
     tracking = Tracking(store, default_uri(spec.tracking.uri))
     metrics = load_metrics(spec.search.objectives, spec.folder)
-    with store.own(spec.name), _pool(store, spec.name, devices, cluster) as pool:
+    with store.own(spec.name), _pool(store, spec.name, devices, cluster, progress) as pool:
         earlier = store.find(spec.name)
         _try_server(tracking, spec.name)
         survey = _survey(spec, pool, store, progress, None if restart else earlier)
@@ -65,14 +65,14 @@ def run_sweep(
             _Sweep(info, store, pool, writer, context).run()
 
 
-def _pool(store: Store, name: str, devices: Sequence[str], cluster: str | None) -> Pool:
+def _pool(store: Store, name: str, devices: Sequence[str], cluster: str | None, progress: Progress) -> Pool:
     shutil.rmtree(store.scratch(name), ignore_errors=True)
     if cluster and devices:
         raise InputError("--devices is for this machine, and --cluster for others; give one of them")
-    if cluster:
+    if cluster is not None:
         from orchestrator.workers.cluster import ClusterPool
 
-        return ClusterPool(cluster)
+        return ClusterPool(cluster, progress.note_once)
     return LocalPool(devices, store.scratch(name), store.cache)
 
 
@@ -120,7 +120,9 @@ class _Sweep:
         context.save, context.should_prune = self._save, self._should_prune
         self.lock, self.stopping = threading.RLock(), threading.Event()
         self.threads: dict[Worker, threading.Thread] = {}
+        self.workers: list[Worker] = []
         self.waiting: list[Trial] = []
+        self.offers = Offers()
         self.in_hand: set[int] = set()
         self.ended_now: list[Trial] = []
         self.proposing = True
@@ -132,7 +134,8 @@ class _Sweep:
         self.progress.sweep_began(self.info, self.trials, self.spec.trial_count)
         try:
             while not self._is_done() and not self.error:
-                for worker in self.pool.workers():
+                self.workers = self.pool.workers()
+                for worker in self.workers:
                     if worker not in self.threads:
                         worker.stopping = self.stopping
                         self.threads[worker] = threading.Thread(target=self._serve, args=(worker,), daemon=True)
@@ -197,12 +200,18 @@ class _Sweep:
                 worker.ready()
             return None
         with self.lock:
-            for trial in self.waiting:
-                if _kind(worker) not in trial.refused_by or not self._others_for(trial):
+            for trial in list(self.waiting):
+                if self.offers.suits(trial, worker.device):
                     self.waiting.remove(trial)
                     self.in_hand.add(trial.number)
                     return trial
-            if not self._has_budget():
+                if failure := self.offers.final_failure(trial, self._devices()):
+                    trial.state, trial.failure = "failed", failure
+                    (journal := self._journal(trial)).open()
+                    self._end(trial, journal)
+                    self.waiting.remove(trial)
+            # A small device must not spend the whole budget on trials for others, before the sampler has any result.
+            if not self._has_budget() or len(self.waiting) >= len(self.workers):
                 return None
             if not (proposal := self.sampler.propose(self.trials, previous)):
                 self.proposing = False
@@ -222,14 +231,16 @@ class _Sweep:
             self.in_hand.add(trial.number)
             return trial
 
-    def _others_for(self, trial: Trial) -> bool:
-        """Whether there is, or may turn out to be, a kind of device that has not failed this trial."""
-        return any(not worker.gone and _kind(worker) not in trial.refused_by for worker in list(self.threads))
+    def _devices(self) -> list[Device | None]:
+        return [worker.device for worker in self.workers if not worker.gone]
 
     def _run(self, trial: Trial, worker: Worker) -> None:
         info, journal = self.info, self._journal(trial)
         self.progress.trial_taken(trial)
         journal.begin(trial, info.name, info.id, f"{info.id}-{trial.number}", info.objectives)
+        if self.offers.was_refused(trial):
+            journal.tag({"failure.predicted": False})
+            (journal.artifacts / "traceback.txt").unlink(missing_ok=True)
         self.writer.follow(journal)
         try:
             TrialRun(trial, journal, worker, self.context).run()
@@ -240,24 +251,23 @@ class _Sweep:
                 self._record(trial, journal)
             raise
         with self.lock:
-            if trial.failure and trial.failure.mode in _WORTH_ANOTHER_CARD:
-                trial.refused_by.append(_kind(worker))
-                if self._others_for(trial):
-                    self.progress.note(
-                        f"Trial {trial.number}: {trial.failure.mode} on {trial.hardware}; offering it to another device"
-                    )
-                    trial.state, trial.failure = "interrupted", None
-            self._record(trial, journal)
+            mode = trial.failure and trial.failure.mode
+            if self.offers.refused(trial, worker.device) and not self.offers.final_failure(trial, self._devices()):
+                self.progress.note(f"Trial {trial.number}: {mode} on {worker.name}; offering it to another device")
+                trial.state, trial.failure = "interrupted", None
+            self._end(trial, journal)
             self.in_hand.remove(trial.number)
-            if not trial.finished:
-                self.waiting.append(trial)
-                return
-            self.sampler.tell(trial)
-            self.ended_now.append(trial)
-            nothing_ran = not any(other.state in ("complete", "pruned") for other in self.trials)
-            if self._has_budget() and nothing_ran and is_futile(self.ended_now, self.spec.space.keys):
-                self.progress.note("Stopping early: every trial fails for one reason, which no swept setting affects")
-                self.proposing = False
+
+    def _end(self, trial: Trial, journal: Journal) -> None:
+        self._record(trial, journal)
+        if not trial.finished:
+            return self.waiting.append(trial)
+        self.sampler.tell(trial)
+        self.ended_now.append(trial)
+        nothing_ran = not any(other.state in ("complete", "pruned") for other in self.trials)
+        if self._has_budget() and nothing_ran and is_futile(self.ended_now, self.spec.space.keys):
+            self.progress.note("Stopping early: every trial fails for one reason, which no swept setting affects")
+            self.proposing = False
 
     def _record(self, trial: Trial, journal: Journal) -> None:
         """The adapter is in place by now. Optuna comes next, and MLflow last."""
@@ -276,7 +286,3 @@ class _Sweep:
     def _should_prune(self, trial: Trial) -> bool:
         with self.lock:
             return bool(self.pruner and self.pruner(trial, self.trials))
-
-
-def _kind(worker: Worker) -> str:
-    return f"{worker.device.name} {worker.device.memory >> 30} GiB" if worker.device else "starting"

@@ -1,5 +1,6 @@
 """Workers that are child processes on this machine."""
 
+import codecs
 import contextlib
 import os
 import queue
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -36,8 +37,8 @@ def _oom_kills() -> int:
     return 0
 
 
-def _environment() -> dict[str, str]:
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD)}
+def _environment(inherited: Mapping[str, str]) -> dict[str, str]:
+    environment = {name: value for name, value in inherited.items() if not name.startswith(_WITHHELD)}
     # The worker runs in another folder, and must find this `engine` whatever else is on the path.
     given = [os.path.abspath(path) for path in environment.get("PYTHONPATH", "").split(os.pathsep) if path]
     root = Path(engine.__file__).parent.parent
@@ -49,11 +50,15 @@ def _environment() -> dict[str, str]:
 
 
 class LocalWorker(Worker):
-    def __init__(self, device: str, scratch: Path, cache: Path) -> None:
+    def __init__(self, device: str, scratch: Path, cache: Path, environment: Mapping[str, str] = os.environ) -> None:
         super().__init__(device)
+        self._environment = environment
         scratch.mkdir(parents=True, exist_ok=True)
         self._scratch, self._cache = Path(tempfile.mkdtemp(dir=scratch)).absolute(), cache.absolute()
         self._log = self._scratch / "log.txt"
+        # Offsets into the log, which is never truncated, since the process may be writing to it.
+        self._log_taken = self._job_began = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._process: subprocess.Popen[str] | None = None
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._oom_kills = self._resident = 0
@@ -64,6 +69,7 @@ class LocalWorker(Worker):
             return
         self._oom_kills, self._was_short_of_memory = _oom_kills(), False
         with self._log.open("ab") as log:
+            self._job_began = log.tell()
             # -P keeps the working folder off the path. Its own session keeps Ctrl-C for us to handle.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "engine.worker", self.name, self._scratch, self._cache],
@@ -71,7 +77,7 @@ class LocalWorker(Worker):
                 stdout=subprocess.PIPE,
                 stderr=log,
                 encoding="utf-8",
-                env=_environment(),
+                env=_environment(self._environment),
                 start_new_session=True,
             )
         self._lines = queue.SimpleQueue()
@@ -79,6 +85,8 @@ class LocalWorker(Worker):
 
     def send(self, message: protocol.Message) -> None:
         if self._process and self._process.stdin:
+            if not isinstance(message, protocol.Verdict):
+                self._job_began = self._log.stat().st_size
             with contextlib.suppress(BrokenPipeError):
                 self._process.stdin.write(protocol.encode(message))
                 self._process.stdin.flush()
@@ -101,7 +109,7 @@ class LocalWorker(Worker):
 
     def _death(self, process: "subprocess.Popen[str]") -> protocol.Failed:
         status = process.wait()
-        tail = self._log.read_bytes()[-_LOG_TAIL:].decode(errors="replace")
+        tail = self._log_from(self._job_began)[-_LOG_TAIL:].decode(errors="replace")
         printed = match_error(tail)
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         finding, lost = Finding("crash", f"the worker {how}"), False
@@ -128,12 +136,15 @@ class LocalWorker(Worker):
         shutil.move(path, partial)
         partial.replace(destination)
 
-    def take_log(self) -> str:
+    def _log_from(self, offset: int) -> bytes:
         with self._log.open("a+b") as log:
-            log.seek(0)
-            text = log.read().decode(errors="replace")
-            log.truncate(0)
-        return text
+            log.seek(offset)
+            return log.read()
+
+    def take_log(self) -> str:
+        printed = self._log_from(self._log_taken)
+        self._log_taken += len(printed)
+        return self._decoder.decode(printed)
 
     def _kill(self) -> None:
         if process := self._process:
