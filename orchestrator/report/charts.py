@@ -94,7 +94,7 @@ def _scale(axis: Axis, values: Sequence[float]) -> None:
         axis.set_minor_locator(NullLocator())
     else:
         axis.set_major_locator(
-            MaxNLocator(5, steps=[1, 2, 5, 10], integer=all(isinstance(value, int) for value in values))
+            MaxNLocator(6, steps=[1, 2, 5, 10], integer=all(isinstance(value, int) for value in values))
         )
 
 
@@ -142,7 +142,8 @@ def trade_off(trials: Sequence[Trial], across: Objective, up: Objective) -> Figu
     points = {trial.number: (trial.metrics[across.name], trial.metrics[up.name]) for trial in trials}
     front = sorted((trial.number for trial in pareto_front(trials, [up, across])), key=points.__getitem__)
     for number, point in points.items():
-        axes.plot(*point, "o", color=_BLUE if number in front else _GREY, gid=f"trial-{number}")
+        colour, layer = (_BLUE, 3) if number in front else (_GREY, 2)
+        axes.plot(*point, "o", color=colour, zorder=layer, gid=f"trial-{number}")
     steps = "steps-post" if across.direction == "minimize" else "steps-pre"
     axes.plot(*zip(*map(points.__getitem__, front), strict=True), color=_BLUE, drawstyle=steps, label="Pareto front")
     for number in front[::-1][:: math.ceil(len(front) / _MOST_LABELS)]:

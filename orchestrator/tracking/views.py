@@ -16,7 +16,8 @@ def _columns(kind: str, *keys: str) -> list[str]:
 
 
 def _view(name: str, columns: list[str], **state: Any) -> str:
-    widths = dict.fromkeys(columns, 130) | {_REMEDY: 800}
+    # A narrower param would lose its exponent, and show 4.8e-05 as 4.8.
+    widths = {column: 190 if column.startswith("params") else 130 for column in columns} | {_REMEDY: 800}
     state |= {"selectedColumns": columns, "columnOrder": columns, "columnWidths": widths}
     return json.dumps({"name": name, "createdAt": 0, "state": json.dumps(state)})
 
