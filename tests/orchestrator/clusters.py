@@ -84,7 +84,9 @@ class Cluster:
         return (self.folder / f"{name}.log").read_text()
 
     def engines(self, name):
-        return engines(self.processes[name].pid)
+        found = engines(self.processes[name].pid)
+        self._family += found  # one that a test suspends cannot exit with its parent
+        return found
 
     def leases(self, name):
         return list((self.folder / name).glob("*/*/finesweep-*"))
