@@ -68,7 +68,6 @@ class Trial(BaseModel):
     counts: Counts | None = None
     attempts: list[Attempt] = Field(default_factory=list)
     losses_of_worker: int = 0
-    refused_by: list[str] = Field(default_factory=list)
     seconds: float = 0.0
     """Spent training and evaluating."""
 

@@ -32,7 +32,7 @@ def memory_remedy(planner: Planner, ran_out: bool) -> str:
     needs = max(leanest.needs, planner.capacity * 1.1 * ran_out)
     error = needs / leanest.needs
 
-    def fits(values: dict[str, Any]) -> bool:
+    def fits(values: dict[str, Any], error: float = error) -> bool:
         other = Planner(replace(planner.work, config=config.with_values(values)), planner.device)
         choice = other.weigh(other.ladder()[-1])
         return planner.has_room(choice.needs * error, choice.estimate.host)
@@ -40,7 +40,7 @@ def memory_remedy(planner: Planner, ran_out: bool) -> str:
     options = []
     fixed = {f"execution.{key}": "auto" for key in ("micro_batch_size", "checkpointing", "compile")}
     fixed = {key: value for key, value in fixed.items() if config.flat()[key] != value}
-    if fixed and fits(fixed):
+    if fixed and fits(fixed, error=1):  # leaner plans go so far that they are worth trying whatever the error was
         options.append(f"set {' and '.join(f'`{key}`' for key in fixed)} to auto")
     cutoffs = (2**power for power in range(planner.work.longest.bit_length() - 1, 4, -1))
     scored = config.data.eval_cutoff_len or config.data.cutoff_len

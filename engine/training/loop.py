@@ -192,7 +192,9 @@ class _Attempt:
         """False if the trial is pruned."""
         step = self.state.tally.step
         self.channel.enter("eval", step)
+        began = time.perf_counter()
         scores = scorer.of(self.adapter.model)
+        self.state.tally.eval_seconds += time.perf_counter() - began
         print({"step": step, "eval_loss": scores["eval_loss"]})
         if not math.isfinite(scores["eval_loss"]):
             where = forensics.first_nonfinite(self.adapter.model, lambda: scorer.of(self.adapter.model))
@@ -218,6 +220,7 @@ class _Attempt:
             "peak_memory_gib": self.peak / GIB,
             "tokens_per_second": tally.tokens / tally.train_seconds,
             "train_seconds": tally.train_seconds,
+            "eval_seconds": tally.eval_seconds,
             "steps": tally.step,
         }
         return metrics | ({"fp16_overflows": tally.overflows} if self.state.scales_loss else {})

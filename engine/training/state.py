@@ -39,6 +39,7 @@ class Tally:
     step: int = 0
     tokens: int = 0
     train_seconds: float = 0.0
+    eval_seconds: float = 0.0
     loss_scale: float = 1.0
     steps_at_scale: int = 0
     overflows: int = 0

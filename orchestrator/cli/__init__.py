@@ -1,6 +1,6 @@
 """The `finesweep` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
-import importlib.util
+import importlib
 import io
 import signal
 import sys
@@ -24,8 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for _name in COMMANDS:
-    if importlib.util.find_spec(f"{__name__}.{_name}"):
-        app.command(_name)(importlib.import_module(f"{__name__}.{_name}").command)
+    app.command(_name)(importlib.import_module(f"{__name__}.{_name}").command)
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:

@@ -17,7 +17,6 @@ from orchestrator.tracking.runs import SWEEP_TAG
 from orchestrator.tracking.store import Store
 
 HELD_OUT = "held_out.jsonl"
-_MEASURES_OF_THE_PLAN = ("peak_memory_gib", "tokens_per_second")
 
 
 def settle(survey: Survey, store: Store, tracking: Tracking, earlier: SweepInfo | None) -> SweepInfo:
@@ -68,7 +67,7 @@ def settle(survey: Survey, store: Store, tracking: Tracking, earlier: SweepInfo 
 def _one_plan(survey: Survey) -> dict[str, Any]:
     """Where memory or speed ranks trials, all of them run as the costliest has to."""
     spec = survey.spec
-    if not any(objective.name in _MEASURES_OF_THE_PLAN for objective in spec.search.objectives):
+    if not any(objective.measures_the_plan for objective in spec.search.objectives):
         return {}
     choices = []
     for params in corners(spec.space):

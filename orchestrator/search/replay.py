@@ -26,7 +26,6 @@ from orchestrator.workers.interface import Worker
 from orchestrator.workers.local import LocalPool
 
 _RECORD = "trial.json"
-_MEASURES_OF_THE_PLAN = ("peak_memory_gib", "tokens_per_second")
 
 
 def select(stored: StoredSweep, top: int | None, numbers: Sequence[int], failed: bool, default_top: int) -> list[Trial]:
@@ -75,7 +74,7 @@ def run_replays(
             for seed in seeds or (None,)
         ]
         replays = [trial for trial, _ in planned]
-        one_plan = any(objective.name in _MEASURES_OF_THE_PLAN for objective in stored.objectives)
+        one_plan = any(objective.measures_the_plan for objective in stored.objectives)
         progress.expect(stored.objectives, len(replays))
         for trial, survey in planned:
             context = Context(survey, progress, replays, metrics, hardware, len(replays), one_plan)

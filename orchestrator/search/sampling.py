@@ -15,9 +15,11 @@ from optuna.trial import TrialState
 
 from orchestrator.records import Trial, costs
 from orchestrator.search.distributions import suggest, translate
+from orchestrator.search.risk import failure_risk
 from orchestrator.spec.schema import Spec
 
 _TRIES_FOR_A_NEW_POINT = 8
+_TOLERATED_RISK = 0.25
 _LOOK_AHEAD = 64
 _BASE_KEYS = ("model.name", "model.precision", "model.quantization")
 
@@ -38,7 +40,7 @@ class Sampler:
         self._spec, self._space = spec, spec.space
         self._objectives = spec.search.objectives
         self._study = optuna.create_study(directions=["minimize"] * len(self._objectives))
-        self._asked: dict[int, optuna.Trial] = {}
+        self._running: dict[int, int] = {}
         self._settings: dict[int, dict[str, Any]] = {}
         self._draws: dict[int, dict[str, Any]] = {}
         self._grid = self._space.grid()
@@ -50,8 +52,8 @@ class Sampler:
         return self._settings[trial.number]
 
     def tell(self, trial: Trial) -> None:
-        if asked := self._asked.pop(trial.number, None):
-            self._study.tell(asked, state=TrialState.FAIL)  # it only held the place; the record follows
+        if trial.number in self._running:  # that entry only held the place; the record follows
+            self._study.tell(self._running.pop(trial.number), state=TrialState.FAIL)
         params, distributions = translate(self._values(trial), self._space)
         complete = trial.state == "complete"
         # TPE ranks pruned trials by their last value. They stop at different steps, so we give their best at one step.
@@ -84,19 +86,36 @@ class Sampler:
         random_trials = total if search.sampler == "random" else min(total, max(4, min(10, total // 3)))
         if number < random_trials:
             return self._random(trials, random_trials - number, seen, previous)
+        return self._informed(trials, seen) or self._random(trials, 1, seen, previous)
+
+    def _informed(self, trials: Sequence[Trial], seen: set[str]) -> Proposal | None:
+        """TPE's first new point that is unlikely to fail, else its least risky one."""
+        ended = [trial for trial in trials if trial.finished]
+        risk = failure_risk([self._values(t) for t in ended], [t.state == "failed" for t in ended], self._space)
+        candidates = []
         for attempt in range(_TRIES_FOR_A_NEW_POINT):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
                 self._study.sampler = optuna.samplers.TPESampler(
-                    seed=self._seed(number, attempt), n_startup_trials=2, multivariate=True, group=True
+                    seed=self._seed(len(trials), attempt), n_startup_trials=2, multivariate=True, group=True
                 )
                 asked = self._study.ask()
                 params = self._space.sample(lambda dimension: suggest(asked, dimension, self._space))  # noqa: B023
+            self._study.tell(asked, state=TrialState.FAIL)  # which TPE ignores
             if _point(params) not in seen:
-                self._asked[number] = asked  # parallel workers keep away from it
-                return Proposal(params)
-            self._study.tell(asked, state=TrialState.FAIL)
-        return self._random(trials, 1, seen, previous)
+                candidates.append((risk(params), attempt, params))
+                if candidates[-1][0] <= _TOLERATED_RISK:
+                    break
+        if not candidates:
+            return None
+        params = min(candidates)[2]
+        # While it runs, parallel workers keep away from it.
+        values, distributions = translate(self._space.settings | params, self._space)
+        self._study.add_trial(
+            optuna.trial.create_trial(state=TrialState.RUNNING, params=values, distributions=distributions)
+        )
+        self._running[len(trials)] = len(self._study.get_trials(deepcopy=False)) - 1
+        return Proposal(params)
 
     def _as_sampled(self, trial: Trial) -> dict[str, Any]:
         values = self._values(trial)

@@ -73,6 +73,11 @@ class Objective(Section):
         """Whether it is scored on answers that the model generates."""
         return self.name not in MEASURED
 
+    @property
+    def measures_the_plan(self) -> bool:
+        """Whether it depends on how a trial runs, so that a fair ranking needs one plan for all."""
+        return self.name in ("peak_memory_gib", "tokens_per_second")
+
 
 Objectives = ObjectiveName | Objective | Annotated[tuple[ObjectiveName | Objective, ...], Field(min_length=1)]
 

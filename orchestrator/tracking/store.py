@@ -134,7 +134,7 @@ class Store:
         try:
             lock.acquire(timeout=1)  # `is_running` holds it for an instant
         except Timeout:
-            raise InputError(f"the sweep {name!r} is already running in another process") from None
+            raise InputError(f"a {activity} of {name!r} is already running in another process") from None
         try:
             yield
         finally:

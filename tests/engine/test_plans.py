@@ -1,0 +1,76 @@
+"""Choosing plans for a CUDA card, which takes no card."""
+
+import pytest
+import torch
+
+from engine.facts import Lengths
+from engine.memory.plans import Planner
+from engine.memory.workload import Workload
+from engine.model import anatomy
+from engine.model.libraries import transformers
+from engine.units import GIB
+from orchestrator.search.forecast import imagined_card
+from tests.engine.plain import config_for
+
+
+@pytest.fixture(scope="module")
+def planner():
+    with torch.device("meta"):
+        shape = transformers.LlamaConfig(hidden_size=2048, intermediate_size=8192, num_hidden_layers=16)
+        facts = anatomy.describe(transformers.LlamaForCausalLM(shape), None)
+    lengths = Lengths(total=100, lengths=[500] * 100, floors=[10] * 100, plain=[False] * 100, trained_share=0.5)
+
+    def make(settings=(), gib=80, history=(), trials=1):
+        config = config_for(
+            "any", {"model.precision": "bf16", "train.steps": 100, "train.batch_size": 4} | dict(settings)
+        )
+        return Planner(Workload(config, facts, lengths, lengths), imagined_card(gib * GIB), history, trials)
+
+    return make
+
+
+def plans_until_none_is_left(planner, outcome):
+    attempts = []
+    while len(attempts) < 10 and (choice := planner.next_plan(attempts)):
+        attempts.append(planner.attempt(choice).model_copy(update={"outcome": outcome}))
+    return [str(attempt.plan) for attempt in attempts]
+
+
+def test_each_oom_leads_to_a_leaner_plan_and_graphs_go_first(planner):
+    assert plans_until_none_is_left(planner(), "oom") == [
+        "micro-batch 4, graphs",
+        "micro-batch 4",
+        "micro-batch 2",
+        "micro-batch 1",
+        "micro-batch 1, recompute",
+        "micro-batch 1, offload and tiles",
+    ]
+
+
+def test_fixed_keys_are_never_changed(planner):
+    fixed = planner({"execution.micro_batch_size": 2, "execution.checkpointing": "recompute"})
+    assert plans_until_none_is_left(fixed, "oom") == ["micro-batch 2, recompute"]
+
+
+def test_a_failed_fast_path_leads_to_a_plainer_one(planner):
+    assert plans_until_none_is_left(planner(trials=100), "fast_path")[:4] == [
+        "micro-batch 4, graphs, fused kernels",
+        "micro-batch 4, graphs",
+        "micro-batch 4",
+        "micro-batch 4, padded",
+    ]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"model.quantization": "int8"}, {"model.precision": "fp32"}, {"adapter.method": "dora"}]
+)
+def test_graphs_are_left_out_where_they_cannot_be_captured(planner, settings):
+    assert str(planner(settings).next_plan().plan) == "micro-batch 4"
+
+
+def test_a_measured_peak_corrects_the_next_prediction(planner):
+    first = planner()
+    choice = first.next_plan()
+    measured = first.attempt(choice).model_copy(update={"outcome": "done", "peak": 2 * choice.peak})
+    assert planner(history=[[measured]]).next_plan().peak == 2 * choice.peak
+    assert planner(gib=40, history=[[measured]]).next_plan().peak == choice.peak
