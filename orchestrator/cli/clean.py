@@ -29,7 +29,7 @@ def command(
     console, opened = make_console(), Store(store)
     stored = StoredSweep(sweep, opened)
     info = opened.info(stored.name)
-    with opened.own(info.name):
+    with opened.own(info.name), opened.own(info.name, "replay"):
         found = cleaning.removals(opened, info, stored.trials, keep, everything)
         say(console, "This will go:" if found else "There is nothing to clean.")
         sizes = {what: size_of(*paths) for what, paths in found.items()}

@@ -29,11 +29,7 @@ def config_here(stored: StoredSweep, trial: Trial, overrides: Sequence[str]) -> 
     changes = parse_overrides(overrides)
     if fixed := [key for key in changes if key not in _MAY_BE_SET]:
         raise InputError(f"--set: {fixed[0]} cannot change after training; only {', '.join(_MAY_BE_SET)} can")
-    if trial.config.model.trust_remote_code and not stored.info and "model.trust_remote_code" not in changes:
-        raise InputError(
-            f"{trial.config.model.name} runs Python code from its own repository. "
-            "Read that code, then pass --set model.trust_remote_code=true"
-        )
+    stored.refuse_unasked_code(trial, changes)
     config = trial.config.with_values(changes)
     if (folder := Path(config.model.name)).is_absolute() and not folder.is_dir():
         raise InputError(f"the base model is not at {folder}; say where it is with --set model.name=FOLDER")

@@ -85,13 +85,9 @@ def run_replays(
     return replays
 
 
-def _folder(stored: StoredSweep) -> Path:
-    return stored.store.root / "replays" / stored.name
-
-
 @contextlib.contextmanager
 def _worker(stored: StoredSweep, device: str) -> Iterator[Worker]:
-    scratch = _folder(stored) / "scratch"  # the sweep's own may be in use
+    scratch = stored.store.replays(stored.name) / "scratch"  # the sweep's own may be in use
     shutil.rmtree(scratch, ignore_errors=True)
     try:
         with LocalPool([device], scratch, stored.store.cache) as pool:
@@ -140,7 +136,7 @@ class _Outbox:
     """The journals of a sweep's replays. Each is kept only until MLflow has it."""
 
     def __init__(self, stored: StoredSweep) -> None:
-        self._stored, self._folder = stored, _folder(stored)
+        self._stored, self._folder = stored, stored.store.replays(stored.name)
         # Two servers may each have a sweep of this name.
         self._prefix = hashlib.sha256((stored.tracking.address or "").encode()).hexdigest()[:8]
         self._ended: list[Journal] = []

@@ -22,10 +22,9 @@ from orchestrator.spec.paths import absolute
 from orchestrator.spec.schema import Spec
 from orchestrator.spec.settings import why_unsweepable
 from orchestrator.spec.values import own_reasons
-from orchestrator.tracking.sweeps import StoredSweep
+from orchestrator.tracking.sweeps import TRUST, StoredSweep
 from orchestrator.workers.interface import Worker
 
-_TRUST = "model.trust_remote_code"
 _ELSEWHERE = "If the sweep's data lies elsewhere, pass --set data.train=PATH, and data.eval likewise if it is a file"
 
 
@@ -50,15 +49,11 @@ class Reproduction:
     def __init__(self, original: Trial, given: Mapping[str, Any], stored: StoredSweep, progress: Progress) -> None:
         self.original, self._stored, self._progress = original, stored, progress
         before = original.config.flat()
-        if before[_TRUST] and not stored.info and _TRUST not in given:
-            raise InputError(
-                f"trial {original.number} lets {before['model.name']} run its own Python code on this machine. "
-                f"If you trust that model, pass --set {_TRUST}=true"
-            )
+        stored.refuse_unasked_code(original, given)
         values = {key: _keeping_options(value, before[key]) for key, value in given.items()}
         self._refuse_other_data(_changed(original.config, {k: v for k, v in values.items() if may_change(k)}))
         moved = self._moved_folders({key: values[key] for key in FOLDER_KEYS if key in values})
-        self._changed_keys = [key for key in values if key not in (*DATA_LOCATION_KEYS, _TRUST, *moved)]
+        self._changed_keys = [key for key in values if key not in (*DATA_LOCATION_KEYS, TRUST, *moved)]
         if "model.name" in self._changed_keys and values["model.name"] != before["model.name"]:
             values.setdefault("model.revision", None)
         self.config = _changed(original.config, values)

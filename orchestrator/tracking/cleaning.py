@@ -28,6 +28,7 @@ def removals(store: Store, info: SweepInfo, trials: Sequence[Trial], keep: int |
     found: Removals = {}
     if everything:
         files = [path for trial in logged for path in _run_files(store, trial.run_id)]
+        files.append(store.replays(info.name))
         found[f"the whole sweep, with its {len(trials)} trials and their adapters"] = [store.sweep(info.name), *files]
     else:
         best = ranked(trials, info.objectives)

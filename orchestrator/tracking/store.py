@@ -104,6 +104,9 @@ class Store:
     def trial(self, name: str, number: int) -> Path:
         return self.sweep(name) / "trials" / str(number)
 
+    def replays(self, name: str) -> Path:
+        return self.root / "replays" / name
+
     def scratch(self, name: str) -> Path:
         return self.root / "scratch" / name
 
@@ -144,9 +147,9 @@ class Store:
         return self._is_held(f"run-{name}")
 
     def is_in_use(self, apart_from: str) -> bool:
-        """Whether anything but the run of this sweep holds a lock."""
+        """Whether anything but this sweep holds a lock."""
         locks = [path.stem for path in self.root.glob("locks/*.lock")]
-        return any(self._is_held(lock) for lock in locks if lock != f"run-{apart_from}")
+        return any(self._is_held(lock) for lock in locks if lock.partition("-")[2] != apart_from)
 
     def _is_held(self, lock: str) -> bool:
         try:

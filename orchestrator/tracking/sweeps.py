@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections.abc import Container
 from functools import cached_property
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from orchestrator.tracking import runs
 from orchestrator.tracking.connection import Tracking, default_uri
 from orchestrator.tracking.journal import ANSWERS, Journal
 from orchestrator.tracking.store import Store
+
+TRUST = "model.trust_remote_code"
 
 
 class StoredSweep:
@@ -61,6 +64,14 @@ class StoredSweep:
         if (trial := self.trial(number)).state != "complete":
             raise InputError(f"trial {number} is {trial.state}, so it has no adapter")
         return trial
+
+    def refuse_unasked_code(self, trial: Trial, changed: Container[str]) -> None:
+        """Settings that come from a server cannot grant trust on this machine."""
+        if trial.config.model.trust_remote_code and not self.info and TRUST not in changed:
+            raise InputError(
+                f"trial {trial.number} lets {trial.config.model.name} run its own Python code on this machine. "
+                f"If you trust that model, pass --set {TRUST}=true"
+            )
 
     def journal(self, trial: Trial) -> Journal | None:
         return Journal(self.store.trial(self.name, trial.number)) if self.info and trial.replay is None else None
