@@ -72,7 +72,8 @@ def check_store(store: Store, name: str, trials: list[Trial], expected: list[Tri
 def survive(folder: Path, settings: dict[str, Any], kinds: list[str], seed: int) -> list[str]:
     """Returns the kills that were made."""
     spec, chance, store = write_spec(folder, "killed", settings), random.Random(seed), Store(folder / "mlruns")
-    made, finished = [], {}
+    made: list[str] = []
+    finished: dict[int, Any] = {}
     for kind in kinds:
         if _kill_once(folder, spec, chance, kind):
             made.append(kind)

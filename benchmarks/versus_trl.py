@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
@@ -95,7 +96,7 @@ def compare(folder: Path, case: Case, model: str, data: str) -> None:
     job = vars(case) | _batches(folder, case) | {"model": model, "trials": points, "eval_every": case.steps}
     (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
     began = time.time()
-    command = [sys.executable, "-m", "benchmarks.trl_sweep", folder / "job.json", folder / "trl.json"]
+    command = [sys.executable, "-m", "benchmarks.trl_sweep", str(folder / "job.json"), str(folder / "trl.json")]
     if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
         sys.exit(done.stderr)
     theirs = json.loads((folder / "trl.json").read_bytes())
@@ -119,6 +120,8 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help=f"train {SMOL} on this file, not random weights on made-up text")
     arguments = parser.parse_args()
     case = CASES[arguments.case]
+    # Either side would spread over every card that it can see.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     with workplace() as folder:
         if arguments.data:
             compare(folder, case, SMOL, str(arguments.data.resolve()))

@@ -112,9 +112,12 @@ def _activations(config: TrialConfig, facts: ModelFacts, device: Device, plan: P
     return inputs, tokens * around_attention + min(tokens, TILE_TOKENS) * (tokenwise + gradients)
 
 
+def _logits(facts: ModelFacts, device: Device, size: Pass) -> int:
+    return 8 * min(size.labelled, loss_rows(facts.vocabulary, device.backend)) * facts.vocabulary
+
+
 def _loss(config: TrialConfig, facts: ModelFacts, device: Device, size: Pass) -> float:
-    logits = min(size.labelled, loss_rows(facts.vocabulary, device.backend)) * facts.vocabulary
-    return logits * 8 + 2 * size.labelled * facts.hidden * _element(config)
+    return _logits(facts, device, size) + 2 * size.labelled * facts.hidden * _element(config)
 
 
 def _resting(config: TrialConfig, facts: ModelFacts, device: Device) -> tuple[int, int, int]:
@@ -143,7 +146,8 @@ def predict(config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, 
         kept += adapter_parameters(config, facts) * _element(config)  # its weights, cast for this pass
     loss = _loss(config, facts, device, size)
     # The logits are gone before the backward pass begins.
-    activations = (kept + max(0, working - loss)) * (_HEAP_SLACK if device.backend == "cpu" else 1)
+    working = max(0, working - _logits(facts, device, size))
+    activations = (kept + working) * (_HEAP_SLACK if device.backend == "cpu" else 1)
     offloaded = plan.checkpointing == "offload" and device.backend == "cuda"
     return Estimate(
         *_resting(config, facts, device),

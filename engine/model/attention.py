@@ -22,7 +22,7 @@ def _flash(
     query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float | None, window: int | None
 ) -> Tensor:
     # The operator behind `torch.nn.attention.varlen`, whose own signature differs between releases.
-    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
     longest = query.shape[0]
     return torch.ops.aten._flash_attention_forward(

@@ -56,9 +56,29 @@ def _wrapped(modules: list[nn.Module], wrap: Callable[[Callable[..., Any]], Call
         yield
 
 
+def _repeatable_on_mps(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """`checkpoint` replays the randomness of a CPU and of CUDA only, and dropout must drop the same again."""
+    first: list[Tensor] = []
+
+    def run(*arguments: Any, **options: Any) -> Any:
+        now = torch.mps.get_rng_state()
+        if not first:
+            first.append(now)
+            return forward(*arguments, **options)
+        torch.mps.set_rng_state(first[0])
+        try:
+            return forward(*arguments, **options)
+        finally:
+            torch.mps.set_rng_state(now)
+
+    return run
+
+
 def _recompute(forward: Callable[..., Any], reentrant: bool, x: Tensor, *arguments: Any, **options: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(x, *arguments, **options)
+    if x.is_mps:
+        forward = _repeatable_on_mps(forward)
     if reentrant and not x.requires_grad:
         x = x.detach().requires_grad_()
     return checkpoint(lambda given: forward(given, *arguments, **options), x, use_reentrant=reentrant)

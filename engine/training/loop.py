@@ -97,10 +97,11 @@ class _Attempt:
     def _checked_passes(self) -> Passes:
         self.channel.enter("load")
         capture = self.plan.compile != "none" and self.base.flash_attention
-        check_plan(self.base, self.adapter, self.plan, self.examples[0], Graphs(self.meter) if capture else None)
         kept = self.adapter.buffers.graphs
+        if self.plan not in kept:
+            kept.clear()  # first, so that the check has their memory
+        check_plan(self.base, self.adapter, self.plan, self.examples[0], Graphs(self.meter) if capture else None)
         if capture and self.plan not in kept:
-            kept.clear()
             kept[self.plan] = Graphs(self.meter)
         return Passes(self.base, self.adapter, self.plan, kept.get(self.plan))
 

@@ -92,8 +92,12 @@ class TrialRun:
         finally:
             self.journal.log(without_secrets(self.worker.take_log()))
         if isinstance(result, protocol.Trained):
-            return self._succeed(result)
-        return self._recover(result, choice.plan)
+            self._succeed(result)
+        else:
+            self._recover(result, choice.plan)
+        if self.config.optimizer.name == "paged_adamw_8bit" and device.backend == "cuda":
+            self.worker.stop()  # bitsandbytes never frees paged state
+        return None
 
     def _will_not_fit(self, choice: Choice | None) -> Finding | None:
         planner = self.planner

@@ -18,9 +18,10 @@ _OPTUNA_PRUNERS: dict[str, Callable[[], optuna.pruners.BasePruner]] = {
     "hyperband": lambda: optuna.pruners.HyperbandPruner(min_resource=25, max_resource=100, reduction_factor=2),
 }
 # A trial is judged once this share of its length has passed since its warm-up ended.
-_SETTLING = 0.1
-# How many times the leader's remaining gain a trial is assumed to have left.
-_OPTIMISM = 1.0
+_SETTLING = 0.05
+# How many times the leader's remaining gain a trial is assumed to have left. High learning rates gain most as
+# they decay: at 1, recorded SmolLM2 curves lost their winner in four orders of ten.
+_OPTIMISM = 1.5
 
 
 def _curve(trial: Trial) -> tuple[np.ndarray, np.ndarray]:
@@ -34,7 +35,7 @@ def cannot_catch_up(trial: Trial, trials: Sequence[Trial]) -> bool:
     finished = [other for other in trials if other.state == "complete" and other.evaluations]
     shares, losses = _curve(trial)
     done, loss = shares[-1], losses[-1]
-    if not finished or done < trial.config.optimizer.warmup + _SETTLING:
+    if not finished or round(done - trial.config.optimizer.warmup, 6) < _SETTLING:
         return False
     leader_shares, leader_losses = _curve(min(finished, key=lambda other: min(other.evaluations.values())))
     if done < leader_shares[0] - _SETTLING:

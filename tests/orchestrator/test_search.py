@@ -7,6 +7,7 @@ from engine.failures.modes import Failure
 from orchestrator.records import Trial
 from orchestrator.search.objectives import bleu, exact_match, rouge_l
 from orchestrator.search.patterns import group_failures, is_futile
+from orchestrator.search.pruning import cannot_catch_up
 from tests.engine.plain import config_for
 
 
@@ -38,6 +39,31 @@ def test_a_sweep_is_futile_only_if_no_swept_setting_could_help():
     assert is_futile(failures, ["optimizer.lr"])
     assert not is_futile(failures, ["optimizer.lr", "data.cutoff_len"])
     assert not is_futile([*failures, trial(3)], ["optimizer.lr"])
+
+
+def curve(losses, every=10, state="running", warmup=0.0):
+    evaluations = {every * number: loss for number, loss in enumerate(losses, 1)}
+    return trial(settings={"optimizer.warmup": warmup}, state=state, evaluations=evaluations, total_steps=4 * every)
+
+
+@pytest.mark.parametrize(
+    ("candidate", "pruned"),
+    [
+        (curve([2.1]), True),
+        (curve([2.1], every=1000), True),
+        (curve([2.1], warmup=0.25), False),
+        (curve([2.1, 2.09], warmup=0.25), True),
+        (curve([1.9]), False),
+        (curve([2.3, 1.85]), False),
+        (curve([1.86, 1.85]), True),
+        (curve([1.79, 1.69, 1.61]), False),
+    ],
+    ids=["behind", "longer", "warming-up", "warmed-up", "close", "slow-starter", "levelled-off", "ahead"],
+)
+def test_the_default_pruner_stops_only_what_cannot_catch_up(candidate, pruned):
+    leader = curve([1.8, 1.7, 1.62, 1.6], state="complete")
+    assert cannot_catch_up(candidate, [leader, candidate]) == pruned
+    assert not cannot_catch_up(candidate, [candidate])
 
 
 def test_exact_match_extracts_the_last_answer():
