@@ -101,6 +101,8 @@ class Tracking:
         # That call also sets the variable, which would send this process's next sweep to the same place.
         os.environ.pop("MLFLOW_TRACKING_URI", None)
         os.environ.update({"MLFLOW_TRACKING_URI": before} if before else {})
+        # MLflow remembers where each run's files are by its id alone, which a copy of a store shares.
+        getattr(mlflow.tracking._tracking_service.utils, "_artifact_repos_cache", {}).clear()
         return mlflow.MlflowClient(uri, registry_uri=uri)
 
     def experiment(self, name: str) -> str:

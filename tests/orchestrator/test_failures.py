@@ -62,9 +62,13 @@ def test_fp16_overflows_that_the_scaler_absorbs_are_no_failure(sweeps, tiny):
 
 
 def test_a_scaler_that_never_settles_fails(sweeps, tiny):
-    folder = sweeps.folder / "steep"
-    changed_model(tiny, folder, "lm_head.weight", lambda weight: weight.mul_(5e4))
-    (trial,) = sweeps.run({"model.name": str(folder), "model.precision": "fp16", "adapter.alpha": 80_000})
+    folder = shutil.copytree(tiny, sweeps.folder / "steep")
+    weights = load_file(folder / "model.safetensors")
+    # Loud logits over a faint residual stream: the forward pass fits fp16, and the last norm's gradient does not.
+    for name, weight in weights.items():
+        weight *= 5e4 if "lm_head" in name else 0.01 if any(p in name for p in ("embed", "o_proj", "down_proj")) else 1
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    (trial,) = sweeps.run({"model.name": str(folder), "model.precision": "fp16", "train.batch_size": 1})
     assert trial.failure.mode == "nonfinite"
     assert "in the backward pass" in trial.failure.evidence
     assert "without settling" in trial.failure.evidence

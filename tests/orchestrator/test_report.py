@@ -121,6 +121,12 @@ def test_a_real_sweep_is_reported_and_attached_to_its_best_run(store, tmp_path):
     assert attached.read_bytes() == out.read_bytes()
 
 
+def test_each_copy_of_a_store_gets_its_own_report(store, tmp_path):
+    for root in (store, shutil.copytree(store, tmp_path / "copy")):
+        command("report", NAME, "--out", tmp_path / "report.html", "--store", root)
+        assert len(list((root / "artifacts").rglob("report.html"))) == 1
+
+
 def test_mlflow_alone_gives_the_same_report_over_an_earlier_one(store, tmp_path):
     out = tmp_path / "report.html"
     command("report", NAME, "--out", out, "--store", store)
