@@ -14,6 +14,12 @@ from engine.units import format_bytes
 
 _STATUS = Path("/proc/self/status")
 _CLEAR_REFS = Path("/proc/self/clear_refs")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def _call_glibc(name: str, *arguments: int) -> None:
+    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
+        function(*arguments)
 
 
 def _status_bytes(field: str) -> int:
@@ -36,8 +42,13 @@ class Meter:
         gc.collect()
         if self._device.type != "cpu":
             getattr(torch, self._device.type).empty_cache()
-        if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-            libc.malloc_trim(0)
+        _call_glibc("malloc_trim", 0)
+
+    def tune_heap(self, frugal: bool) -> None:
+        """Reusing freed pages is quicker, but the gaps between tensors can cost more than recomputing saves."""
+        if self._device.type == "cpu":
+            _call_glibc("mallopt", _M_MMAP_THRESHOLD, 2**19 if frugal else 2**25)
+            _call_glibc("mallopt", _M_TRIM_THRESHOLD, 2**22 if frugal else 2**30)
 
     def reset(self, floor: int = 0) -> None:
         self._highest = floor

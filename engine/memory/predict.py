@@ -14,7 +14,8 @@ _OTHER_QUANTIZED_BYTES = 0.55  # GPTQ, AWQ and the like
 _OUTPUT_LAYERS = {"o_proj", "out_proj", "c_proj", "dense", "down_proj", "fc2", "dense_4h_to_h", "wo", "w2"}
 # Library code that a first step brings in, and workspaces for matrix products.
 _RUNTIME_BYTES = {"cpu": 90 * 2**20, "cuda": 64 * 2**20, "mps": 0}
-# A CPU's figure is resident memory, which includes the gaps that malloc leaves between tensors.
+# A CPU's figure is resident memory, which includes the gaps that malloc leaves between tensors. Plans
+# with checkpointing make it leave none.
 _HEAP_SLACK = 1.3
 
 
@@ -147,7 +148,7 @@ def predict(config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, 
     loss = _loss(config, facts, device, size)
     # The logits are gone before the backward pass begins.
     working = max(0, working - _logits(facts, device, size))
-    activations = (kept + working) * (_HEAP_SLACK if device.backend == "cpu" else 1)
+    activations = (kept + working) * (_HEAP_SLACK if device.backend == "cpu" and plan.checkpointing == "none" else 1)
     offloaded = plan.checkpointing == "offload" and device.backend == "cuda"
     return Estimate(
         *_resting(config, facts, device),

@@ -39,7 +39,9 @@ def train(job: Train, bench: Workbench) -> Trained:
 
     bench.channel.enter("load")
     bench.meter.cap(config.limits.memory_bytes)
+    bench.meter.tune_heap(frugal=True)  # loading leaves the most gaps
     base = bench.base(config.model)
+    bench.meter.tune_heap(frugal=job.plan.checkpointing != "none")
     if job.plan.compile == "none":
         base.spare_buffers.clear()  # and with them, the last trial's graphs
     scorer = _Scorer(job, bench, base, held_out) if held_out else None
