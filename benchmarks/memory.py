@@ -54,7 +54,7 @@ def table(folder: Path, rows: list[Row]) -> None:
             "data.train": pairs(folder / "data.jsonl", 8, (length // 4, length // 4), (length, length)),
             "data.eval": "none",
             "data.cutoff_len": length,
-            "train.steps": 3,
+            "train.steps": 2,
             "train.batch_size": examples,
             "execution.checkpointing": checkpointing,
             "execution.compile": "none",

@@ -3,6 +3,7 @@
 import argparse
 import time
 from pathlib import Path
+from statistics import median
 
 from benchmarks.materials import SMOL, header, row, spans, sweep, workplace
 
@@ -10,15 +11,15 @@ from benchmarks.materials import SMOL, header, row, spans, sweep, workplace
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a CSV file of the E2E data set, with the columns mr and ref")
-    parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--eval-every", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--eval-every", type=int, default=3)
     arguments = parser.parse_args()
     settings = {
         "model.name": SMOL,
         "data.train": str(arguments.data.resolve()),
         "data.prompt": "Describe: {mr}",
         "data.response": "{ref}",
-        "data.max_eval_examples": 16,
+        "data.max_eval_examples": 8,
         "train.steps": arguments.steps,
         "train.batch_size": 4,
         "train.eval_every": arguments.eval_every,
@@ -38,6 +39,11 @@ def main() -> None:
         best, found = min(complete)
         steps = sum(trial.metrics.get("steps", 0) for trial in trials)
         row(pruner, f"{seconds:.0f} s", f"{steps:.0f}", len(complete), f"{best:.4f}", f"{found:.0f} s")
+    warm = [trial for trial in trials[1:] if trial.state == "complete"]
+    outside = median(
+        ends[t.number] - ends[t.number - 1] - t.metrics["train_seconds"] - t.metrics["eval_seconds"] for t in warm
+    )
+    print(f"\nOutside training and evaluation, the median warm trial took {outside:.2f} s")
 
 
 if __name__ == "__main__":

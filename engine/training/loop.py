@@ -231,17 +231,19 @@ class _Attempt:
     def _finish(self) -> Trained:
         if self.state.best_weights is not None:
             self.adapter.weights.copy_(self.state.best_weights)
-        answers = []
+        began, answers = time.perf_counter(), []
         if self.job.held_out and self.config.generation.examples:
             held_out = Path(self.job.held_out.path)
             answers = answer_held_out(
                 self.adapter.model, self.base, self.plan, self.config, held_out, self.channel.beat
             )
+        source = self.scorer.examples if self.scorer else self.examples
+        scored = witness.take(self.adapter.model, self.base, self.plan, source)
+        self.state.tally.eval_seconds += time.perf_counter() - began
         self.channel.enter("save", self.state.tally.step)
         folder = self.bench.output()
         self.adapter.save(folder)
-        source = self.scorer.examples if self.scorer else self.examples
-        witness.save(folder, self.adapter.model, self.base, self.plan, source)
+        (folder / witness.FILE).write_text(scored, encoding="utf-8")
         return Trained(state="complete", metrics=self._metrics(), adapter=str(folder), answers=answers)
 
 

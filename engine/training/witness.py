@@ -18,14 +18,14 @@ _EXAMPLES = 2
 _TOKENS = 128
 
 
-def save(folder: Path, model: Any, base: Base, plan: Plan, source: Examples) -> None:
+def take(model: Any, base: Base, plan: Plan, source: Examples) -> str:
+    """The content of the file."""
     first = [source[index] for index in range(min(_EXAMPLES, len(source)))]
     examples = [cut(example, max(_TOKENS, floor(example.kinds) + 32)) for example in first]
     nats, tokens = score(model, base, plan, examples, lambda: None)
     if not np.isfinite(nats):  # with no held-out data, nothing else has tried the last update
         raise TrialError("nonfinite", f"in the forward pass, the finished adapter's loss was {nats}")
-    saved = {"loss": nats / tokens, "examples": [[e.ids.tolist(), e.kinds.tolist()] for e in examples]}
-    (folder / FILE).write_text(json.dumps(saved), encoding="utf-8")
+    return json.dumps({"loss": nats / tokens, "examples": [[e.ids.tolist(), e.kinds.tolist()] for e in examples]})
 
 
 def load(folder: Path) -> tuple[list[Example], float]:
