@@ -49,6 +49,9 @@ def run_sweep(
     metrics = load_metrics(spec.search.objectives, spec.folder)
     with store.own(spec.name), _pool(store, spec.name, devices, cluster, progress) as pool:
         earlier = store.find(spec.name)
+        if earlier and earlier.tracking_uri and not restart and not default_uri(spec.tracking.uri):
+            tracking = Tracking(store, earlier.tracking_uri)
+            progress.note(f"Tracking at {tracking.address}, as this sweep did before")
         _try_server(tracking, spec.name)
         survey = _survey(spec, pool, store, progress, None if restart else earlier)
         survey.refuse_missing_weights()

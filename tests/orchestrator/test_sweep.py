@@ -11,6 +11,7 @@ import orchestrator
 from engine.errors import InputError
 from orchestrator.records import pareto_front, ranked
 from orchestrator.spec.schema import Objective
+from orchestrator.tracking.connection import Tracking
 from orchestrator.tracking.store import Store
 from tests.support import write_data
 
@@ -206,3 +207,14 @@ def test_a_store_from_a_newer_release_is_refused_untouched(tmp_path):
 def test_a_sweep_has_one_owner(sweeps):
     with sweeps.store.own("sweep"), pytest.raises(InputError, match="already running"):
         sweeps.run()
+
+
+def test_a_resumed_sweep_keeps_its_tracking_address(sweeps, monkeypatch):
+    uri = f"sqlite:///{shutil.copy(sweeps.store.mlflow_db, sweeps.folder / 'team.db')}"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    sweeps.run({"space.seed": [0, 1], "search.trials": 1})
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    trials = sweeps.run({"space.seed": [0, 1], "search.trials": 2})
+    team = Tracking(sweeps.store, uri).client
+    assert [team.get_run(trial.run_id).info.status for trial in trials] == ["FINISHED"] * 2
+    assert not sweeps.mlflow.get_experiment_by_name("sweep")
