@@ -6,7 +6,8 @@ data:
   train: ../data/logbook.txt
   cutoff_len: 4096
   eval_cutoff_len: 512
-train: {steps: 1, batch_size: 1}
+# The text makes two full windows and a short one, so any batch of two holds a full one.
+train: {steps: 1, batch_size: 2}
 limits: {memory: 2.5GiB}
 space:
   adapter.targets: [[q_proj, v_proj], all]

@@ -32,7 +32,7 @@ def _show_data(console: Console, data: dict[str, Any], notices: Iterable[str]) -
         say(console, notice)
     for name, found in (data["by_model"] or {"": data}).items():
         lengths = ", ".join(f"{at} {length:,}" for at, length in found["lengths"].items())
-        say(console, f"{name}{': ' * bool(name)}Tokens in a record: {lengths}")
+        say(console, f"{name}{': ' * bool(name)}Tokens before any cut: {lengths}")
         shares = (f"{cut['cut_share']:.1%} at {cut['cutoff_len']}" for cut in found["cutoffs"])
         say(console, f"Share cut: {', '.join(shares)}")
     say(console, "\nThe first example, with its trained tokens between ⟦ and ⟧:", "bold")
