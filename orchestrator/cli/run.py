@@ -33,8 +33,12 @@ def command(
     from orchestrator.tracking.store import Store
 
     console, opened = make_console(), Store(store)
-    with Progress(console) as progress:
-        run_sweep(spec, opened, progress, options.device_names(devices), cluster, hardware, restart)
+    try:
+        with Progress(console) as progress:
+            run_sweep(spec, opened, progress, options.device_names(devices), cluster, hardware, restart)
+    except KeyboardInterrupt:
+        say(console, f"Stopped. To resume, run it again{' without --restart' * restart}.")
+        raise
     trials = read_trials(opened, spec.name)
     say(console)
     show_ranking(console, trials, spec.search.objectives)

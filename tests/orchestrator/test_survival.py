@@ -27,7 +27,8 @@ def stop_at(process, words, number):
     workers = psutil.Process(process.pid).children()
     assert workers
     process.send_signal(number)
-    _, errors = process.communicate(timeout=60)
+    printed, errors = process.communicate(timeout=60)
+    assert ("To resume, run it again." in printed) == (number != signal.SIGKILL)
     wait_for(lambda: not any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers), 30)
     assert errors.strip() == ""
     return process.returncode
