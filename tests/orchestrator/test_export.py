@@ -181,7 +181,7 @@ def test_doctor_trains_every_precision_and_quantization(command):
     assert len({(check["precision"], check["quantization"]) for check in found["checks"]}) == 12
     assert all(check["ok"] and check["metrics"]["steps"] == 6 and not check["fell_back"] for check in found["checks"])
     # PyPI's wheels leave the build, such as +cu130, out of their metadata.
-    assert found["versions"]["torch"].partition("+")[0] == torch.__version__.partition("+")[0]
+    assert found["versions"]["torch"] in (torch.__version__, torch.__version__.partition("+")[0])
 
 
 def test_doctor_tries_a_specs_model(sweeps, command, basics):
