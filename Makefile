@@ -14,6 +14,7 @@ demo: .venv/ready
 test: .venv/dev-ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 

@@ -14,10 +14,10 @@ import psutil
 from safetensors import safe_open
 
 from benchmarks.materials import FINESWEEP, GRID, pairs, random_model, sweep, workplace, write_spec
-from orchestrator.records import Trial
-from orchestrator.search.ledger import read_trials
+from orchestrator.store.ledger import read_trials
+from orchestrator.store.records import Trial
+from orchestrator.store.store import Store
 from orchestrator.tracking.connection import Tracking
-from orchestrator.tracking.store import Store
 
 
 def _workers(store: Path) -> list[psutil.Process]:

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from engine.config import nest
-from orchestrator.records import Trial
-from orchestrator.search.ledger import read_trials
 from orchestrator.spec.writing import dump_yaml
-from orchestrator.tracking.store import Store
+from orchestrator.store.ledger import read_trials
+from orchestrator.store.records import Trial
+from orchestrator.store.store import Store
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FINESWEEP = [sys.executable, "-P", "-m", "orchestrator"]
@@ -111,10 +111,10 @@ def sweep(folder: Path, name: str, settings: Mapping[str, Any]) -> tuple[list[Tr
 
 def spans(folder: Path, name: str, trials: list[Trial]) -> list[tuple[float, float]]:
     """When each trial was taken up and when it had ended, in seconds since the epoch."""
-    from orchestrator.tracking.journal import Journal
+    from orchestrator.store.trial_files import TrialFiles
 
     store = Store(folder / "mlruns")
-    times = ([entry.time / 1000 for entry, _ in Journal(store.trial(name, t.number)).entries()] for t in trials)
+    times = ([e.time / 1000 for e, _ in TrialFiles(store.trial(name, t.number)).journal.events()] for t in trials)
     return [(found[0], found[-1]) for found in times]
 
 

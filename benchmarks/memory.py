@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.materials import header, one_sequence, pairs, random_model, row, sweep, workplace
-from orchestrator.records import Trial
+from orchestrator.store.records import Trial
 
 # Shape, quantization, tokens in an example, examples in a pass, checkpointing, and anything else.
 Row = tuple[str, str, int, int, str, dict[str, Any]]

@@ -6,9 +6,9 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.materials import header, row
-from orchestrator.records import Trial
 from orchestrator.search.sampling import Sampler
 from orchestrator.spec.loading import read_spec
+from orchestrator.store.records import Trial
 
 _SPEC = """
 model: {name: any/model}

@@ -111,7 +111,7 @@ class Ready(Message):
     device: Device
 
 
-class Progress(Message):
+class Position(Message):
     phase: Phase
     step: int = 0
     done: int = 0

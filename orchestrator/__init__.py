@@ -34,8 +34,8 @@ def run(
     """Runs or resumes a sweep, and returns its trials."""
     from orchestrator.report.progress import Progress
     from orchestrator.report.text import make_console
-    from orchestrator.search.sweep import run_sweep
-    from orchestrator.tracking.store import Store
+    from orchestrator.store.store import Store
+    from orchestrator.sweep.runner import run_sweep
 
     spec = load_spec(spec) if isinstance(spec, str | Path) else spec
     with Progress(make_console()) as progress:
@@ -45,7 +45,7 @@ def run(
 
 def trials(sweep: str | Path, store: str | Path = "mlruns", *, tracking: str | None = None) -> list[dict[str, Any]]:
     """A sweep's trials, as `finesweep trials --json` prints them. `sweep` is a name or a spec file."""
-    from orchestrator.tracking.store import Store
-    from orchestrator.tracking.sweeps import StoredSweep
+    from orchestrator.store.store import Store
+    from orchestrator.sweep.stored import StoredSweep
 
     return [trial.public() for trial in StoredSweep(str(sweep), Store(store), tracking).trials]

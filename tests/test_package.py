@@ -1,6 +1,5 @@
-"""The import rules, and the installed package."""
+"""The installed package."""
 
-import ast
 import os
 import shutil
 import subprocess
@@ -20,28 +19,6 @@ def loaded_by(code):
     return set(
         subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     )
-
-
-def imports(package):
-    for file in (ROOT / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield node.module
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-def test_the_engine_knows_nothing_of_searching_or_tracking():
-    assert not {name.partition(".")[0] for name in imports("engine")} & {"orchestrator", "optuna", "mlflow"}
-
-
-def test_nothing_that_the_orchestrator_imports_loads_torch():
-    names = set(imports("orchestrator"))
-    assert not {name.partition(".")[0] for name in names} & HEAVY
-    ours = [name for name in names if (ROOT / f"{name.replace('.', '/')}.py").exists()]
-    assert "engine.memory.plans" in ours
-    assert not loaded_by(f"import {', '.join(ours)}") & HEAVY
 
 
 def test_help_loads_no_slow_library():

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from jinja2 import TemplateError
 
-from engine.data.conversation import Conversation, Message
+from engine.data.conversation import Conversation, Turn
 from engine.data.cutting import ANSWER, CLOSING, CONTEXT, TEMPLATE
 
 # Shorter text could be mistaken for the template's own words, and is not worth cutting.
@@ -36,7 +36,7 @@ class Rendered:
     answer_bytes: int = 0
 
 
-def _say(role: str, content: str) -> Message:
+def _say(role: str, content: str) -> Turn:
     return {"role": role, "content": content}
 
 
@@ -44,7 +44,7 @@ def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def answer_text(message: Message) -> str:
+def answer_text(message: Turn) -> str:
     """An assistant's turn as text, tool calls included."""
     calls = [f"<tool_call>{_json(call['function'])}</tool_call>" for call in message.get("tool_calls", ())]
     return "\n".join(filter(None, [message["content"], *calls]))
@@ -75,12 +75,12 @@ class Chat:
         following = self._render([question, answer, question]).rpartition("REPLY")[2].partition("QUESTION")[0]
         self.end_of_turn: str = closing or self._first_special(following, at_start=True) or tokenizer.eos_token or ""
 
-    def _render(self, messages: Sequence[Message], tools: Any = None, prompt: bool = False) -> str:
+    def _render(self, messages: Sequence[Turn], tools: Any = None, prompt: bool = False) -> str:
         return self.tokenizer.apply_chat_template(
             list(messages), tools=tools or None, tokenize=False, add_generation_prompt=prompt
         )
 
-    def _shows(self, words: list[str], messages: list[Message], tools: Any = None) -> bool:
+    def _shows(self, words: list[str], messages: list[Turn], tools: Any = None) -> bool:
         try:
             text = self._render(messages, tools)
         except (TemplateError, TypeError):
@@ -92,7 +92,7 @@ class Chat:
         found = [(text.find(token), -len(token), token) for token in specials if token.strip() and token in text]
         return min(found)[2] if found and not (at_start and min(found)[0]) else None
 
-    def _adapt(self, conversation: Conversation) -> tuple[list[Message], list[dict[str, Any]]]:
+    def _adapt(self, conversation: Conversation) -> tuple[list[Turn], list[dict[str, Any]]]:
         """Writes what the template would drop or refuse, tools and system prompts, into turns that it takes."""
         messages, tools = conversation.messages, conversation.tools
         if not self._takes_tools and (tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)):
@@ -128,7 +128,7 @@ class Chat:
             texts[-1].answer_bytes += len(answer_text(messages[turn]).encode())
         return texts
 
-    def _through(self, messages: list[Message], tools: Any) -> tuple[str, int, int]:
+    def _through(self, messages: list[Turn], tools: Any) -> tuple[str, int, int]:
         """The text through the last turn's end-of-turn token, and where that turn's answer starts and ends."""
         text = self._render(messages, tools)
         content = messages[-1]["content"].strip()
@@ -156,7 +156,7 @@ class Chat:
     def document_start(self) -> list[int]:
         return [self.tokenizer.bos_token_id] if self._bos else []
 
-    def prompt_ids(self, messages: list[Message], plain: bool = False) -> list[int]:
+    def prompt_ids(self, messages: list[Turn], plain: bool = False) -> list[int]:
         """What the model is given to answer these messages, or to continue plain text."""
         if plain:
             return self.document_start + self._ids(messages[-1]["content"])
@@ -192,7 +192,7 @@ class Chat:
         return examples
 
 
-def _join_neighbours(messages: list[Message]) -> list[Message]:
+def _join_neighbours(messages: list[Turn]) -> list[Turn]:
     """Joins adjacent user or system turns, since many templates insist that speakers alternate."""
     joined = messages[:1]
     for message in messages[1:]:
@@ -203,7 +203,7 @@ def _join_neighbours(messages: list[Message]) -> list[Message]:
     return joined
 
 
-def _context_spans(prompt: str, messages: list[Message]) -> list[tuple[int, int, int]]:
+def _context_spans(prompt: str, messages: list[Turn]) -> list[tuple[int, int, int]]:
     spans, end = [], len(prompt)
     for message in reversed(messages):
         content = message["content"].strip()

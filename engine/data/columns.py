@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Self
 
-from engine.data.records import BadRecord, fold, listed, suggestion, text_of
+from engine.data.readers.records import BadRecord, fold, listed, suggestion, text_of
 from engine.errors import InputError
 
 _TEMPLATE_TOKEN = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")

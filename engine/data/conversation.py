@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-Message = dict[str, Any]
+Turn = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Conversation:
     `document` ends there.
     """
 
-    messages: list[Message]
+    messages: list[Turn]
     tools: list[dict[str, Any]] = field(default_factory=list)
     plain: Literal["document", "passage"] | None = None
 

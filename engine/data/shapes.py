@@ -7,9 +7,9 @@ from typing import Any
 
 from engine.config import DataConfig, SourceOptions
 from engine.data.columns import Columns, Template
-from engine.data.conversation import Conversation, Message
-from engine.data.json_files import nested_json
-from engine.data.records import BadRecord, Record, Tally, fold, listed, suggestion, text_of
+from engine.data.conversation import Conversation, Turn
+from engine.data.readers.json_files import nested_json
+from engine.data.readers.records import BadRecord, Record, Tally, fold, listed, suggestion, text_of
 from engine.data.turns import TurnReader, is_turns, tools_of
 from engine.errors import InputError
 
@@ -147,7 +147,7 @@ class Converter:
             self._tally.note("as plain text, with no prompt or system prompt", record.where)
         return Conversation([{"role": "assistant", "content": text}], plain="document")
 
-    def _exchange(self, values: Mapping[str, Any], columns: Columns, shape: Shape | None) -> list[Message]:
+    def _exchange(self, values: Mapping[str, Any], columns: Columns, shape: Shape | None) -> list[Turn]:
         prompt: Any = self._filled("prompt", values, columns)
         response: Any = self._filled("response", values, columns)
         messages = _history(columns.get(values, "history")) if shape else []
@@ -179,11 +179,11 @@ class Converter:
         return "" if key == "response" and cells and not "".join(cells).strip() else template.fill(cells)
 
 
-def _is_answer(message: Message) -> bool:
+def _is_answer(message: Turn) -> bool:
     return message["role"] == "assistant" and bool(message["content"].strip() or message.get("tool_calls"))
 
 
-def _history(value: Any) -> list[Message]:
+def _history(value: Any) -> list[Turn]:
     pairs = [] if value is None else nested_json(value, "history") or []
     if not (isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs)):
         raise BadRecord("history must be a list of [prompt, response] pairs")

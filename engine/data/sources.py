@@ -8,11 +8,11 @@ from itertools import islice
 from pathlib import Path
 
 from engine.config import DataConfig, FileSource, HubSource, Sources
-from engine.data.containers import CONTAINERS, HubData, container_of, read_records, suffix_of
 from engine.data.conversation import Conversation
-from engine.data.records import Tally, listed, suggestion
+from engine.data.readers.containers import CONTAINERS, HubData, container_of, read_records, suffix_of
+from engine.data.readers.records import Tally, listed, suggestion
+from engine.data.readers.text_files import read_passages
 from engine.data.shapes import Converter, recognise
-from engine.data.text_files import read_passages
 from engine.errors import InputError
 
 # Files that sit beside data in a folder, under a data file's suffix.

@@ -14,8 +14,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from engine.config import DataConfig
 from engine.data.conversation import Conversation
-from engine.data.records import Tally, counted
+from engine.data.readers.records import Tally, counted
 from engine.data.sources import Located, locate, read_located
+from engine.digests import file_digest
 from engine.errors import InputError
 
 HELD_OUT_CAP = 256
@@ -81,16 +82,11 @@ def _cache_key(config: DataConfig, train: list[Located], given: list[Located], n
     """Paths are in the key because notices quote them. Moved data is read again, into the same files."""
 
     def described(place: Located) -> object:
-        return place.source.model_dump(), [(str(path), _file_digest(path)) for path in place.files]
+        return place.source.model_dump(), [(str(path), file_digest(path)) for path in place.files]
 
     held_out = [described(place) for place in given] or config.eval
     facts = [_CACHE_VERSION, config.model_dump(include=_SETTINGS), list(map(described, train)), held_out, notices]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
-
-
-def _file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _cached(manifest: Path) -> PreparedData | None:
@@ -99,9 +95,7 @@ def _cached(manifest: Path) -> PreparedData | None:
         # The cache may have been moved, or damaged.
         train = manifest.with_name(prepared.train.name)
         held_out = prepared.eval and manifest.with_name(prepared.eval.name)
-        if _file_digest(train) != prepared.train_digest or (
-            held_out and _file_digest(held_out) != prepared.eval_digest
-        ):
+        if file_digest(train) != prepared.train_digest or (held_out and file_digest(held_out) != prepared.eval_digest):
             return None
     except (FileNotFoundError, ValidationError):
         return None
@@ -223,5 +217,5 @@ def _publish(spool: _Spool, chosen: Mask) -> tuple[Path, str]:
     partial = spool.path.with_suffix(".chosen")
     with spool.path.open("rb") as lines, partial.open("wb") as file:
         file.writelines(line for line, keep in zip(lines, chosen, strict=True) if keep)
-    digest = _file_digest(partial)
+    digest = file_digest(partial)
     return partial.replace(partial.parent.with_name(f"{digest}.jsonl")), digest

@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from engine.data.conversation import Message
-from engine.data.json_files import nested_json
-from engine.data.records import BadRecord, Tally, fold, json_of, listed, suggestion, text_of
+from engine.data.conversation import Turn
+from engine.data.readers.json_files import nested_json
+from engine.data.readers.records import BadRecord, Tally, fold, json_of, listed, suggestion, text_of
 from engine.errors import InputError
 
 _SPEAKERS = {
@@ -36,10 +36,10 @@ class TurnReader:
         self._speaker_keys = [fold(renames["from"])] if renames.get("from") else ["role", "from"]
         self._text_keys = [fold(renames["value"])] if renames.get("value") else ["content", "value"]
 
-    def messages(self, value: Any) -> list[Message]:
+    def messages(self, value: Any) -> list[Turn]:
         return [self._message(turn) for turn in _objects(value, "the conversation")]
 
-    def _message(self, turn: dict[str, Any]) -> Message:
+    def _message(self, turn: dict[str, Any]) -> Turn:
         turn = {fold(key): value for key, value in turn.items()}
         role = self._role(turn)
         if role == "assistant" and text_of(turn.get("weight")) in ("0", "0.0"):
@@ -53,7 +53,7 @@ class TurnReader:
         content = _first(turn, self._text_keys)
         if role == "function_call":
             role, calls, content = "assistant", calls + _objects(content, "a function call"), None
-        message: Message = {"role": role, "content": _content(content)}
+        message: Turn = {"role": role, "content": _content(content)}
         if calls:
             if role != "assistant":
                 raise BadRecord(f"a {role} turn has tool_calls, which only the assistant can make")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 Mode = Literal[
     "oom_device",
@@ -33,6 +33,8 @@ class Finding:
     mode: Mode
     evidence: str
     remedy: str = ""
+    in_update: bool = False
+    """The optimizer's update went wrong, not the pass before it."""
 
 
 class Failure(BaseModel, frozen=True):
@@ -43,14 +45,17 @@ class Failure(BaseModel, frozen=True):
     step: int
     evidence: str
     remedy: str
+    in_update: bool = Field(False, exclude=True)
 
 
 class TrialError(Exception):
     """Ends a trial, for a reason that the engine has already named."""
 
-    def __init__(self, mode: Mode, evidence: str, remedy: str = "", step: int | None = None) -> None:
+    def __init__(
+        self, mode: Mode, evidence: str, remedy: str = "", step: int | None = None, in_update: bool = False
+    ) -> None:
         super().__init__(evidence)
-        self.finding = Finding(mode, evidence, remedy)
+        self.finding = Finding(mode, evidence, remedy, in_update)
         self.step = step
 
 

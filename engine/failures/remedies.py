@@ -52,23 +52,6 @@ LOGITS_REMEDY = (
 )
 
 
-def _smaller_model(config: TrialConfig) -> Iterator[str]:
-    if config.model.quantization in ("none", "int8"):
-        yield f"set `model.quantization: nf4` (now {config.model.quantization})"
-    yield f"lower `data.cutoff_len` (now {config.data.cutoff_len})"
-    yield "choose a smaller `model.name`"
-
-
-def _memory(config: TrialConfig, evidence: str) -> Iterator[str]:
-    if config.limits.memory:
-        yield f"raise `limits.memory` (now {config.limits.memory})"
-    if config.execution.micro_batch_size not in ("auto", 1):
-        yield f"lower `execution.micro_batch_size` (now {config.execution.micro_batch_size})"
-    if config.execution.checkpointing == "none":
-        yield "set `execution.checkpointing: auto` (now none)"
-    yield from _smaller_model(config)
-
-
 def _gentler_steps(config: TrialConfig, evidence: str) -> Iterator[str]:
     optimizer = config.optimizer
     yield f"lower `optimizer.lr` (now {optimizer.lr:g}) to {optimizer.lr / 10:.2g} or so"
@@ -158,24 +141,8 @@ def _data(config: TrialConfig, evidence: str) -> Iterator[str]:
     yield f"check that `data.cutoff_len` (now {config.data.cutoff_len}) suits both the examples and the model"
 
 
-def _time(config: TrialConfig, evidence: str) -> Iterator[str]:
-    limits, train = config.limits, config.train
-    if limits.trial_time and not any(word in evidence for word in ("stall", "progress")):
-        yield f"raise `limits.trial_time` (now {limits.trial_time})"
-        yield (
-            f"lower `train.steps` (now {train.steps})"
-            if train.steps
-            else f"lower `train.epochs` (now {train.epochs or 1:g})"
-        )
-    else:
-        yield f"raise `limits.stall_time` (now {limits.stall_time}) if the work is only slow"
-        yield "look in the trial's log for where it stopped"
-
-
 # Each yields the changes that these settings leave open, the likeliest first.
 _CHANGES: dict[Mode, Callable[[TrialConfig, str], Iterator[str]]] = {
-    "oom_device": _memory,
-    "oom_host": _memory,
     "nonfinite": _numerics,
     "loss_collapse": _numerics,
     "divergence": _gentler_steps,
@@ -185,7 +152,6 @@ _CHANGES: dict[Mode, Callable[[TrialConfig, str], Iterator[str]]] = {
     "unsupported": _plainer_kernels,
     "crash": _plainer_kernels,
     "bad_data": _data,
-    "timeout": _time,
 }
 
 

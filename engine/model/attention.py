@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from engine.memory.sizes import ATTENTION_BLOCK
 from engine.model.libraries import transformers
+from engine.planning.sizes import ATTENTION_BLOCK
 
 _NAME = "finesweep_packed"
 # Where the stock model runs on SDPA it applies no soft cap, and so neither may we.

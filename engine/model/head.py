@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from engine.data.batches import IGNORED
-from engine.memory.sizes import loss_rows
+from engine.planning.sizes import loss_rows
 
 # Config keys that scale the logits, and the power that each is applied with.
 _SCALES = {"logit_scale": 1, "logits_scaling": -1, "lm_head_multiplier": 1, "output_multiplier_scale": 1}

@@ -14,8 +14,8 @@ from engine.data.chat import UnrenderableError, answer_text
 from engine.data.conversation import read_conversations
 from engine.data.cutting import ANSWER, Example, cut, floor
 from engine.data.tokens import Examples
-from engine.memory.sizes import scoring_examples
 from engine.model.base import Base
+from engine.planning.sizes import scoring_examples
 from engine.protocol import Answer, Plan
 from engine.training.passes import arranged, labelled_states, tensors
 

@@ -11,7 +11,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from engine.memory.meter import Meter
+from engine.training.meter import Meter
 
 Inputs = dict[str, Tensor]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engine.data import batches
 from engine.data.cutting import Example
-from engine.model import lean
+from engine.model import patches
 from engine.model.adapters import Adapter
 from engine.model.attention import packed_attention
 from engine.model.base import Base
@@ -46,7 +46,7 @@ def arranged(base: Base, plan: Plan) -> Iterator[None]:
         if plan.packed:
             changes.enter_context(packed_attention(base.model))
         if plan.checkpointing == "offload":
-            changes.enter_context(lean.tiled(base.model, reentrant=base.int8))
+            changes.enter_context(patches.tiled(base.model, reentrant=base.int8))
         yield
 
 
@@ -64,11 +64,11 @@ class Passes:
             changes.callback(self._adapter.set_training, False)
             changes.enter_context(arranged(self._base, plan))
             if plan.packed:
-                changes.enter_context(lean.lean_lora(self._adapter))
+                changes.enter_context(patches.lean_lora(self._adapter))
             if plan.compile == "full":
-                changes.enter_context(lean.fused(model))
+                changes.enter_context(patches.fused(model))
             if plan.checkpointing != "none":
-                changes.enter_context(lean.recomputed(model, plan.checkpointing == "offload", self._base.int8))
+                changes.enter_context(patches.recomputed(model, plan.checkpointing == "offload", self._base.int8))
             yield
 
     def backward(self, examples: Sequence[Example], loss_scale: float = 1.0) -> Tensor:

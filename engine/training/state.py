@@ -35,7 +35,7 @@ def _optimizer(adapter: Adapter, config: TrialConfig) -> torch.optim.Optimizer:
 
 
 @dataclass
-class Tally:
+class Totals:
     step: int = 0
     tokens: int = 0
     train_seconds: float = 0.0
@@ -53,17 +53,17 @@ class TrialState:
         self.adapter = adapter
         self.optimizer = _optimizer(adapter, config)
         self.scales_loss = config.model.precision == "fp16" and config.adapter.precision == "fp32"
-        self.tally = Tally(loss_scale=_FIRST_LOSS_SCALE if self.scales_loss else 1.0)
+        self.totals = Totals(loss_scale=_FIRST_LOSS_SCALE if self.scales_loss else 1.0)
         self.best_weights: torch.Tensor | None = None
         self._max_grad_norm = config.optimizer.max_grad_norm
 
     def lower_loss_scale(self) -> bool:
         """After an overflow. False when no lower scale is left to try."""
-        if not self.scales_loss or self.tally.loss_scale <= 1:
+        if not self.scales_loss or self.totals.loss_scale <= 1:
             return False
-        self.tally.loss_scale /= 2
-        self.tally.steps_at_scale = 0
-        self.tally.overflows += 1
+        self.totals.loss_scale /= 2
+        self.totals.steps_at_scale = 0
+        self.totals.overflows += 1
         return True
 
     def update(self, lr: float, grad_norm: float) -> None:
@@ -72,14 +72,14 @@ class TrialState:
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["ratio"]
         self.optimizer.step()
-        self.tally.step += 1
-        self.tally.steps_at_scale += 1
-        if self.scales_loss and self.tally.steps_at_scale % _STEPS_BEFORE_GROWTH == 0:
-            self.tally.loss_scale = min(2 * self.tally.loss_scale, _FIRST_LOSS_SCALE)
+        self.totals.step += 1
+        self.totals.steps_at_scale += 1
+        if self.scales_loss and self.totals.steps_at_scale % _STEPS_BEFORE_GROWTH == 0:
+            self.totals.loss_scale = min(2 * self.totals.loss_scale, _FIRST_LOSS_SCALE)
 
     def keep_if_best(self, scores: dict[str, float]) -> None:
-        if not self.tally.best or scores["eval_loss"] < self.tally.best["eval_loss"]:
-            self.tally.best = scores | {"best_step": self.tally.step}
+        if not self.totals.best or scores["eval_loss"] < self.totals.best["eval_loss"]:
+            self.totals.best = scores | {"best_step": self.totals.step}
             self.best_weights = self.adapter.weights.to("cpu", copy=True)
 
     def save(self, path: Path) -> None:
@@ -87,7 +87,7 @@ class TrialState:
             "weights": self.adapter.weights,
             "best_weights": self.best_weights,
             "optimizer": self.optimizer.state_dict(),
-            "tally": asdict(self.tally),
+            "tally": asdict(self.totals),
         }
         torch.save(saved, path)
 
@@ -96,4 +96,4 @@ class TrialState:
         self.adapter.weights.copy_(saved["weights"])
         self.best_weights = saved["best_weights"]
         self.optimizer.load_state_dict(saved["optimizer"])
-        self.tally = Tally(**saved["tally"])
+        self.totals = Totals(**saved["tally"])

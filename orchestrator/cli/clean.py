@@ -20,9 +20,11 @@ def command(
 ) -> None:
     """Free disk space, after saying what will go. The results and the best adapter stay."""
     from orchestrator.report.text import make_console, say
-    from orchestrator.tracking import cleaning
-    from orchestrator.tracking.store import Store, size_of
-    from orchestrator.tracking.sweeps import StoredSweep
+    from orchestrator.store import cleaning
+    from orchestrator.store.ledger import delete_study
+    from orchestrator.store.store import Store, size_of
+    from orchestrator.sweep.stored import StoredSweep
+    from orchestrator.tracking.connection import Tracking
 
     if everything and keep is not None:
         raise InputError("--all keeps nothing, so it cannot go with --keep")
@@ -30,7 +32,8 @@ def command(
     stored = StoredSweep(sweep, opened)
     info = opened.info(stored.name)
     with opened.own(info.name), opened.own(info.name, "replay"):
-        found = cleaning.removals(opened, info, stored.trials, keep, everything)
+        logged = [trial for _, trial in stored.runs] if opened.mlflow_db.exists() and not info.tracking_uri else []
+        found = cleaning.removals(opened, info, stored.trials, logged, keep, everything)
         say(console, "This will go:" if found else "There is nothing to clean.")
         sizes = {what: size_of(*paths) for what, paths in found.items()}
         for what, size in sizes.items():
@@ -39,5 +42,7 @@ def command(
             return
         cleaning.remove(found)
         if everything:
-            cleaning.forget(opened, info)
+            delete_study(opened, info.name)
+            if opened.mlflow_db.exists():  # a team's server keeps its copy
+                Tracking(opened).retire(info.name, info.aside)
         say(console, f"Freed {format_bytes(sum(sizes.values()))}.")

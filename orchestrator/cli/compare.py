@@ -12,8 +12,8 @@ def command(
     """Lay a sweep's trials and their replays against the hardware that they ran on."""
     from orchestrator.report import comparison
     from orchestrator.report.text import make_console, print_json, say, show_table
-    from orchestrator.tracking.store import Store
-    from orchestrator.tracking.sweeps import StoredSweep
+    from orchestrator.store.store import Store
+    from orchestrator.sweep.stored import StoredSweep
 
     stored, console = StoredSweep(sweep, Store(store), tracking), make_console()
     compared = comparison.configurations(stored.runs)

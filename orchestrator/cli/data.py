@@ -16,7 +16,7 @@ def command(
 ) -> None:
     """Print a data file as it is read: one line of JSON for each record."""
     from engine.config import DataConfig
-    from engine.data.records import Tally
+    from engine.data.readers.records import Tally
     from engine.data.sources import read_sources
 
     config = DataConfig(train=file, prompt=prompt, response=response, system=system, encoding=encoding)

@@ -13,10 +13,9 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print {mode, evidence, remedy}.")] = False,
 ) -> None:
     """Name the failure in any training log, with evidence and a remedy."""
-    import dataclasses
     import json
 
-    from engine.failures.logs import diagnose
+    from engine.diagnose.logs import diagnose
 
     if log is None and (sys.stdin is None or sys.stdin.isatty()):
         raise InputError("no log to read; name a file, or pipe one in: python train.py 2>&1 | finesweep diagnose")
@@ -25,9 +24,10 @@ def command(
         # A killed process leaves half a character behind, and that must not hide the rest.
         # Only \n ends a line, so that progress bars do not shift the line numbers in the evidence.
         with open(source, encoding="utf-8-sig", errors="replace", newline="\n", closefd=source != 0) as stream:
-            verdict = dataclasses.asdict(diagnose(stream))
+            found = diagnose(stream)
     except OSError as error:
         raise InputError(f"cannot read {source or 'standard input'}: {error.strerror}; name a log file") from error
+    verdict = {"mode": found.mode, "evidence": found.evidence, "remedy": found.remedy}
     if as_json:
         print(json.dumps(verdict))
     else:

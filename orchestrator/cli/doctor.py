@@ -10,7 +10,7 @@ from engine.units import GIB
 from orchestrator.cli import options
 
 if TYPE_CHECKING:
-    from orchestrator.records import Trial
+    from orchestrator.store.records import Trial
 
 _SPEC_STEPS = 2
 
@@ -22,16 +22,16 @@ def command(
     devices: Annotated[str, typer.Option(metavar="LIST", help="Such as cuda:0,cpu. The default is all.")] = "",
 ) -> None:
     """Find out what this machine can train, by training a few steps."""
+    from orchestrator.checks.doctor import tiny_spec, try_out
     from orchestrator.report.text import make_console, print_json, say
-    from orchestrator.search.checkup import tiny_spec, try_out
     from orchestrator.spec.loading import load_spec
     from orchestrator.workers.local import LocalWorker
-    from orchestrator.workers.passing import passing_pool
+    from orchestrator.workers.temporary import temporary_pool
 
     given = load_spec(spec_file, overrides or ()) if spec_file else None
     console, names = make_console(stderr=as_json), options.device_names(devices)
     found: dict[str, Any] = {"devices": [], "checks": []}
-    with passing_pool(names) as (pool, folder):
+    with temporary_pool(names) as (pool, folder):
         first = pool.first().ready()
         found["versions"] = first.versions
         say(console, ", ".join(f"{name} {version}" for name, version in first.versions.items()))

@@ -22,12 +22,12 @@ def command(
 ) -> None:
     """Write the best adapter, once it has been reloaded and its loss checked."""
     from orchestrator.export import folder, winner
-    from orchestrator.records import pareto_front
     from orchestrator.report.progress import Progress
     from orchestrator.report.ranking import show_ranking
     from orchestrator.report.text import make_console, say
-    from orchestrator.tracking.store import Store
-    from orchestrator.tracking.sweeps import StoredSweep
+    from orchestrator.store.records import pareto_front
+    from orchestrator.store.store import Store
+    from orchestrator.sweep.stored import StoredSweep
 
     console, target = make_console(), out.expanduser().resolve()
     folder.refuse_overwriting(target, force)

@@ -24,8 +24,8 @@ def command(
     from orchestrator.export.prompts import messages_for
     from orchestrator.report.progress import Progress
     from orchestrator.report.text import make_console, print_json, say, show_table
-    from orchestrator.tracking.store import Store
-    from orchestrator.tracking.sweeps import StoredSweep
+    from orchestrator.store.store import Store
+    from orchestrator.sweep.stored import StoredSweep
 
     stored = StoredSweep(sweep, Store(store), tracking)
     trial = stored.winner(number)

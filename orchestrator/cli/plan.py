@@ -18,15 +18,15 @@ def command(
     store: options.StoreDir = options.DEFAULT_STORE,
 ) -> None:
     """Check a spec and its data, and predict memory. Trains nothing, and needs no weights."""
+    from orchestrator.checks.plan import forecast, imagined_card
     from orchestrator.report.forecast import show_forecast
     from orchestrator.report.progress import Progress
     from orchestrator.report.text import make_console, print_json
-    from orchestrator.search.forecast import forecast, imagined_card
     from orchestrator.search.objectives import load_metrics
-    from orchestrator.search.survey import Survey
     from orchestrator.spec.loading import load_spec
-    from orchestrator.tracking.store import Store
-    from orchestrator.workers.passing import passing_pool
+    from orchestrator.store.store import Store
+    from orchestrator.sweep.preflight import run_preflight
+    from orchestrator.workers.temporary import temporary_pool
 
     spec, cache = load_spec(spec_file, overrides or ()), Store(store).cache
     try:
@@ -34,10 +34,12 @@ def command(
     except ValueError as error:
         raise InputError(f"--memory: {error}") from None
     load_metrics(spec.search.objectives, spec.folder)
-    with passing_pool([device], cache) as (pool, _), Progress(make_console(stderr=True)) as progress:
-        survey = Survey(spec, pool.first(), cache, progress, precision=card.default_precision if card else None)
-        found = forecast(survey, card or survey.device)
+    with temporary_pool([device], cache) as (pool, _), Progress(make_console(stderr=True)) as progress:
+        preflight = run_preflight(
+            spec, pool.first(), cache, progress, precision=card.default_precision if card else None
+        )
+        found = forecast(preflight, card or preflight.device)
     if as_json:
         print_json(found)
     else:
-        show_forecast(make_console(), found, survey.notices())
+        show_forecast(make_console(), found, preflight.notices())

@@ -25,14 +25,14 @@ def command(
     tracking: options.TrackingUri = None,
 ) -> None:
     """Run trials of a sweep again on this machine, unpruned and outside the search."""
+    from orchestrator.replay.reproduction import read_changes
+    from orchestrator.replay.runner import fresh_seeds, run_replays, select
     from orchestrator.report import comparison, seeds
     from orchestrator.report.progress import Progress
     from orchestrator.report.ranking import show_failures
     from orchestrator.report.text import make_console, say, show_table
-    from orchestrator.search.replay import fresh_seeds, run_replays, select
-    from orchestrator.search.reproduction import read_changes
-    from orchestrator.tracking.store import Store
-    from orchestrator.tracking.sweeps import StoredSweep
+    from orchestrator.store.store import Store
+    from orchestrator.sweep.stored import StoredSweep
 
     changes = read_changes(overrides or ())
     if seed_count and "seed" in changes:

@@ -15,10 +15,10 @@ def command(
     tracking: options.TrackingUri = None,
 ) -> None:
     """Write a sweep's ranking, curves and failures as one HTML page."""
-    from orchestrator.report.publishing import publish
+    from orchestrator.export.report import publish
     from orchestrator.report.text import make_console, say
-    from orchestrator.tracking.store import Store
-    from orchestrator.tracking.sweeps import StoredSweep
+    from orchestrator.store.store import Store
+    from orchestrator.sweep.stored import StoredSweep
 
     console = make_console()
     publish(StoredSweep(sweep, Store(store), tracking), out, lambda text: say(console, text))

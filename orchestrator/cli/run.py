@@ -24,13 +24,13 @@ def command(
     spec = load_spec(spec_file, overrides or ())
 
     from engine.errors import FinesweepError
-    from orchestrator.records import ranked
     from orchestrator.report.progress import Progress
     from orchestrator.report.ranking import show_failures, show_ranking
     from orchestrator.report.text import make_console, say
-    from orchestrator.search.ledger import read_trials
-    from orchestrator.search.sweep import run_sweep
-    from orchestrator.tracking.store import Store
+    from orchestrator.store.ledger import read_trials
+    from orchestrator.store.records import ranked
+    from orchestrator.store.store import Store
+    from orchestrator.sweep.runner import run_sweep
 
     console, opened = make_console(), Store(store)
     try:

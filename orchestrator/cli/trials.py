@@ -11,7 +11,7 @@ from engine.units import format_bytes
 from orchestrator.cli import options
 
 if TYPE_CHECKING:
-    from orchestrator.tracking.store import Store
+    from orchestrator.store.store import Store
 
 
 def command(
@@ -24,8 +24,8 @@ def command(
     """Show a sweep's ranking, also while it runs. With no sweep, list the sweeps."""
     from orchestrator.report.ranking import show_failures, show_ranking, write_csv
     from orchestrator.report.text import make_console, print_json, say, show_table
-    from orchestrator.tracking.store import Store
-    from orchestrator.tracking.sweeps import StoredSweep
+    from orchestrator.store.store import Store
+    from orchestrator.sweep.stored import StoredSweep
 
     if as_csv and (as_json or not sweep):
         raise InputError("--csv needs a sweep, and cannot go with --json")
@@ -55,10 +55,10 @@ def command(
 
 
 def _sweeps(store: "Store", uri: str | None) -> list[dict[str, Any]]:
+    from orchestrator.store.store import size_of
+    from orchestrator.sweep.stored import StoredSweep
     from orchestrator.tracking.connection import Tracking, default_uri
     from orchestrator.tracking.runs import sweep_names
-    from orchestrator.tracking.store import size_of
-    from orchestrator.tracking.sweeps import StoredSweep
 
     uri = uri if store.names() else default_uri(uri)
     sweeps = []

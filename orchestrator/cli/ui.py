@@ -16,9 +16,9 @@ def command(
 ) -> None:
     """Serve MLflow's UI for the store, to this machine only."""
     from orchestrator.report.text import make_console, say
+    from orchestrator.store.store import Store
     from orchestrator.tracking.connection import Tracking
     from orchestrator.tracking.server import HOST, serving, wait_until_listening
-    from orchestrator.tracking.store import Store
     from orchestrator.tracking.views import page_of
 
     opened, console = Store(store), make_console()

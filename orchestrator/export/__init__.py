@@ -1,1 +1,1 @@
-"""Handing over a trial's adapter."""
+"""Handing over a sweep's results."""

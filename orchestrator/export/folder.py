@@ -1,19 +1,19 @@
 """Writing an export, which appears only once it has reproduced its trial's loss."""
 
-import hashlib
 import re
 import uuid
 from pathlib import Path
 
 from engine import protocol
+from engine.digests import file_digest
 from engine.errors import FinesweepError, InputError
 from orchestrator.export.card import SIGNATURE, model_card
 from orchestrator.export.winner import Winner
-from orchestrator.records import Trial
-from orchestrator.search.opening import HELD_OUT
 from orchestrator.spec.writing import dump_trial
+from orchestrator.store.records import Trial
+from orchestrator.sweep.resume import HELD_OUT
+from orchestrator.sweep.stored import StoredSweep
 from orchestrator.tracking.connection import Tracking
-from orchestrator.tracking.sweeps import StoredSweep
 
 _FP32_TOLERANCE = 1e-3
 # In half precision or int8, another kernel or card rounds differently.
@@ -41,7 +41,7 @@ def _held_out(stored: StoredSweep) -> protocol.DataFile | None:
     path = stored.store.sweep(stored.name) / HELD_OUT
     if not stored.info or not path.exists():
         return None
-    return protocol.DataFile(path=str(path), digest=hashlib.sha256(path.read_bytes()).hexdigest())
+    return protocol.DataFile(path=str(path), digest=file_digest(path))
 
 
 def write_export(stored: StoredSweep, winner: Winner, out: Path, merged: bool) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from engine.config import DataConfig
 from engine.data.columns import Template
-from engine.data.conversation import Message
+from engine.data.conversation import Turn
 from engine.errors import InputError
 
 
@@ -21,7 +21,7 @@ def _cells(fields: Sequence[str], columns: Sequence[str]) -> dict[str, str]:
     return cells
 
 
-def messages_for(data: DataConfig, prompt: str | None, fields: Sequence[str]) -> list[Message]:
+def messages_for(data: DataConfig, prompt: str | None, fields: Sequence[str]) -> list[Turn]:
     """`prompt` fills the one column that `fields` leave open. Where there is no such column, it is the whole turn."""
     given = {"system": (data.system, "data.system"), "user": (data.prompt, "data.prompt")}
     templates = {role: Template.parse(text, key) for role, (text, key) in given.items() if text is not None}

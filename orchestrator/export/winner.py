@@ -7,11 +7,11 @@ from pathlib import Path
 
 from engine.config import TrialConfig
 from engine.errors import InputError
-from orchestrator.records import Trial
 from orchestrator.spec.loading import parse_overrides
-from orchestrator.tracking.sweeps import StoredSweep
+from orchestrator.store.records import Trial
+from orchestrator.sweep.stored import StoredSweep
 from orchestrator.workers.interface import Worker
-from orchestrator.workers.passing import passing_pool
+from orchestrator.workers.temporary import temporary_pool
 
 _MAY_BE_SET = ("model.name", "model.trust_remote_code", "generation.max_new_tokens")
 
@@ -39,5 +39,5 @@ def config_here(stored: StoredSweep, trial: Trial, overrides: Sequence[str]) -> 
 @contextmanager
 def opened(stored: StoredSweep, trial: Trial, config: TrialConfig, device: str, near: Path | None) -> Iterator[Winner]:
     """Works in a folder inside `near`, since a merged model may not fit the system's temporary folder."""
-    with passing_pool([device], near=near) as (pool, scratch):
+    with temporary_pool([device], near=near) as (pool, scratch):
         yield Winner(trial, config, stored.adapter(trial, scratch), pool.first(), scratch)

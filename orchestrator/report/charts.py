@@ -16,12 +16,12 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from orchestrator.records import Trial, pareto_front
 from orchestrator.report.importance import is_numeric
 from orchestrator.report.text import printable
 from orchestrator.spec.schema import Objective
 from orchestrator.spec.space import distinct
-from orchestrator.tracking.journal import as_text, short
+from orchestrator.spec.writing import as_text, short
+from orchestrator.store.records import Trial, pareto_front
 
 Curve = Sequence[tuple[int, float]]
 Arguments = ParamSpec("Arguments")

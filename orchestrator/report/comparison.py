@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.records import Trial
 from orchestrator.report.text import describe_params, figure
-from orchestrator.search.identity import may_change
 from orchestrator.spec.schema import Objective
+from orchestrator.store.identity import may_change
+from orchestrator.store.records import Trial
 
 _COSTS = {"peak_memory_gib": "peak GiB", "tokens_per_second": "tokens/s"}
 

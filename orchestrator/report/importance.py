@@ -8,9 +8,9 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, IntDistribution
 
-from orchestrator.records import Trial, costs
 from orchestrator.spec.schema import Objective
 from orchestrator.spec.space import distinct
+from orchestrator.store.records import Trial, costs
 
 FEWEST_TRIALS = 10
 FEWEST_COMPLETE = 3

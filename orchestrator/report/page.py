@@ -10,14 +10,14 @@ from typing import Any
 import jinja2
 
 from engine.protocol import Answer
-from orchestrator.records import Trial, pareto_front, ranked
 from orchestrator.report import charts, comparison, importance
+from orchestrator.report.failures import group_failures
 from orchestrator.report.ranking import HEADERS, in_rank_order, shown_metrics
 from orchestrator.report.text import figure, printable
-from orchestrator.search.patterns import group_failures
 from orchestrator.spec.schema import Objective
 from orchestrator.spec.space import distinct
-from orchestrator.tracking.journal import as_text, short
+from orchestrator.spec.writing import as_text, short
+from orchestrator.store.records import Trial, pareto_front, ranked
 
 SIGNATURE = "<!DOCTYPE html><!-- finesweep report -->"
 """How every report begins."""

@@ -9,9 +9,9 @@ from rich import progress as bars
 from rich.console import Console
 
 from engine.units import format_seconds
-from orchestrator.records import SweepInfo, Trial
 from orchestrator.report.text import describe_params, outcome, printable, say
 from orchestrator.spec.schema import Objective
+from orchestrator.store.records import SweepInfo, Trial
 
 _PLAIN_COUNT_SECONDS = 10
 

@@ -6,13 +6,13 @@ from typing import Any, TextIO
 
 from rich.console import Console
 
-from orchestrator.records import Trial, pareto_front, ranked
 from orchestrator.report.comparison import loss_metric
+from orchestrator.report.failures import group_failures
 from orchestrator.report.text import figure, say, show_table
-from orchestrator.search.patterns import group_failures
 from orchestrator.spec.schema import Objective
 from orchestrator.spec.space import distinct
-from orchestrator.tracking.journal import as_text, short
+from orchestrator.spec.writing import as_text, short
+from orchestrator.store.records import Trial, pareto_front, ranked
 
 HEADERS = {"peak_memory_gib": "peak GiB", "tokens_per_second": "tokens/s"}
 

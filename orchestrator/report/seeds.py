@@ -7,10 +7,10 @@ from statistics import fmean, stdev
 
 from scipy.special import stdtrit
 
-from orchestrator.records import Trial
 from orchestrator.report.comparison import loss_metric
 from orchestrator.report.text import figure
 from orchestrator.spec.schema import Objective
+from orchestrator.store.records import Trial
 
 _CONFIDENCE = 0.95
 _FEW_SEEDS = 5

@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from orchestrator.records import Trial
 from orchestrator.spec.schema import Objective
-from orchestrator.tracking.journal import short
+from orchestrator.spec.writing import short
+from orchestrator.store.records import Trial
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PIPE_WIDTH = 400

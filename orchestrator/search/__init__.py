@@ -1,1 +1,1 @@
-"""The sweep loop, sampling, pruning and resuming."""
+"""What to try next, and when to stop it. Needs no store and no worker."""

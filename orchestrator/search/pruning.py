@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import optuna
 
-from orchestrator.records import Trial
 from orchestrator.spec.schema import Spec
+from orchestrator.store.records import Trial
 
 Pruner = Callable[[Trial, Sequence[Trial]], bool]
 """Given a trial that has just been evaluated, and all of the sweep's trials."""

@@ -13,10 +13,10 @@ from typing import Any
 import optuna
 from optuna.trial import TrialState
 
-from orchestrator.records import Trial, costs
-from orchestrator.search.distributions import suggest, translate
 from orchestrator.search.risk import failure_risk
+from orchestrator.spec.distributions import suggest, translate
 from orchestrator.spec.schema import Spec
+from orchestrator.store.records import Trial, costs
 
 _TRIES_FOR_A_NEW_POINT = 8
 _TOLERATED_RISK = 0.25

@@ -1,14 +1,13 @@
 """Collects what is wrong with a spec, so that it can be reported all at once."""
 
 import difflib
-import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from engine.errors import InputError
+from orchestrator.spec.secrets import without_secrets
 
 MAX_SHOWN = 40
-_PASSWORDS = re.compile(r"(://[^:/\s]{0,200}:).+(?=@)|((?:password|pwd|token)=)[^&\s]+", re.IGNORECASE)
 
 
 class Place(NamedTuple):
@@ -34,20 +33,16 @@ class Problems:
 
     def raise_any(self) -> None:
         found = sorted(dict.fromkeys(self._found), key=lambda problem: problem[0])
-        lines = [f"{place}: {without_passwords(message[:4000])}" for place, message in found[:MAX_SHOWN]]
+        lines = [f"{place}: {without_secrets(message[:4000])}" for place, message in found[:MAX_SHOWN]]
         if len(found) > MAX_SHOWN:
             lines.append(f"and {len(found) - MAX_SHOWN} more")
         if lines:
             raise InputError(lines[0] if len(lines) == 1 else "\n  ".join([f"{len(found)} problems", *lines]))
 
 
-def without_passwords(text: str) -> str:
-    return _PASSWORDS.sub(lambda match: f"{match[1] or match[2]}***", text)
-
-
 def shortened(text: str) -> str:
     # Passwords go first: a cut address would no longer be recognised.
-    text = without_passwords(text[:2000])
+    text = without_secrets(text[:2000])
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 

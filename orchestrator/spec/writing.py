@@ -1,5 +1,6 @@
 """Writes one trial as a spec that `run` accepts."""
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -29,3 +30,13 @@ def dump_trial(config: TrialConfig, name: str, objectives: Iterable[Objective] =
     if listed and config.data.eval != "none":
         tree["search"] = {"objective": listed}
     return dump_yaml({key: value for key, value in tree.items() if value != {}})
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def short(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(short, value))
+    return f"{value:.3g}" if isinstance(value, float) else as_text(value)

@@ -1,1 +1,1 @@
-"""The store, and everything MLflow."""
+"""MLflow, and nothing else."""

@@ -8,14 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
-from urllib.parse import unquote
 
 from engine.errors import FinesweepError, InputError
-from orchestrator.tracking.store import Store
+from orchestrator.spec.secrets import public_address, without_secrets
+from orchestrator.store.store import Store
 
-_USER = re.compile(r"(?<=://)[^\s/]*@")
-_QUERY_SECRET = re.compile(r"(?i)([?&](?:password|token|access_token|secret|key)=)[^&\s]*")
-_SECRET_VARIABLES = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN", "HF_TOKEN", "DATABRICKS_TOKEN")
 _UNREACHABLE = re.compile(r"NewConnectionError|ConnectTimeoutError|ReadTimeoutError|RemoteDisconnected|ConnectionReset")
 _SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql", "databricks")
 # MLflow's own retries stall a caller for minutes. The journal does our retrying.
@@ -26,26 +23,6 @@ _CLIENT_SETTINGS = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
 _IMPORTING = threading.Lock()
-
-
-def _public(uri: str) -> str:
-    """By its structure alone: a password such as `mlflow` may also be the host's name."""
-    scheme, slashes, rest = uri.partition("://")
-    if not slashes:
-        return uri.rpartition("@")[2]
-    return _QUERY_SECRET.sub(r"\1***", uri if scheme == "sqlite" else f"{scheme}://{rest.rpartition('@')[2]}")
-
-
-def without_secrets(text: str, uri: str | None = None) -> str:
-    secrets = [os.environ.get(name, "") for name in _SECRET_VARIABLES]
-    if uri and "@" in uri:
-        password = uri.rpartition("@")[0].partition("://")[2].partition(":")[2]
-        text = text.replace(uri, _public(uri))
-        secrets += [password, unquote(password)]
-    text = _QUERY_SECRET.sub(r"\1***", _USER.sub("", text))
-    for secret in secrets:
-        text = text.replace(secret, "***") if len(secret) > 3 else text
-    return text
 
 
 def import_mlflow() -> Any:
@@ -70,7 +47,7 @@ class Tracking:
         """With no address, the store's own database."""
         self.store = store
         self._uri = None if uri == f"sqlite:///{store.mlflow_db}" else (uri or "").strip().rstrip("/") or None
-        self.address = _public(self._uri) if self._uri else None
+        self.address = public_address(self._uri) if self._uri else None
         if self._uri and not re.match(rf"({'|'.join(_SCHEMES)})(\+\w+)?(://|$)", self._uri):
             raise InputError(
                 f"{self.address!r} is not a tracking address; write one such as http://HOST:5000 or sqlite:///FILE"
@@ -114,6 +91,13 @@ class Tracking:
         location = None if self._uri and self._uri.startswith(("http", "databricks")) else self.store.artifacts.as_uri()
         # The tag opens MLflow's UI on the table of runs rather than on its GenAI pages.
         return self.client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"})
+
+    def retire(self, name: str, aside: str) -> None:
+        """Renames the experiment first, since a deleted one would still hold its name."""
+        with self.errors():
+            if (found := self.client.get_experiment_by_name(name)) and found.lifecycle_stage == "active":
+                self.client.rename_experiment(found.experiment_id, aside)
+                self.client.delete_experiment(found.experiment_id)
 
     def explain(self, error: BaseException) -> str:
         where = self.address or self.store.mlflow_db

@@ -10,11 +10,11 @@ from pydantic import BaseModel
 from engine.config import TrialConfig, nest
 from engine.errors import InputError
 from engine.failures.modes import Failure
-from orchestrator.records import SweepInfo, Trial
 from orchestrator.spec.problems import suggestion
 from orchestrator.spec.schema import Objective
+from orchestrator.store.records import SweepInfo, Trial
+from orchestrator.store.store import FORMAT
 from orchestrator.tracking.connection import Tracking
-from orchestrator.tracking.store import FORMAT
 from orchestrator.tracking.views import view_tags
 
 SWEEP_TAG = "finesweep.sweep"
@@ -85,7 +85,7 @@ def _trial(run: Any) -> Trial:
     tags = run.data.tags
     failure = None
     if tags["trial.state"] == "failed":
-        failure = Failure.model_validate({key: tags[f"failure.{key}"] for key in Failure.model_fields})
+        failure = Failure.model_validate(nest({k: v for k, v in tags.items() if k.startswith("failure.")})["failure"])
     return Trial(
         number=tags["trial.number"],
         state=tags["trial.state"],

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from engine.errors import FinesweepError, InputError
-from orchestrator.tracking.store import Store
+from orchestrator.store.store import Store
 
 HOST = "127.0.0.1"
 # Meant for a team's server: a static prefix, say, would break the links that we print.

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from orchestrator.records import SweepInfo
-from orchestrator.tracking.journal import metric_key
+from orchestrator.store.journal import metric_key
+from orchestrator.store.records import SweepInfo
 
 _TAG = "mlflow.sharedViewState."
 _REMEDY = "tags.`failure.remedy`"

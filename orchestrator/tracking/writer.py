@@ -11,11 +11,12 @@ from pathlib import Path
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
+from orchestrator.store.journal import Event
+from orchestrator.store.trial_files import Cursor, TrialFiles
 from orchestrator.tracking.connection import Tracking, import_mlflow, is_refusal
-from orchestrator.tracking.journal import Cursor, Entry, Journal
 
 _PAUSE_SECONDS = 2.0
-_ENTRIES_A_BATCH = 150
+_EVENTS_A_BATCH = 150
 
 
 class Writer:
@@ -25,7 +26,7 @@ class Writer:
         self._tracking, self._name, self._tags, self._note = tracking, experiment, tags, note
         self._target = tracking.address or "store"
         self._experiment: str | None = None
-        self._pending: dict[Path, Journal] = {}
+        self._pending: dict[Path, TrialFiles] = {}
         self._open: set[Path] = set()
         self._lock = threading.Lock()
         self._wake, self._closing, self._abandoned = threading.Event(), threading.Event(), threading.Event()
@@ -34,25 +35,25 @@ class Writer:
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
-    def follow(self, journal: Journal) -> None:
+    def follow(self, files: TrialFiles) -> None:
         with self._lock:
-            self._pending[journal.folder] = journal
-            self._open.add(journal.folder)
+            self._pending[files.folder] = files
+            self._open.add(files.folder)
 
-    def finish(self, journal: Journal) -> None:
+    def finish(self, files: TrialFiles) -> None:
         """Nothing more will be written to it, so it is dropped once it has been sent."""
         with self._lock:
-            self._pending[journal.folder] = journal
-            self._open.discard(journal.folder)
+            self._pending[files.folder] = files
+            self._open.discard(files.folder)
 
-    def holds(self, journal: Journal) -> bool:
+    def holds(self, files: TrialFiles) -> bool:
         """Whether this writer may still read it."""
         with self._lock:
-            return journal.folder in self._pending
+            return files.folder in self._pending
 
-    def is_sent(self, journal: Journal) -> bool:
-        cursor = journal.cursor()
-        return cursor.target == self._target and cursor.offset == journal.path.stat().st_size
+    def is_sent(self, files: TrialFiles) -> bool:
+        cursor = files.cursor()
+        return cursor.target == self._target and cursor.offset == files.journal.path.stat().st_size
 
     def close(self, patience: float) -> bool:
         """Whether everything was sent. Waits as long as sending makes progress, or `patience` seconds if it fails."""
@@ -101,51 +102,51 @@ class Writer:
             self._experiment = experiment
         with self._lock:
             journals = list(self._pending.values())
-        for journal in journals:
+        for files in journals:
             try:
-                self._send(journal)
+                self._send(files)
             except Exception:
                 with self._lock:  # to the back, so that one that the server rejects holds up no other
-                    self._pending[journal.folder] = self._pending.pop(journal.folder)
+                    self._pending[files.folder] = self._pending.pop(files.folder)
                 raise
             with self._lock:
-                if journal.folder not in self._open and self.is_sent(journal):
-                    del self._pending[journal.folder]
+                if files.folder not in self._open and self.is_sent(files):
+                    del self._pending[files.folder]
 
-    def _send(self, journal: Journal) -> None:
-        cursor = journal.cursor()
+    def _send(self, files: TrialFiles) -> None:
+        cursor = files.cursor()
         if cursor.target != self._target:
             cursor = Cursor(target=self._target)
         while not self._abandoned.is_set() and (
-            batch := list(islice(journal.entries(cursor.offset), _ENTRIES_A_BATCH))
+            batch := list(islice(files.journal.events(cursor.offset), _EVENTS_A_BATCH))
         ):
-            entries = [entry for entry, _ in batch]
-            cursor.run_id = cursor.run_id or self._run(entries[0])
+            events = [event for event, _ in batch]
+            cursor.run_id = cursor.run_id or self._run(events[0])
             try:
-                self._log(journal, cursor.run_id, entries)
+                self._log(files, cursor.run_id, events)
             except Exception as error:
                 if "must be in the 'active' state" not in str(error):  # someone has deleted the run: let it be
                     raise
             # A crash before this line sends the batch again, and MLflow drops the exact repeats.
             cursor.offset = batch[-1][1]
-            journal.move_cursor(cursor)
+            files.move_cursor(cursor)
 
-    def _run(self, first: Entry) -> str:
+    def _run(self, first: Event) -> str:
         client, key = self._tracking.client, first.tags["run.key"]
         if found := client.search_runs([self._experiment], f"tags.`run.key` = '{key}'", max_results=1):
             return found[0].info.run_id
         return client.create_run(self._experiment, first.time, _storable(first.tags)).info.run_id
 
-    def _log(self, journal: Journal, run_id: str, entries: list[Entry]) -> None:
+    def _log(self, files: TrialFiles, run_id: str, events: list[Event]) -> None:
         client, entities = self._tracking.client, import_mlflow().entities
-        tags = {key: value for entry in entries for key, value in entry.tags.items()}
-        last = next((entry for entry in reversed(entries) if entry.status), None)
+        tags = {key: value for event in events for key, value in event.tags.items()}
+        last = next((event for event in reversed(events) if event.status), None)
         if last and last.status != "RUNNING":  # first, so that a run that says it is complete has its adapter
-            self._upload(journal.artifacts, run_id)
+            self._upload(files.artifacts, run_id)
         client.log_batch(
             run_id,
-            [entities.Metric(key, value, e.time, e.step) for e in entries for key, value in e.metrics.items()],
-            [entities.Param(key, value) for entry in entries for key, value in _storable(entry.params).items()],
+            [entities.Metric(key, value, e.time, e.step) for e in events for key, value in e.metrics.items()],
+            [entities.Param(key, value) for event in events for key, value in _storable(event.params).items()],
             [entities.RunTag(key, value) for key, value in _storable(tags).items()],
         )
         if last and last.status == "RUNNING":

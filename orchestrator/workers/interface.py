@@ -93,9 +93,9 @@ class Worker(ABC):
         """Yields the job's events, the last of them a `Result`, and None at each quiet moment."""
         self.ready()
         self.send(job)
-        where = protocol.Progress(phase="load")
+        where = protocol.Position(phase="load")
         for message in self._messages():
-            if isinstance(message, protocol.Progress):
+            if isinstance(message, protocol.Position):
                 where = message
             elif isinstance(message, protocol.Failed):
                 if message.cause in ("signal", "lost"):
@@ -109,7 +109,7 @@ class Worker(ABC):
     def ask(self, job: protocol.Message, kind: type[R], progress: Callable[[int], None] = lambda _: None) -> R:
         """Runs a job that is not a trial, and raises if it fails."""
         for message in self.submit(job):
-            if isinstance(message, protocol.Progress) and message.done:
+            if isinstance(message, protocol.Position) and message.done:
                 progress(message.done)
         if isinstance(message, protocol.Failed):
             finding = message.finding

@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
-from engine import hardware
 from engine.config import TrialConfig, nest
 from engine.data.cutting import ANSWER, CONTEXT, Example
 from engine.model.base import Base
 from engine.model.libraries import peft, transformers
 from engine.model.loading import load_outline, load_weights
+from engine.worker import hardware
 
 
 def config_for(folder, settings=()):

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import orchestrator
-from engine.memory.meter import Meter
 from engine.model.adapters import adapted
 from engine.model.tiny import save_random_model
 from engine.protocol import Plan
 from engine.training.graphs import Graphs
+from engine.training.meter import Meter
 from engine.training.passes import Passes
 from tests.engine import plain
 from tests.support import write_spec

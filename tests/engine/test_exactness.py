@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from engine.failures.modes import FastPathError
-from engine.model import attention, head, lean
+from engine.model import attention, head, patches
 from engine.model.adapters import adapted
 from engine.model.libraries import transformers
 from engine.model.tiny import save_random_model
@@ -41,7 +41,7 @@ PLANS = [
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     """Short examples then cross the edges of tiles, attention blocks and chunks of the loss."""
-    monkeypatch.setattr(lean, "TILE_TOKENS", 16)
+    monkeypatch.setattr(patches, "TILE_TOKENS", 16)
     monkeypatch.setattr(attention, "ATTENTION_BLOCK", 12)
     monkeypatch.setattr(head, "loss_rows", lambda *_: 7)
 

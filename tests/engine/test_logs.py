@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.failures.logs import diagnose
-from engine.failures.loss_lines import EntryReader
+from engine.diagnose.logs import diagnose
+from engine.diagnose.loss_lines import EntryReader
 from tests.support import SHARED, needs_shared
 
 NAN = math.nan

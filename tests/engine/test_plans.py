@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from engine.facts import Lengths
-from engine.memory.plans import Planner
-from engine.memory.workload import Workload
 from engine.model import anatomy
 from engine.model.libraries import transformers
+from engine.planning.plans import Planner
+from engine.planning.workload import Workload
 from engine.units import GIB
-from orchestrator.search.forecast import imagined_card
+from orchestrator.checks.plan import imagined_card
 from tests.engine.plain import config_for
 
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.config import DataConfig, HubSource
-from engine.data.records import MAX_RECORD_CHARS, Tally
+from engine.data.readers.records import MAX_RECORD_CHARS, Tally
 from engine.data.sources import columns_of, read_sources
 from engine.errors import InputError
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from engine.config import DataConfig, FileSource
 from engine.data.columns import Columns, Template
 from engine.data.conversation import Conversation
-from engine.data.records import Tally
+from engine.data.readers.records import Tally
 from engine.data.shapes import recognise
 from engine.data.sources import columns_of, read_sources
 from engine.errors import InputError

@@ -55,9 +55,6 @@ def test_eps_is_not_blamed_where_it_cannot_be_the_cause(change):
         ("divergence", {"optimizer.lr": 0.3}, "", "Lower `optimizer.lr` (now 0.3) to 0.03"),
         ("nonfinite", {"optimizer.lr": 5, "model.precision": "fp16"}, "", "Lower `optimizer.lr` (now 5)"),
         ("dtype_mismatch", {"model.quantization": "int8"}, "", "`model.int8_threshold` (now 6)"),
-        ("oom_device", {"limits.memory": "2GiB"}, "", "`limits.memory` (now 2GiB)"),
-        ("timeout", {"limits.trial_time": "1m"}, "Ran past the limit.", "`limits.trial_time` (now 1m)"),
-        ("timeout", {"limits.trial_time": "1m"}, "No progress for 20m.", "`limits.stall_time` (now 20m)"),
         ("unsupported", {"model.precision": "bf16"}, "BFloat16 is not supported", "fp16 or fp32 (now bf16)"),
     ],
 )

@@ -9,10 +9,10 @@ from rich.console import Console
 
 import orchestrator
 from orchestrator.report.progress import Progress
-from orchestrator.search import sweep as sweep_module
-from orchestrator.search.ledger import open_storage, read_trials
+from orchestrator.store.ledger import open_storage, read_trials
+from orchestrator.store.store import Store
+from orchestrator.sweep import runner as sweep_module
 from orchestrator.tracking.connection import Tracking
-from orchestrator.tracking.store import Store
 from orchestrator.workers.local import LocalPool
 from tests.support import write_spec
 

@@ -13,9 +13,9 @@ import pytest
 from typer.testing import CliRunner
 
 from orchestrator.cli import app
-from orchestrator.records import ranked
-from orchestrator.tracking.store import Store
-from orchestrator.tracking.sweeps import StoredSweep
+from orchestrator.store.records import ranked
+from orchestrator.store.store import Store
+from orchestrator.sweep.stored import StoredSweep
 from tests.orchestrator.reported import HARDWARE, MARKUP, NAME, shared_store
 from tests.support import COMMAND, finesweep
 

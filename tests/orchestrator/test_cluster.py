@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 import orchestrator
-from orchestrator.tracking.journal import Journal
-from orchestrator.tracking.store import Store
+from orchestrator.store.store import Store
+from orchestrator.store.trial_files import TrialFiles
 from tests.orchestrator.clusters import Cluster, has_ended
 from tests.support import COMMAND, wait_for, write_spec
 
@@ -30,8 +30,8 @@ def spec(basics, tmp_path_factory):
     return write_spec(tmp_path_factory.mktemp("spec") / "sweep.yaml", settings)
 
 
-def journal(store, number):
-    return Journal(Store(store).trial("sweep", number))
+def trial_files(store, number):
+    return TrialFiles(Store(store).trial("sweep", number))
 
 
 def results(store):
@@ -40,8 +40,12 @@ def results(store):
         (
             trial["params"],
             trial["metrics"]["eval_loss"],
-            [(e.step, e.metrics["train_loss"]) for e, _ in journal(store, n).entries() if "train_loss" in e.metrics],
-            (journal(store, n).adapter / "adapter_model.safetensors").read_bytes(),
+            [
+                (e.step, e.metrics["train_loss"])
+                for e, _ in trial_files(store, n).journal.events()
+                if "train_loss" in e.metrics
+            ],
+            (trial_files(store, n).adapter / "adapter_model.safetensors").read_bytes(),
         )
         for n, trial in enumerate(orchestrator.trials("sweep", store))
     ]
@@ -102,7 +106,7 @@ def test_a_trial_that_one_device_cannot_run_goes_to_another(mixed):
 
 def test_logs_come_back_and_nothing_stays_on_the_workers(mixed):
     for number in range(TRIALS):
-        assert (journal(mixed.store, number).artifacts / "log.txt").read_text().count("'grad_norm'") == STEPS
+        assert (trial_files(mixed.store, number).artifacts / "log.txt").read_text().count("'grad_norm'") == STEPS
     assert not mixed.left
 
 
@@ -110,12 +114,12 @@ def test_workers_and_the_scheduler_may_die_and_no_result_changes(spec, mixed, tm
     with Cluster(tmp_path) as cluster:
         cluster.add("first")
         run = Run(spec, cluster, "--set", "execution.save_every=0.02")
-        run.wait_for(journal(run.store, 0).checkpoint.exists)
+        run.wait_for(trial_files(run.store, 0).checkpoint.exists)
         (first,) = cluster.engines("first")
         first.suspend()  # holds trial 0 in its middle, however long the next worker takes
 
         cluster.add("late")
-        run.wait_for(journal(run.store, 1).checkpoint.exists)
+        run.wait_for(trial_files(run.store, 1).checkpoint.exists)
         (late,) = cluster.engines("late")
         late.suspend()
         cluster.kill("first")
@@ -125,7 +129,7 @@ def test_workers_and_the_scheduler_may_die_and_no_result_changes(spec, mixed, tm
         assert "Trial 0: the worker first left the cluster; it will go on" in run.output
         late.resume()
 
-        run.wait_for(journal(run.store, 2).checkpoint.exists)
+        run.wait_for(trial_files(run.store, 2).checkpoint.exists)
         late.suspend()
         cluster.kill("scheduler")
         run.finish(1)
@@ -150,4 +154,4 @@ def test_an_offer_that_nobody_is_left_to_take_fails_once(spec, tmp_path):
     (trial,) = orchestrator.trials("sweep", run.store)
     assert trial["failure"]["mode"] == "oom_host"
     assert "51.2 MiB" in trial["failure"]["evidence"]
-    assert (journal(run.store, 0).artifacts / "log.txt").read_text().count("Failed in") == 1
+    assert (trial_files(run.store, 0).artifacts / "log.txt").read_text().count("Failed in") == 1

@@ -12,9 +12,9 @@ import pytest
 from distributed import Security
 
 from engine.errors import InputError
-from orchestrator.workers import files, scheduler
-from orchestrator.workers.cluster import ClusterPool
-from orchestrator.workers.host import engine_environment
+from orchestrator.workers.dask import files, scheduler
+from orchestrator.workers.dask.host import engine_environment
+from orchestrator.workers.dask.pool import ClusterPool
 from orchestrator.workers.interface import WorkerLostError
 from tests.orchestrator.clusters import Cluster, has_ended
 from tests.support import ROOT, wait_for
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.xdist_group("cluster")
 
 HOLDER = """
 import sys, time
-from orchestrator.workers.cluster import ClusterPool
+from orchestrator.workers.dask.pool import ClusterPool
 ClusterPool(sys.argv[1]).first().launch()
 time.sleep(600)
 """

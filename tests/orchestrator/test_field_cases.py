@@ -6,8 +6,8 @@ import orchestrator
 from engine.failures.signatures import match_error
 from orchestrator.report.progress import Progress
 from orchestrator.report.text import make_console
-from orchestrator.search.ledger import read_trials
-from orchestrator.search.sweep import run_sweep
+from orchestrator.store.ledger import read_trials
+from orchestrator.sweep.runner import run_sweep
 from tests.support import ROOT
 
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from engine.memory import plans
-from engine.memory.predict import Estimate
+from engine.planning import plans
+from engine.planning.predict import Estimate
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the cap is only sampled")
 # About 0.5 GiB of activations in one pass.

@@ -1,7 +1,7 @@
 import orchestrator
 from orchestrator.report.progress import Progress
 from orchestrator.report.text import make_console
-from orchestrator.search.sweep import run_sweep
+from orchestrator.sweep.runner import run_sweep
 from tests.support import ROOT
 
 

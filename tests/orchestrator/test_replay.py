@@ -14,12 +14,12 @@ from engine.config import TrialConfig, nest
 from engine.errors import InputError
 from engine.failures.modes import Failure
 from orchestrator.cli import app
-from orchestrator.records import Trial
+from orchestrator.replay.runner import select
 from orchestrator.report import comparison, seeds
-from orchestrator.search.replay import select
 from orchestrator.spec.schema import Objective
-from orchestrator.tracking.store import Store
-from orchestrator.tracking.sweeps import StoredSweep
+from orchestrator.store.records import Trial
+from orchestrator.store.store import Store
+from orchestrator.sweep.stored import StoredSweep
 from tests.support import COMMAND, finesweep, wait_for, write_data, write_spec
 
 pytestmark = pytest.mark.xdist_group("team")

@@ -14,14 +14,14 @@ from engine.errors import InputError
 from engine.failures.modes import Failure
 from engine.protocol import Answer
 from orchestrator.cli import app
-from orchestrator.records import Trial
 from orchestrator.report.importance import importances
 from orchestrator.report.page import Contents, render
 from orchestrator.report.ranking import write_csv
 from orchestrator.spec.schema import Objective
-from orchestrator.tracking.journal import Journal
-from orchestrator.tracking.store import Store
-from orchestrator.tracking.sweeps import StoredSweep
+from orchestrator.store.records import Trial
+from orchestrator.store.store import Store
+from orchestrator.sweep.events import Recorder
+from orchestrator.sweep.stored import StoredSweep
 from tests.orchestrator.reported import HARDWARE, MARKUP, NAME, shared_store
 
 pytestmark = [pytest.mark.xdist_group("report"), pytest.mark.filterwarnings("error::UserWarning")]
@@ -276,11 +276,10 @@ def test_csv_disarms_formulas_and_leaves_numbers(text):
 
 
 def test_a_failed_run_ends_its_loss_curve_with_nan_and_its_note_holds_no_markup(tmp_path):
-    journal = Journal(tmp_path)
-    journal.open()
+    journal = Recorder(tmp_path)
     journal.measure(1, {"eval_loss": 0.1})
     journal.end(trial(0, mode="divergence", evidence="![a](b) <img>"))
-    *_, (last, _) = journal.entries()
+    *_, (last, _) = journal.files.journal.events()
     assert last.step == 2 and math.isnan(last.metrics["eval_loss"])
     assert last.tags["mlflow.note.content"].count(r"\!\[a\](b) \<img\>") == 2
     assert "`x`" in last.tags["mlflow.note.content"]

@@ -4,10 +4,11 @@ import pytest
 
 from benchmarks.steering import failed_share, simulate
 from engine.failures.modes import Failure
-from orchestrator.records import Trial
+from orchestrator.report.failures import group_failures
+from orchestrator.search.futility import is_futile
 from orchestrator.search.objectives import bleu, exact_match, rouge_l
-from orchestrator.search.patterns import group_failures, is_futile
 from orchestrator.search.pruning import cannot_catch_up
+from orchestrator.store.records import Trial
 from tests.engine.plain import config_for
 
 

@@ -16,12 +16,13 @@ from engine.config import TrialConfig, nest
 from engine.errors import FinesweepError, InputError
 from engine.failures.modes import Failure
 from orchestrator.cli import app
-from orchestrator.records import Trial
+from orchestrator.store.records import Trial
+from orchestrator.store.store import Store
+from orchestrator.store.trial_files import Cursor
+from orchestrator.sweep.events import Recorder
+from orchestrator.sweep.stored import StoredSweep
 from orchestrator.tracking import runs
 from orchestrator.tracking.connection import Tracking
-from orchestrator.tracking.journal import Cursor, Journal
-from orchestrator.tracking.store import Store
-from orchestrator.tracking.sweeps import StoredSweep
 from orchestrator.tracking.writer import Writer
 from tests.servers import HOST, PASSWORD, TOKEN, USER, Gate, free_port, mlflow_server, postgres
 from tests.support import COMMAND, finesweep, wait_for, write_data, write_spec
@@ -219,11 +220,11 @@ def failed_journal(folder, key):
     values = {"model.name": "a/b", "data.train": "/data.csv", "data.system": "长\0" * 3000}
     config = TrialConfig.model_validate(nest(values))
     trial = Trial(number=0, params={"seed": 0}, config=config, config_digest="c", data_digest="d")
-    journal = Journal(folder)
+    journal = Recorder(folder)
     journal.begin(trial, "contract", "id", key, ())
     for step, loss in enumerate([2.5, 1.5, math.nan], 1):
         journal.measure(step, {"train_loss": loss})
-    journal.log("the log")
+    journal.files.log("the log")
     trial.state, trial.metrics = "failed", {"steps": 3}
     trial.failure = Failure(mode="nonfinite", phase="train", step=3, evidence="a\0b", remedy="Lower it.")
     journal.end(trial)
@@ -232,7 +233,7 @@ def failed_journal(folder, key):
 
 def send(tracking, experiment, journal):
     writer = Writer(tracking, experiment, {}, print)
-    writer.finish(journal)
+    writer.finish(journal.files)
     assert writer.close(60)
     ((_, read),) = runs.read_runs(tracking, experiment)
     points = tracking.client.get_metric_history(read.run_id, "train_loss")
@@ -243,7 +244,7 @@ def send(tracking, experiment, journal):
 def test_a_trial_reads_back_whole_and_once_though_it_is_sent_twice(tracking, colleague):
     trial, journal = failed_journal(colleague / "journal", "twice")
     send(tracking, "contract", journal)
-    journal.move_cursor(Cursor())  # as after a crash before the cursor was saved
+    journal.files.move_cursor(Cursor())  # as after a crash before the cursor was saved
     read = send(tracking, "contract", journal)
     assert (read.state, read.config, read.metrics) == ("failed", trial.config, trial.metrics)
     assert read.failure == trial.failure.model_copy(update={"evidence": r"a\x00b"})

@@ -9,8 +9,8 @@ import pytest
 
 import orchestrator
 from benchmarks.kills import check_store
-from orchestrator.search.ledger import read_trials
-from orchestrator.tracking.store import Store
+from orchestrator.store.ledger import read_trials
+from orchestrator.store.store import Store
 from tests.support import COMMAND, finesweep, wait_for, write_spec
 
 GRID = {"search.sampler": "grid", "search.pruner": "none", "space.seed": [0, 1, 2], "train.steps": 40}

@@ -9,10 +9,10 @@ import pytest
 
 import orchestrator
 from engine.errors import InputError
-from orchestrator.records import pareto_front, ranked
 from orchestrator.spec.schema import Objective
+from orchestrator.store.records import pareto_front, ranked
+from orchestrator.store.store import Store
 from orchestrator.tracking.connection import Tracking
-from orchestrator.tracking.store import Store
 from tests.support import write_data
 
 LR = {"space.optimizer.lr": {"low": 1e-4, "high": 3e-2, "log": True}, "search.pruner": "none"}

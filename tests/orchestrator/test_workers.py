@@ -9,8 +9,8 @@ import pytest
 
 from engine import protocol
 from engine.errors import InputError
-from orchestrator.workers.cluster import ClusterPool
-from orchestrator.workers.files import CHUNK_BYTES
+from orchestrator.workers.dask.files import CHUNK_BYTES
+from orchestrator.workers.dask.pool import ClusterPool
 from orchestrator.workers.local import LocalWorker
 from tests.orchestrator.clusters import Cluster, engines, has_ended
 from tests.support import wait_for

@@ -1,0 +1,175 @@
+"""CSV and TSV as people save them: any usual delimiter, a title above the header, blank rows."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Literal
+
+from engine.data.readers.records import MAX_RECORD_CHARS, TOO_LARGE, Record, Tally, counted, fold, listed
+from engine.data.readers.text_files import read_lines
+from engine.errors import InputError
+
+DELIMITERS = ",;\t|"
+_SAMPLE_LINES = 200
+_SAMPLE_LINE_CHARS = 2**14
+_MOST_TITLE_ROWS = 20
+_QUOTE_ADVICE = 'A cell that starts with " must end with one, and any " inside it must be doubled'
+
+IsHeader = Callable[[Sequence[str]], bool]
+
+
+@dataclass(frozen=True)
+class _Layout:
+    delimiter: str
+    header_line: int
+    """Counted from 0."""
+    spaced: bool = False
+    """A space follows each delimiter, and is no part of the cell."""
+
+
+def read_table(path: Path, encoding: str, delimiter: str, is_header: IsHeader, tally: Tally) -> Iterator[Record]:
+    """`delimiter` is the likeliest one. `is_header` tells whether a row names the columns that are needed."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
+    sample = list(islice(_whole_lines(path, encoding, _SAMPLE_LINE_CHARS), _SAMPLE_LINES))
+    layout = _find_layout(sample, delimiter + DELIMITERS.replace(delimiter, ""), is_header)
+    for number, line in enumerate(sample[: layout.header_line], 1):
+        if line.strip(f'{DELIMITERS}" \n') and not re.match(r'"?sep=', line):
+            tally.skip("above the header", f"{path}, line {number}")
+
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL
+    if layout.delimiter == "\t" and _has_bare_quotes(path, encoding, layout):
+        quoting = csv.QUOTE_NONE
+        tally.remark(f"{path} does not quote its cells, so its quotation marks are read as text")
+
+    rows = _rows(path, encoding, layout, quoting)
+    where, header = next(rows, ("", []))
+    names = _column_names(header, where)
+    for where, cells in rows:
+        if cells == header:
+            tally.skip("repeats the header", where)
+        elif len(cells) < len(names) or "".join(cells[len(names) :]).strip():
+            raise InputError(
+                f"{where}: the row has {counted(len(cells), 'cell')}, but the header has {len(names)} "
+                f"({listed(names)}). A cell that holds {layout.delimiter!r} or a line break needs double quotes."
+            )
+        else:
+            yield Record(where, {name: cell for name, cell in zip(names, cells, strict=False) if name})
+
+
+def _column_names(header: list[str], where: str) -> list[str]:
+    names = [name.strip() for name in header]
+    while names and not names[-1]:
+        names.pop()
+    for name, count in Counter(map(fold, names)).items():
+        if name and count > 1:
+            raise InputError(f"{where}: the header has a duplicate column, {name!r}. Rename or remove one.")
+    return names
+
+
+def _whole_lines(path: Path, encoding: str, keep: int = MAX_RECORD_CHARS) -> Iterator[str]:
+    for number, line in enumerate(read_lines(path, encoding), 1):
+        if len(line) > MAX_RECORD_CHARS:
+            raise InputError(f"{path}, line {number}: {TOO_LARGE}")
+        yield line[:keep]
+
+
+def _rows(path: Path, encoding: str, layout: _Layout, quoting: Literal[0, 3]) -> Iterator[tuple[str, list[str]]]:
+    """The header and the rows below it that are not blank, each with the line on which it starts."""
+    start, size = layout.header_line + 1, 0
+
+    def lines() -> Iterator[str]:
+        nonlocal size
+        for line in islice(_whole_lines(path, encoding), layout.header_line, None):
+            size += len(line)
+            if size > MAX_RECORD_CHARS:
+                raise InputError(f"{path}, line {start}: {TOO_LARGE}, or a quote is never closed")
+            yield line
+
+    reader = csv.reader(
+        lines(), delimiter=layout.delimiter, skipinitialspace=layout.spaced, quoting=quoting, strict=True
+    )
+    try:
+        for cells in reader:
+            if _filled(cells):
+                yield f"{path}, line {start}", cells
+            start, size = layout.header_line + reader.line_num + 1, 0
+    except csv.Error as error:
+        closes_early = layout.header_line + reader.line_num == start and "expected after" in str(error)
+        cause = "text follows a closing quote" if closes_early else "a quote is never closed"
+        raise InputError(f"{path}, line {start}: {cause}. {_QUOTE_ADVICE}.") from None
+
+
+def _has_bare_quotes(path: Path, encoding: str, layout: _Layout) -> bool:
+    """Spreadsheets quote TSV cells and most scripts do not. A cell such as `"Yes," she said` shows the second kind."""
+    reader = csv.reader(islice(_whole_lines(path, encoding), layout.header_line, None), delimiter="\t", strict=True)
+    start = 1
+    try:
+        for _ in reader:
+            start = reader.line_num + 1
+    except csv.Error as error:
+        return reader.line_num == start and "expected after" in str(error)
+    return False
+
+
+def _filled(cells: Iterable[str]) -> int:
+    return sum(1 for cell in cells if cell and not cell.isspace())
+
+
+def _sample_rows(lines: list[str], delimiter: str) -> dict[int, list[str]]:
+    """The rows that are not blank, by the index of their first line. Errors are left to the real reading."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    rows, start = {}, 0
+    with suppress(csv.Error):
+        for cells in reader:
+            if _filled(cells) and not re.match(r"sep=.?$", cells[0]):
+                rows[start] = cells
+            start = reader.line_num
+    return rows
+
+
+def _find_layout(sample: list[str], delimiters: str, is_header: IsHeader) -> _Layout:
+    tables = {delimiter: _sample_rows(sample, delimiter) for delimiter in delimiters}
+    found = {delimiter: line for delimiter, rows in tables.items() if (line := _named(rows, is_header)) is not None}
+    if not found:
+        found = {delimiter: line for delimiter, rows in tables.items() if (line := _first_wide(rows)) is not None}
+    if not found:
+        return _Layout(delimiters[0], min(tables[delimiters[0]], default=0))
+
+    def fit(delimiter: str) -> tuple[bool, float, int]:
+        header, *rows = (cells for line, cells in tables[delimiter].items() if line >= found[delimiter])
+        # With one column, the likeliest delimiter stays, so that a row that it splits is reported.
+        even = sum(len(cells) == len(header) for cells in rows) / (len(rows) + 1) if len(header) > 1 else 0
+        return len(header) > 1, round(even, 1), -found[delimiter]
+
+    delimiter = max(found, key=fit)
+    return _Layout(delimiter, found[delimiter], _is_spaced(sample[found[delimiter] :], delimiter))
+
+
+def _is_spaced(lines: list[str], delimiter: str) -> bool:
+    """Whether the header, and every cell that is not quoted or empty, has a space after the delimiter."""
+    unquoted = re.sub(r'"[^"]*("|$)', '"', "".join(lines))
+    following = set(re.findall(f"(?<={re.escape(delimiter)}).", unquoted))
+    return f"{delimiter} " in lines[0] and following <= {" ", '"', delimiter}
+
+
+def _named(rows: dict[int, list[str]], is_header: IsHeader) -> int | None:
+    """The first row that names the columns that are needed."""
+    below_a_wide_row = False
+    for line, cells in islice(rows.items(), _MOST_TITLE_ROWS):
+        # Inside a table, one cell that happens to say "text" does not make a header.
+        if is_header(cells) and not (below_a_wide_row and any(is_header([cell]) for cell in cells)):
+            return line
+        below_a_wide_row |= _filled(cells) > 1
+    return None
+
+
+def _first_wide(rows: dict[int, list[str]]) -> int | None:
+    """The first row of several cells that is not a title: one set apart by a blank row, or narrower than the rest."""
+    wide = [line for line, cells in islice(rows.items(), _MOST_TITLE_ROWS) if _filled(cells) > 1]
+    widths = Counter(map(len, rows.values()))
+    return next((line for line in wide if line + 1 in rows and widths[len(rows[line])] > 1), min(wide, default=None))

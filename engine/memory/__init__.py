@@ -1,1 +1,0 @@
-"""Measuring and predicting memory, and choosing execution plans."""

@@ -1,0 +1,124 @@
+"""Temporary changes to how a model computes, none of which changes what it computes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from engine.model import anatomy
+from engine.model.adapters import Adapter
+from engine.planning.sizes import TILE_TOKENS
+
+
+class LeanLora(nn.Module):
+    """LoRA in the base's precision. `peft`'s layer keeps an fp32 copy of its input, and runs twice the kernels."""
+
+    def __init__(self, layer: Any, scale: Tensor) -> None:
+        super().__init__()
+        self.base_layer = layer.base_layer
+        self.dropout = layer.lora_dropout["default"]
+        self.a, self.b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        # A tensor, so that a new alpha needs no new graph and no new compilation.
+        self.scale = scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        base = self.base_layer(x)
+        low = functional.linear(self.dropout(x), self.a.to(x.dtype)) * self.scale
+        return torch.addmm(base.flatten(0, -2), low.flatten(0, -2), self.b.to(x.dtype).T).view(base.shape)
+
+
+@contextmanager
+def lean_lora(adapter: Adapter) -> Iterator[None]:
+    with ExitStack() as undo:
+        for (name, layer), scale in zip(adapter.layers.items(), adapter.buffers.scales, strict=True):
+            if "default" in layer.lora_A and not layer.lora_variant and layer.lora_B["default"].bias is None:
+                path, _, leaf = name.rpartition(".")
+                parent = adapter.model.get_submodule(path)
+                setattr(parent, leaf, LeanLora(layer, scale))
+                undo.callback(setattr, parent, leaf, layer)
+        yield
+
+
+@contextmanager
+def _wrapped(modules: list[nn.Module], wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for module in modules:
+            if "forward" in vars(module):
+                undo.callback(setattr, module, "forward", module.forward)
+            else:
+                undo.callback(delattr, module, "forward")
+            module.forward = wrap(module.forward)
+        yield
+
+
+def _repeatable_on_mps(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """`checkpoint` replays the randomness of a CPU and of CUDA only, and dropout must drop the same again."""
+    first: list[Tensor] = []
+
+    def run(*arguments: Any, **options: Any) -> Any:
+        now = torch.mps.get_rng_state()
+        if not first:
+            first.append(now)
+            return forward(*arguments, **options)
+        torch.mps.set_rng_state(first[0])
+        try:
+            return forward(*arguments, **options)
+        finally:
+            torch.mps.set_rng_state(now)
+
+    return run
+
+
+def _recompute(forward: Callable[..., Any], reentrant: bool, x: Tensor, *arguments: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(x, *arguments, **options)
+    if x.is_mps:
+        forward = _repeatable_on_mps(forward)
+    if reentrant and not x.requires_grad:
+        x = x.detach().requires_grad_()
+    return checkpoint(lambda given: forward(given, *arguments, **options), x, use_reentrant=reentrant)
+
+
+def recomputed(model: nn.Module, offload: bool, reentrant: bool) -> AbstractContextManager[None]:
+    """Each block keeps only its input, on the host if `offload`, and runs again in the backward pass.
+
+    int8 layers hold their inputs where only the `reentrant` kind of checkpoint can drop them.
+    """
+
+    def run(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        # Not pinned: PyTorch rounds pinned blocks up to a power of two, and never gives them back.
+        with torch.autograd.graph.save_on_cpu() if offload else nullcontext():
+            return _recompute(forward, reentrant, *arguments, **options)
+
+    return _wrapped(list(anatomy.blocks(model)), lambda forward: partial(run, forward))
+
+
+def tiled(model: nn.Module, reentrant: bool) -> AbstractContextManager[None]:
+    """MLPs and norms treat each token alone, so they can run, and run again, on a few tokens at a time."""
+
+    def run(forward: Callable[..., Any], x: Tensor, *arguments: Any, **options: Any) -> Any:
+        if arguments or options or x.dim() < 3 or x.shape[1] <= TILE_TOKENS:
+            return forward(x, *arguments, **options)
+        return torch.cat([_recompute(forward, reentrant, tile.contiguous()) for tile in x.split(TILE_TOKENS, 1)], 1)
+
+    tokenwise = [m for m in model.modules() if anatomy.is_norm(m) or type(m).__name__.endswith("MLP")]
+    return _wrapped(tokenwise, lambda forward: partial(run, forward))
+
+
+@contextmanager
+def fused(model: nn.Module) -> Iterator[None]:
+    """All blocks share one compiled function, whose sizes, the rank among them, are symbolic."""
+    from torch._dynamo import config
+    from torch.fx.experimental import _config as symbolic
+
+    with (
+        config.patch(force_parameter_static_shapes=False, recompile_limit=64),
+        symbolic.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        _wrapped(list(anatomy.blocks(model)), lambda forward: torch.compile(forward, dynamic=True)),
+    ):
+        yield

@@ -1,0 +1,1 @@
+"""Predicting memory, and choosing execution plans. Free of torch."""

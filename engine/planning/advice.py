@@ -1,0 +1,66 @@
+"""What would fit, when a trial does not."""
+
+import math
+from bisect import bisect_left
+from dataclasses import replace
+from typing import Any
+
+from engine.planning.plans import Planner
+from engine.planning.predict import predict
+from engine.planning.workload import Pass
+from engine.units import GIB, format_bytes
+
+_LONGEST_CONSIDERED = 2**24
+
+
+def longest_sequence(planner: Planner) -> int:
+    """The most tokens in one wholly trained example that the leanest allowed plan fits, up to the model's positions."""
+    plan, facts = planner.ladder()[-1], planner.work.facts
+
+    def too_long(tokens: int) -> bool:
+        size = Pass(tokens * plan.micro_batch_size, tokens * plan.micro_batch_size, tokens)
+        estimate = predict(planner.config, facts, planner.device, plan, size)
+        return not planner.has_room(estimate.peak + estimate.graphs, estimate.host)
+
+    return bisect_left(range(1, (facts.positions or _LONGEST_CONSIDERED) + 1), True, key=too_long)
+
+
+def memory_remedy(planner: Planner, ran_out: bool) -> str:
+    """`ran_out`: the leanest plan was tried, so whatever was predicted, it needs more than there is."""
+    config = planner.config
+    leanest = planner.weigh(planner.ladder()[-1])
+    needs = max(leanest.needs, planner.capacity * 1.1 * ran_out)
+    error = needs / leanest.needs
+
+    def fits(values: dict[str, Any], error: float = error) -> bool:
+        other = Planner(replace(planner.work, config=config.with_values(values)), planner.device)
+        choice = other.weigh(other.ladder()[-1])
+        return planner.has_room(choice.needs * error, choice.estimate.host)
+
+    options = []
+    fixed = {f"execution.{key}": "auto" for key in ("micro_batch_size", "checkpointing", "compile")}
+    fixed = {key: value for key, value in fixed.items() if config.flat()[key] != value}
+    if fixed and fits(fixed, error=1):  # leaner plans go so far that they are worth trying whatever the error was
+        options.append(f"set {' and '.join(f'`{key}`' for key in fixed)} to auto")
+    cutoffs = (2**power for power in range(planner.work.longest.bit_length() - 1, 4, -1))
+    scored = config.data.eval_cutoff_len or config.data.cutoff_len
+    for cutoff in (cutoff for cutoff in cutoffs if cutoff < planner.work.longest):
+        if fits({"data.cutoff_len": cutoff}):
+            options.append(f"lower `data.cutoff_len` to {cutoff} (now {config.data.cutoff_len})")
+            break
+        if scored > cutoff and fits({"data.cutoff_len": cutoff, "data.eval_cutoff_len": cutoff}):
+            options.append(f"lower `data.cutoff_len` and `data.eval_cutoff_len` to {cutoff}")
+            break
+    if planner.work.facts.quantization(config) in ("none", "int8") and fits({"model.quantization": "nf4"}):
+        options.append(f"set `model.quantization: nf4` (now {config.model.quantization})")
+    if config.adapter.method != "prefix" and config.adapter.rank > 8 and fits({"adapter.rank": 8}):
+        options.append(f"lower `adapter.rank` to 8 (now {config.adapter.rank})")
+    if leanest.estimate.host > 0.8 * planner.device.host_memory:
+        options.append(f"use a host with over {format_bytes(leanest.estimate.host)} of RAM to offload to")
+    enough = math.ceil(needs * 1.1 / GIB * 10) / 10
+    if config.limits.memory and enough * GIB <= planner.device.memory:
+        options.append(f"raise `limits.memory` to about {enough:g}GiB (now {config.limits.memory})")
+    else:
+        options.append(f"use a device with about {enough:g} GiB, or a smaller `model.name`")
+    advice = "; or ".join(options)
+    return f"{advice[0].upper()}{advice[1:]}."

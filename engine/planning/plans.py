@@ -1,0 +1,177 @@
+"""Choosing the fastest execution plan that fits, and the next one when it does not."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from engine.config import Checkpointing, Compile, TrialConfig
+from engine.facts import Device
+from engine.planning.predict import Estimate, predict, predict_scoring
+from engine.planning.sizes import scoring_examples
+from engine.planning.workload import Workload
+from engine.protocol import Plan, Value
+
+_HEADROOM = 1.05
+# Predictions are good to a quarter, so only beyond this is a trial not worth trying.
+_HOPELESS = 1.5
+# Past this many tokens a pass, launching kernels is no longer what the GPU waits for.
+_MOST_GRAPH_TOKENS = 8192
+_FEWEST_GRAPH_STEPS = 20
+_COMPILE_SECONDS, _COMPILE_SAVING, _GPU_FLOPS = 40, 0.25, 2e14
+
+
+class Attempt(Value):
+    plan: Plan
+    setting: str
+    """The device and its capacity. Only attempts in the same setting inform each other."""
+    base: str
+    predicted: int
+    peak: int = 0
+    outcome: Literal["done", "oom", "host_oom", "fast_path", "other"] = "other"
+
+
+@dataclass(frozen=True)
+class Choice:
+    plan: Plan
+    estimate: Estimate
+    peak: int
+    """The estimate's, corrected by what earlier trials measured."""
+    needs: int
+    """Also allows for evaluation and for graphs."""
+    fits: bool
+
+
+def capacity(config: TrialConfig, device: Device) -> int:
+    return min(config.limits.memory_bytes or device.memory, device.memory)
+
+
+def _speed_level(plan: Plan) -> int:
+    return plan.packed + ("none", "graphs", "full").index(plan.compile)
+
+
+class Planner:
+    def __init__(
+        self, work: Workload, device: Device, history: Sequence[Sequence[Attempt]] = (), trials_left: int = 1
+    ) -> None:
+        """`history` has the attempts of each of the sweep's other trials."""
+        self.work, self.config, self.device = work, work.config, device
+        self.capacity = capacity(work.config, device)
+        self.setting = f"{device.name} {self.capacity}"
+        model = work.config.model
+        self.base = f"{model.name} {model.precision} {model.quantization} {work.config.adapter.method}"
+        self._trials_left = trials_left
+        self._history = [found for trial in history if (found := [a for a in trial if a.setting == self.setting])]
+
+    def next_plan(self, earlier: Sequence[Attempt] = ()) -> Choice | None:
+        """None when this trial's earlier attempts leave nothing to try."""
+        earlier = [attempt for attempt in earlier if attempt.setting == self.setting]
+        ladder = self.ladder(earlier)
+        for failed in (attempt for attempt in earlier if attempt.outcome in ("oom", "host_oom")):
+            ladder = [plan for plan in ladder if self._is_leaner(plan, failed)]
+        if not ladder:
+            return None
+        overflowed = [a for trial in self._history for a in trial if a.outcome == "oom" and a.base == self.base]
+        for plan in ladder:
+            choice = self.weigh(plan)
+            known_too_big = any(
+                choice.estimate.peak >= attempt.predicted and _speed_level(plan) >= _speed_level(attempt.plan)
+                for attempt in overflowed
+            )
+            if choice.fits and not known_too_big:
+                break
+        return choice
+
+    def is_hopeless(self, choice: Choice) -> bool:
+        return choice.needs > _HOPELESS * self.capacity or choice.estimate.host > self.device.host_memory
+
+    def attempt(self, choice: Choice) -> Attempt:
+        return Attempt(plan=choice.plan, setting=self.setting, base=self.base, predicted=choice.estimate.peak)
+
+    def weigh(self, plan: Plan) -> Choice:
+        work, device = self.work, self.device
+        size = work.training_pass(plan.micro_batch_size, plan.packed)
+        estimate = predict(self.config, work.facts, device, plan, size)
+        peak = int(estimate.peak * self._correction(plan, estimate.peak))
+        needs = peak
+        if scored := work.scoring_pass(scoring_examples(plan, device.backend), plan.packed):
+            needs = max(peak, predict_scoring(self.config, work.facts, device, plan, scored))
+        needs += estimate.graphs
+        return Choice(plan, estimate, peak, needs, self.has_room(needs, estimate.host))
+
+    def has_room(self, needs: float, host: int) -> bool:
+        return needs * _HEADROOM <= self.capacity and host <= self.device.host_memory
+
+    def ladder(self, earlier: Sequence[Attempt] = ()) -> list[Plan]:
+        """The plans that the spec allows, fastest first."""
+        execution, batch = self.config.execution, self.config.train.batch_size
+        # A fast path is to blame only if the trial then ran without it.
+        blamed = [a for trial in self._history if trial[-1].outcome == "done" for a in trial if a.base == self.base]
+        ceiling = min((_speed_level(a.plan) for a in (*earlier, *blamed) if a.outcome == "fast_path"), default=4)
+        prefix = self.config.adapter.method == "prefix"
+        packed = self.work.facts.packable and not prefix and ceiling > 1
+
+        if execution.micro_batch_size == "auto":
+            sizes = sorted({math.ceil(batch / 2**power) for power in range(batch.bit_length() + 1)}, reverse=True)
+        else:
+            sizes = [min(execution.micro_batch_size, batch)]
+        first: Checkpointing = "none" if execution.checkpointing == "auto" else execution.checkpointing
+        plans = [Plan(micro_batch_size=size, checkpointing=first, packed=packed) for size in sizes]
+        if execution.checkpointing == "auto" and not prefix:
+            plans += [plans[-1].model_copy(update={"checkpointing": kind}) for kind in ("recompute", "offload")]
+
+        wanted = self._compile() if packed and first == "none" else "none"
+        allowed: Compile = "none" if ceiling <= 2 else "graphs" if ceiling == 3 and wanted == "full" else wanted
+        if allowed == "none":
+            return plans
+        compiled = [plan.model_copy(update={"compile": allowed}) for plan in plans[: len(sizes)]]
+        if execution.compile != "auto":
+            return compiled
+        return [
+            p for p in compiled if self.work.training_pass(p.micro_batch_size, True).tokens <= _MOST_GRAPH_TOKENS
+        ] + plans
+
+    def _compile(self) -> Compile:
+        config, work = self.config, self.work
+        wanted = config.execution.compile
+        capturable = (
+            work.facts.takes_flash_attention(self.device, half=config.model.precision != "fp32")
+            and work.facts.quantization(config) in ("none", "nf4", "fp4")
+            and config.adapter.method == "lora"
+            and not (work.facts.length_dependent or work.facts.mixture)
+        )
+        if wanted != "auto":
+            return wanted if capturable or self.device.backend == "cpu" else "none"
+        if not capturable or work.steps * self._trials_left < _FEWEST_GRAPH_STEPS:
+            return "none"
+        compiled_before = any(a.plan.compile == "full" and a.base == self.base for t in self._history for a in t)
+        seconds = 4 * work.facts.parameters * work.train_tokens * self._trials_left / _GPU_FLOPS
+        return "full" if compiled_before or seconds * _COMPILE_SAVING > _COMPILE_SECONDS else "graphs"
+
+    def _is_leaner(self, plan: Plan, failed: Attempt) -> bool:
+        if failed.outcome == "host_oom" and plan.checkpointing == "offload":
+            return False
+        if plan.compile != "none" and self.config.execution.compile == "auto":
+            return False  # graphs are the first thing to go
+        kinds = ("none", "recompute", "offload")
+        new, old = (
+            (kinds.index(p.checkpointing), -p.micro_batch_size, p.compile == "none") for p in (plan, failed.plan)
+        )
+        return new > old
+
+    def _correction(self, plan: Plan, predicted: int) -> float:
+        """How wrong the prediction was for the most similar trial that has been measured."""
+        measured = [
+            attempt for trial in self._history for attempt in trial if attempt.outcome == "done" and attempt.peak
+        ]
+        if not measured:
+            return 1.0
+        nearest = min(
+            measured,
+            key=lambda a: (
+                a.base != self.base,
+                a.plan.checkpointing != plan.checkpointing,
+                abs(math.log(a.predicted / predicted)),
+            ),
+        )
+        return nearest.peak / nearest.predicted

@@ -1,0 +1,167 @@
+"""Predicting peak memory from a model's shape: what autograd keeps for each token, added up."""
+
+from dataclasses import dataclass
+
+from engine.config import TrialConfig
+from engine.data.batches import fixed_size
+from engine.facts import Device, Linear, ModelFacts
+from engine.planning.sizes import ATTENTION_BLOCK, TILE_TOKENS, loss_rows
+from engine.planning.workload import Pass
+from engine.protocol import Plan
+
+_QUANTIZED_BYTES = {"int8": 1.0, "fp8": 1.0, "nf4": 0.516, "fp4": 0.516}
+_OTHER_QUANTIZED_BYTES = 0.55  # GPTQ, AWQ and the like
+_OUTPUT_LAYERS = {"o_proj", "out_proj", "c_proj", "dense", "down_proj", "fc2", "dense_4h_to_h", "wo", "w2"}
+# Library code that a first step brings in, and workspaces for matrix products.
+_RUNTIME_BYTES = {"cpu": 90 * 2**20, "cuda": 64 * 2**20, "mps": 0}
+# A CPU's figure is resident memory, which includes the gaps that malloc leaves between tensors. Plans
+# with checkpointing make it leave none.
+_HEAP_SLACK = 1.3
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """In bytes."""
+
+    runtime: int
+    weights: int
+    adapter: int
+    """With its gradients and optimizer state."""
+    activations: int
+    loss: int
+    graphs: int = 0
+    """Reserved for CUDA graphs, beside the peak."""
+    host: int = 0
+    """RAM that offloading takes."""
+
+    @property
+    def peak(self) -> int:
+        return self.runtime + self.weights + self.adapter + self.activations + self.loss
+
+
+def _element(config: TrialConfig) -> int:
+    return 4 if config.model.precision == "fp32" else 2
+
+
+def _adapter_element(config: TrialConfig) -> int:
+    return 4 if config.adapter.precision == "fp32" else _element(config)
+
+
+def _targets(config: TrialConfig, facts: ModelFacts) -> list[Linear]:
+    return [] if config.adapter.method == "prefix" else facts.targets(config.adapter)
+
+
+def adapter_parameters(config: TrialConfig, facts: ModelFacts) -> int:
+    adapter = config.adapter
+    if adapter.method == "prefix":
+        return adapter.prefix_len * facts.layers * 2 * facts.key_width
+    magnitudes = adapter.method == "dora"
+    return sum(
+        (adapter.rank * (t.inputs + t.outputs) + magnitudes * t.outputs) * t.count for t in _targets(config, facts)
+    )
+
+
+def adapter_file_bytes(config: TrialConfig, facts: ModelFacts) -> int:
+    return adapter_parameters(config, facts) * _adapter_element(config)
+
+
+def _weights(config: TrialConfig, facts: ModelFacts) -> float:
+    quantization = facts.quantization(config)
+    if quantization == "none":
+        return facts.parameters * _element(config)
+    linear = sum(layer.inputs * layer.outputs * layer.count for layer in facts.linears)
+    return linear * _QUANTIZED_BYTES.get(quantization, _OTHER_QUANTIZED_BYTES) + (facts.parameters - linear) * _element(
+        config
+    )
+
+
+def _adapter_inputs(config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, group: str) -> float:
+    """The bytes a token that one block's adapters keep, in its attention or in its MLP."""
+    adapter, element = config.adapter, _element(config)
+    targets = [layer for layer in _targets(config, facts) if (layer.group == "attention") == (group == "attention")]
+    computes_in = element if plan.packed and adapter.method == "lora" else _adapter_element(config)
+    kept = len(targets) * adapter.rank * computes_in
+    if adapter.method == "dora":
+        kept += sum(layer.outputs for layer in targets) * 2 * computes_in
+    if adapter.dropout or computes_in != element:  # each has a copy of its own
+        mask = (1 if device.backend == "cuda" else computes_in) * bool(adapter.dropout)
+        return kept + sum(layer.inputs for layer in targets) * (computes_in + mask)
+    if facts.quantization(config) == "int8" and device.backend == "cpu":  # these layers keep their inputs anyway
+        targets = [layer for layer in facts.linears if (layer.group == "attention") == (group == "attention")]
+    shared = {layer.name in _OUTPUT_LAYERS: layer.inputs for layer in targets}
+    if group == "attention" and (not plan.packed or facts.takes_flash_attention(device, element == 2)):
+        shared.pop(True, None)  # attention keeps the same tensor
+    return kept + sum(shared.values()) * element
+
+
+def _activations(config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, size: Pass) -> tuple[float, float]:
+    """What the forward pass keeps, and what the backward pass of one block needs beside it."""
+    element, tokens = _element(config), size.tokens
+    hidden, query, key, mlp = (element * w for w in (facts.hidden, facts.query_width, facts.key_width, facts.mlp_width))
+    attention = 2 * query + 2 * key + _adapter_inputs(config, facts, device, plan, "attention")
+    if facts.softcaps_attention or device.backend == "mps":
+        attention += facts.heads * 8 * (min(size.longest, ATTENTION_BLOCK) if plan.packed else size.longest)
+    tokenwise = 4 * facts.norm_width + facts.mlp_tensors * mlp + _adapter_inputs(config, facts, device, plan, "mlp")
+    gradients = mlp + 2 * hidden
+    if plan.checkpointing == "none":
+        return tokens * facts.layers * (attention + tokenwise), tokens * gradients
+    inputs = 0 if plan.checkpointing == "offload" and device.backend == "cuda" else tokens * facts.layers * hidden
+    if plan.checkpointing == "recompute":
+        return inputs, tokens * (attention + tokenwise + gradients + hidden)
+    # Attention's backward pass holds gradients for every head of Q, K and V, and one more for Q in fp32.
+    around_attention = attention + 3 * hidden + 4 * query + 4 * facts.query_width
+    return inputs, tokens * around_attention + min(tokens, TILE_TOKENS) * (tokenwise + gradients)
+
+
+def _logits(facts: ModelFacts, device: Device, size: Pass) -> int:
+    return 8 * min(size.labelled, loss_rows(facts.vocabulary, device.backend)) * facts.vocabulary
+
+
+def _loss(config: TrialConfig, facts: ModelFacts, device: Device, size: Pass) -> float:
+    return _logits(facts, device, size) + 2 * size.labelled * facts.hidden * _element(config)
+
+
+def _resting(config: TrialConfig, facts: ModelFacts, device: Device) -> tuple[int, int, int]:
+    """The runtime, the weights and the adapter."""
+    element, own = _element(config), _adapter_element(config)
+    state = {"sgd": 0, "adam": 2 * own, "adamw": 2 * own}.get(config.optimizer.name, 2)
+    # A CPU also holds the best adapter so far.
+    copies = 3 if device.backend == "cpu" else 2
+    unpacked = 0
+    if facts.quantization(config) != "none" or config.adapter.method == "dora":
+        unpacked = max(layer.inputs * layer.outputs for layer in facts.linears) * element
+        unpacked *= 6 if config.adapter.method == "dora" else 1
+    return (
+        device.resident + _RUNTIME_BYTES[device.backend],
+        int(_weights(config, facts) + unpacked),
+        adapter_parameters(config, facts) * (copies * own + state),
+    )
+
+
+def predict(config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, size: Pass) -> Estimate:
+    """The peak of a training pass of this size."""
+    if plan.compile != "none":
+        size = Pass(fixed_size(size.tokens), size.labelled, size.longest)
+    kept, working = _activations(config, facts, device, plan, size)
+    if plan.packed and plan.checkpointing == "none" and _element(config) < _adapter_element(config):
+        kept += adapter_parameters(config, facts) * _element(config)  # its weights, cast for this pass
+    loss = _loss(config, facts, device, size)
+    # The logits are gone before the backward pass begins.
+    working = max(0, working - _logits(facts, device, size))
+    activations = (kept + working) * (_HEAP_SLACK if device.backend == "cpu" and plan.checkpointing == "none" else 1)
+    offloaded = plan.checkpointing == "offload" and device.backend == "cuda"
+    return Estimate(
+        *_resting(config, facts, device),
+        activations=int(activations),
+        loss=int(loss),
+        graphs=int(activations + loss) if plan.compile != "none" and device.backend == "cuda" else 0,
+        host=size.tokens * facts.layers * facts.hidden * _element(config) if offloaded else 0,
+    )
+
+
+def predict_scoring(config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, size: Pass) -> int:
+    """The peak of an evaluation pass, in which `peft`'s own layers compute in the adapter's precision."""
+    tokenwise = min(size.tokens, TILE_TOKENS) if plan.checkpointing == "offload" else size.tokens
+    widest = 2 * _element(config) + 2 * _adapter_element(config)
+    working = size.tokens * facts.hidden * (widest + 4 * _element(config)) + tokenwise * facts.mlp_width * widest
+    return sum(_resting(config, facts, device)) + int(max(working, _loss(config, facts, device, size)))

@@ -1,0 +1,1 @@
+"""The worker process: its entry point, its line to the orchestrator, and its jobs."""

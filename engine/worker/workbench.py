@@ -1,0 +1,63 @@
+"""What a worker keeps warm between jobs: outlines, tokens, and one base model."""
+
+import shutil
+import uuid
+from pathlib import Path
+
+import torch
+
+from engine.config import ModelConfig
+from engine.data.tokens import Tokens, tokenize
+from engine.model.base import Base
+from engine.model.loading import Outline, load_outline, load_weights, set_int8_threshold
+from engine.protocol import DataFile
+from engine.training.meter import Meter
+from engine.worker import hardware
+from engine.worker.channel import Channel
+
+
+class Workbench:
+    def __init__(self, device: torch.device, channel: Channel, scratch: Path, cache: Path) -> None:
+        self.torch_device, self.channel = device, channel
+        self.device = hardware.describe(device)
+        self.meter = Meter(device)
+        self._outputs, self._cache = scratch / "outputs", cache
+        self._outlines: dict[tuple[str, str | None], Outline] = {}
+        self._tokens: dict[tuple[str, str], Tokens] = {}
+        self._bases: dict[ModelConfig, Base] = {}
+
+    def outline(self, model: ModelConfig) -> Outline:
+        if (model.name, model.revision) not in self._outlines:
+            outline = load_outline(model)
+            # Later jobs name the commit that this one resolved.
+            for revision in (model.revision, outline.facts.revision):
+                self._outlines[model.name, revision] = outline
+        return self._outlines[model.name, model.revision]
+
+    def tokens(self, file: DataFile, outline: Outline) -> Tokens:
+        key = file.digest, outline.vocabulary_digest
+        if key not in self._tokens:
+            self.channel.enter("data")
+            self._tokens[key] = tokenize(file, outline.chat, outline.vocabulary_digest, self._cache, self.channel.beat)
+        return self._tokens[key]
+
+    def base(self, model: ModelConfig) -> Base:
+        key = model.model_copy(update={"int8_threshold": 0.0})
+        if key not in self._bases:
+            self.drop_base()
+            outline = self.outline(model)
+            self._bases[key] = Base(load_weights(model, outline.facts, self.torch_device), outline, self.device)
+        set_int8_threshold(self._bases[key].model, model.int8_threshold)
+        return self._bases[key]
+
+    def drop_base(self) -> None:
+        self._bases.clear()
+        self.meter.release()
+
+    def output(self) -> Path:
+        """A new path for a file or folder that the orchestrator will fetch."""
+        self._outputs.mkdir(parents=True, exist_ok=True)
+        return self._outputs / uuid.uuid4().hex
+
+    def clear_outputs(self) -> None:
+        shutil.rmtree(self._outputs, ignore_errors=True)

@@ -1,0 +1,140 @@
+"""What a sweep will take, worked out before it runs."""
+
+from typing import Any
+
+import numpy as np
+
+from engine.facts import Device, Lengths
+from engine.planning.advice import longest_sequence, memory_remedy
+from engine.planning.applicability import inert, risks
+from engine.planning.plans import Planner
+from engine.planning.predict import adapter_file_bytes, predict
+from engine.planning.sizes import CUDA_CONTEXT_BYTES
+from engine.planning.workload import Pass
+from engine.protocol import Inspected, Plan
+from engine.units import GIB
+from orchestrator.spec.corners import MEMORY_KEYS, corners
+from orchestrator.spec.space import distinct
+from orchestrator.sweep.preflight import Preflight
+
+_MOST_SHOWN = 12
+_PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+_RISKY_KEYS = (
+    *("model.name", "model.precision", "model.quantization", "adapter.method", "adapter.precision"),
+    *("optimizer.name", "optimizer.eps", "execution.checkpointing"),
+)
+_LENGTH_KEYS = ("data.cutoff_len", "train.steps", "train.epochs", "train.batch_size", "train.eval_every")
+
+
+def imagined_card(size: int) -> Device:
+    """Ampere or newer, in a host with as much RAM as offloading asks for."""
+    return Device(
+        backend="cuda",
+        name=f"a CUDA card of {size / GIB:.3g} GiB",
+        memory=max(1, size - CUDA_CONTEXT_BYTES),
+        host_memory=2**60,
+        native_bf16=True,
+        flash_attention=True,
+    )
+
+
+def _percentiles(sample: Lengths) -> dict[str, int]:
+    return {name: int(np.percentile(sample.lengths, at, method="nearest")) for name, at in _PERCENTILES.items()}
+
+
+def _tokenized(found: Inspected) -> dict[str, Any]:
+    return {
+        "lengths": _percentiles(found.train),
+        "cutoffs": [
+            {"cutoff_len": cutoff, **c.model_dump(), "cut_share": c.cut / max(1, c.examples + c.skipped)}
+            for cutoff, c in found.counts.items()
+        ],
+        "example": [{"text": text, "trained": trained} for text, trained in found.example],
+    }
+
+
+def _spread(items: list[Any]) -> list[Any]:
+    return [items[at] for at in np.linspace(0, len(items) - 1, min(len(items), _MOST_SHOWN)).round().astype(int)]
+
+
+def _ranked_corners(preflight: Preflight, device: Device) -> list[dict[str, Any]]:
+    def cost(params: dict[str, Any]) -> int:
+        config = preflight.resolve(preflight.spec.trial(params))
+        found, batch = preflight.models[config.model.name], config.train.batch_size
+        length = min(config.data.cutoff_len, max(found.train.lengths))
+        size = Pass(length * batch, length * batch, length)
+        return predict(config, found.facts, device, Plan(micro_batch_size=batch, packed=True), size).peak
+
+    return sorted(corners(preflight.spec.space), key=cost)
+
+
+def _estimate(preflight: Preflight, device: Device, params: dict[str, Any]) -> dict[str, Any]:
+    config = preflight.resolve(preflight.spec.trial(params))
+    work = preflight.workload(config)
+    planner = Planner(work, device, trials_left=preflight.spec.trial_count)
+    choice = planner.next_plan()
+    assert choice
+    parts = choice.estimate
+    sizes = {
+        "peak_memory": choice.peak,
+        "weights": parts.weights,
+        "adapter_and_optimizer": parts.adapter,
+        "activations": parts.activations,
+        "loss": parts.loss,
+        "runtime": parts.runtime,
+        "graphs": parts.graphs,
+        "host_memory": parts.host,
+        "adapter_disk": adapter_file_bytes(config, work.facts),
+    }
+    return {
+        "params": {key: value for key, value in params.items() if key in MEMORY_KEYS},
+        "fits": choice.fits,
+        **{f"{name}_gib": size / GIB for name, size in sizes.items()},
+        "plan": choice.plan.model_dump(),
+        "longest_sequence": longest_sequence(planner),
+        "remedy": None if choice.fits else memory_remedy(planner, False),
+    }
+
+
+def _warnings(preflight: Preflight, device: Device) -> list[str]:
+    found: list[str] = []
+    for params in corners(preflight.spec.space, _RISKY_KEYS):
+        config = preflight.resolve(preflight.spec.trial(params))
+        facts = preflight.models[config.model.name].facts
+        found += [*risks(config, facts, device), *inert(config, facts, device, params)]
+    return distinct(found)
+
+
+def _tokens(preflight: Preflight) -> dict[str, int]:
+    """For the whole sweep, with no pruning, at the mean of the corners."""
+    trials = preflight.spec.trial_count
+    points = _spread(corners(preflight.spec.space, _LENGTH_KEYS))
+    works = [preflight.workload(preflight.resolve(preflight.spec.trial(params))) for params in points]
+    return {
+        "train": round(trials * np.mean([work.train_tokens for work in works])),
+        "eval": round(trials * np.mean([work.eval_tokens for work in works])),
+    }
+
+
+def forecast(preflight: Preflight, device: Device) -> dict[str, Any]:
+    """As `plan --json` prints it."""
+    spec, data = preflight.spec, preflight.data
+    estimates = [_estimate(preflight, device, params) for params in _spread(_ranked_corners(preflight, device))]
+    models = {name: _tokenized(found) for name, found in preflight.models.items()}
+    room = Planner(preflight.workload(preflight.resolve(spec.trial(corners(spec.space)[0]))), device).capacity
+    return {
+        "name": spec.name,
+        "device": {"name": device.name, "backend": device.backend, "memory_gib": room / GIB},
+        "data": {
+            "train_examples": data.train_count,
+            "eval_examples": data.eval_count,
+            "skipped": data.skipped,
+            **next(iter(models.values())),
+            "by_model": models if len(models) > 1 else {},
+        },
+        "space": {"keys": list(spec.space.keys), "size": spec.space.size, "trials": spec.trial_count},
+        "warnings": _warnings(preflight, device),
+        "estimates": estimates,
+        "tokens": _tokens(preflight),
+        "adapters_disk_gib": spec.trial_count * max(found["adapter_disk_gib"] for found in estimates),
+    }

@@ -1,0 +1,1 @@
+"""Running stored trials again."""

@@ -1,0 +1,1 @@
+"""The record of truth: the store's folders, journals and ledger."""

@@ -1,0 +1,70 @@
+"""What makes two trials, or two runs of a sweep, the same: settings and content, never paths."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from engine.config import EXCLUSIVE, TrialConfig
+from engine.digests import quick_digest
+from engine.errors import InputError
+from orchestrator.spec.writing import as_text
+from orchestrator.store.records import SweepInfo
+
+FOLDER_KEYS = ("model.name", "adapter.init_from")
+DATA_LOCATION_KEYS = ("data.train", "data.eval", "data.encoding")
+_MODEL_FILES = (".json", ".safetensors", ".bin", ".jinja", ".model", ".txt", ".py", ".tiktoken")
+
+
+def may_change(key: str) -> bool:
+    """Settings that do not decide what is learned."""
+    return key.startswith(("execution.", "limits.")) or key in (*DATA_LOCATION_KEYS, "model.trust_remote_code")
+
+
+def content_of(name: str | None) -> str | None:
+    """A Hub id stands for itself. A folder is known by what is in it."""
+    if not name or not Path(name).is_absolute() or not Path(name).is_dir():
+        return name
+    digest = hashlib.sha256()
+    for file in sorted(Path(name).iterdir()):
+        if file.suffix in _MODEL_FILES and file.is_file():
+            digest.update(file.name.encode() + quick_digest(file))
+    return f"a folder with digest {digest.hexdigest()[:16]}"
+
+
+def learned_settings(config: TrialConfig) -> dict[str, Any]:
+    settings = {key: value for key, value in config.flat().items() if not may_change(key)}
+    return settings | {key: content_of(settings[key]) for key in FOLDER_KEYS}
+
+
+def config_digest(config: TrialConfig, data_digest: str) -> str:
+    return hashlib.sha256(json.dumps([learned_settings(config), data_digest], sort_keys=True).encode()).hexdigest()[:16]
+
+
+def refuse_changes(old: SweepInfo, new: SweepInfo) -> None:
+    """Each trial keeps its own settings, so any key that is or was swept may differ."""
+    swept = {*old.swept, *new.swept}
+    swept |= {EXCLUSIVE[key] for key in swept & EXCLUSIVE.keys()}
+    differences = [
+        f"{key}: {as_text(before)} before, {as_text(new.settings[key])} now"
+        for key, before in old.settings.items()
+        if key not in swept and before != new.settings[key]
+    ]
+    differences += [
+        f"{name}: {before} before, {new.contents[name]} now"
+        for name, before in old.contents.items()
+        if new.contents.get(name, before) != before
+    ]
+    if old.objectives != new.objectives:
+        before, now = (as_text([o.model_dump(exclude_none=True) for o in info.objectives]) for info in (old, new))
+        differences.append(f"search.objective: {before} before, {now} now")
+    if old.data_digest != new.data_digest:
+        differences.append(f"the data's content: digest {old.data_digest[:12]} before, {new.data_digest[:12]} now")
+    elif old.held_out_digest != new.held_out_digest:
+        differences.append("the held-out text, which would have to be cut differently for these tokenizers")
+    if differences:
+        raise InputError(
+            f"the sweep {old.name!r} exists, and new trials could not be compared with its old ones:\n"
+            + "".join(f"  {difference}\n" for difference in differences)
+            + "Give the spec another name (--set name=NEW), or pass --restart, which sets the old sweep aside."
+        )

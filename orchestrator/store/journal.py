@@ -1,0 +1,49 @@
+"""A trial's journal: what MLflow should be told, one event a line."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from engine.protocol import Value
+
+
+class Event(Value):
+    time: int
+    step: int = 0
+    metrics: dict[str, float] = {}
+    params: dict[str, str] = {}
+    tags: dict[str, str] = {}
+    status: str | None = None
+
+
+def metric_key(name: str) -> str:
+    return name.replace(":", ".")  # MLflow refuses a colon on some systems
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def events(self, offset: int = 0) -> Iterator[tuple[Event, int]]:
+        """Each whole event from this offset on, with the offset that follows it."""
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            for line in file:
+                if line.endswith(b"\n"):
+                    offset += len(line)
+                    yield Event.model_validate_json(line), offset
+
+    def repair(self) -> list[Event]:
+        """Drops the half line that a killed writer may have left, and returns the events."""
+        found = list(self.events())
+        with self.path.open("ab") as file:
+            file.truncate(found[-1][1] if found else 0)
+        return [event for event, _ in found]
+
+    def append(self, **fields: Any) -> None:
+        event = Event(time=int(time.time() * 1000), **fields)
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(f"{event.model_dump_json(exclude_defaults=True)}\n")

@@ -1,0 +1,112 @@
+"""The sweep's Optuna study, which holds every trial's params and outcome."""
+
+import zlib
+from collections.abc import Sequence
+
+import optuna
+from optuna.distributions import BaseDistribution, check_distribution_compatibility
+from optuna.trial import TrialState
+
+from orchestrator.spec.distributions import translate
+from orchestrator.spec.schema import Objective
+from orchestrator.spec.space import Space
+from orchestrator.store.records import Trial
+from orchestrator.store.store import Store
+from orchestrator.store.trial_files import TrialFiles
+
+# A failed trial is PRUNED: samplers never see one that is FAIL, and so walk into it again.
+_STATES = {
+    "complete": TrialState.COMPLETE,
+    "pruned": TrialState.PRUNED,
+    "failed": TrialState.PRUNED,
+    "running": TrialState.RUNNING,
+    "interrupted": TrialState.WAITING,
+}
+_RECORD = "finesweep"
+
+
+def open_storage(store: Store) -> optuna.storages.RDBStorage:
+    uri = store.database(store.optuna_db, lambda new: optuna.storages.RDBStorage(new).engine.dispose())
+    return optuna.storages.RDBStorage(uri, engine_kwargs={"connect_args": {"timeout": 60}})
+
+
+def read_trials(store: Store, name: str) -> list[Trial]:
+    """For any process, while the sweep runs or not."""
+    if not store.optuna_db.exists():
+        return []
+    storage = open_storage(store)
+    if name not in optuna.get_all_study_names(storage):
+        return []
+    running = store.is_running(name)
+    trials = _records(storage.get_all_trials(storage.get_study_id_from_name(name), deepcopy=False))
+    for trial in trials:
+        trial.run_id = TrialFiles(store.trial(name, trial.number)).cursor().run_id
+        if trial.state == "running" and not running:
+            trial.state = "interrupted"
+    return trials
+
+
+def _records(rows: Sequence[optuna.trial.FrozenTrial]) -> list[Trial]:
+    return [Trial.model_validate(row.user_attrs[_RECORD]) for row in rows]
+
+
+def delete_study(store: Store, name: str) -> None:
+    storage = open_storage(store)
+    if name in optuna.get_all_study_names(storage):
+        optuna.delete_study(study_name=name, storage=storage)
+
+
+def copy_study(store: Store, name: str, new_name: str) -> None:
+    storage = open_storage(store)
+    if name in optuna.get_all_study_names(storage):
+        delete_study(store, new_name)  # a copy that was cut short
+        optuna.copy_study(from_study_name=name, from_storage=storage, to_storage=storage, to_study_name=new_name)
+
+
+class Ledger:
+    """For the process that owns the sweep."""
+
+    def __init__(self, store: Store, name: str, objectives: Sequence[Objective], space: Space) -> None:
+        self._storage, self._objectives, self._space = open_storage(store), objectives, space
+        directions = [objective.direction for objective in objectives]
+        optuna.create_study(storage=self._storage, study_name=name, directions=directions, load_if_exists=True)
+        self._study = self._storage.get_study_id_from_name(name)
+        rows = self._storage.get_all_trials(self._study, deepcopy=False)
+        self.trials = _records(rows)
+        self._states = {row.number: row.state for row in rows}
+        self._distributions = {name: found for row in rows for name, found in row.distributions.items()}
+        for trial in self.trials:
+            if trial.finished and not self._states[trial.number].is_finished():
+                self.save(trial)
+
+    def add(self, trial: Trial) -> None:
+        """In one transaction, so that no trial is ever without its record."""
+        params, distributions = translate(trial.params, self._space)
+        names = {name: self._stored_name(name, distribution) for name, distribution in distributions.items()}
+        row = optuna.trial.create_trial(
+            state=TrialState.RUNNING,
+            params={names[name]: value for name, value in params.items()},
+            distributions={names[name]: distribution for name, distribution in distributions.items()},
+            user_attrs={_RECORD: trial.model_dump(mode="json")},
+        )
+        self._storage.create_new_trial(self._study, row)
+        self._states[trial.number] = TrialState.RUNNING
+        self.trials.append(trial)
+
+    def _stored_name(self, name: str, distribution: BaseDistribution) -> str:
+        """Optuna refuses new choices under an old name."""
+        try:
+            check_distribution_compatibility(self._distributions.setdefault(name, distribution), distribution)
+        except ValueError:
+            return f"{name} ({zlib.crc32(repr(distribution).encode()):08x})"
+        return name
+
+    def save(self, trial: Trial) -> None:
+        """The record is the point of no return. If a crash comes before Optuna's own state, the next start sets it."""
+        row = self._storage.get_trial_id_from_study_id_trial_number(self._study, trial.number)
+        self._storage.set_trial_user_attr(row, _RECORD, trial.model_dump(mode="json"))
+        if (state := _STATES[trial.state]) != self._states[trial.number]:
+            worst = {"minimize": float("inf"), "maximize": float("-inf")}
+            values = [trial.metrics.get(objective.name, worst[objective.direction]) for objective in self._objectives]
+            self._storage.set_trial_state_values(row, state, values if state == TrialState.COMPLETE else None)
+            self._states[trial.number] = state

@@ -1,0 +1,121 @@
+"""What is stored about a sweep and its trials, and how trials rank."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from engine.config import Precision, TrialConfig
+from engine.facts import Counts
+from engine.failures.modes import Failure
+from engine.planning.plans import Attempt
+from orchestrator.spec.schema import Objective
+
+State = Literal["complete", "pruned", "failed", "running", "interrupted"]
+CORE_METRICS = ("eval_loss", "base_eval_loss", "peak_memory_gib", "tokens_per_second", "steps")
+_COUNTED_METRICS = ("steps", "best_step", "fp16_overflows")
+
+
+class SweepInfo(BaseModel):
+    """What was settled when the sweep was created."""
+
+    id: str
+    name: str
+    objectives: tuple[Objective, ...]
+    settings: dict[str, Any]
+    """The fixed settings that decide what is learned."""
+    swept: list[str]
+    """Every key that has ever been swept."""
+    precision: Precision
+    eval_cutoff_len: int
+    revisions: dict[str, str | None]
+    contents: dict[str, str] = {}
+    """The digest of each swept model or adapter folder, by the name that the space gives it."""
+    data_digest: str
+    data_sample: int | None
+    """The `max_train_examples` that `data_digest` is for."""
+    held_out_digest: str | None
+    execution: dict[str, Any] = {}
+    """The one plan of a sweep whose objective is memory or speed."""
+    tracking_uri: str | None = None
+    """Without credentials."""
+    seconds: float = 0.0
+
+    @property
+    def aside(self) -> str:
+        """What it is called once it has given up its name."""
+        return f"{self.name[:150]}-{self.id[:6]}"
+
+
+class Trial(BaseModel):
+    number: int
+    state: State = "running"
+    params: dict[str, Any]
+    config: TrialConfig
+    config_digest: str
+    data_digest: str
+    metrics: dict[str, float] = {}
+    failure: Failure | None = None
+    hardware: str = ""
+    versions: dict[str, str] = {}
+    run_id: str | None = None
+    start_with: bool = False
+    replay: dict[str, Any] | None = None
+    """For a replay: the settings that it changes."""
+    replay_of: str | None = None
+    """For a replay: the original's `config_digest`."""
+
+    draw: int | None = None
+    """Which of the seeded random points this is."""
+    total_steps: int = 0
+    evaluations: dict[int, float] = {}
+    counts: Counts | None = None
+    attempts: list[Attempt] = Field(default_factory=list)
+    losses_of_worker: int = 0
+    seconds: float = 0.0
+    """Spent training and evaluating."""
+
+    @property
+    def finished(self) -> bool:
+        return self.state in ("complete", "pruned", "failed")
+
+    def public_metrics(self) -> dict[str, float | None]:
+        metrics = {
+            name: int(v) if name in _COUNTED_METRICS else v for name, v in self.metrics.items() if math.isfinite(v)
+        }
+        return dict.fromkeys(CORE_METRICS) | metrics
+
+    def public(self) -> dict[str, Any]:
+        """As `trials --json` prints it."""
+        return {
+            "number": self.number,
+            "state": self.state,
+            "params": self.params,
+            "metrics": self.public_metrics(),
+            "failure": self.failure.model_dump() if self.failure else None,
+            "hardware": self.hardware,
+            "run_id": self.run_id,
+            "start_with": self.start_with,
+        }
+
+
+def costs(trial: Trial, objectives: Sequence[Objective]) -> list[float]:
+    """The objectives' values, signed so that lower is better. An unscored trial's are infinite."""
+    signs = {"minimize": 1, "maximize": -1}
+    return [signs[o.direction] * trial.metrics[o.name] if o.name in trial.metrics else math.inf for o in objectives]
+
+
+def ranked(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
+    """The complete trials, best first. Loss breaks a tie."""
+    complete = [trial for trial in trials if trial.state == "complete"]
+    return sorted(complete, key=lambda t: (costs(t, objectives), t.metrics.get("eval_loss", math.inf), t.number))
+
+
+def pareto_front(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
+    scored = [(trial, costs(trial, objectives)) for trial in ranked(trials, objectives)]
+    return [
+        trial
+        for trial, own in scored
+        if not any(other != own and all(a <= b for a, b in zip(other, own, strict=True)) for _, other in scored)
+    ]

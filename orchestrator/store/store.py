@@ -1,0 +1,175 @@
+"""The store: one folder with the databases, each sweep's files, and caches."""
+
+import json
+import os
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from engine.errors import InputError
+from orchestrator.spec.problems import suggestion
+from orchestrator.store.records import SweepInfo
+
+FORMAT = 1
+# MLflow writes absolute paths into these, and has no way to move them.
+_PATH_COLUMNS = (
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+)
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A reader, or a crash, sees the old file or the new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+class Store:
+    def __init__(self, root: Path | str) -> None:
+        """Creates nothing. Refuses a store from a newer release, and repairs one that has been moved."""
+        self.root = Path(root).expanduser().resolve()
+        if "?" in str(self.root) or "%" in str(self.root):
+            raise InputError(f"--store: SQLite addresses cannot hold the ? or % in {self.root}; choose another folder")
+        if self.root.exists() and not self.root.is_dir():
+            raise InputError(f"--store: {self.root} is not a folder")
+        self.cache, self.artifacts = self.root / "cache", self.root / "artifacts"
+        self.mlflow_db, self.optuna_db = self.root / "mlflow.db", self.root / "optuna.db"
+        self._marker = self.root / "store.json"
+        if self._marker.exists() and self._recorded_root() != self.root and os.access(self.root, os.W_OK):
+            with self._locked():
+                self._follow_move(self._recorded_root())
+
+    def _recorded_root(self) -> Path:
+        try:
+            marker = json.loads(self._marker.read_bytes())
+            if marker["format"] > FORMAT:
+                raise InputError(
+                    f"the store {self.root} has format {marker['format']}, from a newer finesweep; this one reads "
+                    f"up to format {FORMAT}. Upgrade finesweep, or choose another --store"
+                )
+            return Path(marker["root"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self._marker} is damaged: {error}") from error
+
+    def _follow_move(self, old: Path) -> None:
+        if self.mlflow_db.exists():
+            before, after = (f"{root.as_uri()}/artifacts" for root in (old, self.root))
+            with closing(sqlite3.connect(self.mlflow_db, timeout=30)) as database, database:
+                for table, column in _PATH_COLUMNS:
+                    database.execute(
+                        f"UPDATE {table} SET {column} = :after || substr({column}, length(:before) + 1) "
+                        f"WHERE substr({column}, 1, length(:before)) = :before",
+                        {"before": before, "after": after},
+                    )
+        self._mark()
+
+    def _mark(self) -> None:
+        write_whole(self._marker, json.dumps({"format": FORMAT, "root": str(self.root)}))
+
+    def _locked(self, name: str = "store") -> FileLock:
+        return FileLock(self.root / "locks" / f"{name}.lock")
+
+    def create(self) -> None:
+        try:
+            (self.root / "locks").mkdir(parents=True, exist_ok=True)
+        except (PermissionError, NotADirectoryError) as error:
+            raise InputError(f"--store: cannot write to {self.root}: {error.strerror}") from error
+        with self._locked():
+            if not self._marker.exists():
+                self._mark()
+
+    def database(self, path: Path, build: Callable[[str], None]) -> str:
+        """Its address. A new one is built aside, since one that was half built, or built twice at once, is broken."""
+        if not path.exists():
+            self.create()
+            with self._locked(path.name):
+                if not path.exists():
+                    for leftover in self.root.glob(f".{path.name}.partial*"):
+                        leftover.unlink()
+                    partial = path.with_name(f".{path.name}.partial")
+                    build(f"sqlite:///{partial}")
+                    partial.replace(path)
+        return f"sqlite:///{path}"
+
+    def sweep(self, name: str) -> Path:
+        return self.root / "sweeps" / name
+
+    def trial(self, name: str, number: int) -> Path:
+        return self.sweep(name) / "trials" / str(number)
+
+    def replays(self, name: str) -> Path:
+        return self.root / "replays" / name
+
+    def scratch(self, name: str) -> Path:
+        return self.root / "scratch" / name
+
+    def names(self) -> list[str]:
+        return sorted(path.parent.name for path in self.root.glob("sweeps/*/sweep.json"))
+
+    def find(self, name: str) -> SweepInfo | None:
+        if name not in self.names():
+            return None
+        saved = SweepInfo.model_validate_json((self.sweep(name) / "sweep.json").read_bytes())
+        return saved.model_copy(update={"name": name})  # setting a sweep aside only renames its folder
+
+    def info(self, name: str) -> SweepInfo:
+        if info := self.find(name):
+            return info
+        hint = suggestion(name, self.names()) if self.names() else "it has none yet"
+        raise InputError(f"there is no sweep {name!r} in {self.root}; {hint}")
+
+    def save(self, info: SweepInfo) -> None:
+        self.sweep(info.name).mkdir(parents=True, exist_ok=True)
+        write_whole(self.sweep(info.name) / "sweep.json", info.model_dump_json(indent=1))
+
+    @contextmanager
+    def own(self, name: str, activity: str = "run") -> Iterator[None]:
+        """One process owns a sweep. The system drops the lock however that process ends."""
+        self.create()
+        lock = self._locked(f"{activity}-{name}")
+        try:
+            lock.acquire(timeout=1)  # `is_running` holds it for an instant
+        except Timeout:
+            raise InputError(f"a {activity} of {name!r} is already running in another process") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def is_running(self, name: str) -> bool:
+        return self._is_held(f"run-{name}")
+
+    def is_in_use(self, apart_from: str) -> bool:
+        """Whether anything but this sweep holds a lock."""
+        locks = [path.stem for path in self.root.glob("locks/*.lock")]
+        return any(self._is_held(lock) for lock in locks if lock.partition("-")[2] != apart_from)
+
+    def _is_held(self, lock: str) -> bool:
+        try:
+            with self._locked(lock).acquire(timeout=0):
+                return False
+        except Timeout:
+            return True
+        except OSError:  # a read-only copy
+            return False
+
+
+def size_of(*paths: Path) -> int:
+    """Counts a file with several links once."""
+    sizes = {}
+    for path in paths:
+        for file in [path, *path.rglob("*")]:
+            try:
+                if file.is_file():
+                    found = file.stat()
+                    sizes[found.st_ino] = found.st_size
+            except FileNotFoundError:  # a running sweep removed it
+                continue
+    return sum(sizes.values())

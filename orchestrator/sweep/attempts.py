@@ -1,0 +1,263 @@
+"""Taking one trial to its end on one worker, through as many attempts as it needs."""
+
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from engine import protocol
+from engine.errors import DiskFullError
+from engine.facts import Device
+from engine.failures.modes import OUT_OF_MEMORY, Failure, Finding, Phase, TrialError
+from engine.failures.remedies import remedy_for
+from engine.planning.advice import memory_remedy
+from engine.planning.applicability import inert, unsupported
+from engine.planning.plans import Choice, Planner
+from engine.units import GIB, format_bytes, parse_seconds
+from orchestrator.report.progress import Progress
+from orchestrator.search.objectives import Metric, score_answers
+from orchestrator.spec.secrets import without_secrets
+from orchestrator.store.records import Trial
+from orchestrator.sweep.events import Recorder
+from orchestrator.sweep.preflight import Preflight
+from orchestrator.workers.interface import Worker, WorkerLostError
+
+_LOSSES_BEFORE_CRASH = 3
+_LOADING_STALL_SECONDS = 3600
+# Errors that one of our own optimisations could have caused.
+_MAYBE_OURS = ("unknown", "crash", "dtype_mismatch", "device_mismatch", "unsupported", "no_gradient", "bad_data")
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the trials of a sweep, or of a replay, share."""
+
+    preflight: Preflight
+    progress: Progress
+    trials: Sequence[Trial]
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    hardware: str | None = None
+    planned_trials: int = 1
+    one_plan: bool = False
+    """Memory or speed is an objective, so a leaner plan would be an unfair one."""
+    save: Callable[[Trial], None] = lambda trial: None
+    should_prune: Callable[[Trial], bool] = lambda trial: False
+
+
+class TrialRun:
+    """Leaves the trial's state and results in its record. It is `interrupted` if its worker has left."""
+
+    def __init__(self, trial: Trial, recorder: Recorder, worker: Worker, context: Context) -> None:
+        self.trial, self.recorder, self.worker, self.context = trial, recorder, worker, context
+        self.config, self.files = trial.config, recorder.files
+
+    def run(self) -> None:
+        self.trial.state, self.trial.failure = "running", None
+        while self.trial.state == "running":
+            attempts = len(self.trial.attempts)
+            try:
+                self._attempt(self.worker.ready())
+            except WorkerLostError as error:
+                if self.worker.gone and len(self.trial.attempts) == attempts:  # it left before this trial ran there
+                    self.trial.state = "interrupted"
+                else:
+                    self._lost(Finding("crash", str(error)), "load", 0)
+
+    def _attempt(self, device: Device) -> None:
+        trial, context = self.trial, self.context
+        trial.hardware, trial.versions = context.hardware or device.name, device.versions
+        work = context.preflight.workload(self.config)
+        for notice in inert(self.config, work.facts, device, trial.params):
+            context.progress.note_once(notice)
+        history = [other.attempts for other in context.trials if other is not trial]
+        left = max(1, context.planned_trials - sum(other.finished for other in context.trials))
+        self.planner = Planner(work, device, history, left)
+        choice = self.planner.next_plan(trial.attempts)
+        if refusal := unsupported(self.config, work.facts, device) or self._will_not_fit(choice):
+            self.recorder.attempt(trial, device, None)
+            return self._fail(refusal, "load", 0)
+        assert choice
+        if self.config.execution.compile not in ("auto", choice.plan.compile):
+            context.progress.note_once(
+                f"execution.compile: {self.config.execution.compile} has no effect on some trials: graphs need "
+                "LoRA in half precision on a dense model, an Ampere or newer GPU, no int8 and no checkpointing"
+            )
+        trial.attempts.append(self.planner.attempt(choice))
+        context.save(trial)
+        self.recorder.attempt(trial, device, choice.plan)
+        self.files.log(f"Attempt {len(trial.attempts)}: {choice.plan}; predicted peak {format_bytes(choice.peak)}\n")
+        trial.metrics["predicted_memory_gib"] = choice.peak / GIB
+        try:
+            result = self._watch(choice.plan)
+        finally:
+            self.files.log(without_secrets(self.worker.take_log()))
+        if isinstance(result, protocol.Trained):
+            self._succeed(result)
+        else:
+            self._recover(result, choice.plan)
+        if self.config.optimizer.name == "paged_adamw_8bit" and device.backend == "cuda":
+            self.worker.stop()  # bitsandbytes never frees paged state
+        return None
+
+    def _will_not_fit(self, choice: Choice | None) -> Finding | None:
+        planner = self.planner
+        mode = OUT_OF_MEMORY[planner.device.backend == "cpu"]
+        room = format_bytes(planner.capacity)
+        if choice is None:
+            return Finding(mode, f"every allowed plan has run out of memory in {room}", memory_remedy(planner, True))
+        if not planner.is_hopeless(choice):
+            return None
+        self.recorder.tag({"failure.predicted": True})
+        self.trial.metrics["predicted_memory_gib"] = choice.needs / GIB
+        needs = f"{format_bytes(choice.needs)} of {room}"
+        if choice.estimate.host > planner.device.host_memory:
+            mode, needs = "oom_host", f"{format_bytes(choice.estimate.host)} of host RAM to offload to"
+        evidence = f"predicted, not run: even the leanest allowed plan ({choice.plan}) would need {needs}"
+        return Finding(mode, evidence, memory_remedy(planner, False))
+
+    def _job(self, plan: protocol.Plan) -> protocol.Train:
+        worker, preflight, checkpoint = self.worker, self.context.preflight, self.files.checkpoint
+        return protocol.Train(
+            attempt=f"{self.trial.number}.{len(self.trial.attempts)}",
+            config=worker.put_config(self.config),
+            plan=plan,
+            train=worker.put_data(preflight.train_file(self.config)),
+            held_out=preflight.held_out and worker.put_data(preflight.held_out),
+            checkpoint=worker.put(checkpoint) if checkpoint.exists() else None,
+        )
+
+    def _watch(self, plan: protocol.Plan) -> protocol.Trained | protocol.Failed:
+        """Follows the attempt's events, and ends it if it takes too long."""
+        limits, trial = self.config.limits, self.trial
+        stall, allowed = parse_seconds(limits.stall_time), limits.trial_time and parse_seconds(limits.trial_time)
+        where, started = protocol.Position(phase="load"), False
+        heard = checked = time.monotonic()
+        for event in self.worker.submit(self._job(plan)):
+            now = time.monotonic()
+            trial.seconds += (now - checked) * started
+            checked = now
+            if isinstance(event, protocol.Trained | protocol.Failed):
+                return event
+            if event:
+                where = event if isinstance(event, protocol.Position) else where
+                started |= isinstance(event, protocol.Started)
+                self._record(event)
+                heard = time.monotonic()
+            if now - heard > (max(stall, _LOADING_STALL_SECONDS) if where.phase in ("load", "data") else stall):
+                evidence = f"a stall: no progress for {now - heard:.0f} s (limits.stall_time is {limits.stall_time})"
+                remedy = "Raise `limits.stall_time` if the work is only slow, or see in the log where it stopped."
+            elif allowed and trial.seconds > allowed:
+                evidence = f"still running after {trial.seconds:.0f} s (limits.trial_time is {limits.trial_time})"
+                remedy = "Raise `limits.trial_time`, or lower `train.steps` or `train.epochs`."
+            else:
+                continue
+            self.worker.stop()
+            break
+        return protocol.Failed(
+            finding=Finding("timeout", evidence, remedy), phase=where.phase, step=where.step, cause="trial"
+        )
+
+    def _record(self, event: protocol.Message) -> None:
+        trial, recorder = self.trial, self.recorder
+        if isinstance(event, protocol.Started):
+            trial.total_steps, trial.counts = event.steps, event.counts
+            trial.metrics |= event.metrics
+            recorder.tag({f"data.{key}": value for key, value in event.counts.model_dump().items()})
+            recorder.measure(0, event.metrics)
+            self.context.progress.trial_began(trial, event.first_step)
+        elif isinstance(event, protocol.Stepped):
+            trial.metrics |= {"steps": event.step, "peak_memory_gib": event.metrics["memory_gib"]}
+            recorder.measure(event.step, event.metrics)
+            self.context.progress.trial_stepped(trial, event.step, event.metrics["train_loss"])
+        elif isinstance(event, protocol.Evaluated):
+            # Across tokenizers, only bits per byte can be compared.
+            by_bytes = self.context.preflight.spec.search.objectives[0].name == "eval_bits_per_byte"
+            trial.evaluations = {step: loss for step, loss in trial.evaluations.items() if step < event.step}
+            trial.evaluations[event.step] = event.metrics["eval_bits_per_byte" if by_bytes else "eval_loss"]
+            prune = event.step < trial.total_steps and not trial.start_with and self.context.should_prune(trial)
+            self.worker.send(protocol.Verdict(attempt=event.attempt, go_on=not prune))
+            recorder.measure(event.step, event.metrics)
+            self.context.progress.trial_evaluated(trial, event.step, event.metrics["eval_loss"])
+        elif isinstance(event, protocol.Checkpointed):
+            self.worker.fetch(event.path, self.files.checkpoint)
+            self.context.save(trial)
+
+    def _close_attempt(self, outcome: str, peak: float, text: str) -> None:
+        attempts = self.trial.attempts
+        attempts[-1] = attempts[-1].model_copy(update={"outcome": outcome, "peak": int(peak)})
+        self.recorder.tag({f"attempt.{len(attempts)}": f"{attempts[-1].plan}: {text}"})
+
+    def _succeed(self, result: protocol.Trained) -> None:
+        trial = self.trial
+        self._close_attempt("done", result.metrics["peak_memory_gib"] * GIB, result.state)
+        trial.metrics |= result.metrics
+        if result.adapter:
+            if result.answers:
+                self.files.keep_answers(result.answers)
+            try:
+                trial.metrics |= score_answers(self.context.metrics, result.answers)
+            except TrialError as error:
+                return self._fail(error.finding, "eval", trial.total_steps)
+            shutil.rmtree(self.files.adapter, ignore_errors=True)  # from an attempt that was killed at this point
+            self.worker.fetch(result.adapter, self.files.adapter)
+        trial.state = result.state
+
+    def _recover(self, failed: protocol.Failed, plan: protocol.Plan) -> None:
+        """Leaves the trial running if another attempt is worth making."""
+        finding, trial, progress = failed.finding, self.trial, self.context.progress
+        said = f"{finding.mode} in {failed.phase} at step {failed.step}"
+        if finding.mode == "disk_full":
+            raise DiskFullError(finding.evidence)
+        if failed.cause == "lost":
+            self._close_attempt("other", 0, "the worker was lost")
+            return self._lost(finding, failed.phase, failed.step)
+        if finding.mode in OUT_OF_MEMORY:
+            on_host = finding.mode == "oom_host" and self.planner.device.backend != "cpu"
+            self._close_attempt("host_oom" if on_host else "oom", failed.peak_bytes, said)
+            # No plan makes the weights smaller.
+            loaded = failed.phase != "load" or plan.compile != "none"
+            if loaded and not self.context.one_plan and (choice := self.planner.next_plan(trial.attempts)):
+                return progress.note(f"Trial {trial.number}: {said}; going on with {choice.plan}")
+            capacity = self.planner.device.host_memory if on_host else self.planner.capacity
+            evidence = (
+                f"{finding.evidence.rstrip('.')}; the capacity is {format_bytes(capacity)}, and the plan was {plan}"
+            )
+            finding = Finding(finding.mode, evidence, memory_remedy(self.planner, True))
+        elif _may_be_our_fault(failed, plan):
+            self._close_attempt("fast_path", 0, finding.evidence[:200])
+            return progress.note(
+                f"Trial {trial.number}: a fast plan failed ({finding.evidence[:200]}); trying a plainer one"
+            )
+        else:
+            self._close_attempt("other", 0, said)
+        if failed.traceback:
+            (self.files.artifacts / "traceback.txt").write_text(without_secrets(failed.traceback), encoding="utf-8")
+        return self._fail(finding, failed.phase, failed.step)
+
+    def _lost(self, finding: Finding, phase: Phase, step: int) -> None:
+        trial = self.trial
+        trial.losses_of_worker += 1
+        if trial.losses_of_worker >= _LOSSES_BEFORE_CRASH:
+            remedy = (
+                "Find what kills the worker, such as a job scheduler or a watchdog, then `finesweep replay` the trial."
+            )
+            return self._fail(Finding("crash", f"{finding.evidence}, for the third time", remedy), phase, step)
+        trial.state = "interrupted" if self.worker.gone else "running"
+        return self.context.progress.note(f"Trial {trial.number}: {finding.evidence}; it will go on")
+
+    def _fail(self, finding: Finding, phase: Phase, step: int) -> None:
+        trial = self.trial
+        evidence, remedy = without_secrets(finding.evidence), remedy_for(finding, self.config)
+        trial.failure = Failure(
+            mode=finding.mode, phase=phase, step=step, evidence=evidence, remedy=remedy, in_update=finding.in_update
+        )
+        trial.metrics = {key: value for key, value in trial.metrics.items() if not key.startswith("eval_")}
+        trial.state = "failed"
+        self.files.log(f"Failed in {phase} at step {step}: {finding.mode}: {evidence}\n{remedy}\n")
+
+
+def _may_be_our_fault(failed: protocol.Failed, plan: protocol.Plan) -> bool:
+    if failed.cause == "fast_path":
+        return True
+    suspect = failed.finding.mode in _MAYBE_OURS and failed.phase in ("load", "train", "eval")
+    return suspect and {"error": plan.packed, "signal": plan.compile != "none"}.get(failed.cause, False)

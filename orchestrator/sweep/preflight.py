@@ -1,0 +1,224 @@
+"""Looking at a spec's data and models before any trial is spent."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from engine import protocol
+from engine.config import DataConfig, ModelConfig, Precision, TrialConfig
+from engine.data.split import PreparedData, prepare
+from engine.digests import file_digest
+from engine.errors import InputError
+from engine.facts import Counts, Device
+from engine.planning.workload import Workload
+from orchestrator.report.progress import Progress
+from orchestrator.spec.schema import Spec
+from orchestrator.store.records import SweepInfo
+from orchestrator.workers.interface import Worker
+
+_DEFAULT_ANSWERS = 64
+_DEFAULT_CUTOFF = DataConfig.model_fields["cutoff_len"].default
+_WEIGHTS = ("*.safetensors", "*.bin", "*.gguf")
+
+
+@dataclass(frozen=True)
+class Preflight:
+    """What was found, and what the spec left open and is now settled."""
+
+    spec: Spec
+    device: Device
+    precision: Precision
+    eval_cutoff: int
+    cache: Path
+    data: PreparedData
+    held_out: protocol.DataFile | None
+    models: dict[str, protocol.Inspected]
+
+    def prepared(self, sample: int | None) -> PreparedData:
+        return prepare(self.spec.data.model_copy(update={"max_train_examples": sample}), self.cache)
+
+    def train_file(self, config: TrialConfig) -> protocol.DataFile:
+        data = self.prepared(config.data.max_train_examples)
+        return _file(data.train, data.train_digest)
+
+    def refuse_missing_weights(self) -> None:
+        for name in self.models:
+            if Path(name).is_absolute() and not any(any(Path(name).glob(pattern)) for pattern in _WEIGHTS):
+                raise InputError(f"model.name: {name} has a config but no weights")
+
+    def resolve(self, config: TrialConfig, execution: Mapping[str, Any] = {}) -> TrialConfig:
+        """The trial with nothing left to `auto` but its execution plan."""
+        values: dict[str, Any] = {
+            "model.revision": self.models[config.model.name].facts.revision,
+            "data.eval_cutoff_len": self.eval_cutoff,
+        }
+        if config.model.precision == "auto":
+            values["model.precision"] = self.precision
+        if config.generation.examples is None:
+            needed = any(objective.generated for objective in self.spec.search.objectives)
+            values["generation.examples"] = _DEFAULT_ANSWERS * needed
+        if config.adapter.init_from:
+            values |= _saved_adapter(Path(config.adapter.init_from))
+        flat = config.flat()
+        return config.with_values(values | {key: value for key, value in execution.items() if flat[key] == "auto"})
+
+    def workload(self, config: TrialConfig) -> Workload:
+        found = self.models[config.model.name]
+        return Workload(config, found.facts, found.train, found.held_out)
+
+    def notices(self) -> Iterator[str]:
+        yield from self.data.notices
+        for name, found in self.models.items():
+            prefix = f"{name}: " * (len(self.models) > 1)
+            for lengths in filter(None, (found.train, found.held_out)):
+                yield from (f"{prefix}Skipped {count:,} records: {why}" for why, count in lengths.unrendered.items())
+            for cutoff, counts in found.counts.items():
+                yield f"{prefix}Training data at cutoff_len {cutoff}: {describe_counts(counts)}"
+            if found.held_out_counts:
+                yield f"{prefix}Held-out data at {self.eval_cutoff} tokens: {describe_counts(found.held_out_counts)}"
+        if any(_values(self.spec, "adapter.init_from")):
+            yield "adapter.init_from decides the method, targets, rank and alpha; the spec's own have no effect"
+
+
+def run_preflight(
+    spec: Spec,
+    worker: Worker,
+    cache: Path,
+    progress: Progress,
+    earlier: SweepInfo | None = None,
+    precision: Precision | None = None,
+) -> Preflight:
+    """`earlier` is what an existing sweep has already settled."""
+    config = spec.data.model_copy(update={"max_train_examples": largest_sample(spec)})
+    data = prepare(config, cache, lambda done: progress.count("Reading", done))
+    progress.status("Starting a worker")
+    device = worker.ready()
+    precision = earlier.precision if earlier else precision or device.default_precision
+    cutoff = spec.data.eval_cutoff_len or (
+        earlier.eval_cutoff_len if earlier else max(_values(spec, "data.cutoff_len"))
+    )
+    held_out = _file(data.eval, data.eval_digest) if data.eval else None
+    pinned = earlier.revisions if earlier and earlier.settings["model.revision"] == spec.model.revision else {}
+    models = [spec.trial({"model.name": name}).model for name in _values(spec, "model.name")]
+    models = [model.model_copy(update={"revision": pinned.get(model.name, model.revision)}) for model in models]
+    found = _inspected(Preflight(spec, device, precision, cutoff, cache, data, held_out, {}), models, worker, progress)
+    if held_out and len({model.vocabulary_digest for model in found.models.values()}) > 1:
+        if any(objective.name == "eval_loss" for objective in spec.search.objectives):
+            raise InputError(
+                "the models in model.name have different tokenizers or chat templates, so their eval_loss, which is "
+                "a loss per token, cannot be compared. Set search.objective: eval_bits_per_byte"
+            )
+        found = cut_as_text(found, models, worker, progress)
+    _refuse_what_cannot_train(found)
+    progress.status(None)
+    return found
+
+
+def _values(spec: Spec, key: str) -> list[Any]:
+    return spec.space.extremes(key) if spec.space.settings else [spec.flat()[key]]
+
+
+def largest_sample(spec: Spec) -> int | None:
+    samples = _values(spec, "data.max_train_examples")
+    return None if None in samples else max(samples)
+
+
+def _inspected(found: Preflight, models: list[ModelConfig], worker: Worker, progress: Progress) -> Preflight:
+    inspected, total = dict(found.models), found.data.train_count
+    for model in models:
+        progress.status(f"Reading {model.name}")
+        job = protocol.Inspect(
+            model=worker.put_model(model),
+            train=worker.put_data(_file(found.data.train, found.data.train_digest)),
+            held_out=found.held_out and worker.put_data(found.held_out),
+            cutoffs=sorted(_values(found.spec, "data.cutoff_len")),
+            eval_cutoff=found.eval_cutoff,
+        )
+        inspected[model.name] = worker.ask(job, protocol.Inspected, partial(progress.count, "Tokenizing", total=total))
+    return replace(found, models=inspected)
+
+
+def cut_as_text(found: Preflight, models: list[ModelConfig], worker: Worker, progress: Progress) -> Preflight:
+    """With the held-out text cut to fit all of these models' tokenizers."""
+    assert found.held_out
+    there = [worker.put_model(model) for model in models]
+    job = protocol.CutText(models=there, held_out=worker.put_data(found.held_out), cutoff=found.eval_cutoff)
+    made = worker.ask(job, protocol.Made)
+    worker.fetch(made.path, path := found.cache / Path(made.path).name)
+    digest = file_digest(path)
+    held_out = _file(path.replace(found.cache / f"{digest}.jsonl"), digest)
+    return _inspected(replace(found, held_out=held_out), models, worker, progress)
+
+
+def _refuse_what_cannot_train(found: Preflight) -> None:
+    spec, cutoff = found.spec, max(_values(found.spec, "data.cutoff_len"))
+    for name, model in found.models.items():
+        if not model.counts[cutoff].examples:
+            floor = f"it takes {min(model.train.floors)}" if model.train.floors else "; ".join(model.train.unrendered)
+            raise InputError(f"no training example keeps any answer at data.cutoff_len {cutoff}: {floor}")
+        if model.held_out_counts and not model.held_out_counts.examples:
+            raise InputError(f"no held-out example keeps any answer at data.eval_cutoff_len {found.eval_cutoff}")
+        for values in _variants(spec, name):
+            config = found.resolve(spec.trial(values))
+            if config.adapter.method != "prefix":
+                model.facts.targets(config.adapter)
+            _check_positions(found, config)
+
+
+def _variants(spec: Spec, name: str) -> Iterator[dict[str, Any]]:
+    """Each value of the keys that a model can refuse, as a trial of this model could have it."""
+    space = spec.space
+    written = next(w for w in _values(spec, "model.name") if spec.trial({"model.name": w}).model.name == name)
+    for key in ("adapter.targets", "adapter.method", "adapter.init_from", "data.cutoff_len"):
+        cases = [case for case in space.cases(key) if written in case.when.get("model.name", [written])]
+        values = [v for case in cases for v in case.ends] if cases else [spec.flat()[key]]
+        values += [e[key] for e in spec.search.start_with if key in e and e.get("model.name", written) == written]
+        for value in values:
+            pinned = {"model.name": written, key: value}
+            yield space.sample(lambda d: d.high if d.key == "adapter.prefix_len" and d.high else d.ends[0], pinned)
+
+
+def _check_positions(found: Preflight, config: TrialConfig) -> None:
+    if not (positions := found.models[config.model.name].facts.positions):
+        return
+    prefix = config.adapter.prefix_len * (config.adapter.method == "prefix")
+    # The default cutoff is refused only when the data is really that long.
+    asked = [cutoff for cutoff in (config.data.cutoff_len, found.eval_cutoff) if cutoff != _DEFAULT_CUTOFF]
+    if (length := max([found.workload(config).longest + prefix, *asked])) > positions:
+        raise InputError(
+            f"data.cutoff_len or data.eval_cutoff_len: {length:,} tokens is past the {positions:,} positions of "
+            f"{config.model.name}. Set them to {positions - prefix:,} or less"
+        )
+
+
+def describe_counts(counts: Counts) -> str:
+    return f"{counts.examples:,} examples, {counts.cut:,} cut, {counts.skipped:,} skipped"
+
+
+def _file(path: Path, digest: str) -> protocol.DataFile:
+    return protocol.DataFile(path=str(path), digest=digest)
+
+
+def _saved_adapter(folder: Path) -> dict[str, Any]:
+    """The settings that a `peft` folder fixes."""
+    try:
+        saved = json.loads((folder / "adapter_config.json").read_bytes())
+        if not any(folder.glob("adapter_model.*")):
+            raise ValueError("it has no weights")
+        if saved["peft_type"] == "PREFIX_TUNING":
+            return {"adapter.method": "prefix", "adapter.prefix_len": saved["num_virtual_tokens"]}
+        if saved["peft_type"] != "LORA" or saved.get("modules_to_save"):
+            raise ValueError("only LoRA, DoRA and prefix adapters, with no modules_to_save, can be continued")
+        targets = saved["target_modules"]
+        return {
+            "adapter.method": "dora" if saved.get("use_dora") else "lora",
+            "adapter.targets": "all" if isinstance(targets, str) else sorted({t.rpartition(".")[2] for t in targets}),
+            "adapter.rank": saved["r"],
+            "adapter.alpha": saved["lora_alpha"],
+            "adapter.rslora": saved.get("use_rslora", False),
+        }
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"adapter.init_from: {folder} is not an adapter that we can continue: {error}") from error

@@ -1,0 +1,104 @@
+"""Creating a sweep, taking an existing one up again, or setting it aside."""
+
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+from engine.config import TrialConfig
+from engine.planning.plans import Planner
+from orchestrator.spec.corners import corners
+from orchestrator.store import identity
+from orchestrator.store.ledger import copy_study, delete_study
+from orchestrator.store.records import SweepInfo, Trial
+from orchestrator.store.store import Store
+from orchestrator.sweep.preflight import Preflight, largest_sample
+from orchestrator.tracking.connection import Tracking
+from orchestrator.tracking.runs import SWEEP_TAG
+
+HELD_OUT = "held_out.jsonl"
+
+
+def settle(preflight: Preflight, store: Store, tracking: Tracking, earlier: SweepInfo | None) -> SweepInfo:
+    """Saves what today's spec says, unless that would make an earlier run's trials incomparable."""
+    spec = preflight.spec
+    first = spec.trial({"model.name": spec.space.extremes("model.name")[0]})
+    sample = earlier.data_sample if earlier else largest_sample(spec)
+    revision = spec.model.revision
+    if earlier and revision in earlier.revisions.values():
+        revision = earlier.settings["model.revision"]  # the commit that it was resolved to
+    info = SweepInfo(
+        id=earlier.id if earlier else uuid.uuid4().hex,
+        name=spec.name,
+        objectives=spec.search.objectives,
+        settings=identity.learned_settings(preflight.resolve(first)) | {"model.revision": revision},
+        swept=list(spec.space.keys),
+        precision=preflight.precision,
+        eval_cutoff_len=preflight.eval_cutoff,
+        revisions={name: found.facts.revision for name, found in preflight.models.items()},
+        contents={
+            name: identity.content_of(spec.trial({key: name}).flat()[key]) or ""
+            for key in identity.FOLDER_KEYS
+            if key in spec.space.keys
+            for name in filter(None, spec.space.extremes(key))
+        },
+        data_digest=preflight.prepared(sample).digest,
+        data_sample=sample,
+        held_out_digest=preflight.held_out and preflight.held_out.digest,
+        execution=earlier.execution if earlier else _one_plan(preflight),
+        tracking_uri=tracking.address,
+    )
+    if earlier:
+        identity.refuse_changes(earlier, info)
+        info.swept = list(dict.fromkeys(earlier.swept + info.swept))
+        info.revisions, info.contents = earlier.revisions | info.revisions, earlier.contents | info.contents
+        info.seconds = earlier.seconds
+    else:
+        # Whatever has this name is left from a restart or a removal that was cut short.
+        delete_study(store, spec.name)
+        shutil.rmtree(store.sweep(spec.name), ignore_errors=True)
+        store.sweep(spec.name).mkdir(parents=True)
+        if preflight.held_out:  # `export` scores it again
+            shutil.copyfile(Path(preflight.held_out.path), store.sweep(spec.name) / HELD_OUT)
+    store.save(info)
+    return info
+
+
+def _one_plan(preflight: Preflight) -> dict[str, Any]:
+    """Where memory or speed ranks trials, all of them run as the costliest has to."""
+    spec = preflight.spec
+    if not any(objective.measures_the_plan for objective in spec.search.objectives):
+        return {}
+    choices = []
+    for params in corners(spec.space):
+        config = preflight.resolve(spec.trial(params), {"execution.compile": "none"})
+        choices.append((config, Planner(preflight.workload(config), preflight.device).next_plan()))
+    fitting = [(config, choice.plan) for config, choice in choices if choice and choice.fits]
+    split = [plan.micro_batch_size for config, plan in fitting if plan.micro_batch_size < config.train.batch_size]
+    kinds = [plan.checkpointing for _, plan in fitting]
+    return {
+        "execution.micro_batch_size": min(split, default=max(config.train.batch_size for config, _ in choices)),
+        "execution.checkpointing": max(kinds, key=("none", "recompute", "offload").index, default="none"),
+        "execution.compile": "none",
+    }
+
+
+def resumed_config(trial: Trial, preflight: Preflight, info: SweepInfo) -> TrialConfig:
+    """An interrupted trial keeps its own settings, and takes today's paths, limits and execution keys."""
+    today = preflight.resolve(preflight.spec.trial(trial.params), info.execution)
+    if identity.config_digest(today, trial.data_digest) == trial.config_digest:
+        return today
+    return trial.config.with_values({key: value for key, value in today.flat().items() if identity.may_change(key)})
+
+
+def set_aside(info: SweepInfo, store: Store, tracking: Tracking) -> str:
+    """Renames a sweep, and returns its new name. Each step can be repeated after a crash."""
+    name, aside = info.name, info.aside
+    with tracking.errors():
+        found = tracking.client.get_experiment_by_name(name)
+        # On a team's server, the experiment may by now be someone else's too.
+        if found and found.lifecycle_stage == "active" and info.id in found.tags.get(SWEEP_TAG, ""):
+            tracking.client.rename_experiment(found.experiment_id, aside)
+    copy_study(store, name, aside)
+    store.sweep(name).rename(store.sweep(aside))
+    return aside

@@ -1,0 +1,103 @@
+"""A stored sweep, for the commands that read one: from the store where it is there, else from MLflow."""
+
+import json
+import tempfile
+from collections.abc import Container
+from functools import cached_property
+from pathlib import Path
+
+from engine.errors import FinesweepError, InputError
+from engine.protocol import Answer
+from orchestrator.spec.loading import load_spec
+from orchestrator.spec.schema import Spec
+from orchestrator.store.ledger import read_trials
+from orchestrator.store.records import Trial, ranked
+from orchestrator.store.store import Store
+from orchestrator.store.trial_files import ANSWERS, TrialFiles
+from orchestrator.tracking import runs
+from orchestrator.tracking.connection import Tracking, default_uri
+
+TRUST = "model.trust_remote_code"
+
+
+class StoredSweep:
+    def __init__(self, sweep: str, store: Store, tracking_uri: str | None = None) -> None:
+        """`sweep` is a name or a spec file. An explicit `tracking_uri` is read in place of the store."""
+        self.store, self.name, self.folder, spec_uri = store, sweep, Path.cwd(), None
+        self.spec: Spec | None = None
+        if sweep not in store.names() and (sweep.endswith((".yaml", ".yml")) or Path(sweep).is_file()):
+            spec = self.spec = load_spec(sweep)
+            self.name, self.folder, spec_uri = spec.name, spec.folder, spec.tracking.uri
+        self.info = None if tracking_uri else store.find(self.name)
+        self.tracking = Tracking(store, default_uri(tracking_uri, spec_uri))
+        if self.info and self.info.tracking_uri != self.tracking.address:
+            self.tracking = Tracking(store, self.info.tracking_uri)
+        if not self.info and not self.tracking.address:
+            self.info = store.info(self.name)
+        found = self.info or runs.read_sweep_tag(self.tracking, self.name)
+        self.id, self.objectives = found.id, found.objectives
+        self.held_out_digest, self.revisions = found.held_out_digest, found.revisions
+
+    @cached_property
+    def runs(self) -> list[tuple[str, Trial]]:
+        return runs.read_runs(self.tracking, self.name)
+
+    @cached_property
+    def trials(self) -> list[Trial]:
+        if self.info:
+            return read_trials(self.store, self.name)
+        own = (trial for sweep, trial in self.runs if sweep == self.id and trial.replay is None)
+        return sorted(own, key=lambda trial: trial.number)
+
+    def trial(self, number: int) -> Trial:
+        for trial in self.trials:
+            if trial.number == number:
+                return trial
+        raise InputError(f"the sweep {self.name!r} has no trial {number}; it has {len(self.trials)}, counted from 0")
+
+    def winner(self, number: int | None = None) -> Trial:
+        """The best trial, or the one asked for. It has to be complete."""
+        if number is None:
+            if not (best := ranked(self.trials, self.objectives)):
+                raise FinesweepError(f"no trial of {self.name!r} has completed, so there is no adapter")
+            return best[0]
+        if (trial := self.trial(number)).state != "complete":
+            raise InputError(f"trial {number} is {trial.state}, so it has no adapter")
+        return trial
+
+    def refuse_unasked_code(self, trial: Trial, changed: Container[str]) -> None:
+        """Settings that come from a server cannot grant trust on this machine."""
+        if trial.config.model.trust_remote_code and not self.info and TRUST not in changed:
+            raise InputError(
+                f"trial {trial.number} lets {trial.config.model.name} run its own Python code on this machine. "
+                f"If you trust that model, pass --set {TRUST}=true"
+            )
+
+    def files(self, trial: Trial) -> TrialFiles | None:
+        return TrialFiles(self.store.trial(self.name, trial.number)) if self.info and trial.replay is None else None
+
+    def artifact(self, trial: Trial, name: str, downloads: Path) -> Path | None:
+        if files := self.files(trial):
+            return path if (path := files.artifacts / name).exists() else None
+        return runs.download(self.tracking, trial.run_id or "", name, downloads)
+
+    def adapter(self, trial: Trial, downloads: Path) -> Path:
+        if found := self.artifact(trial, "adapter", downloads):
+            return found
+        raise FinesweepError(f"the adapter of trial {trial.number} has been cleaned away; its spec.yaml retrains it")
+
+    def answers(self, trial: Trial) -> list[Answer]:
+        with tempfile.TemporaryDirectory() as folder:
+            found = self.artifact(trial, ANSWERS, Path(folder))
+            table = json.loads(found.read_bytes()) if found else {"data": []}
+        return [Answer(**dict(zip(table["columns"], row, strict=True))) for row in table["data"]]
+
+    def curve(self, trial: Trial, metric: str) -> list[tuple[int, float]]:
+        """A metric by step, without the result that is logged after its last step."""
+        if files := self.files(trial):
+            events = (event for event, _ in files.journal.events() if not event.status)
+            return [(event.step, event.metrics[metric]) for event in events if metric in event.metrics]
+        with self.tracking.errors():
+            points = self.tracking.client.get_metric_history(trial.run_id, metric)
+        last = trial.metrics.get("steps", 0) if trial.finished else float("inf")
+        return sorted((point.step, point.value) for point in points if point.step <= last)
