@@ -244,6 +244,9 @@ class TrialConfig(Section):
         return TrialConfig.model_validate(nest(self.flat() | cleared | dict(values)))
 
 
+DEFAULTS = TrialConfig.model_validate({"model": {"name": "?"}, "data": {"train": "?"}}).flat()
+
+
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     """Dotted keys as sections."""
     tree: dict[str, Any] = {}

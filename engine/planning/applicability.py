@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from engine.config import TrialConfig
+from engine.config import DEFAULTS, TrialConfig
 from engine.facts import Device, ModelFacts
 from engine.failures.modes import Finding
 
@@ -11,7 +11,6 @@ _LORA = (
     *(f"adapter.{key}" for key in ("targets", "rank", "alpha", "alpha_ratio", "dropout", "rslora")),
     "optimizer.loraplus_ratio",
 )
-_DEFAULTS = TrialConfig.model_validate({"model": {"name": "?"}, "data": {"train": "?"}}).flat()
 
 
 def inert(config: TrialConfig, facts: ModelFacts, device: Device, swept: Collection[str]) -> Iterator[str]:
@@ -30,7 +29,7 @@ def inert(config: TrialConfig, facts: ModelFacts, device: Device, swept: Collect
     values = config.flat()
     for keys, applies, reason in rules:
         for key in keys:
-            if applies and (key in swept or values[key] not in (_DEFAULTS[key], 0 if "examples" in key else None)):
+            if applies and (key in swept or values[key] not in (DEFAULTS[key], 0 if "examples" in key else None)):
                 yield f"{key} has no effect {reason}"
     if device.backend == "cpu" and quantization == "int8":
         yield "model.int8_threshold has no effect on training on a CPU; here it changes only the evaluation"

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from engine.config import EXCLUSIVE, TrialConfig
+from engine.config import DEFAULTS, EXCLUSIVE, TrialConfig
 from engine.digests import quick_digest
 from engine.errors import InputError
 from orchestrator.spec.writing import as_text
@@ -14,6 +14,17 @@ from orchestrator.store.records import SweepInfo
 FOLDER_KEYS = ("model.name", "adapter.init_from")
 DATA_LOCATION_KEYS = ("data.train", "data.eval", "data.encoding")
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".jinja", ".model", ".txt", ".py", ".tiktoken")
+# Format 1 hashed these whatever their values. Any other setting counts only away from its default, so that adding
+# one leaves every stored digest as it is.
+_ALWAYS_COUNTED = {
+    "": "seed",
+    "model": "name revision precision quantization int8_threshold",
+    "data": "prompt response system cutoff_len eval_cutoff_len max_train_examples max_eval_examples seed",
+    "adapter": "method targets rank alpha alpha_ratio dropout rslora prefix_len init_from precision",
+    "optimizer": "name lr eps beta1 beta2 weight_decay max_grad_norm loraplus_ratio schedule warmup step_size gamma",
+    "train": "steps epochs batch_size eval_every",
+    "generation": "examples max_new_tokens",
+}
 
 
 def may_change(key: str) -> bool:
@@ -32,8 +43,13 @@ def content_of(name: str | None) -> str | None:
     return f"a folder with digest {digest.hexdigest()[:16]}"
 
 
+def _counts(key: str, value: Any) -> bool:
+    section, _, name = key.rpartition(".")
+    return not may_change(key) and (name in _ALWAYS_COUNTED.get(section, "").split() or value != DEFAULTS[key])
+
+
 def learned_settings(config: TrialConfig) -> dict[str, Any]:
-    settings = {key: value for key, value in config.flat().items() if not may_change(key)}
+    settings = {key: value for key, value in config.flat().items() if _counts(key, value)}
     return settings | {key: content_of(settings[key]) for key in FOLDER_KEYS}
 
 
@@ -45,10 +61,11 @@ def refuse_changes(old: SweepInfo, new: SweepInfo) -> None:
     """Each trial keeps its own settings, so any key that is or was swept may differ."""
     swept = {*old.swept, *new.swept}
     swept |= {EXCLUSIVE[key] for key in swept & EXCLUSIVE.keys()}
+    was, is_now = DEFAULTS | old.settings, DEFAULTS | new.settings
     differences = [
-        f"{key}: {as_text(before)} before, {as_text(new.settings[key])} now"
-        for key, before in old.settings.items()
-        if key not in swept and before != new.settings[key]
+        f"{key}: {as_text(was[key])} before, {as_text(is_now[key])} now"
+        for key in DEFAULTS
+        if key not in swept and was[key] != is_now[key]
     ]
     differences += [
         f"{name}: {before} before, {new.contents[name]} now"
