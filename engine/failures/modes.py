@@ -17,6 +17,8 @@ Mode = Literal[
     "unsupported",
     "bad_config",
     "bad_data",
+    "bad_model",
+    "environment",
     "timeout",
     "crash",
     "disk_full",

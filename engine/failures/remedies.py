@@ -35,6 +35,12 @@ _GENERAL: dict[Mode, str] = {
     "bad_data": "Look at the examples as the model gets them: the columns and templates (`data.prompt`, "
     "`data.response`), the length (`data.cutoff_len`) and the labels. `finesweep data FILE` prints a file as it is "
     "read.",
+    "bad_model": "The model's files are damaged or incomplete. Download the model (`model.name`) again, with `hf "
+    "download MODEL --force-download`, or with `git lfs pull` in a clone, and compare the files' sizes with their "
+    "source.",
+    "environment": "The installation is at fault, not the settings. In a fresh virtual environment, install versions "
+    "of the libraries that were released for each other. `pip check` lists conflicts, and `finesweep doctor` shows "
+    "what works here.",
     "timeout": "Find the process that stopped first: when one rank dies or takes another branch, the others wait for "
     "it. If the work is only slow, raise the limit (`limits.stall_time`, `limits.trial_time`).",
     "crash": "Native code failed. Check that torch, the driver and bitsandbytes were built for each other (`finesweep "
