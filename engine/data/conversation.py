@@ -14,7 +14,8 @@ class Conversation:
     """Messages as chat templates take them.
 
     Each has a `role` (system, user, assistant or tool) and a string `content`. An assistant's may have `tool_calls`:
-    `{"type": "function", "function": {"name": ..., "arguments": {...}}}`. The last message is an assistant's.
+    `{"type": "function", "function": {"name": ..., "arguments": {...}}}`, `reasoning_content`, and `"weight": 0` if it
+    is only context. The last message is an assistant's, and is never only context.
 
     Plain text is one assistant message that gets no chat template. A `passage` runs on into the next record, and a
     `document` ends there.
@@ -23,14 +24,26 @@ class Conversation:
     messages: list[Turn]
     tools: list[dict[str, Any]] = field(default_factory=list)
     plain: Literal["document", "passage"] | None = None
+    rejected: Turn | None = None
+    """Makes this a pair: a worse answer in the place of the last message, which is the chosen one."""
+    bad: bool = False
+    """The last message is an answer to avoid, and has no better one beside it."""
+
+    @property
+    def answers(self) -> list[int]:
+        """Where the messages to learn from are. A pair or a bad mark judges only the last; the rest is its prompt."""
+        if self.rejected or self.bad:
+            return [len(self.messages) - 1]
+        return [at for at, turn in enumerate(self.messages) if turn["role"] == "assistant" and turn.get("weight") != 0]
 
     def to_json(self) -> str:
-        record = {"messages": self.messages, "tools": self.tools, "plain": self.plain}
-        return json.dumps({key: value for key, value in record.items() if value}, ensure_ascii=False)
+        return json.dumps({key: value for key, value in vars(self).items() if value}, ensure_ascii=False)
 
 
-def read_conversations(path: Path) -> Iterator[Conversation]:
-    """Reads back a file of `to_json` lines."""
+def read_conversations(path: Path, keep_bad: bool = False) -> Iterator[Conversation]:
+    """Reads back a file of `to_json` lines. Only what asks for the answers marked bad gets them."""
     with path.open(encoding="utf-8", newline="\n") as lines:
         for line in lines:
-            yield Conversation(**json.loads(line))
+            conversation = Conversation(**json.loads(line))
+            if keep_bad or not conversation.bad:
+                yield conversation
