@@ -49,6 +49,7 @@ def _watch_memory(bench: "Workbench") -> None:
 
 def _serve(channel: Channel, device: str, scratch: Path, cache: Path) -> None:
     # Imported here, once the channel is listening, so that a worker orphaned during these seconds still exits.
+    from engine.export.job import export
     from engine.training.loop import train
     from engine.worker import hardware, jobs
     from engine.worker.workbench import Workbench
@@ -57,7 +58,7 @@ def _serve(channel: Channel, device: str, scratch: Path, cache: Path) -> None:
         protocol.Train: train,
         protocol.Inspect: jobs.inspect,
         protocol.CutText: jobs.cut_text,
-        protocol.Export: jobs.export,
+        protocol.Export: export,
         protocol.Generate: jobs.generate,
         protocol.MakeTinyModel: jobs.make_tiny_model,
     }

@@ -50,6 +50,12 @@ class Workbench:
         set_int8_threshold(self._bases[key].model, model.int8_threshold)
         return self._bases[key]
 
+    def fresh_base(self, model: ModelConfig, outline: Outline | None = None) -> Base:
+        """Loaded anew and not kept, since stock `peft` changes it for good."""
+        self.drop_base()
+        outline = outline or self.outline(model)
+        return Base(load_weights(model, outline.facts, self.torch_device), outline, self.device)
+
     def drop_base(self) -> None:
         self._bases.clear()
         self.meter.release()

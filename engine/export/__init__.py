@@ -1,0 +1,1 @@
+"""Turning a trained adapter into a folder that other programs load."""
