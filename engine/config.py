@@ -74,6 +74,10 @@ class DataConfig(Section):
     """A file, folder, glob, `{path: P, columns: C, roles: R}`, `{hub: ID, config: C, split: S}`, or a list of them."""
     eval: Literal["none"] | Annotated[float, Field(gt=0, lt=1)] | Sources = Field(0.1, union_mode="left_to_right")
     """The same; or a share of `train` that keeps equal prompts together; or `none`, which scores nothing."""
+    test: Sources | None = None
+    """Like `train`. The search never sees it: the whole of it is scored once, on the winner."""
+    retain: Sources | None = None
+    """Like `train`, but read by its own shape, without the templates. Gives each trial a `retain_loss`."""
     prompt: str | None = None
     """The user's turn, with `{column}` for a column's text. Known shapes need no templates."""
     response: str | None = None

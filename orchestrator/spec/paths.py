@@ -7,7 +7,7 @@ from typing import Any
 
 def absolute(key: str, value: Any, folder: Path) -> Any:
     """The JSON value of a setting, with any paths in it read relative to `folder`."""
-    if key == "data.train" or (key == "data.eval" and value != "none"):
+    if key in ("data.train", "data.test", "data.retain") or (key == "data.eval" and value != "none"):
         return _sources(value, folder)
     if isinstance(value, str) and (key == "adapter.init_from" or (key == "model.name" and _is_path(value, folder))):
         return _joined(folder, value)

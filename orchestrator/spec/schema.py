@@ -17,10 +17,12 @@ DEFAULT_TRIALS = 20
 MEASURED = {
     "eval_loss": "minimize",
     "eval_bits_per_byte": "minimize",
+    "retain_loss": "minimize",
     "peak_memory_gib": "minimize",
     "tokens_per_second": "maximize",
 }
-DIRECTIONS = MEASURED | dict.fromkeys(("exact_match", "rouge_l", "bleu"), "maximize")
+CLASSIFYING = ("accuracy", "f1")
+DIRECTIONS = MEASURED | dict.fromkeys(("exact_match", *CLASSIFYING, "rouge_l", "bleu"), "maximize")
 
 
 def _objective_name(name: str) -> str:

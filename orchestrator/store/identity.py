@@ -12,7 +12,7 @@ from orchestrator.spec.writing import as_text
 from orchestrator.store.records import SweepInfo
 
 FOLDER_KEYS = ("model.name", "adapter.init_from")
-DATA_LOCATION_KEYS = ("data.train", "data.eval", "data.encoding")
+DATA_LOCATION_KEYS = ("data.train", "data.eval", "data.test", "data.retain", "data.encoding")
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".jinja", ".model", ".txt", ".py", ".tiktoken")
 # Format 1 hashed these whatever their values. Any other setting counts only away from its default, so that adding
 # one leaves every stored digest as it is.
