@@ -25,6 +25,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 Quantization = Literal["none", "int8", "nf4", "fp4"]
 Checkpointing = Literal["none", "recompute", "offload"]
 Compile = Literal["none", "graphs", "full"]
+LossName = Literal["sft", "dpo", "orpo", "simpo", "kto"]
 
 
 class Section(BaseModel):
@@ -167,6 +168,10 @@ class TrainConfig(Section):
     """Examples in one optimizer step, however they are split to fit."""
     eval_every: PositiveInt | None = None
     """Steps between evaluations. The default is four evaluations a trial."""
+    loss: LossName = "sft"
+    """`sft` trains on the good answers. `dpo`, `orpo` and `simpo` need pairs; `kto` takes pairs or thumbs."""
+    beta: float = Field(0.1, gt=0)
+    """Of the preference losses: the scale of the rewards, and for `orpo` the weight of the odds ratio."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

@@ -23,6 +23,7 @@ def inert(config: TrialConfig, facts: ModelFacts, device: Device, swept: Collect
         (_LORA, method == "prefix", "with adapter.method: prefix"),
         (("adapter.prefix_len",), method != "prefix", "without adapter.method: prefix"),
         (("optimizer.step_size", "optimizer.gamma"), optimizer.schedule != "step", "without optimizer.schedule: step"),
+        (("train.beta",), config.train.loss == "sft", "with train.loss: sft"),
         (("adapter.precision",), config.model.precision == "fp32", "when model.precision is fp32"),
         (("train.eval_every", "generation.examples"), config.data.eval == "none", "with data.eval: none"),
     )

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, PositiveInt, field_validator, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from engine.config import Duration, Section, TrialConfig
+from engine.config import Duration, LossName, Section, TrainConfig, TrialConfig
 from orchestrator.spec.paths import absolute
 from orchestrator.spec.problems import shortened, suggestion
 from orchestrator.spec.space import Space
@@ -17,6 +17,7 @@ DEFAULT_TRIALS = 20
 MEASURED = {
     "eval_loss": "minimize",
     "eval_bits_per_byte": "minimize",
+    "preference_accuracy": "maximize",
     "retain_loss": "minimize",
     "peak_memory_gib": "minimize",
     "tokens_per_second": "maximize",
@@ -94,7 +95,7 @@ class SearchConfig(Section):
     pruner: Literal["auto", "none", "median", "halving", "hyperband"] = "auto"
     """Stops trials that lag behind. There is no pruning with several objectives."""
     objective: Objectives = "eval_loss"
-    """What ranks the trials. A list gives a Pareto front."""
+    """What ranks the trials: by default `preference_accuracy` under a preference loss. A list gives a Pareto front."""
     start_with: tuple[dict[str, Any], ...] = ()
     """Known settings: tried first, never pruned, and marked in the ranking."""
 
@@ -111,6 +112,10 @@ class TrackingConfig(Section):
     """An MLflow server or database. The default is `MLFLOW_TRACKING_URI`, else SQLite in the store."""
 
 
+def _losses(train: TrainConfig, space: Space) -> list[LossName]:
+    return space.extremes("train.loss") if space.settings else [train.loss]
+
+
 class Spec(TrialConfig):
     model_config = ConfigDict(hide_input_in_errors=True)
 
@@ -118,7 +123,7 @@ class Spec(TrialConfig):
     """Names the study and the MLflow experiment. The default is the file's stem."""
     space: SkipJsonSchema[Space] = Space()
     """The settings to vary: choices, a range, or a list of cases."""
-    search: SearchConfig = SearchConfig()
+    search: SearchConfig = Field(SearchConfig(), validate_default=True)
     tracking: TrackingConfig = TrackingConfig()
     folder: SkipJsonSchema[Path] = Field(default_factory=Path.cwd)
 
@@ -126,6 +131,19 @@ class Spec(TrialConfig):
     @classmethod
     def _absolute_folder(cls, folder: Path) -> Path:
         return folder.absolute()
+
+    @field_validator("search")
+    @classmethod
+    def _default_objective(cls, search: SearchConfig, info: ValidationInfo) -> SearchConfig:
+        if "objective" in search.model_fields_set or not {"train", "space"} <= info.data.keys():
+            return search
+        supervised = _losses(info.data["train"], info.data["space"]) == ["sft"]
+        return search if supervised else search.model_copy(update={"objective": "preference_accuracy"})
+
+    @property
+    def losses(self) -> list[LossName]:
+        """Each loss that a trial can have."""
+        return _losses(self.train, self.space)
 
     def trial(self, params: Mapping[str, Any]) -> TrialConfig:
         return self.with_values({key: absolute(key, value, self.folder) for key, value in params.items()})
