@@ -21,7 +21,7 @@ def command(
     tracking: options.TrackingUri = None,
 ) -> None:
     """Write the best adapter, once it has been reloaded and its loss checked."""
-    from orchestrator.export import folder, winner
+    from orchestrator.export.exporting import Request, export
     from orchestrator.report.progress import Progress
     from orchestrator.report.ranking import show_ranking
     from orchestrator.report.text import make_console, say
@@ -29,25 +29,9 @@ def command(
     from orchestrator.store.store import Store
     from orchestrator.sweep.stored import StoredSweep
 
-    console, target = make_console(), out.expanduser().resolve()
-    folder.refuse_overwriting(target, force)
-    stored = StoredSweep(sweep, Store(store), tracking)
-    trial = stored.winner(number)
-    config = winner.config_here(stored, trial, overrides or ())
-    if register is not None:
-        folder.refuse_registering(register, trial)
-    if number is None and len(stored.objectives) > 1:
+    console, stored = make_console(), StoredSweep(sweep, Store(store), tracking)
+    if number is None and len(stored.objectives) > 1 and (front := pareto_front(stored.trials, stored.objectives)):
         say(console, f"Taking the best on {stored.objectives[0].name}. --trial picks another from the Pareto front:")
-        show_ranking(console, pareto_front(stored.trials, stored.objectives), stored.objectives)
-
-    target.parent.mkdir(parents=True, exist_ok=True)
-    near = target if target.exists() else target.parent
-    with Progress(console) as progress, winner.opened(stored, trial, config, device, near) as chosen:
-        progress.status(f"Checking trial {trial.number}")
-        findings = folder.write_export(stored, chosen, target, merged)
-    for finding in findings:
-        say(console, finding, "yellow" if finding.startswith("Warning") else "")
-    say(console, f"Exported trial {trial.number} to {out}. Its README.md shows how to load it.", "green")
-    if register is not None:
-        version = folder.register(stored.tracking, register, trial, target)
-        say(console, f"Registered as version {version} of {register}.")
+        show_ranking(console, front, stored.objectives)
+    with Progress(console) as progress:
+        export(stored, Request(out, number, merged, register, force, overrides or (), device), progress)

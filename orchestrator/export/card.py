@@ -7,6 +7,7 @@ from typing import Any
 
 from engine.config import TrialConfig
 from engine.protocol import Exported
+from orchestrator.export.notes import Note
 from orchestrator.export.winner import Winner
 from orchestrator.spec.writing import dump_yaml
 
@@ -75,7 +76,7 @@ def _code(config: TrialConfig, result: Exported, folder: Path) -> str:
     )
 
 
-def model_card(name: str, winner: Winner, result: Exported, folder: Path, findings: Sequence[str]) -> str:
+def model_card(name: str, winner: Winner, result: Exported, folder: Path, notes: Sequence[Note]) -> str:
     config, trial, merged = winner.config, winner.trial, result.merged_loss is not None
     header = {"library_name": "transformers" if merged else "peft", "pipeline_tag": "text-generation"}
     if not Path(config.model.name).is_absolute():  # the Hub accepts only its own ids here
@@ -90,7 +91,7 @@ def model_card(name: str, winner: Winner, result: Exported, folder: Path, findin
         _yaml(config.model.model_dump()),
         "## Scores",
         _yaml({key: round(value, 4) for key, value in trial.public_metrics().items() if value is not None}),
-        *findings,
+        *map(str, notes),
         "## Use",
         _fenced(_code(config, result, folder), "python"),
         "## Prompt format",

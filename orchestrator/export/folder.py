@@ -8,6 +8,7 @@ from engine import protocol
 from engine.digests import file_digest
 from engine.errors import FinesweepError, InputError
 from orchestrator.export.card import SIGNATURE, model_card
+from orchestrator.export.notes import Note
 from orchestrator.export.winner import Winner
 from orchestrator.spec.writing import dump_trial
 from orchestrator.store.records import Trial
@@ -44,7 +45,7 @@ def _held_out(stored: StoredSweep) -> protocol.DataFile | None:
     return protocol.DataFile(path=str(path), digest=file_digest(path))
 
 
-def write_export(stored: StoredSweep, winner: Winner, out: Path, merged: bool) -> list[str]:
+def write_export(stored: StoredSweep, winner: Winner, out: Path, merged: bool) -> list[Note]:
     """Returns what the checks found."""
     config, held_out = winner.config, _held_out(stored)
     job = protocol.Export(config=config, adapter=str(winner.adapter), held_out=held_out, merged=merged)
@@ -54,21 +55,21 @@ def write_export(stored: StoredSweep, winner: Winner, out: Path, merged: bool) -
     check = f"Reloaded with peft, the adapter scores {result.loss:.4f} on {scored}; training recorded {expected:.4f}."
     if not _agrees(result.loss, expected, winner):
         raise FinesweepError(f"{check} Nothing was exported. Has the base model changed since the sweep?")
-    findings = [check]
+    notes = [Note(check)]
     if result.merged_loss is not None:
-        findings.append(f"The merged model scores {result.merged_loss:.4f}.")
+        notes.append(Note(f"The merged model scores {result.merged_loss:.4f}."))
         if not _agrees(result.merged_loss, result.loss, winner):
             why = f"it was trained on a base quantized to {result.quantization}, and merged into unquantized weights"
             why = why if result.quantization != "none" else f"merging rounds it to {config.model.precision}"
-            findings.append(f"Warning: the merged model differs from the adapter that was ranked, because {why}.")
+            notes.append(Note(f"the merged model differs from the adapter that was ranked, because {why}.", True))
 
     folder = winner.scratch / "export"
     winner.worker.fetch(result.path, folder)
     name = f"{stored.name[:150]}-trial-{winner.trial.number}"
     (folder / "spec.yaml").write_text(dump_trial(config, name, stored.objectives), encoding="utf-8")
-    (folder / "README.md").write_text(model_card(name, winner, result, out, findings), encoding="utf-8")
+    (folder / "README.md").write_text(model_card(name, winner, result, out, notes), encoding="utf-8")
     _move_files(folder, out, winner.scratch / "replaced")
-    return findings
+    return notes
 
 
 def _move_files(folder: Path, out: Path, aside: Path) -> None:

@@ -1,0 +1,12 @@
+"""What an export's checks found, for the terminal and the model card."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+    warning: bool = False
+
+    def __str__(self) -> str:
+        return f"Warning: {self.text}" if self.warning else self.text
