@@ -17,8 +17,8 @@ from engine.data.cutting import ANSWER, Example, cut, floor, lay_out
 from engine.facts import Counts, Lengths
 from engine.protocol import DataFile
 
-_FORMAT = 1
-_ROW = np.dtype([("start", "i8"), ("length", "i8"), ("floor", "i4"), ("plain", "?"), ("bytes", "i8")])
+_FORMAT = 2
+_ROW = np.dtype([("start", "i8"), ("length", "i8"), ("floor", "i4"), ("plain", "?"), ("bytes", "i8"), ("of", "i8")])
 _CHUNK_CHARACTERS = 200_000
 _SAMPLE = 10_000
 
@@ -73,6 +73,11 @@ class Examples:
         span = slice(start, start + (self.lengths[index] if row["plain"] else row["length"]))
         return cut(Example(np.array(self._tokens.ids[span]), np.array(self._tokens.kinds[span])), self._cutoff)
 
+    @property
+    def conversations(self) -> np.ndarray:
+        """For each example, which of the file's conversations it comes from, counted from 0."""
+        return self._tokens.rows["of"][self._layout.records]
+
     def answer_bytes(self, tokenizer: Any) -> int:
         """The UTF-8 size of the answers' text, which unlike a count of tokens is the same for every tokenizer."""
         rows = self._tokens.rows[self._layout.records]
@@ -99,8 +104,8 @@ def tokenize(file: DataFile, chat: Chat, tokenizer_digest: str, cache: Path, pro
 
 def _chunks(
     path: Path, chat: Chat, unrendered: Counter[str], progress: Callable[[int], None]
-) -> Iterator[list[tuple[Rendered, str | None]]]:
-    chunk: list[tuple[Rendered, str | None]] = []
+) -> Iterator[list[tuple[Rendered, str | None, int]]]:
+    chunk: list[tuple[Rendered, str | None, int]] = []
     characters = 0
     for done, conversation in enumerate(read_conversations(path), 1):
         try:
@@ -108,7 +113,7 @@ def _chunks(
         except UnrenderableError as error:
             unrendered[str(error)] += 1
             continue
-        chunk += [(text, conversation.plain) for text in texts]
+        chunk += [(text, conversation.plain, done - 1) for text in texts]
         characters += sum(len(text.text) for text in texts)
         if characters > _CHUNK_CHARACTERS:
             yield chunk
@@ -128,7 +133,7 @@ def _write(path: Path, chat: Chat, folder: Path, progress: Callable[[int], None]
         (folder / "rows").open("wb") as rows_file,
     ):
         for chunk in _chunks(path, chat, unrendered, progress):
-            for (text, plain), (ids, kinds) in zip(chunk, chat.tokenize([t for t, _ in chunk]), strict=True):
+            for (text, plain, of), (ids, kinds) in zip(chunk, chat.tokenize([t for t, *_ in chunk]), strict=True):
                 if not (kinds[0 if plain else 1 :] >= ANSWER).any():
                     unrendered["the chat template leaves no answer to train on"] += 1
                     continue
@@ -137,7 +142,7 @@ def _write(path: Path, chat: Chat, folder: Path, progress: Callable[[int], None]
                 else:
                     if plain and (start := chat.document_start):
                         ids, kinds = np.insert(ids, 0, start), np.insert(kinds, 0, 0)
-                    row[0] = written, 0, floor(kinds), bool(plain), 0
+                    row[0] = written, 0, floor(kinds), bool(plain), 0, of
                 row["length"] += len(ids)
                 row["bytes"] += text.answer_bytes
                 running_on = plain == "passage"

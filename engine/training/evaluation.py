@@ -1,6 +1,7 @@
 """Scoring held-out examples, and generating answers."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,16 @@ import torch
 
 from engine.config import TrialConfig
 from engine.data import batches
-from engine.data.chat import UnrenderableError, answer_text
-from engine.data.conversation import read_conversations
+from engine.data.chat import Chat, UnrenderableError, answer_text
+from engine.data.conversation import Conversation, read_conversations
 from engine.data.cutting import ANSWER, Example, cut, floor
 from engine.data.tokens import Examples
 from engine.model.base import Base
 from engine.planning.sizes import scoring_examples
 from engine.protocol import Answer, Plan
 from engine.training.passes import arranged, labelled_states, tensors
+
+Prompt = tuple[int, ...]
 
 
 @torch.no_grad()
@@ -38,17 +41,24 @@ def score(
     return sum(torch.stack(losses).tolist()), labelled
 
 
-@torch.no_grad()
 def generate(model: Any, base: Base, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> list[str]:
     """Greedy answers, in one pass."""
+    return [answer for answer, _ in _decode(model, base, prompts, max_new_tokens)]
+
+
+def positions_left(model: Any, base: Base, prompt_length: int) -> float:
+    prefix = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", 0)
+    return (base.outline.facts.positions or math.inf) - prefix - prompt_length
+
+
+@torch.no_grad()
+def _decode(model: Any, base: Base, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> list[tuple[str, bool]]:
     chat = base.outline.chat
     configured = base.model.generation_config.eos_token_id
     stops = {chat.tokenizer.eos_token_id, chat.tokenizer.convert_tokens_to_ids(chat.end_of_turn)}
     stops = (stops | set(configured if isinstance(configured, list) else [configured])) - {None}
     filler, width = min(stops, default=0), max(map(len, prompts))
-    if positions := base.outline.facts.positions:
-        prefix = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", 0)
-        max_new_tokens = max(1, min(max_new_tokens, positions - prefix - width))
+    max_new_tokens = int(max(1, min(max_new_tokens, positions_left(model, base, width))))
     device = base.model.device
     base.forget_lengths()
     output = model.generate(
@@ -65,8 +75,38 @@ def generate(model: Any, base: Base, prompts: Sequence[Sequence[int]], max_new_t
     answers = []
     for ids in output[:, width:].tolist():
         end = next((at for at, token in enumerate(ids) if token in stops), len(ids))
-        answers.append(chat.tokenizer.decode(ids[:end], skip_special_tokens=True))
+        answers.append((chat.tokenizer.decode(ids[:end], skip_special_tokens=True), end < len(ids)))
     return answers
+
+
+def answer_all(
+    model: Any, base: Base, prompts: Iterable[Prompt], size: int, max_new_tokens: int, beat: Callable[[int], None]
+) -> dict[Prompt, tuple[str, bool]]:
+    """Each prompt's answer, and whether the model ended it. `beat` gets the number of distinct prompts answered."""
+    if base.scores_singly or hasattr(model, "prompt_encoder"):  # padding would come between a prefix and its prompt
+        size = 1
+    by_length = sorted(set(prompts), key=lambda ids: (len(ids), ids))
+    # A prompt that leaves less room than that goes alone, since it would shorten its neighbours' answers too.
+    roomy = sum(positions_left(model, base, len(ids)) >= max_new_tokens for ids in by_length)
+    answers: dict[Prompt, tuple[str, bool]] = {}
+    for batch in batches.split(by_length[:roomy], size) + batches.split(by_length[roomy:], 1):
+        answers.update(zip(batch, _decode(model, base, batch, max_new_tokens), strict=True))
+        beat(len(answers))
+    return answers
+
+
+def scored_prompt(chat: Chat, conversation: Conversation, cutoff: int) -> Prompt | None:
+    """What comes before the last answer, cut as it is for the loss. None if the loss leaves that answer out too."""
+    if len(conversation.messages) < 2:
+        return None
+    try:
+        ((ids, kinds),) = chat.tokenize(chat.render(conversation, last_turn_only=True))
+    except UnrenderableError:  # counted when the data was tokenized
+        return None
+    if not (kinds >= ANSWER).any() or floor(kinds) > cutoff:
+        return None
+    example = cut(Example(ids, kinds), cutoff)
+    return tuple(example.ids[: np.argmax(example.kinds >= ANSWER)].tolist())
 
 
 def answer_held_out(
@@ -74,23 +114,11 @@ def answer_held_out(
 ) -> list[Answer]:
     """Answers to the last turns of the first held-out conversations."""
     chat, cutoff = base.outline.chat, config.data.eval_cutoff_len or config.data.cutoff_len
-    questions = []
-    chats = (found for found in read_conversations(held_out) if len(found.messages) > 1)
-    for conversation in islice(chats, config.generation.examples):
-        try:
-            ((ids, kinds),) = chat.tokenize(chat.render(conversation, last_turn_only=True))
-        except UnrenderableError:  # counted when the data was tokenized
-            continue
-        if (kinds >= ANSWER).any() and floor(kinds) <= cutoff:
-            example = cut(Example(ids, kinds), cutoff)
-            questions.append((tuple(example.ids[: np.argmax(example.kinds >= ANSWER)].tolist()), conversation.messages))
-    answers: dict[tuple[int, ...], str] = {}
-    # Padding on the left would come between a prefix and its prompt.
-    size = 1 if base.scores_singly or hasattr(model, "prompt_encoder") else 2 * plan.micro_batch_size - 1
-    for prompts in batches.split(sorted({prompt for prompt, _ in questions}, key=lambda ids: (len(ids), ids)), size):
-        answers.update(zip(prompts, generate(model, base, prompts, config.generation.max_new_tokens), strict=True))
-        beat()
+    chats = islice((c for c in read_conversations(held_out) if len(c.messages) > 1), config.generation.examples)
+    questions = [(prompt, c.messages) for c in chats if (prompt := scored_prompt(chat, c, cutoff))]
+    prompts, size = (prompt for prompt, _ in questions), 2 * plan.micro_batch_size - 1
+    answers = answer_all(model, base, prompts, size, config.generation.max_new_tokens, lambda _: beat())
     return [
-        Answer(prompt=messages[-2]["content"], reference=answer_text(messages[-1]), answer=answers[prompt])
+        Answer(prompt=messages[-2]["content"], reference=answer_text(messages[-1]), answer=answers[prompt][0])
         for prompt, messages in questions
     ]
