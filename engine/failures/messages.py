@@ -15,15 +15,31 @@ class Signature:
     """Must hold whatever the trial's settings are. Advice that depends on them is in `remedies.py`."""
     weak: bool
     """Often the effect of something else, so a later and firmer match replaces it."""
+    within: re.Pattern[str]
+    """Searched for in the innermost frames, for a message that says too little alone."""
+    guess: bool
+    """Worth telling the reader of a log, but too unsure to stop a sweep on."""
 
 
-def _row(mode: Mode, *patterns: str, remedy: str = "", weak: bool = False) -> Signature:
+def _row(
+    mode: Mode, *patterns: str, remedy: str = "", weak: bool = False, within: str = "", guess: bool = False
+) -> Signature:
     # A bounded gap keeps the search linear in a very long line.
-    return Signature(mode, re.compile("|".join(patterns).replace(".*", ".{0,200}")), remedy, weak)
+    pattern = re.compile("|".join(patterns).replace(".*", ".{0,200}"))
+    return Signature(mode, pattern, remedy, weak, re.compile(within), guess)
 
 
 _DTYPE = r"(?:c10::|torch\.|torch\.cuda\.)?(?:half|b?float(?:16|32|64)?|double|long|int\d*|char|byte|bf16|fp16|fp32)"
 _COLUMN = "text|instruction|input|output|prompt|response|completion|messages|conversations|content|role|from|value"
+_OUT_OF_RANGE = (
+    "A token id, label or position is outside the model's tables. Use the model's own tokenizer, resize the "
+    "embeddings after adding tokens, and keep examples within the context length (`data.cutoff_len`)."
+)
+_LIBRARY = (
+    "torch|transformers|peft|trl|accelerate|datasets|bitsandbytes|deepspeed|huggingface_hub|tokenizers|numpy|pyarrow"
+    "|triton|xformers|flash_attn"
+)
+_ENDS_IN_LIBRARY = r"(?:site|dist)-packages[/\\].*(?:\n(?!.*(?:\.py\b|Cell In)).*)*\Z"
 
 # fmt: off
 SIGNATURES = (
@@ -46,7 +62,45 @@ SIGNATURES = (
          r"invalid buffer size: ", r"resource_exhausted.*(?:memory|allocat)", r"oom when allocating",
          r"no executable batch size found", r"modules are dispatched on the cpu or the disk",
          r"no available memory for the cache blocks", r"failed to cuda (?:calloc|malloc)",
-         r"commandbuffercallbackerroroutofmemory", r"trying to offload the whole model to the disk"),
+         r"commandbuffercallbackerroroutofmemory", r"trying to offload the whole model to the disk",
+         r"\[(?:malloc_or_wait|metal::malloc)\] (?:unable|attempting) to allocate"),
+    _row("bad_model", r"error while deserializing header", r"pytorchstreamreader failed (?:reading|locating)",
+         r"invalid load key, ", r"unsupported operand \d+$", r"pickle data was truncated",
+         r"unable to load weights from (?:pytorch )?checkpoint", r"cloned a repository without having git-lfs",
+         r"unexpected eof, expected \d+ more bytes", r"consistency check failed: file should be",
+         r"no such file or directory.*-\d{5}-of-\d{5}\.(?:safetensors|bin)", r"parsefromarray\(serialized",
+         r"could not parse modelproto", r"config file at .* is not a valid json file"),
+    _row("bad_model", r"^oserror: \[errno 22\]", r"^eoferror",
+         within=r"torch[/\\](?:serialization|_weights_only_unpickler)\.py"),
+    _row("environment", r"address already in use", r"\beaddrinuse\b", r"server socket has failed to (?:listen|bind)",
+         remedy="Another process holds the port, often a run that is still going or was left behind. Stop it, or "
+                "choose a free port: --master_port for torchrun and deepspeed, --main_process_port for accelerate, "
+                "or MASTER_PORT."),
+    _row("environment", r"error building extension", r"ninja: build stopped", r"ninja is required",
+         r"error\b.*unable to jit load", r"\bld: cannot find -l", r"cuda_home (?:does not exist|environment variable)",
+         r"fatal error: \S+\.h(?:pp)?: no such file", r"failed to find c compiler", r"invalidcxxcompiler",
+         r"(?:error|exception): .*(?:installed|detected) cuda version .* (?:does not match|mismatches)",
+         r"unsupported gnu version", r"no such file or directory: '\S*nvcc'",
+         r"torch_extensions\S*\.so: cannot open shared object", r"calledprocesserror: command '\['\S*(?:gcc|ninja)'",
+         remedy="A native extension did not build; the compiler's first error says what it lacks. Install a compiler, "
+                "ninja, Python's headers and the whole CUDA toolkit of torch's version (torch.version.cuda), point "
+                "CUDA_HOME at it, and delete ~/.cache/torch_extensions. A prebuilt wheel avoids the build."),
+    _row("environment", r"driver (?:on your system is too old|version is insufficient)",
+         r"driver/library version mismatch", r"unsupported display driver / cuda driver",
+         remedy="The GPU driver and torch's CUDA build do not match. Update the driver and reboot, or install a torch "
+                "built for the CUDA version that nvidia-smi shows."),
+    _row("environment", r"error: .*cuda setup failed", r"^cuda setup failed", r"error: .*libbitsandbytes\S*: undefined",
+         r"error: .*attribute 'c(?:(?:de)?quantize|get_col|int8|adam)",
+         remedy="bitsandbytes did not load its CUDA library. Upgrade it, and run `python -m bitsandbytes` to see which "
+                "CUDA libraries it finds."),
+    _row("environment", r"error: .*seems to be not installed", r"error: .*bitsandbytes.* quantization requires",
+         r"error: .*requires (?:the \S+ library|the following packages|`?\w+ ?>=)", r"packagenotfounderror: ",
+         r"is required for a normal functioning of this module", r"error: .*upgrade torch to at least",
+         remedy="Install the package that the message names, in the version that it asks for, into the environment "
+                "that runs the training."),
+    _row("environment", r"untagged enum (?:modelwrapper|pypretokenizertypewrapper)",
+         r"`rope_scaling` must be a dictionary with", r"tokenizer class \w+ does not exist",
+         remedy="The model's files were written for another version of transformers and tokenizers. Upgrade both."),
     _row("nonfinite", r"loss scale already at minimum", r"minimum loss scale reached", r"returned nan values in its",
          r"probability tensor contains either", r"total norm of order .* is non-finite",
          r"unexpected result (?:nan|inf)", r"found (?:nan|inf) in", r"floatingpointerror",
@@ -100,19 +154,17 @@ SIGNATURES = (
          r"requires (?:an? )?(?:ampere|\.target sm_|compute capability|sm_?\d+)", r"a gpu is needed for",
          r"no gpu found", r"not (?:compiled|linked) with (?:cuda|xpu|support for)",
          r"no (?:cuda|hip) gpus are available", r"found no nvidia driver",
-         r"driver (?:on your system is too old|version is insufficient)",
          r"unsupported (?:ptx version|gpu architecture|toolchain)",
          r"not (?:currently )?(?:implemented|supported) (?:for|on) (?:the )?(?:mps|cpu|xpu|windows)",
-         r"cuda setup failed", r"could not run '.*' with arguments from the '\w+' backend",
+         r"could not run '.*' with arguments from the '\w+' backend",
          r"(?:blas|dnn)_status_(?:not_supported|arch_mismatch)", r"cuda is required but not available",
          r"no operator found for `?memory_efficient", r"no available kernel", r"cublaslt ran into an error",
          r"does not support (?:flash ?attention|gradient checkpointing|an attention impl)",
-         r"flash_?attention.*cannot be used", r"bitsandbytes.*(?:quantization requires|compiled without gpu)",
+         r"flash_?attention.*cannot be used", r"bitsandbytes.*compiled without gpu",
          r"mps framework doesn't support", r"--tf32 requires", r"doesn't have nccl built in",
          r"out of resource: shared memory", r"does not recognize this architecture", r"error:? named symbol not found",
-         r"is_sm\d+.* to be true", r"error: .*libbitsandbytes\S*: undefined",
-         r"error: .*attribute 'c(?:(?:de)?quantize|get_col|int8|adam)", r"deserialize object on a cuda device",
-         r"mixed precision .*(?:requires a gpu|can only be used on)", r"installed cuda version .* does not match",
+         r"is_sm\d+.* to be true", r"deserialize object on a cuda device",
+         r"mixed precision .*(?:requires a gpu|can only be used on)",
          r"cannot find any torch accelerator", r"only works on nvidia"),
     _row("bad_config", r"target modules? .*(?:not found|is not supported)", r"no modules were targeted",
          r"please specify `?target_modules", r"not found in the base model",
@@ -139,6 +191,13 @@ SIGNATURES = (
          r"`trust_remote_code=true` to",
          remedy="This model runs its own Python code. Read that code, then allow it (`model.trust_remote_code` in a "
                 "spec)."),
+    _row("bad_config", r"expected to have finished reduction",
+         remedy="Some trainable weights took no part in the loss, which DistributedDataParallel refuses. Keep the "
+                "adapter off parts that are frozen or unused (`adapter.targets`), or allow it with "
+                "find_unused_parameters=True."),
+    _row("bad_config", r"expected to mark a variable ready only once",
+         remedy="Reentrant gradient checkpointing clashes with DistributedDataParallel. Pass use_reentrant=False, or "
+                "find_unused_parameters=False."),
     _row("bad_config", r"arguments are not used by the hfargumentparser", r"some keys are not used by",
          r"error: unrecognized arguments", r"error: (?:the following arguments are required|argument --?\S+: )",
          r"does not have a padding token", r"if no padding token is defined", r"chat_template is not set",
@@ -147,16 +206,19 @@ SIGNATURES = (
          r"deepspeed config values that mismatch", r"load_best_model_at_end requires", r"at most one of fp16 and bf16",
          r"`r` should be a positive integer", r"no valid checkpoint found", r"can't find a valid checkpoint",
          r"max_steps must be (?:set|specified)", r"requires an eval_dataset", r"evaluation requires an",
-         r"undefined dataset", r"expected to mark a variable ready only once", r"expected to have finished reduction",
+         r"undefined dataset",
          r"duplicate gpu detected", r"output directory .*already exists and is not empty",
          r"could not find the transformer layer class", r"can't pass `?load_in_[48]bit",
          r"is not a valid \w+, please select one of", r"must be (?:evenly )?divisible by"),
+    _row("environment", r"\b(?:import|modulenotfound)error: ", r"error: failed to import ",
+         r"(?:error|exception): .*(?:undefined symbol|cannot open shared object file|dll load failed)",
+         r"version `glibc(?:xx)?_[\d.]+' not found", r"numpy\.dtype size changed", r"error: numpy is not available",
+         r"operator torchvision::nms does not exist", r"descriptors cannot (?:not )?be created directly",
+         rf"attributeerror: (?:partially initialized )?module '(?:{_LIBRARY})\b\S*' has no attribute"),
     _row("bad_data", r"srcindex < srcselectdimsize", r"index out of range in self", r"t >= 0 && t < n_classes",
          r"target -?\d+ is out of bounds", r"assertion .*index out of bounds", r"cur_target >= 0",
          r"piece id is out of range", r"out of range integral type conversion",
-         remedy="A token id, label or position is outside the model's tables. Use the model's own tokenizer, resize "
-                "the embeddings after adding tokens, and keep examples within the context length "
-                "(`data.cutoff_len`)."),
+         remedy=_OUT_OF_RANGE),
     _row("bad_data", r"all (?:the )?labels .*-100", r"cannot find (?:valid|sufficient) samples",
          r"num_samples should be a positive", r"unable to create tensor", r"expected sequence of length \d+ at dim",
          r"stack expects each tensor to be equal size", r"dataset(?:generation|generationcast|notfound)error",
@@ -182,7 +244,8 @@ SIGNATURES = (
          remedy="The process was killed from outside, which nearly always means that RAM ran out; `dmesg` or the "
                 "scheduler's report confirms it. Free or add RAM, or load a smaller model (`model.name`) or fewer "
                 "copies."),
-    _row("bad_data", r"device-side assert triggered", r"size of tensor a \(\d+\) must match the size of tensor b",
+    _row("bad_data", r"device-side assert triggered", remedy=_OUT_OF_RANGE, weak=True),
+    _row("bad_data", r"size of tensor a \(\d+\) must match the size of tensor b",
          r"expanded size of the tensor \(\d+\) must match", r"jsondecodeerror", r"unicodedecodeerror",
          rf"keyerror: ['\"](?:{_COLUMN}|input_ids|labels?|question|answer|chosen|rejected|train|validation|test)['\"]",
          weak=True),
@@ -195,6 +258,14 @@ SIGNATURES = (
          r"memory access fault by gpu", r"(?:blas|dnn)_status_(?:execution_failed|internal_error)",
          r"cuda error: unknown error", r"^aborted$", r"nccl(?:unhandledcuda|system|internal| )error",
          r"floating point exception", r"internal assert failed", weak=True),
+    # One library calls another in a way that its version does not know.
+    _row("environment", r"typeerror: .*(?:unexpected keyword argument|takes .* positional arguments? but)",
+         r"typeerror: .*missing \d+ required positional",
+         r"attributeerror: '(?!(?:nonetype|str|list|dict|tuple|int|float|bool|tensor)')\w+' object has no attribute",
+         within=_ENDS_IN_LIBRARY, weak=True, guess=True),
+    _row("environment", r"'adamw?' object has no attribute '(?:train|eval)'", r"unscale_\(\) has already been called",
+         remedy="Some pairs of transformers and accelerate releases do this. Upgrade both together, or install the "
+                "versions that the project pins.", weak=True, guess=True),
     _row("bad_config", r"__init__\(\) got an unexpected keyword argument",
          r"validation errors? for \w*(?:config|arguments)",
          r"valueerror: .*(?:incompatible with|not compatible with|mutually exclusive|cannot be used (?:together|with))",

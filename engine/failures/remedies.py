@@ -9,7 +9,7 @@ from engine.failures.modes import Finding, Mode
 _GENERAL: dict[Mode, str] = {
     "oom_device": "Put fewer tokens in one pass: a smaller batch with gradient accumulation "
     "(`execution.micro_batch_size`) or shorter examples (`data.cutoff_len`). Gradient checkpointing "
-    "(`execution.checkpointing`) and a 4-bit base (`model.quantization: nf4`) save more.",
+    "(`execution.checkpointing`) and a 4-bit base (`model.quantization`) save more.",
     "oom_host": "Free or add RAM, or need less of it: load the model in 16 bits (`model.precision`) or quantized "
     "(`model.quantization`), and use fewer processes and data loader workers.",
     "nonfinite": "Train in bf16 where the device has it (`model.precision: bf16`). In fp16, keep the trainable "
@@ -35,9 +35,9 @@ _GENERAL: dict[Mode, str] = {
     "bad_data": "Look at the examples as the model gets them: the columns and templates (`data.prompt`, "
     "`data.response`), the length (`data.cutoff_len`) and the labels. `finesweep data FILE` prints a file as it is "
     "read.",
-    "bad_model": "The model's files are damaged or incomplete. Download the model (`model.name`) again, with `hf "
-    "download MODEL --force-download`, or with `git lfs pull` in a clone, and compare the files' sizes with their "
-    "source.",
+    "bad_model": "A file of the model (`model.name`), or of an adapter or checkpoint loaded with it, is cut off, "
+    "missing or only a Git LFS pointer. Download it again, with `hf download MODEL --force-download`, or with `git lfs "
+    "pull` in a clone, and compare the files' sizes with their source.",
     "environment": "The installation is at fault, not the settings. In a fresh virtual environment, install versions "
     "of the libraries that were released for each other. `pip check` lists conflicts, and `finesweep doctor` shows "
     "what works here.",

@@ -6,6 +6,7 @@ from collections import deque
 from enum import IntEnum
 
 from engine.failures.allocations import describe_allocation
+from engine.failures.libraries import explain_libraries
 from engine.failures.lines import split_line
 from engine.failures.messages import SIGNATURES
 from engine.failures.modes import OUT_OF_MEMORY, Finding
@@ -31,10 +32,16 @@ _ECHO = re.compile(
     r"childfailederror|calledprocesserror|process(?:exited|raised)exception|signalexception|brokenpipeerror|eoferror"
     r"|connection ?(?:reset|closed)|exited unexpectedly|abruptly died|exits with return code|failed \(exitcode"
     r"|communicator was aborted|ncclremoteerror|terminate called|error: caught \w+ in |kernel (?:has )?died"
+    r"|terminating (?:due to|with) uncaught"
 )
-_FAILED = re.compile(r"^(?:\S+: )?(?:error|fatal)\b|\[(?:error|fatal|critical)\]|\b(?:error|fatal|critical) [-|] ")
+_FAILED = re.compile(
+    r"^(?:\S+: )?(?:(?:runtime )?error|fatal)\b|\[(?:error|fatal|critical)\]|\b(?:error|fatal|critical) [-|] "
+)
 _FRAME = re.compile(r'\s*(?:File [\\"]*\S.{0,300}(?:line |:)\d+|Cell In|<ipython-input|\S+\.py in |[│╭╰❱])')
 _SOURCE = re.compile(r"\s+\S|-*> *\d+ |\d+ ")
+_IMPORT_ERROR = re.compile(r"(?:Import|ModuleNotFound)Error")
+_LIBRARY_FUNCTION = re.compile(r"(?:site|dist)-packages.{1,300}, in \w")
+_INTRODUCES_CAUGHT = re.compile(r"exception in thread|\bwarn(?:ing)?\b.{0,300}(?:error|exception|failed|not available)")
 _HARMLESS = ("Exception ignored", "--- Logging error ---")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 
@@ -51,14 +58,22 @@ class _Rank(IntEnum):
 class ErrorWatch:
     """Reads lines in order, and keeps the error that came first rather than those that followed from it."""
 
-    def __init__(self) -> None:
+    def __init__(self, guesses: bool = False) -> None:
+        self._signatures = [signature for signature in SIGNATURES if guesses or not signature.guess]
         self.finding: Finding | None = None
+        self.message = ""
+        """The line that the finding was read from."""
         self.frames = ""
         """The innermost frames of the finding's traceback."""
         self._rank = _Rank.NOTHING
         self._frames: deque[str] = deque(maxlen=4)
         self._in_traceback = False
         self._harmless = False
+        self._outermost: str | None = None
+        self._handled = False
+        self._just_raised = False
+        self.uncaught = False
+        """A traceback has ended, with no sign that the program caught its exception."""
 
     def add(self, line: str) -> None:
         if any(marker in line for marker in _HARMLESS):
@@ -69,11 +84,15 @@ class ErrorWatch:
         elif "Traceback (most recent call last)" in line or "Traceback (innermost last)" in line:
             self._in_traceback = True
             self._frames.clear()
+            self._outermost = ""
+            self._handled = self._handled or bool(_WARNING.search(line))
             if not self._harmless:
                 self._offer(Finding("unknown", "A traceback that ends before its message."), _Rank.NOTHING)
         elif _FRAME.match(line):
             self._in_traceback = True
             self._frames.append(line[:_EVIDENCE_CHARS])
+            if self._outermost == "":
+                self._outermost = line
         elif self._in_traceback and _SOURCE.match(line) and not _EXCEPTION.match(line.lstrip()):
             # Quoted source holds the text of errors that were never raised.
             if line.strip("^~ "):
@@ -84,29 +103,44 @@ class ErrorWatch:
     def clear(self) -> None:
         """Forgets an error that the program survived."""
         self.finding, self._rank = None, _Rank.NOTHING
-        self._in_traceback = self._harmless = False
+        self._in_traceback = self._harmless = self._handled = self.uncaught = False
+        self._outermost = None
         self._frames.clear()
 
     def _read_message(self, line: str) -> None:
         exception = _EXCEPTION.search(line)
         # An exception's name need not end in "Error".
         raised = bool(exception or (self._in_traceback and re.match(r"[\w.]*[A-Z]\w+: ", line)))
+        lower = line.lower()
+        # Python starts a traceback at the frame that caught it. For an uncaught one, that is the program's top.
+        optional_import = bool(_IMPORT_ERROR.match(line) and _LIBRARY_FUNCTION.search(self._outermost or ""))
+        goes_on = bool(_HANDLED.search(lower))
         if raised:
-            self._in_traceback = False
+            ends_traceback, self._in_traceback, self._outermost = self._in_traceback, False, None
             if self._harmless:
                 self._harmless = False
                 return
-        lower = line.lower()
+            self.uncaught |= ends_traceback and not (self._handled or optional_import)
+        elif goes_on and self._just_raised:
+            self.uncaught = False
+        if not self._in_traceback:
+            self._handled = not raised and bool(goes_on or _INTRODUCES_CAUGHT.search(lower))
+        self._just_raised = raised
         bare_exception = exception is not None and exception.start() == 0
-        if not bare_exception and (_WARNING.search(line) or _HANDLED.search(lower)):
+        if not bare_exception and (_WARNING.search(line) or goes_on):
             return
-        for signature in SIGNATURES:
-            if found := signature.pattern.search(lower):
+        frames = "\n".join(self._frames)
+        for signature in self._signatures:
+            if (found := signature.pattern.search(lower)) and signature.within.search(frames):
                 evidence = _quote(line, found.start())
                 if signature.mode in OUT_OF_MEMORY:
                     evidence = describe_allocation(line) or evidence
-                finding = Finding(signature.mode, evidence, signature.remedy)
-                self._offer(finding, _Rank.WEAK if signature.weak else _Rank.FIRM)
+                remedy, rank = signature.remedy, _Rank.WEAK if signature.weak else _Rank.FIRM
+                if signature.mode == "environment":
+                    remedy = remedy or explain_libraries(line, frames)
+                    if optional_import:
+                        rank = _Rank.ECHO
+                self._offer(Finding(signature.mode, evidence, remedy), rank, line)
                 return
         if _ECHO.search(lower) or (not raised and _FAILED.search(lower)):
             self._offer(Finding("unknown", _quote(line, 0)), _Rank.ECHO)
@@ -114,8 +148,9 @@ class ErrorWatch:
             # Level with a weak match: the timeouts and aborts that follow an unknown exception do not explain it.
             self._offer(Finding("unknown", _quote(line, 0)), _Rank.WEAK)
 
-    def _offer(self, finding: Finding, rank: _Rank) -> None:
+    def _offer(self, finding: Finding, rank: _Rank, message: str = "") -> None:
         if self.finding is None or rank > self._rank:
+            self.message = message
             self.finding, self._rank, self.frames = finding, rank, "\n".join(self._frames)
 
 

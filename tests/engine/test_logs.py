@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.diagnose.logs import diagnose
-from engine.diagnose.loss_lines import EntryReader
+from engine.diagnose.loss_lines import LossLineReader
 from tests.support import SHARED, needs_shared
 
 NAN = math.nan
@@ -182,7 +182,7 @@ def test_memory_does_not_grow_with_the_log():
 @given(st.floats(), st.floats(min_value=0), st.sampled_from([str, json.dumps]), st.booleans())
 def test_numbers_are_read_exactly(loss, norm, write, quoted):
     spell = repr if quoted else float
-    entry = EntryReader().add(write({"kl_loss": 3.0, "loss": spell(loss), "grad_norm": spell(norm)}))
+    entry = LossLineReader().add(write({"kl_loss": 3.0, "loss": spell(loss), "grad_norm": spell(norm)}))
     assert (repr(entry.loss), entry.grad_norm) == (repr(loss), norm)
 
 

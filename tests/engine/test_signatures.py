@@ -59,6 +59,19 @@ MESSAGES = {
         "IndexError: index out of range in self",
         "KeyError: 'instruction'",
     ],
+    "bad_model": [
+        "SafetensorError: Error while deserializing header: header too large",
+        "_pickle.UnpicklingError: invalid load key, 'v'.",
+        "FileNotFoundError: No such file or directory: base/model-00002-of-00004.safetensors",
+    ],
+    "environment": [
+        "ModuleNotFoundError: No module named 'einops'",
+        "OSError: libcudnn.so.9: cannot open shared object file: No such file or directory",
+        "AttributeError: module 'torch.amp' has no attribute 'GradScaler'",
+        "RuntimeError: Error building extension 'fused_lamb'",
+        "OSError: [Errno 98] Address already in use",
+        "CUDAMismatchException: Installed CUDA version 12.4 does not match the version torch was compiled with 11.8",
+    ],
     "timeout": ["slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2025-03-01T10:00:00 DUE TO TIME LIMIT ***"],
     "crash": [
         "Fatal Python error: Segmentation fault",
@@ -105,6 +118,10 @@ def test_out_of_memory_evidence_has_the_request_and_the_capacity(message, eviden
         "ZeroDivisionError: division by zero",
         "lib.py:3: UserWarning: bitsandbytes was compiled without GPU support.",
         "[W301 10:00:00.1 CUDACachingAllocator.cpp:1] CUDA out of memory",
+        "Installed CUDA version 12.4 does not match the version torch was compiled with 12.1, accepting it",
+        "NCCL INFO NET/Plugin: libnccl-net.so: cannot open shared object file",
+        traceback("OSError: [Errno 22] Invalid argument"),
+        'File "site-packages/peft/model.py", line 3, in wrap\nTypeError: f() got an unexpected keyword argument',
         "CUDA out of memory at batch size 16, retrying with 8",
         traceback("NameError: name 'torch' is not defined", source="except torch.cuda.OutOfMemoryError:"),
     ],
@@ -126,6 +143,19 @@ def test_the_cause_wins_over_its_effects_in_either_order():
 def test_an_exception_that_wraps_an_unknown_one_is_read():
     chain = "\nDuring handling of the above exception, another exception occurred:\n\n"
     assert match_error(traceback("queue.Empty: ") + chain + traceback("TimeoutError: no batch")).mode == "timeout"
+
+
+@pytest.mark.parametrize(
+    ("message", "advice"),
+    [
+        ("ImportError: cannot import name 'Cache' from 'transformers.utils'", "installed trl and transformers"),
+        ("ModuleNotFoundError: No module named 'torch._six'", "installed trl and torch"),
+        ("ModuleNotFoundError: No module named 'rich'", "has no rich"),
+        ("ImportError: /v/site-packages/vllm/_C.abi3.so: undefined symbol: _ZN2at", "vllm was compiled against"),
+    ],
+)
+def test_the_libraries_at_odds_are_named(message, advice):
+    assert advice in match_error(f'  File "/v/site-packages/trl/core.py", line 2, in <module>\n{message}').remedy
 
 
 def test_only_fatal_signals_are_crashes():
