@@ -20,12 +20,21 @@ class Device(BaseModel, frozen=True):
     host: str = ""
     native_bf16: bool = False
     flash_attention: bool = False
-    gpus: int = 0
+    half_attention_leaks: bool = False
+    """In fp16 and bf16, its causal attention sees later tokens."""
+    uuid: str = ""
+    """With `host`, tells one card from another."""
+    gpus: tuple[int, ...] = ()
+    """The numbers of the host's CUDA devices that PyTorch can use."""
+    notices: tuple[str, ...] = ()
+    """What the host could do with other software, and what to install."""
     versions: dict[str, str] = {}
 
     @property
     def default_precision(self) -> Precision:
-        return "fp32" if self.backend == "cpu" else "bf16" if self.native_bf16 else "fp16"
+        if self.backend == "cpu" or self.half_attention_leaks:
+            return "fp32"
+        return "bf16" if self.native_bf16 else "fp16"
 
 
 class Linear(BaseModel, frozen=True):

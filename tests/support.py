@@ -43,6 +43,14 @@ def _count(n):
     return " ".join(map(str, range(1, n % 9 + 3)))
 
 
+def fake_nvidia_smi(folder, name, capability, driver):
+    """A program in this folder that answers `--query-gpu` for one card."""
+    answers = {"name": name, "compute_cap": capability, "driver_version": driver}
+    cases = "".join(f"--query-gpu={field}) echo '{answer}';;\n" for field, answer in answers.items())
+    (folder / "nvidia-smi").write_text(f"#!/bin/sh\ncase $1 in\n{cases}esac\n")
+    (folder / "nvidia-smi").chmod(0o755)
+
+
 def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (found := condition()):

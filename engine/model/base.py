@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from engine.errors import InputError
 from engine.facts import Device
 from engine.model.adapters import Buffers
 from engine.model.attention import announces_window
@@ -22,6 +23,8 @@ class Base:
     spare_buffers: list[Buffers] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        if self.device.half_attention_leaks and self.model.dtype != torch.float32:
+            raise InputError(". ".join(self.device.notices))
         # These run the model, so they come before any plan or adapter has changed it.
         self.head = find_head(self.model)
         self.window_is_visible = self.outline.facts.packable and announces_window(self.model)

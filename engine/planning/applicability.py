@@ -14,7 +14,8 @@ _LORA = (
 
 
 def inert(config: TrialConfig, facts: ModelFacts, device: Device, swept: Collection[str]) -> Iterator[str]:
-    """Notices about settings that were sampled, or changed from their defaults, to no effect."""
+    """Notices about hardware that goes unused, and settings that were sampled or changed to no effect."""
+    yield from (f"{device.host}: {notice}" for notice in device.notices)
     quantization, method, optimizer = facts.quantization(config), config.adapter.method, config.optimizer
     rules = (
         (("model.int8_threshold",), quantization != "int8", "without model.quantization: int8"),
@@ -56,6 +57,12 @@ def unsupported(config: TrialConfig, facts: ModelFacts, device: Device) -> Findi
             "unsupported",
             "prefix tuning with checkpointing: the prefix lives in the attention cache, which cannot be recomputed",
             "Set `execution.checkpointing: auto`, or `adapter.method: lora`.",
+        )
+    if device.half_attention_leaks and config.model.precision != "fp32":
+        return Finding(
+            "unsupported",
+            f"{config.model.precision} on MPS: before PyTorch 2.13, its attention sees future tokens",
+            "Install torch 2.13 or newer, or set `model.precision: fp32`.",
         )
     if device.backend == "mps" and config.optimizer.name.endswith("8bit"):
         return Finding(

@@ -12,18 +12,22 @@ import torch
 from engine.errors import InputError
 from engine.facts import Device
 from engine.planning.sizes import CUDA_CONTEXT_BYTES
+from engine.worker import nvidia
 
 _LIBRARIES = ("finesweep", "torch", "transformers", "peft", "bitsandbytes", "accelerate")
+_OLD_MPS = (
+    "On MPS, half-precision attention sees future tokens before PyTorch 2.13, so only fp32 trains here. "
+    "Install torch 2.13 or newer"
+)
 
 
 def choose(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    available = ["cpu", *["mps"] * torch.backends.mps.is_available()]
-    available += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    name = "cuda:0" if name == "cuda" else name
+    cards = [f"cuda:{index}" for index in nvidia.usable()]
+    available = [*cards, *["mps"] * torch.backends.mps.is_available(), "cpu"]
+    name = {"auto": available[0], "cuda": next(iter(cards), "cuda:0")}.get(name, name)
     if name not in available:
-        raise InputError(f"there is no device {name!r} here; there is {', '.join(available)}")
+        reasons = nvidia.problems() if name.startswith("cuda") else []
+        raise InputError(". ".join([f"there is no device {name!r} here; there is {', '.join(available)}", *reasons]))
     device = torch.device(name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -40,28 +44,34 @@ def describe(device: torch.device) -> Device:
         resident=psutil.Process().memory_info().rss,
         capability=torch.backends.cpu.get_cpu_capability(),
         host=platform.node(),
-        gpus=torch.cuda.device_count(),
+        gpus=nvidia.usable(),
+        notices=tuple(nvidia.problems()),
         versions=_versions(),
     )
     if device.type == "cpu":
         return cpu
     if device.type == "mps":
+        leaks = torch.__version__ < "2.13"  # PyTorch's version compares as a version, not as text
         found = {
             "memory": torch.mps.recommended_max_memory(),
             "capability": "Metal",
             "driver": f"macOS {platform.mac_ver()[0]}",
             "native_bf16": torch.backends.mps.is_macos_or_newer(14, 0) and "M1" not in cpu.name,
             "name": f"{cpu.name} (MPS)",
+            "half_attention_leaks": leaks,
+            "uuid": "mps",  # a Mac has one
+            "notices": (_OLD_MPS,) * leaks,
         }
     else:
         card = torch.cuda.get_device_properties(device)
         found = {
             "memory": card.total_memory - CUDA_CONTEXT_BYTES,
             "capability": f"{card.major}.{card.minor}",
-            "driver": _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"),
+            "driver": nvidia.driver(),
             "native_bf16": torch.cuda.is_bf16_supported(including_emulation=False),
             "flash_attention": card.major >= 8 and torch.backends.cuda.is_flash_attention_available(),
             "name": card.name,
+            "uuid": str(card.uuid),
         }
     return cpu.model_copy(update=found | {"backend": device.type, "resident": 0})
 

@@ -35,12 +35,16 @@ def command(
         first = pool.first().ready()
         found["versions"] = first.versions
         say(console, ", ".join(f"{name} {version}" for name, version in first.versions.items()))
+        found["notices"] = list(first.notices)
+        for notice in first.notices:
+            say(console, notice, "yellow")
         spec, workers = given or tiny_spec(pool.first(), folder), pool.workers()
         if not given and not names and first.backend != "cpu":
             workers.append(LocalWorker("cpu", folder, folder / "cache"))
         for worker in workers:
             device = worker.ready()
-            name = worker.name if worker.name != "auto" else "cuda:0" if device.backend == "cuda" else device.backend
+            chosen = f"cuda:{device.gpus[0]}" if device.backend == "cuda" else device.backend
+            name = chosen if worker.name == "auto" else worker.name
             facts = device.model_dump(include={"name", "backend", "capability", "driver", "native_bf16"})
             found["devices"].append({"device": name, "memory_gib": device.memory / GIB} | facts)
             say(console, f"\n{name}: {device.name}, {device.memory / GIB:.1f} GiB, {device.capability}", "bold")

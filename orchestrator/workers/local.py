@@ -16,16 +16,14 @@ from typing import IO
 
 import psutil
 
-import engine
 from engine import protocol
 from engine.failures.modes import OUT_OF_MEMORY, Finding
 from engine.failures.signatures import match_error, match_signal
 from engine.units import format_bytes
+from orchestrator.workers.environment import worker_environment
 from orchestrator.workers.interface import Pool, Worker
 
 _LOG_TAIL = 8000
-# Not for the engine, nor for a model's remote code.
-_WITHHELD = ("MLFLOW_TRACKING_",)
 
 
 def _oom_kills() -> int:
@@ -35,18 +33,6 @@ def _oom_kills() -> int:
             if line.startswith("oom_kill "):
                 return int(line.split()[1])
     return 0
-
-
-def _environment(inherited: Mapping[str, str]) -> dict[str, str]:
-    environment = {name: value for name, value in inherited.items() if not name.startswith(_WITHHELD)}
-    # The worker runs in another folder, and must find this `engine` whatever else is on the path.
-    given = [os.path.abspath(path) for path in environment.get("PYTHONPATH", "").split(os.pathsep) if path]
-    root = Path(engine.__file__).parent.parent
-    if given or root.name not in ("site-packages", "dist-packages"):
-        environment["PYTHONPATH"] = os.pathsep.join([str(root), *given])
-    if sys.platform == "linux" and "PYTORCH_CUDA_ALLOC_CONF" not in environment:
-        environment.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # passes vary in size
-    return environment | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8", "TQDM_DISABLE": "1"}
 
 
 class LocalWorker(Worker):
@@ -77,7 +63,7 @@ class LocalWorker(Worker):
                 stdout=subprocess.PIPE,
                 stderr=log,
                 encoding="utf-8",
-                env=_environment(self._environment),
+                env=worker_environment(self._environment),
                 start_new_session=True,
             )
         self._lines = queue.SimpleQueue()
@@ -179,7 +165,7 @@ class LocalPool(Pool):
 
     def workers(self) -> list[Worker]:
         if self._all_gpus and (first := self._workers[0].device):
-            for index in range(len(self._workers), first.gpus):
+            for index in first.gpus[len(self._workers) :]:
                 self._workers.append(LocalWorker(f"cuda:{index}", self._scratch, self._cache))
         return list(self._workers)
 

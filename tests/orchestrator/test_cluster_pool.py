@@ -12,6 +12,7 @@ import pytest
 from distributed import Security
 
 from engine.errors import InputError
+from engine.facts import Device
 from orchestrator.workers.dask import files, scheduler
 from orchestrator.workers.dask.host import engine_environment
 from orchestrator.workers.dask.pool import ClusterPool
@@ -113,6 +114,24 @@ def test_a_worker_whose_engine_cannot_start_is_set_aside(cluster, tmp_path):
             pool.first().ready()
         with pytest.raises(InputError, match=r"broken did not start.*libcudart"):
             pool.workers()
+
+
+def test_two_workers_on_one_gpu_get_a_notice(cluster):
+    cluster.add("one")
+    cluster.add("two")
+    notes, card = [], Device(backend="cuda", name="L4", memory=1, host_memory=1, host="node", uuid="a1")
+    with ClusterPool(cluster.address, notes.append) as pool:
+        first, second = wait_for(lambda: len(pool.workers()) == 2 and pool.workers())
+        for both, own in [
+            ({}, {"uuid": "b2"}),
+            ({}, {"host": "other"}),
+            ({"backend": "cpu", "uuid": ""}, {}),
+            ({}, {}),
+        ]:
+            assert not notes
+            first.device, second.device = card.model_copy(update=both), card.model_copy(update=both | own)
+            pool.workers()
+    assert "the workers one and two share one L4 on node" in notes[0]
 
 
 def test_a_killed_sweep_holds_its_worker_only_until_its_lease_runs_out(cluster):

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from engine.errors import FinesweepError, InputError
 from orchestrator.workers.dask.remote import RemoteWorker
@@ -76,7 +76,10 @@ class ClusterPool(Pool):
             raise InputError("\n  ".join(["--cluster: no worker can run trials:", *filter(None, reasons)]))
         for reason in filter(None, reasons):
             self._note(reason)
-        return [worker for worker in self._held if not worker.gone]
+        present: list[Worker] = [worker for worker in self._held if not worker.gone]
+        for notice in _shared_cards(present):
+            self._note(notice)
+        return present
 
     def close(self) -> None:
         with self._lock:
@@ -90,6 +93,20 @@ class ClusterPool(Pool):
             thread.start()
         _join(releases, _RELEASE_SECONDS)  # a lease that this misses runs out by itself
         self._scheduler.close()
+
+
+def _shared_cards(workers: Iterable[Worker]) -> Iterator[str]:
+    users: dict[tuple[str, str, str], list[str]] = {}
+    for worker in workers:
+        if (device := worker.device) and device.uuid:
+            users.setdefault((device.host, device.uuid, device.name), []).append(worker.name)
+    for (host, _, card), names in users.items():
+        if len(names) > 1:
+            yield (
+                f"the workers {' and '.join(sorted(names))} share one {card} on {host}, and each plans for all of it, "
+                "so trials will be slower and may run out of memory. Start one Dask worker for each GPU, with its "
+                "own CUDA_VISIBLE_DEVICES"
+            )
 
 
 def _join(threads: Iterable[threading.Thread], seconds: float) -> None:

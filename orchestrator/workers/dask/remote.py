@@ -106,9 +106,9 @@ class RemoteWorker(Worker):
             self.unfit = str(error)
             self.release()
             raise WorkerLostError(self.unfit) from None
-        if first and device.gpus > 1:
+        if first and len(device.gpus) > 1:
             self._note(
-                f"the worker {self.name} sees {device.gpus} GPUs and uses only the first. "
+                f"the worker {self.name} sees {len(device.gpus)} GPUs and uses only the first. "
                 "Start one Dask worker for each, with its own CUDA_VISIBLE_DEVICES"
             )
         return device
