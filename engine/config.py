@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from datetime import date
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, model_validator
@@ -17,6 +18,18 @@ def _size(text: str) -> str:
 def _duration(value: str | float) -> str | float:
     parse_seconds(value)
     return value
+
+
+def _variables(options: dict[str, Any]) -> dict[str, Any] | None:
+    for name in options:
+        if not name.isidentifier() or name in ("messages", "tools", "add_generation_prompt"):
+            raise ValueError(f"{name!r} cannot be an option of a chat template")
+    return dict(sorted(options.items())) or None
+
+
+def is_template_text(value: str) -> bool:
+    """Tells a `model.chat_template` that is written out from a path or a Hub id."""
+    return "{{" in value or "{%" in value
 
 
 Size = Annotated[str, AfterValidator(_size)]
@@ -45,6 +58,15 @@ class ModelConfig(Section):
     """A checkpoint that is already quantized keeps its own."""
     int8_threshold: float = Field(6.0, ge=0)
     """Input columns with a value above this skip int8. 0 quantizes them all."""
+    chat_template: str | None = Field(None, min_length=1)
+    """A Jinja file, a model whose template to borrow, or the template's text. Trials store the text."""
+    template_options: Annotated[dict[str, bool | int | float | str], AfterValidator(_variables)] | None = None
+    """Variables of the chat template, as `{enable_thinking: false}`, in training, scoring and answering alike."""
+    template_date: date | None = None
+    """What the chat template prints as today. Resolved when the sweep is created, if the template prints it."""
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.revision, self.precision, self.quantization))
 
 
 class SourceOptions(Section):

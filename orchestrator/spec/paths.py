@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from engine.config import is_template_text
+
 
 def absolute(key: str, value: Any, folder: Path) -> Any:
     """The JSON value of a setting, with any paths in it read relative to `folder`."""
@@ -11,6 +13,9 @@ def absolute(key: str, value: Any, folder: Path) -> Any:
         return _sources(value, folder)
     if isinstance(value, str) and (key == "adapter.init_from" or (key == "model.name" and _is_path(value, folder))):
         return _joined(folder, value)
+    if key == "model.chat_template" and isinstance(value, str) and not is_template_text(value):
+        is_file = value.endswith((".jinja", ".j2")) or os.path.isfile(os.path.join(folder, value))
+        return _joined(folder, value) if is_file or _is_path(value, folder) else value
     return value
 
 
