@@ -86,6 +86,8 @@ def _within(number: float, form: Schema) -> bool:
 
 
 def _mapping(forms: list[Schema], node: Node, items: dict[str, Node], problems: Problems, label: str) -> Any:
+    if "anyOf" in (forms[0].get("additionalProperties") or {}):
+        return {name: _option(item, problems, f"{label}.{name}") for name, item in items.items()}
     if "properties" not in forms[0]:
         # Column and role names, where an empty value has a meaning.
         return {
@@ -103,6 +105,15 @@ def _mapping(forms: list[Schema], node: Node, items: dict[str, Node], problems: 
         for name, item in items.items()
         if name in known
     }
+
+
+def _option(node: Node, problems: Problems, label: str) -> Any:
+    """A value whose type only its spelling shows. To a chat template, the text "false" would be true."""
+    if node.is_null or not isinstance(node.value, str):
+        problems.add(node.place, label, f"must be true, false, a number or text, not {node}")
+        return INVALID
+    number = number_of(node.value)
+    return node.value if node.quoted else _BOOLEANS.get(node.value.lower(), node.value if number is None else number)
 
 
 def _mismatch(schema: Schema, node: Node) -> str:
