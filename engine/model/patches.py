@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from engine.model import anatomy
 from engine.model.adapters import Adapter
-from engine.planning.sizes import TILE_TOKENS
+from engine.planning.sizes import TILE_TOKENS, piece
 
 
 class LeanLora(nn.Module):
@@ -102,9 +102,10 @@ def tiled(model: nn.Module, reentrant: bool) -> AbstractContextManager[None]:
     """MLPs and norms treat each token alone, so they can run, and run again, on a few tokens at a time."""
 
     def run(forward: Callable[..., Any], x: Tensor, *arguments: Any, **options: Any) -> Any:
-        if arguments or options or x.dim() < 3 or x.shape[1] <= TILE_TOKENS:
+        size = piece(TILE_TOKENS)
+        if arguments or options or x.dim() < 3 or x.shape[1] <= size:
             return forward(x, *arguments, **options)
-        return torch.cat([_recompute(forward, reentrant, tile.contiguous()) for tile in x.split(TILE_TOKENS, 1)], 1)
+        return torch.cat([_recompute(forward, reentrant, tile.contiguous()) for tile in x.split(size, 1)], 1)
 
     tokenwise = [m for m in model.modules() if anatomy.is_norm(m) or type(m).__name__.endswith("MLP")]
     return _wrapped(tokenwise, lambda forward: partial(run, forward))
