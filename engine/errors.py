@@ -19,3 +19,13 @@ class DiskFullError(FinesweepError):
             f"the disk is full ({detail}). Nothing that finished is lost. Free some space, perhaps with "
             "`finesweep clean`, and run the same command again to resume."
         )
+
+
+class OutsideError(FinesweepError):
+    """Something that no setting caused, and that would fail every trial alike."""
+
+    def __init__(self, detail: str, remedy: str = "Put that right.") -> None:
+        super().__init__(
+            f"the sweep has stopped, and no trial was spent on this: {detail.rstrip('.')}.\n{remedy} "
+            "Then run the same command again to resume."
+        )

@@ -190,8 +190,9 @@ class Failed(Result):
     phase: Phase
     step: int
     traceback: str = ""
-    cause: Literal["input", "trial", "fast_path", "error", "signal", "lost"]
-    """`trial`: one of our guards named it. `error`: a library raised it. `lost`: killed from outside."""
+    cause: Literal["input", "trial", "fast_path", "error", "outside", "signal", "lost"]
+    """`trial`: one of our guards named it. `error`: a library raised it. `outside`: a disk or a server failed us.
+    `lost`: killed from outside."""
     peak_bytes: int = 0
 
 

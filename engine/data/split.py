@@ -78,6 +78,21 @@ def prepare(config: DataConfig, cache: Path, progress: Callable[[int], None] | N
     return prepared
 
 
+def sampled(whole: PreparedData, most: int | None, seed: int) -> PreparedData:
+    """What `prepare` would give for this `max_train_examples`, taken from an unsampled split and not from the files."""
+    chosen = _sample(np.ones(whole.train_count, dtype=bool), most, seed)
+    if chosen.all():
+        return whole
+    with TemporaryDirectory(prefix="partial-", dir=whole.train.parent) as scratch:
+        path, digest = _publish(whole.train, chosen, Path(scratch))
+    changes = {"train": path, "train_count": int(chosen.sum()), "train_digest": digest}
+    return whole.model_copy(update=changes | {"digest": _joint_digest(digest, whole.eval_digest)})
+
+
+def _joint_digest(train: str, held_out: str) -> str:
+    return hashlib.sha256(f"{train} {held_out}".encode()).hexdigest()
+
+
 def _cache_key(config: DataConfig, train: list[Located], given: list[Located], notices: list[str]) -> str:
     """Paths are in the key because notices quote them. Moved data is read again, into the same files."""
 
@@ -125,8 +140,10 @@ def _build(
             f"data.eval overlaps data.train: the prompt of {overlap:,} of {counted(int(in_eval.sum()), 'example')} "
             "is also trained on, so the scores will look better than they are"
         )
-    train_path, train_digest = _publish(source, in_train)
-    eval_path, eval_digest = _publish(eval_source, in_eval) if in_eval.any() else (None, hashlib.sha256().hexdigest())
+    train_path, train_digest = _publish(source.path, in_train, scratch)
+    eval_path, eval_digest = (
+        _publish(eval_source.path, in_eval, scratch) if in_eval.any() else (None, hashlib.sha256().hexdigest())
+    )
     return PreparedData(
         train=train_path,
         eval=eval_path,
@@ -134,7 +151,7 @@ def _build(
         eval_count=int(in_eval.sum()),
         train_digest=train_digest,
         eval_digest=eval_digest,
-        digest=hashlib.sha256(f"{train_digest} {eval_digest}".encode()).hexdigest(),
+        digest=_joint_digest(train_digest, eval_digest),
         skipped=dict(tally.skipped),
         notices=tally.notices(),
     )
@@ -212,10 +229,10 @@ def _sample(among: Mask, most: int | None, seed: int) -> Mask:
     return chosen
 
 
-def _publish(spool: _Spool, chosen: Mask) -> tuple[Path, str]:
+def _publish(source: Path, chosen: Mask, scratch: Path) -> tuple[Path, str]:
     """Moves the chosen lines into the cache, in file order, under their digest."""
-    partial = spool.path.with_suffix(".chosen")
-    with spool.path.open("rb") as lines, partial.open("wb") as file:
+    partial = scratch / "chosen"
+    with source.open("rb") as lines, partial.open("wb") as file:
         file.writelines(line for line, keep in zip(lines, chosen, strict=True) if keep)
     digest = file_digest(partial)
-    return partial.replace(partial.parent.with_name(f"{digest}.jsonl")), digest
+    return partial.replace(scratch.with_name(f"{digest}.jsonl")), digest

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from engine import protocol
 from engine.errors import InputError
 from engine.failures.modes import FastPathError, Finding, TrialError
+from engine.failures.outside import outside_cause
 from engine.failures.signatures import match_error
 from engine.worker.channel import Channel
 
@@ -23,12 +24,14 @@ if TYPE_CHECKING:
 _WATCH_SECONDS = 0.05
 
 
-def _failed(error: BaseException, channel: Channel, peak: int = 0) -> protocol.Failed:
+def _failed(error: BaseException, channel: Channel, peak: int = 0, training: bool = False) -> protocol.Failed:
     trace = "".join(traceback.format_exception(error))
     summary = f"{type(error).__name__}: {error}".strip()
     step, cause = channel.step, "error"
     if isinstance(error, TrialError):
         finding, cause, step = error.finding, "trial", step if error.step is None else error.step
+    elif training and (outside := outside_cause(error)):
+        finding, cause = Finding("environment", f"{type(outside).__name__}: {outside}"[:500]), "outside"
     elif isinstance(error, InputError):
         finding, cause = Finding("bad_config", str(error)), "input"
     elif isinstance(error, FastPathError):
@@ -75,7 +78,7 @@ def _serve(channel: Channel, device: str, scratch: Path, cache: Path) -> None:
             result = handlers[type(job)](job, bench)
         except Exception as error:
             bench.meter.cap(None)  # reporting takes memory too
-            result = _failed(error, channel, bench.meter.peak())
+            result = _failed(error, channel, bench.meter.peak(), isinstance(job, protocol.Train))
         bench.meter.cap(None)
         channel.send(result)
 

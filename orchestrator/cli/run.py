@@ -16,6 +16,9 @@ def command(
     ] = None,
     hardware: options.Hardware = None,
     restart: Annotated[bool, typer.Option("--restart", help="Set an existing sweep aside, and start anew.")] = False,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Also try each failed trial's settings once more.")
+    ] = False,
     store: options.StoreDir = options.DEFAULT_STORE,
 ) -> None:
     """Run a sweep, or resume it."""
@@ -35,7 +38,7 @@ def command(
     console, opened = make_console(), Store(store)
     try:
         with Progress(console) as progress:
-            run_sweep(spec, opened, progress, options.device_names(devices), cluster, hardware, restart)
+            run_sweep(spec, opened, progress, options.device_names(devices), cluster, hardware, restart, retry_failed)
     except KeyboardInterrupt:
         say(console, f"Stopped. To resume, run it again{' without --restart' * restart}.")
         raise

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-from engine.errors import InputError
+from engine.errors import FinesweepError, InputError
 from engine.failures.modes import TrialError
 from engine.protocol import Answer
 from orchestrator.spec.schema import Objective
@@ -95,19 +95,38 @@ def load_metrics(objectives: Sequence[Objective], folder: Path) -> dict[str, Met
     return metrics
 
 
-def score_answers(metrics: dict[str, Metric], answers: Sequence[Answer]) -> dict[str, float]:
-    scores = {}
+class MetricError(FinesweepError):
+    """A metric raised, or gave no finite number."""
+
+
+def _score(name: str, metric: Metric, answers: list[str], references: list[str]) -> float:
+    try:
+        if not math.isfinite(score := float(metric(answers, references))):
+            raise ValueError(f"it returned {score}")
+    except Exception as error:
+        raise MetricError(
+            f"the objective {name} failed: {type(error).__name__}: {error}. "
+            "It has to take (answers, references), two lists of text, and return a finite number."
+        ) from error
+    return score
+
+
+def try_metrics(metrics: dict[str, Metric], references: list[str]) -> None:
+    """Refuses a function that can score neither right answers nor wrong ones. Either alone may be a special case."""
     for name, metric in metrics.items():
-        if not answers:
-            raise TrialError("bad_data", f"no held-out example has a prompt to answer, so there is no {name}")
         try:
-            scores[name] = float(metric([a.answer for a in answers], [a.reference for a in answers]))
-            if not math.isfinite(scores[name]):
-                raise ValueError(f"it returned {scores[name]}")
-        except Exception as error:
-            raise TrialError(
-                "bad_config",
-                f"the objective {name} failed: {type(error).__name__}: {error}",
-                "Mend the function in `search.objective`: it takes (answers, references), and returns a finite number.",
-            ) from error
-    return scores
+            _score(name, metric, list(references), list(references))
+        except MetricError:
+            try:
+                _score(name, metric, [*references[1:], f"{references[0]} 1"], list(references))
+            except MetricError as error:
+                raise InputError(f"search.objective: tried on the held-out data, {error}") from None
+
+
+def score_answers(metrics: dict[str, Metric], answers: Sequence[Answer]) -> dict[str, float]:
+    if metrics and not answers:
+        raise TrialError("bad_data", f"no held-out example has a prompt to answer, so there is no {min(metrics)}")
+    return {
+        name: _score(name, metric, [a.answer for a in answers], [a.reference for a in answers])
+        for name, metric in metrics.items()
+    }

@@ -61,6 +61,8 @@ class Trial(BaseModel):
     versions: dict[str, str] = {}
     run_id: str | None = None
     start_with: bool = False
+    retry_of: int | None = None
+    """The failed trial whose settings this one tries again. It is beyond `search.trials`."""
     replay: dict[str, Any] | None = None
     """For a replay: the settings that it changes."""
     replay_of: str | None = None
@@ -73,6 +75,8 @@ class Trial(BaseModel):
     counts: Counts | None = None
     attempts: list[Attempt] = Field(default_factory=list)
     losses_of_worker: int = 0
+    trained: bool = False
+    """Its adapter and answers are in the store, and only the scoring of those answers is left."""
     seconds: float = 0.0
     """Spent training and evaluating."""
 
@@ -97,6 +101,7 @@ class Trial(BaseModel):
             "hardware": self.hardware,
             "run_id": self.run_id,
             "start_with": self.start_with,
+            "retry_of": self.retry_of,
         }
 
 

@@ -42,3 +42,8 @@ class TrialFiles:
         """In the format of MLflow's tables."""
         table = {"columns": list(Answer.model_fields), "data": [list(a.model_dump().values()) for a in answers]}
         write_whole(self.artifacts / ANSWERS, json.dumps(table, ensure_ascii=False))
+
+
+def read_answers(path: Path | None) -> list[Answer]:
+    table = json.loads(path.read_bytes()) if path and path.exists() else {"data": []}
+    return [Answer(**dict(zip(table["columns"], row, strict=True))) for row in table["data"]]

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from engine import protocol
-from engine.errors import DiskFullError
+from engine.config import DEFAULTS
+from engine.errors import DiskFullError, OutsideError
 from engine.facts import Device
 from engine.failures.modes import OUT_OF_MEMORY, Failure, Finding, Phase, TrialError
 from engine.failures.remedies import remedy_for
@@ -15,9 +16,11 @@ from engine.planning.applicability import inert, unsupported
 from engine.planning.plans import Choice, Planner
 from engine.units import GIB, format_bytes, parse_seconds
 from orchestrator.report.progress import Progress
-from orchestrator.search.objectives import Metric, score_answers
+from orchestrator.search.objectives import Metric, MetricError, score_answers
 from orchestrator.spec.secrets import without_secrets
+from orchestrator.store.identity import FOLDER_KEYS
 from orchestrator.store.records import Trial
+from orchestrator.store.trial_files import ANSWERS, read_answers
 from orchestrator.sweep.events import Recorder
 from orchestrator.sweep.preflight import Preflight
 from orchestrator.workers.interface import Worker, WorkerLostError
@@ -26,6 +29,11 @@ _LOSSES_BEFORE_CRASH = 3
 _LOADING_STALL_SECONDS = 3600
 # Errors that one of our own optimisations could have caused.
 _MAYBE_OURS = ("unknown", "crash", "dtype_mismatch", "device_mismatch", "unsupported", "no_gradient", "bad_data")
+# Failures that stop the sweep, unless one of these keys was swept to the value that may have brought them on.
+_SWEPT_CAUSES = {
+    "bad_model": FOLDER_KEYS,
+    "environment": ("model.name", "model.quantization", "adapter.method", "optimizer.name", "execution.compile"),
+}
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,8 @@ class TrialRun:
 
     def run(self) -> None:
         self.trial.state, self.trial.failure = "running", None
+        if self.trial.trained and self.files.adapter.exists():
+            return self._score()
         while self.trial.state == "running":
             attempts = len(self.trial.attempts)
             try:
@@ -65,6 +75,7 @@ class TrialRun:
 
     def _attempt(self, device: Device) -> None:
         trial, context = self.trial, self.context
+        context.preflight.confirm_folders()
         trial.hardware, trial.versions = context.hardware or device.name, device.versions
         work = context.preflight.workload(self.config)
         for notice in inert(self.config, work.facts, device, trial.params):
@@ -191,16 +202,25 @@ class TrialRun:
         trial = self.trial
         self._close_attempt("done", result.metrics["peak_memory_gib"] * GIB, result.state)
         trial.metrics |= result.metrics
-        if result.adapter:
-            if result.answers:
-                self.files.keep_answers(result.answers)
-            try:
-                trial.metrics |= score_answers(self.context.metrics, result.answers)
-            except TrialError as error:
-                return self._fail(error.finding, "eval", trial.total_steps)
-            shutil.rmtree(self.files.adapter, ignore_errors=True)  # from an attempt that was killed at this point
-            self.worker.fetch(result.adapter, self.files.adapter)
-        trial.state = result.state
+        if not result.adapter:
+            trial.state = result.state
+            return
+        if result.answers:
+            self.files.keep_answers(result.answers)
+        shutil.rmtree(self.files.adapter, ignore_errors=True)  # from an attempt that was killed at this point
+        self.worker.fetch(result.adapter, self.files.adapter)
+        trial.trained = True
+        self._score()
+
+    def _score(self) -> None:
+        trial = self.trial
+        try:
+            trial.metrics |= score_answers(self.context.metrics, read_answers(self.files.artifacts / ANSWERS))
+        except TrialError as error:
+            return self._fail(error.finding, "eval", trial.total_steps)
+        except MetricError as error:
+            raise OutsideError(str(error), f"Trial {trial.number}'s answers are kept. Mend the function.") from error
+        trial.state = "complete"
 
     def _recover(self, failed: protocol.Failed, plan: protocol.Plan) -> None:
         """Leaves the trial running if another attempt is worth making."""
@@ -208,6 +228,14 @@ class TrialRun:
         said = f"{finding.mode} in {failed.phase} at step {failed.step}"
         if finding.mode == "disk_full":
             raise DiskFullError(finding.evidence)
+        self.context.preflight.confirm_folders()
+        if finding.mode == "bad_model" and self.files.checkpoint.exists():  # the damaged weights may be those
+            self._close_attempt("other", 0, said)
+            self.files.checkpoint.unlink()
+            return progress.note(f"Trial {trial.number}: {finding.evidence}; starting again without its checkpoint")
+        if _is_not_the_settings(failed, trial) and not _may_be_our_fault(failed, plan):
+            self._close_attempt("other", 0, said)
+            raise OutsideError(without_secrets(finding.evidence), remedy_for(finding, None))
         if failed.cause == "lost":
             self._close_attempt("other", 0, "the worker was lost")
             return self._lost(finding, failed.phase, failed.step)
@@ -257,7 +285,13 @@ class TrialRun:
 
 
 def _may_be_our_fault(failed: protocol.Failed, plan: protocol.Plan) -> bool:
-    if failed.cause == "fast_path":
+    if failed.cause == "fast_path" or (failed.finding.mode == "environment" and plan.compile != "none"):
         return True
     suspect = failed.finding.mode in _MAYBE_OURS and failed.phase in ("load", "train", "eval")
     return suspect and {"error": plan.packed, "signal": plan.compile != "none"}.get(failed.cause, False)
+
+
+def _is_not_the_settings(failed: protocol.Failed, trial: Trial) -> bool:
+    if failed.cause == "outside" or failed.finding.mode not in _SWEPT_CAUSES:
+        return failed.cause == "outside"
+    return all(trial.params.get(key, DEFAULTS[key]) == DEFAULTS[key] for key in _SWEPT_CAUSES[failed.finding.mode])

@@ -80,6 +80,8 @@ class Recorder:
         settings = json.dumps(trial.config.flat())
         for index, start in enumerate(range(0, len(settings), _TAG_CHARACTERS)):
             tags[f"trial.config.{index}"] = settings[start : start + _TAG_CHARACTERS]
+        if trial.retry_of is not None:
+            tags["trial.retry_of"] = str(trial.retry_of)
         if trial.replay is not None:
             tags |= {"replay.changes": as_text(trial.replay), "replay.of": trial.replay_of or ""}
         self.files.journal.append(params={key: as_text(value) for key, value in trial.config.flat().items()}, tags=tags)
@@ -110,10 +112,10 @@ class Recorder:
             self.files.journal.append(step=step, metrics=fresh)
 
     def end(self, trial: Trial) -> None:
-        """Also for an interrupted trial, which keeps its checkpoint."""
+        """Also for an interrupted trial, which keeps its checkpoint, or its adapter if it has got that far."""
         tags: dict[str, str] = {"trial.state": trial.state}
         metrics = {}
-        if trial.state != "complete":
+        if trial.state != "complete" and (trial.finished or not trial.trained):
             shutil.rmtree(self.files.adapter, ignore_errors=True)
         if trial.finished:
             self.files.checkpoint.unlink(missing_ok=True)

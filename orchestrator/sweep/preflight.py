@@ -2,20 +2,25 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from engine import protocol
 from engine.config import DataConfig, ModelConfig, Precision, TrialConfig
-from engine.data.split import PreparedData, prepare
+from engine.data.chat import answer_text
+from engine.data.conversation import read_conversations
+from engine.data.split import PreparedData, prepare, sampled
 from engine.digests import file_digest
-from engine.errors import InputError
+from engine.errors import InputError, OutsideError
 from engine.facts import Counts, Device
 from engine.planning.workload import Workload
 from orchestrator.report.progress import Progress
+from orchestrator.search.objectives import Metric, try_metrics
 from orchestrator.spec.schema import Spec
+from orchestrator.store.identity import FOLDER_KEYS, content_of
 from orchestrator.store.records import SweepInfo
 from orchestrator.workers.interface import Worker
 
@@ -33,12 +38,25 @@ class Preflight:
     precision: Precision
     eval_cutoff: int
     cache: Path
+    pool: PreparedData
+    """The data as it was read and split, once. Every sample is drawn from it."""
     data: PreparedData
+    """The largest sample in the space."""
     held_out: protocol.DataFile | None
     models: dict[str, protocol.Inspected]
+    contents: dict[str, str | None]
+    """What was in each model's and adapter's folder."""
+    _samples: dict[int | None, PreparedData] = field(default_factory=dict)
 
     def prepared(self, sample: int | None) -> PreparedData:
-        return prepare(self.spec.data.model_copy(update={"max_train_examples": sample}), self.cache)
+        if sample not in self._samples:
+            self._samples[sample] = sampled(self.pool, sample, self.spec.data.seed)
+        return self._samples[sample]
+
+    def confirm_folders(self) -> None:
+        for name, before in self.contents.items():
+            if content_of(name) != before:
+                raise OutsideError(f"{name} {'has changed' if Path(name).is_dir() else 'is gone'} since the start")
 
     def train_file(self, config: TrialConfig) -> protocol.DataFile:
         data = self.prepared(config.data.max_train_examples)
@@ -48,6 +66,12 @@ class Preflight:
         for name in self.models:
             if Path(name).is_absolute() and not any(any(Path(name).glob(pattern)) for pattern in _WEIGHTS):
                 raise InputError(f"model.name: {name} has a config but no weights")
+
+    def refuse_failing_metrics(self, metrics: dict[str, Metric]) -> None:
+        held_out = read_conversations(Path(self.held_out.path)) if self.held_out else ()
+        chats = islice((found for found in held_out if len(found.messages) > 1), _DEFAULT_ANSWERS)
+        if metrics and (references := [answer_text(chat.messages[-1]) for chat in chats]):
+            try_metrics(metrics, references)
 
     def resolve(self, config: TrialConfig, execution: Mapping[str, Any] = {}) -> TrialConfig:
         """The trial with nothing left to `auto` but its execution plan."""
@@ -92,8 +116,9 @@ def run_preflight(
     precision: Precision | None = None,
 ) -> Preflight:
     """`earlier` is what an existing sweep has already settled."""
-    config = spec.data.model_copy(update={"max_train_examples": largest_sample(spec)})
-    data = prepare(config, cache, lambda done: progress.count("Reading", done))
+    config = spec.data.model_copy(update={"max_train_examples": _only_sample(spec, earlier)})
+    pool = prepare(config, cache, lambda done: progress.count("Reading", done))
+    data = sampled(pool, largest_sample(spec), spec.data.seed)
     progress.status("Starting a worker")
     device = worker.ready()
     precision = earlier.precision if earlier else precision or device.default_precision
@@ -104,7 +129,10 @@ def run_preflight(
     pinned = earlier.revisions if earlier and earlier.settings["model.revision"] == spec.model.revision else {}
     models = [spec.trial({"model.name": name}).model for name in _values(spec, "model.name")]
     models = [model.model_copy(update={"revision": pinned.get(model.name, model.revision)}) for model in models]
-    found = _inspected(Preflight(spec, device, precision, cutoff, cache, data, held_out, {}), models, worker, progress)
+    folders = (spec.trial({key: value}).flat()[key] for key in FOLDER_KEYS for value in _values(spec, key))
+    contents = {name: content_of(name) for name in folders if name}
+    found = Preflight(spec, device, precision, cutoff, cache, pool, data, held_out, {}, contents)
+    found = _inspected(found, models, worker, progress)
     if held_out and len({model.vocabulary_digest for model in found.models.values()}) > 1:
         if any(objective.name == "eval_loss" for objective in spec.search.objectives):
             raise InputError(
@@ -124,6 +152,13 @@ def _values(spec: Spec, key: str) -> list[Any]:
 def largest_sample(spec: Spec) -> int | None:
     samples = _values(spec, "data.max_train_examples")
     return None if None in samples else max(samples)
+
+
+def _only_sample(spec: Spec, earlier: SweepInfo | None) -> int | None:
+    """The size of the sample, if no trial of this sweep can have another. Then the rest need not be kept."""
+    key = "data.max_train_examples"
+    samples = {*_values(spec, key), *([earlier.data_sample] if earlier else [])}
+    return samples.pop() if len(samples) == 1 and not (earlier and key in earlier.swept) else None
 
 
 def _inspected(found: Preflight, models: list[ModelConfig], worker: Worker, progress: Progress) -> Preflight:

@@ -83,12 +83,16 @@ def _one_plan(preflight: Preflight) -> dict[str, Any]:
     }
 
 
-def resumed_config(trial: Trial, preflight: Preflight, info: SweepInfo) -> TrialConfig:
-    """An interrupted trial keeps its own settings, and takes today's paths, limits and execution keys."""
-    today = preflight.resolve(preflight.spec.trial(trial.params), info.execution)
+def resumed_config(trial: Trial, preflight: Preflight, info: SweepInfo) -> TrialConfig | None:
+    """Its own settings, with today's paths, limits and execution keys. None if its model has left the space."""
+    asked = preflight.spec.trial(trial.params)
+    if asked.model.name not in preflight.models:
+        return None
+    today = preflight.resolve(asked, info.execution)
     if identity.config_digest(today, trial.data_digest) == trial.config_digest:
         return today
-    return trial.config.with_values({key: value for key, value in today.flat().items() if identity.may_change(key)})
+    own = trial.config.with_values({key: value for key, value in today.flat().items() if identity.may_change(key)})
+    return own if own.model.name in preflight.models else None
 
 
 def set_aside(info: SweepInfo, store: Store, tracking: Tracking) -> str:

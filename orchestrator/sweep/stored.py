@@ -1,6 +1,5 @@
 """A stored sweep, for the commands that read one: from the store where it is there, else from MLflow."""
 
-import json
 import tempfile
 from collections.abc import Container
 from functools import cached_property
@@ -13,7 +12,7 @@ from orchestrator.spec.schema import Spec
 from orchestrator.store.ledger import read_trials
 from orchestrator.store.records import Trial, ranked
 from orchestrator.store.store import Store
-from orchestrator.store.trial_files import ANSWERS, TrialFiles
+from orchestrator.store.trial_files import ANSWERS, TrialFiles, read_answers
 from orchestrator.tracking import runs
 from orchestrator.tracking.connection import Tracking, default_uri
 
@@ -88,9 +87,7 @@ class StoredSweep:
 
     def answers(self, trial: Trial) -> list[Answer]:
         with tempfile.TemporaryDirectory() as folder:
-            found = self.artifact(trial, ANSWERS, Path(folder))
-            table = json.loads(found.read_bytes()) if found else {"data": []}
-        return [Answer(**dict(zip(table["columns"], row, strict=True))) for row in table["data"]]
+            return read_answers(self.artifact(trial, ANSWERS, Path(folder)))
 
     def curve(self, trial: Trial, metric: str) -> list[tuple[int, float]]:
         """A metric by step, without the result that is logged after its last step."""

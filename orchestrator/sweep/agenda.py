@@ -1,0 +1,188 @@
+"""A running sweep's trials: which is next, and recording each that ends. Any worker's thread may call it."""
+
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from engine.config import TrialConfig
+from engine.facts import Device
+from engine.failures.modes import Failure
+from engine.units import parse_seconds
+from orchestrator.report.progress import Progress
+from orchestrator.search.futility import is_futile
+from orchestrator.search.objectives import Metric
+from orchestrator.search.pruning import choose_pruner
+from orchestrator.search.sampling import Sampler
+from orchestrator.store.identity import config_digest
+from orchestrator.store.ledger import Ledger
+from orchestrator.store.records import SweepInfo, Trial
+from orchestrator.store.store import Store
+from orchestrator.sweep.attempts import Context
+from orchestrator.sweep.events import Recorder
+from orchestrator.sweep.placement import Placement
+from orchestrator.sweep.preflight import Preflight
+from orchestrator.sweep.resume import resumed_config
+from orchestrator.tracking.writer import Writer
+from orchestrator.workers.interface import Worker
+
+_LEFT_THE_SPACE = Failure(
+    mode="bad_config",
+    phase="load",
+    step=0,
+    evidence="its model was taken out of the space before it had ended",
+    remedy="Put the model back in `model.name`, and run with --retry-failed.",
+)
+
+
+class Agenda:
+    def __init__(self, info: SweepInfo, store: Store, writer: Writer, preflight: Preflight, progress: Progress) -> None:
+        self.info, self._store, self._writer = info, store, writer
+        self._preflight, self._spec, self._progress = preflight, preflight.spec, progress
+        self._ledger = Ledger(store, info.name, info.objectives, self._spec.space)
+        self.trials = self._ledger.trials
+        self._sampler, self._pruner = Sampler(self._spec), choose_pruner(self._spec)
+        self._lock, self._placement = threading.RLock(), Placement()
+        self._waiting: list[Trial] = []
+        self._in_hand: set[int] = set()
+        self._ended_now: list[Trial] = []
+        self._proposing = True
+        self._began = time.monotonic() - info.seconds
+        for trial in self.trials:
+            self._take_over(trial)
+
+    def _take_over(self, trial: Trial) -> None:
+        """We own the sweep, so whatever is unfinished was interrupted."""
+        if not trial.finished:
+            if config := resumed_config(trial, self._preflight, self.info):
+                trial.state, trial.config = "interrupted", config
+                return self._waiting.append(trial)
+            trial.state, trial.failure = "failed", _LEFT_THE_SPACE
+            self._ledger.save(trial)
+        self._sampler.tell(trial)
+        if (recorder := self._recorder(trial)).state != trial.state:
+            recorder.end(trial)
+        self._writer.finish(recorder.files)
+
+    def retry_failed(self) -> None:
+        """The retries are recorded at once, so that a plain `run` finishes them after an interruption."""
+        retried = {trial.retry_of for trial in self.trials}
+        failed = [trial for trial in self.trials if trial.failure and trial.number not in retried]
+        if not failed:
+            self._progress.note("--retry-failed: no failed trial is left to try again")
+        for old in failed:
+            if config := resumed_config(old, self._preflight, self.info):
+                self._waiting.append(trial := self._add(config, params=old.params, retry_of=old.number))
+                self._recorder(trial)
+                self._progress.note(f"Trial {old.number} will be tried again as trial {trial.number}")
+            else:
+                self._progress.note(f"Trial {old.number} is not tried again: its model is no longer in the space")
+
+    @property
+    def planned(self) -> int:
+        return self._spec.trial_count + sum(trial.retry_of is not None for trial in self.trials)
+
+    def context(self, metrics: dict[str, Metric], hardware: str | None) -> Context:
+        shared = self._preflight, self._progress, self.trials, metrics, hardware, self.planned
+        return Context(*shared, one_plan=bool(self.info.execution), save=self._save, should_prune=self._should_prune)
+
+    def is_done(self) -> bool:
+        with self._lock:
+            return not self._has_budget() and not self._waiting and not self._in_hand
+
+    def _has_budget(self) -> bool:
+        search = self._spec.search
+        if self._proposing and search.time and time.monotonic() - self._began > parse_seconds(search.time):
+            self._progress.note(f"search.time ({search.time}) is used up, so no new trial will start")
+            self._proposing = False
+        # A grid that has changed is done when its points are, however many older trials there are.
+        whole_grid = search.sampler == "grid" and not search.trials
+        return self._proposing and (whole_grid or len(self.trials) < self.planned)
+
+    def take(self, device: Device, devices: Sequence[Device | None], previous: dict[str, Any]) -> Trial | None:
+        """The next trial for one of these devices, which last ran `previous`."""
+        with self._lock:
+            if trial := self._take_waiting(device, devices) or self._take_new(len(devices), previous):
+                self._in_hand.add(trial.number)
+            return trial
+
+    def _take_waiting(self, device: Device, devices: Sequence[Device | None]) -> Trial | None:
+        for trial in list(self._waiting):
+            if self._placement.suits(trial, device):
+                self._waiting.remove(trial)
+                return trial
+            if failure := self._placement.final_failure(trial, devices):
+                trial.state, trial.failure = "failed", failure
+                self._end(trial, self._recorder(trial))
+                self._waiting.remove(trial)
+        return None
+
+    def _take_new(self, devices: int, previous: dict[str, Any]) -> Trial | None:
+        # A small device must not spend the whole budget on trials for others, before the sampler has any result.
+        if not self._has_budget() or len(self._waiting) >= devices:
+            return None
+        if not (proposal := self._sampler.propose(self.trials, previous)):
+            self._proposing = False
+            return None
+        self._preflight.confirm_folders()  # or the trial would be given the digest of a missing model
+        config = self._preflight.resolve(self._spec.trial(proposal.params), self.info.execution)
+        return self._add(config, params=proposal.params, start_with=proposal.start_with, draw=proposal.draw)
+
+    def _add(self, config: TrialConfig, **fields: Any) -> Trial:
+        data = self._preflight.prepared(config.data.max_train_examples).digest
+        digest = config_digest(config, data)
+        trial = Trial(number=len(self.trials), config=config, config_digest=digest, data_digest=data, **fields)
+        self._ledger.add(trial)
+        return trial
+
+    def _recorder(self, trial: Trial) -> Recorder:
+        info = self.info
+        recorder = Recorder(self._store.trial(info.name, trial.number))
+        recorder.begin(trial, info.name, info.id, f"{info.id}-{trial.number}", info.objectives)
+        return recorder
+
+    def begin(self, trial: Trial) -> Recorder:
+        recorder = self._recorder(trial)
+        if self._placement.was_refused(trial):
+            recorder.tag({"failure.predicted": False})
+            (recorder.files.artifacts / "traceback.txt").unlink(missing_ok=True)
+        self._writer.follow(recorder.files)
+        return recorder
+
+    def hand_back(self, trial: Trial, recorder: Recorder, worker: Worker, devices: Sequence[Device | None]) -> None:
+        with self._lock:
+            mode = trial.failure and trial.failure.mode
+            if self._placement.refused(trial, worker.device) and not self._placement.final_failure(trial, devices):
+                self._progress.note(f"Trial {trial.number}: {mode} on {worker.name}; offering it to another device")
+                trial.state, trial.failure = "interrupted", None
+            self._end(trial, recorder)
+            self._in_hand.remove(trial.number)
+
+    def _end(self, trial: Trial, recorder: Recorder) -> None:
+        self.record(trial, recorder)
+        if not trial.finished:
+            return self._waiting.append(trial)
+        self._sampler.tell(trial)
+        self._ended_now.append(trial)
+        nothing_ran = not any(other.state in ("complete", "pruned") for other in self.trials)
+        if self._has_budget() and nothing_ran and is_futile(self._ended_now, self._spec.space.keys):
+            self._progress.note("Stopping early: every trial fails for one reason, which no swept setting affects")
+            self._proposing = False
+
+    def record(self, trial: Trial, recorder: Recorder) -> None:
+        """The adapter is in place by now. Optuna comes next, and MLflow last."""
+        with self._lock:
+            self._ledger.save(trial)
+            recorder.end(trial)
+            self._writer.finish(recorder.files)
+            self.info.seconds = time.monotonic() - self._began
+            self._store.save(self.info)
+            self._progress.trial_ended(trial)
+
+    def _save(self, trial: Trial) -> None:
+        with self._lock:
+            self._ledger.save(trial)
+
+    def _should_prune(self, trial: Trial) -> bool:
+        with self._lock:
+            return bool(self._pruner and self._pruner(trial, self.trials))

@@ -1,0 +1,78 @@
+"""The sweep's loop: one thread for each worker takes the next trial, runs it and records it."""
+
+import contextlib
+import threading
+from typing import Any
+
+from engine.facts import Device
+from orchestrator.store.records import Trial
+from orchestrator.sweep.agenda import Agenda
+from orchestrator.sweep.attempts import Context, TrialRun
+from orchestrator.workers.interface import POLL_SECONDS, Pool, StoppedError, Worker, WorkerLostError
+
+_INTERRUPT_PATIENCE_SECONDS = 4
+
+
+class Loop:
+    def __init__(self, agenda: Agenda, pool: Pool, context: Context) -> None:
+        self.agenda, self.pool, self.context = agenda, pool, context
+        self.stopping = threading.Event()
+        self.threads: dict[Worker, threading.Thread] = {}
+        self.workers: list[Worker] = []
+        self.error: BaseException | None = None
+
+    def run(self) -> None:
+        self.context.progress.sweep_began(self.agenda.info, self.agenda.trials, self.agenda.planned)
+        try:
+            while not self.agenda.is_done() and not self.error:
+                self._employ_new_workers()
+                self.stopping.wait(POLL_SECONDS)
+        finally:
+            self.stopping.set()
+            for thread in self.threads.values():
+                thread.join(_INTERRUPT_PATIENCE_SECONDS)
+        if self.error:
+            raise self.error
+
+    def _employ_new_workers(self) -> None:
+        self.workers = self.pool.workers()
+        for worker in self.workers:
+            if worker not in self.threads:
+                worker.stopping = self.stopping
+                self.threads[worker] = threading.Thread(target=self._serve, args=(worker,), daemon=True)
+                self.threads[worker].start()
+        if not any(thread.is_alive() for thread in self.threads.values()):
+            self.context.progress.note_once("Waiting for a worker to join the cluster")
+
+    def _serve(self, worker: Worker) -> None:
+        previous: dict[str, Any] = {}
+        try:
+            while not worker.gone and not self.stopping.is_set():
+                if not worker.device:  # what it is given depends on what it is
+                    with contextlib.suppress(WorkerLostError):
+                        worker.ready()
+                elif trial := self.agenda.take(worker.device, self._devices(), previous):
+                    self._run(trial, worker)
+                    previous = trial.params
+                else:
+                    self.stopping.wait(POLL_SECONDS)
+        except StoppedError:
+            pass
+        except BaseException as error:
+            self.error = self.error or error
+
+    def _run(self, trial: Trial, worker: Worker) -> None:
+        self.context.progress.trial_taken(trial)
+        recorder = self.agenda.begin(trial)
+        try:
+            TrialRun(trial, recorder, worker, self.context).run()
+        except BaseException:
+            worker.stop()
+            trial.state, trial.failure = "interrupted", None
+            with contextlib.suppress(Exception):  # with a full disk, the next start does this
+                self.agenda.record(trial, recorder)
+            raise
+        self.agenda.hand_back(trial, recorder, worker, self._devices())
+
+    def _devices(self) -> list[Device | None]:
+        return [worker.device for worker in self.workers if not worker.gone]
