@@ -79,6 +79,8 @@ class SourceOptions(Section):
 class FileSource(SourceOptions):
     path: str
     """A file, folder or glob."""
+    header: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """The names of the columns of a CSV or TSV file whose first row is already data."""
 
 
 class HubSource(SourceOptions):
@@ -107,6 +109,8 @@ class DataConfig(Section):
     """The answer to train on, as a template."""
     system: str | None = None
     """The system prompt, as a template."""
+    group_by: str | None = Field(None, min_length=1)
+    """A column. Rows that share its value stay on one side of a held-out share."""
     encoding: str = "utf-8"
     """The encoding of the data files."""
     cutoff_len: int = Field(1024, ge=8)
