@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Self
 
+from engine.data.names import is_bookkeeping
 from engine.data.readers.records import BadRecord, fold, listed, suggestion, text_of
 from engine.errors import InputError
 
@@ -26,6 +27,9 @@ class Columns:
         # A column that is read under another name does not also keep its usual meaning.
         taken = {_fold(theirs) for theirs in self._renames.values()}
         self.names = (self._own.keys() - self._renames.keys() - taken) | self.renamed
+        self.hidden = {name for name, theirs in self._renames.items() if not theirs and name in self._own}
+        self.content = [key for key in keys if _fold(key) not in self.hidden and not is_bookkeeping(key)]
+        """The keys that are worth a notice when nothing reads them."""
 
     def key(self, name: str) -> str | None:
         """The record's key for a name: the exact one, or else one that differs only in case or spacing."""

@@ -28,6 +28,8 @@ class Conversation:
     """Makes this a pair: a worse answer in the place of the last message, which is the chosen one."""
     bad: bool = False
     """The last message is an answer to avoid, and has no better one beside it."""
+    group: str = field(default="", compare=False)
+    """Its cell in the column `data.group_by`. Only the split needs it, so it is not stored."""
 
     @property
     def answers(self) -> list[int]:
@@ -37,7 +39,8 @@ class Conversation:
         return [at for at, turn in enumerate(self.messages) if turn["role"] == "assistant" and turn.get("weight") != 0]
 
     def to_json(self) -> str:
-        return json.dumps({key: value for key, value in vars(self).items() if value}, ensure_ascii=False)
+        record = {key: value for key, value in vars(self).items() if value and key != "group"}
+        return json.dumps(record, ensure_ascii=False)
 
 
 def read_conversations(path: Path, keep_bad: bool = False) -> Iterator[Conversation]:

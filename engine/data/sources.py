@@ -2,17 +2,20 @@
 
 import glob
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from engine.config import DataConfig, FileSource, HubSource, Sources
 from engine.data.conversation import Conversation
+from engine.data.converter import Converter, Records
 from engine.data.readers.containers import CONTAINERS, HubData, container_of, read_records, suffix_of
-from engine.data.readers.records import Tally, listed, suggestion
-from engine.data.readers.text_files import read_passages
-from engine.data.shapes import Converter, recognise
+from engine.data.readers.records import BadRecord, Record, Tally, listed, suggestion
+from engine.data.readers.tables import IsHeader
+from engine.data.readers.text_files import read_lines, read_passages
+from engine.data.shapes import recognise
 from engine.errors import InputError
 
 # Files that sit beside data in a folder, under a data file's suffix.
@@ -30,24 +33,60 @@ class Located:
 
 
 def read_sources(
-    config: DataConfig, sources: Sources | None = None, tally: Tally | None = None
+    config: DataConfig, sources: Sources | None = None, tally: Tally | None = None, keep_bad: bool = False
 ) -> Iterator[Conversation]:
-    """Streams `sources`, by default `config.train`, through the config's templates. `tally` counts what is skipped."""
+    """Streams `sources`, by default `config.train`, through the config's templates. `tally` counts what is skipped.
+
+    Answers that are marked as bad are among what is skipped, unless `keep_bad`.
+    """
     tally = tally or Tally()
-    return read_located(locate(config.train if sources is None else sources, tally), config, tally)
+    return read_located(locate(config.train if sources is None else sources, tally), config, tally, keep_bad)
 
 
-def columns_of(path: Path, encoding: str = "utf-8") -> list[str]:
-    """The columns in the first records of a file, or of the first file of a folder or glob."""
+def read_prompts(
+    config: DataConfig, sources: Sources, tally: Tally | None = None
+) -> Iterator[tuple[Record, Conversation | BadRecord]]:
+    """Every row, with the turns to answer or the reason that it has none. Each line of a `.txt` file is a prompt."""
+    tally = tally or Tally()
+    for place in locate(sources, tally):
+        converter = Converter(config, place.source, tally)
+        for path in [None] if place.hub else place.files:
+            if path and container_of(path) == "text":
+                records = _lines(path, config.encoding, converter.layouts.only_prompt_column())
+            else:
+                records = _opener(place, path, config.encoding, converter.layouts.is_prompt_header)(tally)
+            for record in records:
+                try:
+                    yield record, converter.prompt(record)
+                except BadRecord as error:
+                    yield record, error
+
+
+def _lines(path: Path, encoding: str, column: str) -> Iterator[Record]:
+    for number, line in enumerate(read_lines(path, encoding), 1):
+        if line.strip():
+            yield Record(f"{path}, line {number}", {column: line.removesuffix("\n")})
+
+
+def first_records(path: Path, encoding: str = "utf-8", header: Sequence[str] | None = None) -> list[Record]:
+    """Of a file, or of the first file of a folder or glob. Running text has none."""
     tally = Tally()
     file = _files(str(path), tally)[0]
     if container_of(file) == "text":
-        return ["text"]
-    records = read_records(file, encoding, lambda cells: recognise(cells) is not None, tally)
-    columns = {key: None for record in islice(records, _RECORDS_FOR_COLUMNS) for key in record.values}
-    if not columns:
+        return []
+    records = read_records(file, encoding, lambda cells: recognise(cells) is not None, tally, header)
+    found = list(islice(records, _RECORDS_FOR_COLUMNS))
+    for record in found:
+        if record.problem:
+            raise InputError(f"{record.where}: {record.problem}")
+    if not any(record.values for record in found):
         raise InputError(f"{file}: there are no records in it")
-    return list(columns)
+    return found
+
+
+def columns_of(path: Path, encoding: str = "utf-8") -> list[str]:
+    """The columns in `first_records`."""
+    return list({key: None for record in first_records(path, encoding) for key in record.values}) or ["text"]
 
 
 def locate(sources: Sources, tally: Tally) -> list[Located]:
@@ -62,29 +101,36 @@ def locate(sources: Sources, tally: Tally) -> list[Located]:
     return located
 
 
-def read_located(located: Iterable[Located], config: DataConfig, tally: Tally) -> Iterator[Conversation]:
+def read_located(
+    located: Iterable[Located], config: DataConfig, tally: Tally, keep_bad: bool = False
+) -> Iterator[Conversation]:
     for place in located:
         name = place.source.hub if isinstance(place.source, HubSource) else place.source.path
-        converter = Converter(config, place.source, tally)
+        converter = Converter(config, place.source, tally, keep_bad)
         found = False
-        for conversation in filter(None, _read(place, config, converter, tally)):
+        for conversation in _read(place, config, converter, tally):
             found = True
             yield conversation
         if not found:
             raise InputError("\n".join([f"{name}: there are no records to train on", *tally.notices()]))
-        for theirs in converter.unmatched.values():
+        for theirs in converter.layouts.unmatched.values():
             tally.remark(f"`columns` names {theirs!r}, which no record of {name} has")
 
 
-def _read(place: Located, config: DataConfig, converter: Converter, tally: Tally) -> Iterator[Conversation | None]:
-    if place.hub:
-        yield from map(converter.convert, place.hub.records())
-        return
-    for path in place.files:
-        if container_of(path) == "text":
+def _read(place: Located, config: DataConfig, converter: Converter, tally: Tally) -> Iterator[Conversation]:
+    for path in [None] if place.hub else place.files:
+        if path and container_of(path) == "text":
             yield from _read_text(path, config, tally)
         else:
-            yield from map(converter.convert, read_records(path, config.encoding, converter.is_header, tally))
+            yield from converter.conversations(_opener(place, path, config.encoding, converter.layouts.is_header))
+
+
+def _opener(place: Located, path: Path | None, encoding: str, is_header: IsHeader) -> Records:
+    """Of one file of a source, or of the whole of a Hub data set."""
+    if hub := place.hub:
+        return lambda _: hub.records()
+    assert path and isinstance(place.source, FileSource)
+    return partial(read_records, path, encoding, is_header, header=place.source.header)
 
 
 def _read_text(path: Path, config: DataConfig, tally: Tally) -> Iterator[Conversation]:

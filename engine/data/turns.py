@@ -1,12 +1,17 @@
 """ShareGPT turns and OpenAI messages, with their tool calls, in the form that chat templates take."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from engine.data.cells import structured
 from engine.data.conversation import Turn
+from engine.data.names import is_bookkeeping
+from engine.data.parts import Parts, are_parts, are_text_parts, read_parts, squeezed
 from engine.data.readers.json_files import nested_json
-from engine.data.readers.records import BadRecord, Tally, fold, json_of, listed, suggestion, text_of
+from engine.data.readers.records import BadRecord, fold, is_filled, json_of, listed, suggestion, text_of
+from engine.data.rows import Row
 from engine.errors import InputError
 
 _SPEAKERS = {
@@ -17,33 +22,68 @@ _SPEAKERS = {
     "function_call": ("tool_call",),
 }
 _ROLES = {speaker: role for role, others in _SPEAKERS.items() for speaker in (role, *others)}
-_KEPT_KEYS = ("name", "tool_call_id", "reasoning_content")
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_KEPT_KEYS = ("name", "tool_call_id")
+_CALL_KEYS = ("tool_calls", "function_call")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_WEIGHT_KEYS = ("weight", "train", "training", "loss")
+_PYTHON_TURNS = re.compile(r"\[\{'(role|from|content|value)': ")
 
 
 class TurnReader:
     """Reads lists of turns under one source's `columns` and `roles`."""
 
-    def __init__(self, renames: Mapping[str, str], roles: Mapping[str, str], tally: Tally) -> None:
+    def __init__(self, renames: Mapping[str, str], roles: Mapping[str, str]) -> None:
         for speaker, role in roles.items():
             if role not in _SPEAKERS:
                 raise InputError(
                     f"roles: {speaker!r} is mapped to {role!r}, but the roles are {listed(_SPEAKERS)}."
                     + suggestion(role, _SPEAKERS)
                 )
-        self._tally = tally
         self._roles = _ROLES | {fold(speaker): role for speaker, role in roles.items()}
         self._speaker_keys = [fold(renames["from"])] if renames.get("from") else ["role", "from"]
-        self._text_keys = [fold(renames["value"])] if renames.get("value") else ["content", "value"]
+        self._text_keys = [fold(renames["value"])] if renames.get("value") else ["content", "value", "parts"]
+        self._known = {*self._speaker_keys, *self._text_keys, *_CALL_KEYS, *_KEPT_KEYS, *_REASONING_KEYS, *_WEIGHT_KEYS}
 
-    def messages(self, value: Any) -> list[Turn]:
-        return [self._message(turn) for turn in _objects(value, "the conversation")]
+    def messages(self, value: Any, row: Row) -> list[Turn]:
+        return [message for turn in _objects(value, "the conversation") for message in self._messages(turn, row)]
 
-    def _message(self, turn: dict[str, Any]) -> Turn:
-        turn = {fold(key): value for key, value in turn.items()}
+    def holds(self, value: Any) -> bool:
+        """Whether a cell is a turn or a list of them, and not just any JSON."""
+        value = structured(value)
+        turns = value if isinstance(value, list) else [value]
+        return bool(turns) and all(isinstance(turn, dict) and self._is_turn(_folded(turn)) for turn in turns)
+
+    def in_cell(self, value: Any, row: Row, answer: bool = False) -> list[Turn]:
+        """The turns in a column that may also hold text; none if it does."""
+        if isinstance(value, list) and value and all(isinstance(turn, dict) and "role" in turn for turn in value):
+            return self.messages(value, row)
+        if isinstance(value, str) and _PYTHON_TURNS.match(value):
+            raise BadRecord(f"a list of messages must be JSON, but is written as Python prints it: {value[:60]!r}")
+        parsed = structured(value)
+        if not isinstance(parsed, list | dict):
+            return []
+        beside = _folded(parsed) if isinstance(parsed, dict) else {}
+        wrapped = not answer and self.holds(beside.get("messages"))
+        if not (wrapped or self.holds(parsed)):
+            return []
+        turns = self.messages(beside.pop("messages") if wrapped else parsed, row)
+        if answer and turns[0]["role"] != "assistant":  # An answer may be a dialogue, written as JSON.
+            return []
+        if wrapped:
+            row.tools = tools_of(beside.pop("tools", None))
+            row.unread_in_turns += [key for key in beside if is_filled(beside[key]) and not is_bookkeeping(key)]
+        row.corrections.append("messages in a prompt's or an answer's column are read as turns, not as JSON")
+        return turns
+
+    def _is_turn(self, turn: dict[str, Any]) -> bool:
+        speaker = _first(turn, self._speaker_keys)
+        has_text = any(key in turn for key in (*self._text_keys, *_CALL_KEYS))
+        return has_text and isinstance(speaker, str) and fold(speaker) in self._roles
+
+    def _messages(self, turn: dict[str, Any], row: Row) -> list[Turn]:
+        """Several where a user's turn carries the results of tools."""
+        turn = _folded(turn)
         role = self._role(turn)
-        if role == "assistant" and text_of(turn.get("weight")) in ("0", "0.0"):
-            self._tally.remark("`weight: 0` has no effect: every assistant turn is trained")
         calls = _objects(turn.get("tool_calls") or turn.get("function_call"), "tool_calls")
         if not calls and not any(key in turn for key in self._text_keys):
             raise BadRecord(
@@ -53,12 +93,26 @@ class TurnReader:
         content = _first(turn, self._text_keys)
         if role == "function_call":
             role, calls, content = "assistant", calls + _objects(content, "a function call"), None
-        message: Turn = {"role": role, "content": _content(content)}
-        if calls:
+        parts = _parts(content, role, content is turn.get("parts"), row)
+        if parts.results and not parts.text:
+            return list(parts.results)
+        message: Turn = {"role": role, "content": parts.text}
+        if calls := calls + parts.calls:
             if role != "assistant":
                 raise BadRecord(f"a {role} turn has tool_calls, which only the assistant can make")
             message["tool_calls"] = [_tool_call(call) for call in calls]
-        return message | {key: text_of(turn[key]) for key in _KEPT_KEYS if turn.get(key)}
+        message |= {key: text_of(turn[key]) for key in _KEPT_KEYS if turn.get(key)}
+        reasoning = next((text_of(turn[key]) for key in _REASONING_KEYS if turn.get(key)), "")
+        if reasoning and not turn.get("reasoning_content"):
+            row.corrections.append("a turn's `reasoning` or `thinking` is kept")
+        if reasoning or parts.reasoning:
+            message["reasoning_content"] = "\n".join(dict.fromkeys(filter(None, (reasoning, parts.reasoning))))
+        if role == "assistant" and _is_context(turn, row):
+            message["weight"] = 0
+        if not turn.keys() <= self._known:
+            others = [key for key in turn if key not in self._known and not is_bookkeeping(key)]
+            row.unread_in_turns += [key for key in others if is_filled(turn[key])]
+        return [*parts.results, message]
 
     def _role(self, turn: dict[str, Any]) -> str:
         if (speaker := _first(turn, self._speaker_keys)) is None:
@@ -75,15 +129,26 @@ class TurnReader:
         return role
 
 
-def is_turns(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(turn, dict) and "role" in turn for turn in value)
-
-
 def tools_of(value: Any) -> list[dict[str, Any]]:
-    return [{"type": "function", "function": _standard(_function(tool, "a tool"))} for tool in _objects(value, "tools")]
+    functions = [function for tool in _objects(value, "tools") for function in _declared(tool)]
+    return [{"type": "function", "function": _standard(function)} for function in functions]
 
 
-def _first(turn: dict[str, Any], keys: list[str]) -> Any:
+def _declared(tool: dict[str, Any]) -> list[dict[str, Any]]:
+    """Vertex lists functions inside a tool, and Bedrock has its own names for a function's parts."""
+    own = squeezed(tool)
+    if inside := own.get("functiondeclarations") or ("name" not in own and own.get("tools")):
+        return [function for inner in _objects(inside, "tools") for function in _declared(inner)]
+    if isinstance(spec := own.get("toolspec"), dict) and isinstance(schema := spec.get("inputSchema"), dict):
+        tool = {key: value for key, value in spec.items() if key != "inputSchema"} | {"parameters": schema.get("json")}
+    return [_function(tool, "a tool")]
+
+
+def _folded(turn: dict[str, Any]) -> dict[str, Any]:
+    return {fold(key): value for key, value in turn.items()}
+
+
+def _first(turn: dict[str, Any], keys: Sequence[str]) -> Any:
     return next((turn[key] for key in keys if turn.get(key) is not None), None)
 
 
@@ -95,13 +160,32 @@ def _objects(value: Any, what: str) -> list[dict[str, Any]]:
     return items
 
 
-def _content(value: Any) -> str:
-    if not (isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)):
-        return text_of(value)
-    for part in value:
-        if part["type"] not in _TEXT_PARTS:
-            raise BadRecord(f"a turn has a part of type {part['type']!r}, and only text can be trained on")
-    return "".join(text_of(part.get("text")) for part in value)
+def _parts(content: Any, role: str, listed_as_parts: bool, row: Row) -> Parts:
+    if listed_as_parts and isinstance(content, list):
+        content = [{"text": part} if isinstance(part, str) else part for part in content]
+    elif isinstance(content, dict) and are_text_parts([content]):
+        content = [content]
+        row.corrections.append("a part of a turn is read as its text, not as JSON")
+    if not are_parts(content):
+        if listed_as_parts and is_filled(content):
+            raise BadRecord(f"a {role} turn has parts that are not known: {json_of(content)[:60]}")
+        return Parts(text_of(content))
+    if any("type" not in part or "text" not in part for part in content):
+        row.corrections.append("a turn's parts are read as their text")
+    return read_parts(content)
+
+
+def _is_context(turn: dict[str, Any], row: Row) -> bool:
+    """Whether the turn is marked as one not to train on."""
+    if (weight := _first(turn, _WEIGHT_KEYS)) is None:
+        return False
+    said = fold(text_of(weight))
+    if said in ("0", "0.0", "false"):
+        row.corrections.append("a turn with `weight: 0` is context, and is no longer trained")
+        return True
+    if said not in ("1", "1.0", "true", ""):
+        row.notes.append("with a turn whose weight is neither 0 nor 1, which is trained like any other")
+    return False
 
 
 def _function(holder: dict[str, Any], what: str) -> dict[str, Any]:

@@ -64,10 +64,12 @@ def test_turns_alternate_after_history_with_an_empty_prompt(read):
     assert record.messages == chat("user: h", "assistant: g", "user: ", "assistant: a")
 
 
-def test_a_weight_of_zero_is_said_to_have_no_effect(read):
-    tally = Tally()
-    assert read({"messages": [QA[0], QA[1] | {"weight": 0}]}, tally=tally) == [Conversation(QA)]
-    assert "no effect" in tally.notices()[0]
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"Weight": 0.0}, {"train": False}, {"loss": False}])
+def test_a_turn_with_no_weight_is_context(read, mark):
+    wrong, right = QA[1] | mark, QA[1] | {"weight": 1}
+    [record] = read({"messages": [QA[0], wrong, QA[0], right, QA[0], wrong]}, {"messages": [QA[0], wrong]})
+    assert record.messages == [QA[0], QA[1] | {"weight": 0}, *QA]
+    assert record.answers == [3]
 
 
 def test_text_is_a_document(read):

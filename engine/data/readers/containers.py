@@ -1,6 +1,6 @@
 """Which reader a file gets, and the containers that Arrow reads: Parquet, Arrow files and Hub data sets."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,13 +44,17 @@ def container_of(path: Path) -> str:
     return CONTAINERS[suffix_of(path)]
 
 
-def read_records(path: Path, encoding: str, is_header: IsHeader, tally: Tally) -> Iterator[Record]:
-    """The records of any container but running text."""
+def read_records(
+    path: Path, encoding: str, is_header: IsHeader, tally: Tally, header: Sequence[str] | None = None
+) -> Iterator[Record]:
+    """The records of any container but running text. `header` names the columns of a table that does not."""
     container = container_of(path)
+    if header and container not in ("csv", "tsv"):
+        raise InputError(f"{path}: `header` is for CSV and TSV files. Rename other files' columns with `columns`.")
     if container == "json":
         return read_json(path, encoding)
     if container in ("csv", "tsv"):
-        return read_table(path, encoding, "," if container == "csv" else "\t", is_header, tally)
+        return read_table(path, encoding, "," if container == "csv" else "\t", is_header, tally, header)
     return _read_arrow(path, container)
 
 

@@ -20,6 +20,15 @@ WRAPPERS = ("data", "rows", "records", "examples", "items", "instances")
 _BLOCK_CHARS = 2**16
 _LONGEST_TOKEN = 16  # A number, literal or escape that a block cuts short fails this near to the block's end.
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")  # Files that were joined keep their byte-order marks.
+_WRAPPED_LIST = re.compile(rf'"({"|".join(WRAPPERS)})"\s*:\s*\[\s*\{{')
+
+
+class _Broken(InputError):
+    """One record cannot be parsed."""
+
+    def __init__(self, where: str, cause: str) -> None:
+        super().__init__(f"{where}: {cause}")
+        self.record = Record(where, {}, cause)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -78,8 +87,20 @@ class _Scanner:
             if self._take("["):
                 yield from self._list()
             else:
-                yield self._record()
+                yield self._record_or_problem()
                 self._take(",")
+
+    def _record_or_problem(self) -> Record:
+        """Outside a list, the next line that opens an object ends a broken record."""
+        try:
+            return self._record()
+        except _Broken as broken:
+            while (found := self._text.find("\n{", self._at)) < 0:
+                self._advance(max(self._at, len(self._text) - 1))
+                if not self._read_more():
+                    break
+            self._advance(len(self._text) if found < 0 else found)
+            return broken.record
 
     def _list(self) -> Iterator[Record]:
         while not self._take("]"):
@@ -95,7 +116,7 @@ class _Scanner:
             raise self._error(f'expected a JSON object, as in {{"prompt": ...}}, but found {found!r}')
         values, end = self._decode()
         if end - self._at > MAX_RECORD_CHARS:
-            raise self._error(TOO_LARGE)
+            raise self._too_large()
         record = Record(f"{self._path}, line {self._line}", values)
         self._advance(end)
         return record
@@ -107,7 +128,7 @@ class _Scanner:
             except json.JSONDecodeError as error:
                 cut_short = error.msg.startswith("Unterminated") or len(self._text) - error.pos < _LONGEST_TOKEN
                 if cut_short and len(self._text) - self._at > MAX_RECORD_CHARS:
-                    raise self._error(TOO_LARGE) from None
+                    raise self._too_large() from None
                 if not (cut_short and self._read_more()):
                     raise self._syntax_error(error) from None
             except RecursionError:
@@ -116,12 +137,21 @@ class _Scanner:
                 raise self._error(str(error)) from None
 
     def _syntax_error(self, error: json.JSONDecodeError) -> InputError:
-        start = self._line
-        self._advance(error.pos)
+        line = self._line + self._text.count("\n", self._at, error.pos)
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
         near = self._text[max(0, error.pos - 25) : error.pos + 15]
-        within = f", in the record that starts on line {start}" if start != self._line else ""
-        return self._error(f"invalid JSON: {cause}, near {near!r}{within}")
+        within = f", in the record that starts on line {self._line}" if line != self._line else ""
+        return _Broken(f"{self._path}, line {line}", f"invalid JSON: {cause}, near {near!r}{within}")
+
+    def _too_large(self) -> InputError:
+        cause = TOO_LARGE
+        if wrapped := _WRAPPED_LIST.search(self._text, self._at, self._at + _BLOCK_CHARS):
+            cause = (
+                f"the records are in a list under {wrapped[1]!r}, inside one object, and such a file is read whole, "
+                f"up to {MAX_RECORD_CHARS // 2**20} MiB. Save the list alone, or as JSON Lines, which may be any size: "
+                f"jq -c '.{wrapped[1]}[]' FILE > rows.jsonl"
+            )
+        return InputError(f"{self._path}, line {self._line}: {cause}")
 
     def _peek(self) -> str:
         """The next character that is not white space, or "" at the end of the file."""
@@ -153,4 +183,4 @@ class _Scanner:
         return len(parts) > 1
 
     def _error(self, cause: str) -> InputError:
-        return InputError(f"{self._path}, line {self._line}: {cause}")
+        return _Broken(f"{self._path}, line {self._line}", cause)

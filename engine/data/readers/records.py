@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 MAX_RECORD_CHARS = 16 * 2**20  # An example of a million tokens takes about a quarter of this.
 MAX_DEPTH = 64
+_MOST_NAMES = 30
 TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_CHARS // 2**20} MiB"
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels"
 
@@ -18,6 +19,8 @@ class Record(NamedTuple):
     where: str
     """Such as `train.csv, line 7`."""
     values: dict[str, Any]
+    problem: str | None = None
+    """Why it cannot be read, when the records after it still can. `values` is then what there is of it."""
 
 
 class BadRecord(Exception):
@@ -36,6 +39,11 @@ class Tally:
         self._noted: Counter[str] = Counter()
         self._first: dict[str, str] = {}
         self._remarks: dict[str, None] = {}
+        self._unread: set[str] = set()
+        self.columns: set[str] = set()
+        """Some of the columns seen, for a hint."""
+        self.corrections: dict[str, None] = {}
+        """The rules that applied and that the first release lacked: why an old sweep's data may read differently."""
 
     def skip(self, reason: str, where: str) -> None:
         self.skipped[reason] += 1
@@ -44,6 +52,22 @@ class Tally:
     def note(self, what: str, where: str) -> None:
         self._noted[what] += 1
         self._first.setdefault(what, where)
+
+    def unread(self, what: str, where: str) -> None:
+        """A file whose keys are data would otherwise get a notice for each."""
+        if len(self._unread) < _MOST_NAMES:
+            self._unread.add(what)
+        if what in self._unread:
+            self.note(f"without {what}, which is not read", where)
+        else:
+            self.remark(f"More than these {_MOST_NAMES} columns and keys are not read")
+
+    def saw(self, columns: Iterable[str]) -> None:
+        if len(self.columns) < 10 * _MOST_NAMES:
+            self.columns.update(columns)
+
+    def correct(self, rule: str) -> None:
+        self.corrections[rule] = None
 
     def remark(self, text: str) -> None:
         self._remarks[text] = None
@@ -65,7 +89,7 @@ def fold(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).replace("\ufeff", "").casefold().split())
 
 
-def listed(names: Iterable[str], most: int = 30) -> str:
+def listed(names: Iterable[str], most: int = _MOST_NAMES) -> str:
     shown = [repr(name[:60]) for name in names]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
 
@@ -74,6 +98,14 @@ def suggestion(name: str, choices: Iterable[str]) -> str:
     by_fold = {fold(choice): choice for choice in choices}
     nearest = get_close_matches(fold(name), by_fold, n=1, cutoff=0.5)
     return f" Did you mean {by_fold[nearest[0]]!r}?" if nearest else ""
+
+
+def is_filled(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.strip() not in ("", "[]", "{}")
+    if isinstance(value, list | dict):
+        return bool(value)
+    return value is not None and not (isinstance(value, float) and math.isnan(value))
 
 
 def text_of(value: Any) -> str:

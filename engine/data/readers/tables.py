@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from engine.data.readers.records import MAX_RECORD_CHARS, TOO_LARGE, Record, Tally, counted, fold, listed
+from engine.data.readers.table_rows import are_rows, example_names, looks_like_data, repeated_header
 from engine.data.readers.text_files import read_lines
 from engine.errors import InputError
 
@@ -19,6 +20,8 @@ _SAMPLE_LINES = 200
 _SAMPLE_LINE_CHARS = 2**14
 _MOST_TITLE_ROWS = 20
 _QUOTE_ADVICE = 'A cell that starts with " must end with one, and any " inside it must be doubled'
+_SWALLOWED = 'with a quoted cell whose lines look like rows of their own; if they are, double the quote (") there'
+_QUOTED_QUOTE = re.compile(r'"[^"]*+(""[^"]*+)++"')
 
 IsHeader = Callable[[Sequence[str]], bool]
 
@@ -32,33 +35,52 @@ class _Layout:
     """A space follows each delimiter, and is no part of the cell."""
 
 
-def read_table(path: Path, encoding: str, delimiter: str, is_header: IsHeader, tally: Tally) -> Iterator[Record]:
-    """`delimiter` is the likeliest one. `is_header` tells whether a row names the columns that are needed."""
+def read_table(
+    path: Path, encoding: str, delimiter: str, is_header: IsHeader, tally: Tally, given: Sequence[str] | None = None
+) -> Iterator[Record]:
+    """`delimiter` is the likeliest one. `is_header` tells whether a row names the columns that are needed.
+
+    `given` names the columns of a table that has no header.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     sample = list(islice(_whole_lines(path, encoding, _SAMPLE_LINE_CHARS), _SAMPLE_LINES))
-    layout = _find_layout(sample, delimiter + DELIMITERS.replace(delimiter, ""), is_header)
+    delimiters = delimiter + DELIMITERS.replace(delimiter, "")
+    layout = _fit_width(sample, delimiters, len(given)) if given else _find_layout(sample, delimiters, is_header)
     for number, line in enumerate(sample[: layout.header_line], 1):
         if line.strip(f'{DELIMITERS}" \n') and not re.match(r'"?sep=', line):
             tally.skip("above the header", f"{path}, line {number}")
 
-    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL
-    if layout.delimiter == "\t" and _has_bare_quotes(path, encoding, layout):
-        quoting = csv.QUOTE_NONE
-        tally.remark(f"{path} does not quote its cells, so its quotation marks are read as text")
-
-    rows = _rows(path, encoding, layout, quoting)
-    where, header = next(rows, ("", []))
+    rows = _rows(path, encoding, layout, _quoting(path, encoding, layout, tally), tally)
+    where, header = (f"`header` of {path}", list(given)) if given else next(rows, ("", []))
+    if not (given or is_header(header)):
+        below = [cells for line, cells in _sample_rows(sample, layout.delimiter).items() if line > layout.header_line]
+        if header and looks_like_data(header, below):
+            raise InputError(
+                f"{where}: the table seems to have no header, as its first row reads like data ({listed(header)}). "
+                f"Add a row of names, or give them with --header {example_names(len(header))} (in a spec, `header` on "
+                "the source). If that row is the header, name its columns in --prompt and --response."
+            )
     names = _column_names(header, where)
     for where, cells in rows:
-        if cells == header:
+        if again := repeated_header(cells, header):
             tally.skip("repeats the header", where)
-        elif len(cells) < len(names) or "".join(cells[len(names) :]).strip():
-            raise InputError(
-                f"{where}: the row has {counted(len(cells), 'cell')}, but the header has {len(names)} "
-                f"({listed(names)}). A cell that holds {layout.delimiter!r} or a line break needs double quotes."
+            if cells != header:
+                tally.correct("a header that comes again, in another spelling or order, is no longer an example")
+            names, header = _column_names(again, where), again
+            continue
+        values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+        if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
+            problem = (
+                f"the row has {counted(len(cells), 'cell')}, but the header has {len(names)} ({listed(names)}). "
+                f"A cell that holds {layout.delimiter!r} or a line break needs double quotes."
             )
-        else:
-            yield Record(where, {name: cell for name, cell in zip(names, cells, strict=False) if name})
+            yield Record(where, values, problem)
+            continue
+        if len(values) < len(names):
+            for number, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
+                if not name and cell.strip() and not cell.strip().isdigit():  # Numbers are an index.
+                    tally.unread(f"the unnamed column {number}", where)
+        yield Record(where, values)
 
 
 def _column_names(header: list[str], where: str) -> list[str]:
@@ -78,42 +100,81 @@ def _whole_lines(path: Path, encoding: str, keep: int = MAX_RECORD_CHARS) -> Ite
         yield line[:keep]
 
 
-def _rows(path: Path, encoding: str, layout: _Layout, quoting: Literal[0, 3]) -> Iterator[tuple[str, list[str]]]:
+def _record_lines(path: Path, encoding: str, layout: _Layout, kept: list[str]) -> Iterator[str]:
+    """The lines from the header on. They gather in `kept`, which the caller empties after each record."""
+    size = 0
+    for number, line in islice(enumerate(_whole_lines(path, encoding), 1), layout.header_line, None):
+        size = len(line) + (size if kept else 0)
+        if size > MAX_RECORD_CHARS:
+            raise InputError(f"{path}, line {number - len(kept)}: {TOO_LARGE}, or a quote is never closed")
+        kept.append(line)
+        yield line
+
+
+def _rows(
+    path: Path, encoding: str, layout: _Layout, quoting: Literal[0, 3], tally: Tally
+) -> Iterator[tuple[str, list[str]]]:
     """The header and the rows below it that are not blank, each with the line on which it starts."""
-    start, size = layout.header_line + 1, 0
-
-    def lines() -> Iterator[str]:
-        nonlocal size
-        for line in islice(_whole_lines(path, encoding), layout.header_line, None):
-            size += len(line)
-            if size > MAX_RECORD_CHARS:
-                raise InputError(f"{path}, line {start}: {TOO_LARGE}, or a quote is never closed")
-            yield line
-
+    start = layout.header_line + 1
+    lines: list[str] = []
+    source = _record_lines(path, encoding, layout, lines)
     reader = csv.reader(
-        lines(), delimiter=layout.delimiter, skipinitialspace=layout.spaced, quoting=quoting, strict=True
+        source, delimiter=layout.delimiter, skipinitialspace=layout.spaced, quoting=quoting, strict=True
     )
     try:
         for cells in reader:
+            if are_rows(lines, layout.delimiter, len(cells)):
+                tally.note(_SWALLOWED, f"{path}, line {start}")
             if _filled(cells):
                 yield f"{path}, line {start}", cells
-            start, size = layout.header_line + reader.line_num + 1, 0
+            start += len(lines)
+            lines.clear()
     except csv.Error as error:
-        closes_early = layout.header_line + reader.line_num == start and "expected after" in str(error)
+        closes_early = len(lines) == 1 and "expected after" in str(error)
         cause = "text follows a closing quote" if closes_early else "a quote is never closed"
         raise InputError(f"{path}, line {start}: {cause}. {_QUOTE_ADVICE}.") from None
 
 
-def _has_bare_quotes(path: Path, encoding: str, layout: _Layout) -> bool:
-    """Spreadsheets quote TSV cells and most scripts do not. A cell such as `"Yes," she said` shows the second kind."""
-    reader = csv.reader(islice(_whole_lines(path, encoding), layout.header_line, None), delimiter="\t", strict=True)
-    start = 1
+def _quoting(path: Path, encoding: str, layout: _Layout, tally: Tally) -> Literal[0, 3]:
+    """Spreadsheets quote TSV cells and most scripts do not.
+
+    A cell such as `"Yes," she said` shows the second kind. So does a quoted cell that would swallow whole rows, in a
+    file with no other sign of quoting.
+    """
+    if layout.delimiter != "\t":
+        return csv.QUOTE_MINIMAL
+    lines: list[str] = []
+    source = _record_lines(path, encoding, layout, lines)
+    bare = swallows = quotes = False
+    width = 0
     try:
-        for _ in reader:
-            start = reader.line_num + 1
+        for cells in csv.reader(source, delimiter="\t", strict=True):
+            width = width or len(cells)
+            if are_rows(lines, "\t", width):
+                swallows = True
+            else:
+                quotes |= len(lines) > 1 or any(
+                    _QUOTED_QUOTE.fullmatch(cell) for cell in lines[0].rstrip("\n").split("\t")
+                )
+            lines.clear()
     except csv.Error as error:
-        return reader.line_num == start and "expected after" in str(error)
-    return False
+        bare = len(lines) == 1 and "expected after" in str(error)
+        swallows = False
+    if swallows and not quotes:
+        tally.correct("a quotation mark in a TSV file no longer joins rows")
+    elif not bare:
+        return csv.QUOTE_MINIMAL
+    tally.remark(f"{path} does not quote its cells, so its quotation marks are read as text")
+    return csv.QUOTE_NONE
+
+
+def _fit_width(sample: list[str], delimiters: str, width: int) -> _Layout:
+    def fitting(delimiter: str) -> int:
+        return sum(len(cells) == width for cells in _sample_rows(sample, delimiter).values())
+
+    # With one column, the likeliest delimiter stays, so that a row that it splits is reported.
+    delimiter = max(delimiters, key=fitting) if width > 1 else delimiters[0]
+    return _Layout(delimiter, min(_sample_rows(sample, delimiter), default=0))
 
 
 def _filled(cells: Iterable[str]) -> int:

@@ -1,0 +1,288 @@
+"""Turns the records of one source into conversations, and counts what it leaves out."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache
+
+from engine.config import DataConfig, SourceOptions
+from engine.data import cells, marks, pairs, shapes
+from engine.data.conversation import Conversation, Turn
+from engine.data.layouts import Layout, Layouts
+from engine.data.readers.records import BadRecord, Record, Tally, fold, is_filled, listed, text_of
+from engine.data.rows import Row
+from engine.data.shapes import Shape
+from engine.data.turns import TurnReader, tools_of
+from engine.errors import InputError
+
+Records = Callable[[Tally], Iterator[Record]]
+"""Opens a file's records, as often as it is called."""
+
+_PLACEHOLDER = re.compile(r"\{\{ ?[^\W\d][\w .-]{1,40}\}\}")
+_PAIR = "pairs; supervised training takes the chosen answer, and only a preference train.loss uses the rejected one"
+
+
+class Converter:
+    def __init__(self, config: DataConfig, options: SourceOptions, tally: Tally, keep_bad: bool = False) -> None:
+        self.layouts = Layouts(config, options)
+        self._templates = self.layouts.templates
+        self._turns = TurnReader(options.columns, options.roles)
+        self._group_by, self._tally, self._keep_bad = config.group_by, tally, keep_bad
+
+    def conversations(self, records: Records) -> Iterator[Conversation]:
+        """Of one file. A record with nothing to train on is counted."""
+        are_marks = cache(lambda name: marks.are_marks(name, self._marked_answers(records, name)))
+        for record in records(self._tally):
+            try:
+                if record.problem:
+                    raise BadRecord(record.problem)
+                conversation = self._convert(record, are_marks)
+            except BadRecord as error:
+                raise InputError(f"{record.where}: {error}") from None
+            if conversation:
+                yield conversation
+
+    def prompt(self, record: Record) -> Conversation:
+        """The turns to answer, less any answer that the record has. Raises `BadRecord`."""
+        if record.problem:
+            raise BadRecord(record.problem)
+        layout = self.layouts.of(tuple(record.values))
+        row = Row(record.values, layout.columns)
+        shape = self._shape(row, layout)
+        if shape and shape.kind == "pair":
+            messages, _, _ = self._pair(row, shape)
+        elif "prompt" in self._templates and not shape:
+            messages = self._asked(row, None, "response" not in self._templates)
+        elif name := layout.prompt_name(row, shape):
+            messages = self._asked(row, name, context=shape.context if shape else None)
+        else:
+            raise BadRecord(
+                f"none of the columns ({listed(row.values)}) is a prompt. Name one {listed(shapes.PROMPT_NAMES)}."
+            )
+        while messages and messages[-1]["role"] == "assistant":
+            messages.pop()
+        if not any(message["role"] == "user" and message["content"].strip() for message in messages):
+            raise BadRecord("the prompt is empty")
+        return self._framed(messages, row, own=not {"prompt", "response"} <= self._templates.keys())
+
+    def _convert(self, record: Record, are_marks: Callable[[str], bool]) -> Conversation | None:
+        tally, where = self._tally, record.where
+        layout = self.layouts.of(tuple(record.values))
+        row = Row(record.values, layout.columns)
+        conversation = self._conversation(row, layout) if record.values else None
+        if conversation and not (conversation.plain or conversation.rejected):
+            conversation = self._marked(conversation, row, layout, are_marks)
+        for rule in row.corrections:
+            tally.correct(rule)
+        if conversation is None:
+            tally.skip("no answer to train on", where)
+            return None
+        if conversation.bad and not self._keep_bad:
+            tally.skip("marked as a bad answer, which only train.loss: kto learns from", where)
+            return None
+        if self._group_by:
+            conversation = replace(conversation, group=text_of(row.take_column(self._group_by)).strip())
+            tally.saw(layout.columns.keys)
+        texts = [message["content"] for message in conversation.messages]
+        if any("{{" in text and _PLACEHOLDER.search(text) for text in texts):
+            row.notes.append("with a placeholder such as {{name}}, which is trained as it is written")
+        for note in dict.fromkeys(row.notes):
+            tally.note(note, where)
+        for key, value in row.unread():
+            if not (isinstance(value, str) and value in texts):  # a copy of what was read
+                tally.unread(f"the column {key[:60]!r}", where)
+        for key in dict.fromkeys(row.unread_in_turns):
+            tally.unread(f"the {key[:60]!r} of a turn", where)
+        return conversation
+
+    def _shape(self, row: Row, layout: Layout) -> Shape | None:
+        """The first of the shapes that the columns allow which this row's cells bear out."""
+        for shape in layout.shapes:
+            if shape is shapes.VERTEX and not self._turns.holds(row.peek("contents")):
+                continue
+            if shape.kind == "pair" and shape is not layout.shapes[-1]:
+                chosen = row.peek(shape.needs[0])
+                if not is_filled(chosen) or isinstance(chosen, bool):
+                    continue
+            return shape
+        return None
+
+    def _conversation(self, row: Row, layout: Layout) -> Conversation | None:
+        shape = self._shape(row, layout)
+        if shape is None and "response" not in self._templates:
+            raise BadRecord(self.layouts.no_shape(layout.columns.keys))
+        if shape is shapes.TEXT or (shape is None and self._templates.keys() == {"response"}):
+            return self._document(row)
+        if shape and shape.kind == "pair":
+            messages, answer, rejected = self._pair(row, shape)
+        else:
+            if shape and shape.kind == "turns":
+                messages = self._turns.messages(row.take(shape.needs[0]), row)
+                answer = messages[-1:]
+            else:
+                messages = self._asked(row, shape.needs[0] if shape else None, bool(shape), shape and shape.context)
+                messages += (answer := self._answer(row, shape, bool(messages)))
+            rejected = self._rejected_beside(row, layout, shape)
+
+        end = max((index + 1 for index, message in enumerate(messages) if _is_answer(message)), default=0)
+        if not end or (shape and shape.kind == "pair" and not any(map(_is_answer, answer[-1:]))):
+            return None
+        worse = None
+        if end < len(messages):
+            row.notes.append("without the turns after the last answer")
+        if rejected is not None and (worse := pairs.worse_answer(messages[:end], answer, rejected, row)):
+            row.notes.append(_PAIR)
+        if rejected is not None:
+            row.corrections.append("chosen and rejected answers are read as pairs")
+        if all(message["role"] != "user" for message in messages[:end]):
+            row.notes.append("an answer with no prompt")
+        conversation = self._framed(messages[:end], row, own=bool(shape))
+        return replace(conversation, rejected=worse) if worse else conversation
+
+    def _document(self, row: Row) -> Conversation | None:
+        text = self._filled("response", row)
+        if text is None:
+            text = text_of(row.take("text"))
+        if not text.strip():
+            return None
+        if "system" in self._templates or any(row.unread()):
+            row.notes.append("as plain text, with no prompt or system prompt")
+        return Conversation([{"role": "assistant", "content": text}], plain="document")
+
+    def _asked(self, row: Row, name: str | None, own: bool = True, context: str | None = None) -> list[Turn]:
+        """The turns before the answer. `name` is the prompt's column, and `own` reads the columns beside it too."""
+        if name in shapes.CONVERSATION_NAMES and "prompt" not in self._templates:
+            return self._turns.messages(row.take(name), row)
+        messages = cells.history_of(row.take("history")) if own else []
+        if (text := self._filled("prompt", row)) is None:
+            value = row.take(name) if name else None
+            others = [other for other in dict.fromkeys((context, *shapes.CONTEXT_NAMES)) if other and other != name]
+            if own and (turns := self._turns.in_cell(value, row)):
+                if asking := [turn for turn in turns if turn["role"] == "user"]:
+                    asking[-1]["content"] = _with_context(asking[-1]["content"], row, others, None)
+                return messages + turns
+            text = _with_context(cells.plain_text(value, row), row, others if own else [], context)
+        # After history, an empty turn keeps the alternation.
+        return [*messages, {"role": "user", "content": text}] if text.strip() or messages else []
+
+    def _answer(self, row: Row, shape: Shape | None, prompted: bool) -> list[Turn]:
+        text = self._filled("response", row)
+        if shape and shape.kind == "labelled":
+            row.corrections.append("a label is the answer to its text, and is no longer dropped")
+        if shape and text is None:
+            value = row.take(shape.needs[1])
+            if shape.kind == "spans" or cells.spans_of(value) is not None:
+                row.corrections.append("an answer span is read as its text, without its offsets")
+                text = cells.first_answer(value, row)
+            elif turns := self._turns.in_cell(value, row, answer=prompted):
+                return turns
+            else:
+                text = cells.plain_text(value, row)
+        return [{"role": "assistant", "content": text or ""}] if (text or "").strip() or prompted else []
+
+    def _pair(self, row: Row, shape: Shape) -> tuple[list[Turn], list[Turn], list[Turn]]:
+        """The conversation with the chosen answer, and the turns of each of the two cells."""
+        name = row.first_filled(name for name in shapes.PROMPT_NAMES if name != "contents" or self._is_vertex(row))
+        prompt = self._asked(row, name)
+        chosen, rejected = (self._reply(row, name) for name in shape.needs)
+        if len(chosen) == 1 and len(rejected) <= 1:
+            texts = [turns[0]["content"] if turns else "" for turns in (chosen, rejected)]
+            if whole := pairs.transcript(texts[0]):
+                chosen, rejected = whole, pairs.transcript(texts[1]) or rejected
+            elif not prompt and name is None and self.layouts.lacks_prompt(row):
+                prompt, chosen, rejected = self._without_prompt(row, *texts)
+        return pairs.with_chosen(prompt, chosen, row), chosen, rejected
+
+    def _is_vertex(self, row: Row) -> bool:
+        return self._turns.holds(row.peek("contents"))
+
+    def _without_prompt(self, row: Row, chosen: str, rejected: str) -> tuple[list[Turn], list[Turn], list[Turn]]:
+        """Two texts that each begin with the prompt."""
+        if others := [key for key, value in row.unread() if isinstance(value, str) and marks.is_good(value) is None]:
+            raise BadRecord(
+                f"the pair has no prompt. If {listed(others)} holds it, say so with data.prompt "
+                f"(--prompt '{{{others[0][:40]}}}'). If each answer begins with it, hide those columns."
+            )
+        prompt, chosen, rejected = pairs.shared_start(chosen, rejected)
+        if prompt:
+            row.notes.append("with the words that both answers begin with as the prompt")
+        asked = [{"role": "user", "content": prompt}] if prompt else []
+        return asked, [{"role": "assistant", "content": chosen}], [{"role": "assistant", "content": rejected}]
+
+    def _reply(self, row: Row, name: str) -> list[Turn]:
+        value = row.take(name)
+        if not is_filled(value):
+            return []
+        return self._turns.in_cell(value, row) or [{"role": "assistant", "content": cells.plain_text(value, row)}]
+
+    def _rejected_beside(self, row: Row, layout: Layout, shape: Shape | None) -> list[Turn] | None:
+        """A rejected answer beside an ordinary one. A column `rejected` of true and false is something else."""
+        if shape is None or not (name := row.first_filled(layout.rejected_names(shape))):
+            return None
+        return None if name == "rejected" and marks.is_good(row.peek(name)) is not None else self._reply(row, name)
+
+    def _framed(self, messages: list[Turn], row: Row, own: bool) -> Conversation:
+        """With its system prompt and tools."""
+        if all(message["role"] != "system" for message in messages) and (system := self._system(row, own)).strip():
+            messages.insert(0, {"role": "system", "content": system})
+        name = row.first_filled(shapes.TOOL_NAMES) if own else None
+        if name == "toolconfig":
+            row.corrections.append("the tools under toolConfig are read")
+        return Conversation(messages, tools_of(row.take(name)) if name else row.tools)
+
+    def _system(self, row: Row, own: bool) -> str:
+        template = self._templates.get("system")
+        # A template that uses the record's own system prompt is meant to wrap it.
+        wraps = template is not None and not set(shapes.SYSTEM_NAMES).isdisjoint(map(fold, template.columns))
+        if own and not wraps and (name := row.first_filled(shapes.SYSTEM_NAMES)):
+            if name != "system":
+                row.corrections.append(f"the column {name} is the system prompt")
+            return cells.system_text(row.take(name), row)
+        return self._filled("system", row) or ""
+
+    def _filled(self, key: str, row: Row) -> str | None:
+        if (template := self._templates.get(key)) is None:
+            return None
+        texts = row.cells(template)
+        # The fixed words around an empty cell are not an answer.
+        return "" if key == "response" and texts and not "".join(texts).strip() else template.fill(texts)
+
+    def _marked(
+        self, conversation: Conversation, row: Row, layout: Layout, are_marks: Callable[[str], bool]
+    ) -> Conversation:
+        for name in layout.mark_names:
+            value, named = row.peek(name), name in layout.columns.renamed
+            if not (named or isinstance(value, bool) or are_marks(name)):
+                continue
+            if not is_filled(row.take(name)):
+                continue
+            if (good := marks.is_good(value)) is None:
+                raise BadRecord(f"{name} must say whether the answer is good (true or false), but is {value!r:.60}")
+            if not good:
+                row.corrections.append("an answer that is marked as bad is no longer trained as a good one")
+                row.notes.append("marked as a bad answer, which kto learns from and supervised trials skip")
+                return replace(conversation, bad=True)
+        return conversation
+
+    def _marked_answers(self, records: Records, name: str) -> Iterator[tuple[object, object]]:
+        """Reads the file once more: one cell cannot tell a thumb from a class number."""
+        for record in records(Tally()):
+            layout = self.layouts.of(tuple(record.values))
+            if name in layout.mark_names:
+                row = Row(record.values, layout.columns)
+                yield row.peek(name), layout.answer_name and row.peek(layout.answer_name)
+
+
+def _is_answer(message: Turn) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0 and pairs.has_answer(message)
+
+
+def _with_context(prompt: str, row: Row, names: list[str], always: str | None) -> str:
+    for name in names:
+        if name in row.columns.names and (context := text_of(row.take(name))).strip():
+            if name != always and (not is_filled(context) or (len(context.split()) > 3 and context.strip() in prompt)):
+                continue
+            if name != always:
+                row.corrections.append(f"the column {name} joins the prompt, and is no longer dropped")
+            prompt = "\n".join(filter(None, (prompt, context)))
+    return prompt

@@ -1,0 +1,127 @@
+"""What a set of columns can be read as, under a spec's templates and a source's `columns`."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from engine.config import DataConfig, SourceOptions
+from engine.data import names, shapes
+from engine.data.columns import Columns, Template
+from engine.data.marks import MARK_NAMES
+from engine.data.readers.records import fold, listed, suggestion
+from engine.data.rows import Row
+from engine.data.shapes import Shape
+from engine.errors import InputError
+
+
+@dataclass(frozen=True)
+class Layout:
+    columns: Columns
+    shapes: list[Shape]
+    """Those that fit, the likeliest first."""
+    mark_names: list[str]
+    """The columns that may judge the answer."""
+    answer_name: str | None
+    templated: bool
+    """The answer comes from a template."""
+
+    def rejected_names(self, shape: Shape) -> list[str]:
+        """Whoever has picked the answer's column, perhaps out of a pair, must name the rejected one's too."""
+        picked = shape.needs[-1] in self.columns.renamed
+        among = () if self.templated else self.columns.renamed if picked else self.columns.names
+        return [name for name in shapes.REJECTED_NAMES if name in among]
+
+    def prompt_name(self, row: Row, shape: Shape | None) -> str | None:
+        """Of a row that need not have an answer."""
+        if shape and shape is not shapes.TEXT:
+            return shape.needs[0]
+        known = [name for name in (*shapes.PROMPT_NAMES, "text") if name in self.columns.names]
+        return row.first_filled(known) or next(iter(known), None)
+
+
+class Layouts:
+    def __init__(self, config: DataConfig, options: SourceOptions) -> None:
+        texts = {"prompt": config.prompt, "response": config.response, "system": config.system}
+        self.templates = {key: Template.parse(text, f"data.{key}") for key, text in texts.items() if text is not None}
+        self._named = {key: set(map(fold, template.columns)) for key, template in self.templates.items()}
+        self._all_named = set().union(*self._named.values())
+        known = shapes.KNOWN_NAMES | self._all_named
+        for name, theirs in options.columns.items():
+            if theirs and fold(name) not in known:
+                raise InputError(
+                    f"columns: {name!r} is not a name that finesweep reads.{suggestion(name, known)} "
+                    "Its own name comes first and the file's second, as in {instruction: my_question}."
+                )
+        self._renames = {name: theirs for name, theirs in options.columns.items() if name not in shapes.TURN_KEYS}
+        self.unmatched = {
+            fold(name): theirs or name for name, theirs in self._renames.items() if theirs or fold(name) not in known
+        }
+        """The entries of `columns` that no record has matched so far."""
+        self.of = lru_cache(maxsize=256)(self._layout)
+
+    def is_header(self, cells: Sequence[str]) -> bool:
+        columns = self._columns(cells)
+        if self._all_named:
+            return all(map(columns.key, self._all_named))
+        # A report's title may well be "Contents".
+        return any(shape is not shapes.VERTEX for shape in self._fitting(columns))
+
+    def is_prompt_header(self, cells: Sequence[str]) -> bool:
+        """Of a table that need not have answers."""
+        columns = self._columns(cells)
+        if named := self._named.get("prompt"):
+            return all(map(columns.key, named))
+        return self.is_header(cells) or not columns.names.isdisjoint((*shapes.PROMPT_NAMES, "text"))
+
+    def only_prompt_column(self) -> str:
+        """What to call the one column of a file that has no names."""
+        template = self.templates.get("prompt")
+        return template.columns[0] if template and template.columns else "prompt"
+
+    def lacks_prompt(self, row: Row) -> bool:
+        """Whether the row has no place for a prompt, as against an empty one."""
+        return "prompt" not in self.templates and row.columns.names.isdisjoint(shapes.PROMPT_NAMES)
+
+    def no_shape(self, keys: Collection[str]) -> str:
+        if "prompt" in self.templates:
+            return f"data.prompt needs data.response (--response) beside it. The columns are {listed(keys)}."
+        for theirs in self.unmatched.values():
+            return f"`columns` names {theirs!r}, but the columns are {listed(keys)}.{suggestion(theirs, keys)}"
+        inputs, answer = names.guess(list(keys))
+        prompt = " ".join(f"{{{key[:40]}}}" for key in inputs[:3] or ["COLUMN"])
+        return (
+            f"the columns ({listed(keys)}) fit no known shape. Say what to train on with data.prompt and data.response "
+            f"(--prompt '{prompt}' --response '{{{(answer or 'COLUMN')[:40]}}}'), "
+            f"or use the names {shapes.usual_columns()}."
+        )
+
+    def _columns(self, cells: Sequence[str]) -> Columns:
+        return Columns(list(dict.fromkeys(map(fold, cells))), self._renames)
+
+    def _layout(self, keys: tuple[str, ...]) -> Layout:
+        columns = Columns(keys, self._renames)
+        for name in (*columns.renamed, *columns.hidden):
+            self.unmatched.pop(name, None)
+        # The shape that the file has by itself says whose answer a mark would judge.
+        own = next((shape for shape in shapes.SHAPES if columns.names.issuperset(shape.needs)), None)
+        answer = own.needs[-1] if own and own.kind in ("turns", "exchange") else None
+        judged = answer in self._named["response"] if "response" in self._named else answer is not None
+        fitting = self._fitting(columns)
+        read = self._all_named.union(*(shape.needs for shape in fitting[:1]))
+        marks = [name for name in MARK_NAMES if name in (columns.names if judged else columns.renamed) - read]
+        return Layout(columns, fitting, marks, answer, "response" in self.templates)
+
+    def _fitting(self, columns: Columns) -> list[Shape]:
+        fitting = [s for s in shapes.SHAPES if columns.names.issuperset(s.needs) and self._allows(s, columns)]
+        return sorted(fitting, key=lambda shape: -len(columns.renamed.intersection(shape.needs)))
+
+    def _allows(self, shape: Shape, columns: Columns) -> bool:
+        """One template alone replaces its half of a prompt-and-response shape."""
+        response = self._named.get("response")
+        if len(shape.needs) <= ("prompt" in self.templates) + (response is not None):
+            return False
+        if shape.kind == "labelled":
+            # Text that is asked for by name stays a document, and the `labels` of tokenized text are its tokens.
+            as_text = columns.renamed.intersection(shape.needs) == {"text"} or "input_ids" in columns.names
+            return not as_text and response in (None, {shape.needs[1]})
+        return response is None or shape.kind == "exchange"

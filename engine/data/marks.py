@@ -1,0 +1,39 @@
+"""Thumbs up and down: a column that says whether a row's answer is good."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from engine.data.readers.records import fold, is_filled
+
+MARK_NAMES = ["label", "kto_tag", "thumbs", "thumb", "thumbs_up", "feedback", "rating", "vote", "liked", "helpful"]
+MARK_NAMES += ["good", "is_good", "correct", "is_correct", "desirable", "accepted", "is_helpful"]
+_OPPOSITES = """
+    true/false 1/0 1.0/0.0 +1/-1 +1.0/-1.0 yes/no y/n good/bad up/down thumbs_up/thumbs_down 👍/👎 like/dislike
+    liked/disliked desirable/undesirable chosen/rejected accepted/rejected correct/incorrect right/wrong
+    helpful/unhelpful positive/negative"""
+_IS_GOOD = {word: not at for pair in _OPPOSITES.split() for at, word in enumerate(pair.split("/"))}
+
+
+def is_good(value: Any) -> bool | None:
+    """None for a value that is no mark."""
+    return _IS_GOOD.get(fold(str(value)).replace(" ", "_")) if isinstance(value, str | int | float) else None
+
+
+def are_marks(name: str, rows: Iterable[tuple[Any, Any]]) -> bool:
+    """Whether a column holds nothing but marks. Each row is its cell and the row's answer."""
+    numbered, answers = True, set()
+    for cell, answer in rows:
+        if not is_filled(cell):
+            continue
+        # A label that is a sentiment describes the text, and does not judge the answer.
+        if is_good(cell) is None or (name == "label" and fold(str(cell)) in ("positive", "negative")):
+            return False
+        numbered &= str(cell).strip().isdigit()
+        if len(answers) <= 2:
+            answers.add((is_good(cell), str(answer)))
+    # Class numbers 0 and 1, beside an answer that only spells the class out.
+    return not (name == "label" and numbered and len(answers) == 2 and _spell_out(answers))
+
+
+def _spell_out(answers: set[tuple[bool | None, str]]) -> bool:
+    return len({good for good, _ in answers}) == 2 and all(text.replace(" ", "").isalpha() for _, text in answers)
