@@ -2,9 +2,7 @@
 
 import hashlib
 import json
-from array import array
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,17 +12,19 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from engine.config import DataConfig
 from engine.data.conversation import Conversation
-from engine.data.readers.records import Tally, counted
+from engine.data.groups import Keys, key_of, past_openings
+from engine.data.readers.records import Tally, counted, suggestion
 from engine.data.sources import Located, locate, read_located
+from engine.data.spool import Kind, Mask, Spool, spool
 from engine.digests import file_digest
 from engine.errors import InputError
 
 HELD_OUT_CAP = 256
-_CACHE_VERSION = 1  # Raise it when the same files and settings would give other conversations.
+READING = 2  # Raise it when the same files and settings would give other conversations, or another split.
 _SETTINGS = {"prompt", "response", "system", "encoding", "max_train_examples", "max_eval_examples", "seed"}
-_PROGRESS_EVERY = 1000
-
-Mask = NDArray[np.bool_]
+_SETTINGS |= {"group_by"}
+_USUAL_SHARE = 0.1
+_FEW = 4
 
 
 class PreparedData(BaseModel):
@@ -42,26 +42,25 @@ class PreparedData(BaseModel):
     digest: str
     skipped: dict[str, int]
     notices: list[str]
+    train_kinds: dict[Kind, int]
+    """Before `max_train_examples` takes its sample. `good` counts the answers that have no rejected one."""
+    eval_kinds: dict[Kind, int]
+    corrections: list[str]
+    """How this reading may differ from the first release's."""
 
 
-@dataclass(frozen=True)
-class _Spool:
-    """Conversations on disk, and eight bytes for each in memory."""
+def prepare(
+    config: DataConfig, cache: Path, progress: Callable[[int], None] | None = None, keep_bad: bool = False
+) -> PreparedData:
+    """The training and held-out conversations. `progress` gets the number of records read so far.
 
-    path: Path
-    prompts: NDArray[np.uint64]
-
-    def everything(self) -> Mask:
-        return np.ones(len(self.prompts), dtype=bool)
-
-
-def prepare(config: DataConfig, cache: Path, progress: Callable[[int], None] | None = None) -> PreparedData:
-    """The training and held-out conversations. `progress` gets the number of records read so far."""
+    Answers that are marked as bad are skipped and counted, unless `keep_bad`.
+    """
     tally = Tally()
     train = locate(config.train, tally)
     given = [] if config.eval == "none" or isinstance(config.eval, float) else locate(config.eval, tally)
     unread = tally.notices()
-    key = _cache_key(config, train, given, unread)
+    key = _cache_key(config, train, given, unread, keep_bad)
     manifest = cache / f"{key}.json"
     if prepared := _cached(manifest):
         return prepared
@@ -70,8 +69,9 @@ def prepare(config: DataConfig, cache: Path, progress: Callable[[int], None] | N
     # Every file is written aside and renamed, and equal names mean equal content, so writers need no lock.
     with TemporaryDirectory(prefix="partial-", dir=cache) as folder:
         scratch = Path(folder)
-        prepared = _build(config, train, given, scratch, tally, progress or (lambda _: None))
-        if key != _cache_key(config, train, given, unread):
+        rows, held_out = (read_located(located, config, tally, keep_bad) for located in (train, given))
+        prepared = _build(config, rows, held_out if given else None, scratch, tally, progress or (lambda _: None))
+        if key != _cache_key(config, train, given, unread, keep_bad):
             raise InputError("a data file changed while it was being read. Try again when it is complete.")
         (scratch / "manifest").write_text(prepared.model_dump_json(), encoding="utf-8")
         (scratch / "manifest").replace(manifest)
@@ -93,15 +93,17 @@ def _joint_digest(train: str, held_out: str) -> str:
     return hashlib.sha256(f"{train} {held_out}".encode()).hexdigest()
 
 
-def _cache_key(config: DataConfig, train: list[Located], given: list[Located], notices: list[str]) -> str:
+def _cache_key(
+    config: DataConfig, train: list[Located], given: list[Located], notices: list[str], keep_bad: bool
+) -> str:
     """Paths are in the key because notices quote them. Moved data is read again, into the same files."""
 
     def described(place: Located) -> object:
         return place.source.model_dump(), [(str(path), file_digest(path)) for path in place.files]
 
     held_out = [described(place) for place in given] or config.eval
-    facts = [_CACHE_VERSION, config.model_dump(include=_SETTINGS), list(map(described, train)), held_out, notices]
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+    facts = [READING, config.model_dump(include=_SETTINGS), list(map(described, train)), held_out, notices]
+    return hashlib.sha256(json.dumps([*facts, keep_bad], sort_keys=True).encode()).hexdigest()
 
 
 def _cached(manifest: Path) -> PreparedData | None:
@@ -119,27 +121,24 @@ def _cached(manifest: Path) -> PreparedData | None:
 
 def _build(
     config: DataConfig,
-    train: list[Located],
-    given: list[Located],
+    train: Iterable[Conversation],
+    given: Iterable[Conversation] | None,
     scratch: Path,
     tally: Tally,
     progress: Callable[[int], None],
 ) -> PreparedData:
-    source = eval_source = _spool(read_located(train, config, tally), scratch / "train", config.seed, progress)
+    source = eval_source = spool(train, scratch / "train", config.seed, progress)
     in_train, in_eval = source.everything(), ~source.everything()
     if isinstance(config.eval, float):
-        in_train, in_eval = _hold_out(source.prompts, config.eval, config, tally)
+        in_train, in_eval = _hold_out(_together(source, config.eval, config, tally), config.eval, config, tally)
     elif given:
-        conversations, before = read_located(given, config, tally), len(source.prompts)
-        eval_source = _spool(conversations, scratch / "eval", config.seed, lambda count: progress(before + count))
+        before = len(source.prompts)
+        eval_source = spool(given, scratch / "eval", config.seed, lambda count: progress(before + count))
         in_eval = _sample(eval_source.everything(), config.max_eval_examples, config.seed)
+    train_kinds = source.count_kinds(in_train)
     in_train = _sample(in_train, config.max_train_examples, config.seed)
-
-    if given and (overlap := int(np.isin(eval_source.prompts[in_eval], source.prompts[in_train]).sum())):
-        tally.remark(
-            f"data.eval overlaps data.train: the prompt of {overlap:,} of {counted(int(in_eval.sum()), 'example')} "
-            "is also trained on, so the scores will look better than they are"
-        )
+    for notice in _leaks(source, in_train, eval_source, in_eval, config):
+        tally.remark(notice)
     train_path, train_digest = _publish(source.path, in_train, scratch)
     eval_path, eval_digest = (
         _publish(eval_source.path, in_eval, scratch) if in_eval.any() else (None, hashlib.sha256().hexdigest())
@@ -154,41 +153,69 @@ def _build(
         digest=_joint_digest(train_digest, eval_digest),
         skipped=dict(tally.skipped),
         notices=tally.notices(),
+        train_kinds=train_kinds,
+        eval_kinds=eval_source.count_kinds(in_eval),
+        corrections=list(tally.corrections),
     )
 
 
-def _spool(conversations: Iterable[Conversation], path: Path, seed: int, progress: Callable[[int], None]) -> _Spool:
-    prompts = array("Q")
-    with path.open("wb") as file:
-        for conversation in conversations:
-            file.write(f"{conversation.to_json()}\n".encode())
-            prompts.append(_hash(f"{seed}\0{_prompt(conversation)}"))
-            if len(prompts) % _PROGRESS_EVERY == 0:
-                progress(len(prompts))
-    progress(len(prompts))
-    return _Spool(path, np.frombuffer(prompts, dtype=np.uint64))
+def _together(source: Spool, share: float, config: DataConfig, tally: Tally) -> Keys:
+    """Equal for the examples that stay on one side."""
+    keys = _prompts([source], share, config.seed)
+    if config.group_by:
+        if not source.groups.any():
+            raise InputError(
+                f"data.group_by: no row of data.train has a value in a column {config.group_by!r}."
+                + suggestion(config.group_by, tally.columns - {config.group_by})
+            )
+        if empty := int((source.groups == 0).sum()):
+            tally.remark(f"Split {counted(empty, 'example')} by the prompt, as {config.group_by!r} is empty there")
+        return np.where(source.groups == 0, keys, source.groups)
+    if parted := int((keys != source.prompts).sum()):
+        tally.correct("conversations that only open alike are no longer kept on one side of the split")
+        tally.remark(f"Split {counted(parted, 'conversation')} by later prompts too, as so many open with the same one")
+    return keys
 
 
-def _prompt(conversation: Conversation) -> str:
-    """All that comes before the first answer to a user; with no user, the whole text."""
-    texts, asked = [], False
-    for message in conversation.messages:
-        if asked and message["role"] == "assistant":
-            break
-        asked |= message["role"] == "user"
-        texts.append(message["content"].strip())
-    return "\0".join(texts)
+def _prompts(spools: list[Spool], share: float, seed: int) -> Keys:
+    """An opening that more examples share than could be held out does not make them the same."""
+    keys = np.concatenate([one.prompts for one in spools])
+    if not any(one.goes_on for one in spools):
+        return keys
+    most = min(max(round(max(share, _USUAL_SHARE) * len(keys)), _FEW), HELD_OUT_CAP, len(keys) - 1)
+    return past_openings(keys, [one.path for one in spools], most, seed)
 
 
-def _hash(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+def _leaks(source: Spool, in_train: Mask, eval_source: Spool, in_eval: Mask, config: DataConfig) -> Iterator[str]:
+    """What the held-out examples share with those that are trained on."""
+
+    def shared(trained: Keys, held_out: Keys) -> int:
+        return int((np.isin(held_out[in_eval], trained[in_train]) & (held_out[in_eval] != 0)).sum())
+
+    if not in_eval.any():
+        return
+    of_all, given = f"of {counted(int(in_eval.sum()), 'example')}", eval_source is not source
+    flattered = "so the scores will look better than they are"
+    if given or config.group_by:
+        keys = _prompts([source, eval_source] if given else [source], _USUAL_SHARE, config.seed)
+        if count := shared(keys[: len(in_train)], keys[-len(in_eval) :]):
+            yield f"data.eval overlaps data.train: the prompt of {count:,} {of_all} is also trained on, {flattered}"
+    if count := shared(source.groups, eval_source.groups):
+        yield f"data.eval overlaps data.train: the {config.group_by!r} of {count:,} {of_all} is in both, {flattered}"
+    count = shared(source.answers, eval_source.answers)
+    if 2 * count > np.count_nonzero(eval_source.answers[in_eval]) and not source.labelled:
+        yield (
+            f"Most held-out answers ({count:,} {of_all}) also occur in training, so the scores reward recalling them. "
+            "If rows are rewordings of one another, keep them on one side with data.group_by"
+        )
 
 
-def _hold_out(prompts: NDArray[np.uint64], share: float, config: DataConfig, tally: Tally) -> tuple[Mask, Mask]:
+def _hold_out(prompts: Keys, share: float, config: DataConfig, tally: Tally) -> tuple[Mask, Mask]:
     """Which examples to train on, and which to score."""
     groups, sizes = np.unique(prompts, return_counts=True)  # In the order of their seeded hashes, which is a shuffle.
+    same = repr(config.group_by) if config.group_by else "prompt"
     if len(groups) < 2:
-        what = "there is only one example" if len(prompts) == 1 else f"all {len(prompts):,} examples have one prompt"
+        what = "there is only one example" if len(prompts) == 1 else f"all {len(prompts):,} examples have one {same}"
         raise InputError(
             f"data.eval: cannot hold out a share of data.train, because {what}. "
             "Add examples, set data.eval to a file, or set it to none."
@@ -203,7 +230,7 @@ def _hold_out(prompts: NDArray[np.uint64], share: float, config: DataConfig, tal
             "to keep scoring quick. Set data.max_eval_examples to change that"
         )
     if unused := int(held_out.sum() - scored.sum()):
-        tally.remark(f"Left out {counted(unused, 'example')} with a held-out prompt, beyond the {cap:,} to be scored")
+        tally.remark(f"Left out {counted(unused, 'example')} with a held-out {same}, beyond the {cap:,} to be scored")
     return ~held_out, scored
 
 
@@ -223,7 +250,7 @@ def _sample(among: Mask, most: int | None, seed: int) -> Mask:
     if most is None or among.sum() <= most:
         return among
     # Unlike the newer generators, RandomState gives the same stream in every numpy release.
-    shuffled = np.random.RandomState(_hash(str(seed)) % 2**32).permutation(np.flatnonzero(among))
+    shuffled = np.random.RandomState(key_of(str(seed)) % 2**32).permutation(np.flatnonzero(among))
     chosen = np.zeros_like(among)
     chosen[shuffled[:most]] = True
     return chosen

@@ -13,16 +13,19 @@ def command(
     response: Annotated[str | None, typer.Option(help="The answer to train on, as a template.")] = None,
     system: Annotated[str | None, typer.Option(help="The system prompt, as a template.")] = None,
     encoding: Annotated[str, typer.Option(help="The file's encoding.")] = "utf-8",
+    header: Annotated[str | None, typer.Option(metavar="A,B", help="Column names for a table that has none.")] = None,
+    keep_bad: Annotated[bool, typer.Option("--keep-bad", help="Also the answers marked bad, as for kto.")] = False,
 ) -> None:
     """Print a data file as it is read: one line of JSON for each record."""
-    from engine.config import DataConfig
+    from engine.config import DataConfig, FileSource
     from engine.data.readers.records import Tally
     from engine.data.sources import read_sources
 
-    config = DataConfig(train=file, prompt=prompt, response=response, system=system, encoding=encoding)
+    source = FileSource(path=file, header=tuple(header.split(",")) if header else None)
+    config = DataConfig(train=source, prompt=prompt, response=response, system=system, encoding=encoding)
     tally = Tally()
     try:
-        for conversation in read_sources(config, tally=tally):
+        for conversation in read_sources(config, tally=tally, keep_bad=keep_bad):
             # JSON lines are UTF-8 with LF, whatever the terminal's settings.
             sys.stdout.buffer.write(f"{conversation.to_json()}\n".encode())
         sys.stdout.buffer.flush()
