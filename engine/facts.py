@@ -7,6 +7,9 @@ from pydantic import BaseModel
 from engine.config import AdapterConfig, Precision, TrialConfig
 from engine.errors import InputError
 
+RENDERING = 2
+"""The version of how conversations become tokens. It rises when a correction changes any that are scored."""
+
 
 class Device(BaseModel, frozen=True):
     backend: Literal["cuda", "mps", "cpu"]
@@ -119,3 +122,5 @@ class Lengths(BaseModel, frozen=True):
     trained_share: float
     unrendered: dict[str, int] = {}
     """Records that the chat template could not take, by reason."""
+    remarks: dict[str, int] = {}
+    """Records that are not trained just as the data has them, by reason."""

@@ -1,31 +1,32 @@
 """Conversations to tokens, each marked as template, context or answer.
 
-Chat templates rarely mark their assistant spans, so a span is found by rendering the conversation up to the turn and
-through it. That is also what the model sees when it generates the turn.
+Chat templates rarely mark their assistant spans. So each trained turn is the template's generation prompt, exactly as
+the model is given it when it answers, and then what the model has to write.
 """
 
-import json
-import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from jinja2 import TemplateError
 
 from engine.data.conversation import Conversation, Turn
 from engine.data.cutting import ANSWER, CLOSING, CONTEXT, TEMPLATE
+from engine.data.templates.answers import AnswerWriter
+from engine.data.templates.encoding import Encoded, Encoder
+from engine.data.templates.formalities import Form, answer_text, forms
+from engine.data.templates.template import ChatTemplate, UnrenderableError
+from engine.errors import InputError
+from engine.facts import RENDERING
+
+__all__ = ["Chat", "Rendered", "UnrenderableError", "answer_text"]
 
 # Shorter text could be mistaken for the template's own words, and is not worth cutting.
 _SHORTEST_CUTTABLE = 12
-_PLAIN_TEMPLATE = (
-    "{% for message in messages %}{{ message['content'] }}"
-    "{% if message['role'] == 'assistant' %}{{ eos_token }}{% else %}{{ '\\n' }}{% endif %}{% endfor %}"
-)
-
-
-class UnrenderableError(Exception):
-    """The chat template cannot take this record."""
+# Text that is the same whether or not a template writes it as JSON.
+_UNESCAPED = re.compile("[A-Za-z0-9]{4,40}")
+T = TypeVar("T")
 
 
 @dataclass
@@ -34,118 +35,55 @@ class Rendered:
     spans: list[tuple[int, int, int]] = field(default_factory=list)
     """Start, end and kind of the characters that are not template."""
     answer_bytes: int = 0
-
-
-def _say(role: str, content: str) -> Turn:
-    return {"role": role, "content": content}
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def answer_text(message: Turn) -> str:
-    """An assistant's turn as text, tool calls included."""
-    calls = [f"<tool_call>{_json(call['function'])}</tool_call>" for call in message.get("tool_calls", ())]
-    return "\n".join(filter(None, [message["content"], *calls]))
+    remarks: set[str] = field(default_factory=set)
+    """What is not trained as the data has it."""
+    seam: tuple[int, str] | None = None
+    """Where the last answer starts, if it has to be encoded apart from its prompt, and with what lead-in."""
 
 
 class Chat:
-    """A tokenizer, and what probing its chat template showed. One with no template is given a plain one."""
+    """A tokenizer and its chat template."""
+
+    rendering = RENDERING
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        adds_bos = tokenizer.bos_token and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-        self._bos = tokenizer.bos_token if adds_bos else ""
-        if not tokenizer.chat_template:
-            tokenizer.chat_template = ("{{ bos_token }}" if adds_bos else "") + _PLAIN_TEMPLATE
-        question, answer = _say("user", "QUESTION"), _say("assistant", "REPLY")
-        self._takes_system = self._shows(["RULES"], [_say("system", "RULES"), question, answer])
-        function = {"name": "OFFERED", "description": "d", "parameters": {"type": "object", "properties": {}}}
-        call = {"id": "123456789", "type": "function", "function": {"name": "CALLED", "arguments": {"a": 1}}}
-        result = _say("tool", "RETURNED") | {"tool_call_id": "123456789"}
-        self._takes_tools = self._shows(
-            ["OFFERED", "CALLED", "RETURNED"],
-            [question, _say("assistant", "") | {"tool_calls": [call]}, result, answer],
-            [{"type": "function", "function": function}],
-        )
-        closing = self._first_special(self._render([question, answer]).rpartition("REPLY")[2])
-        self._closes_turns = closing is not None
-        # GLM's turns end only with the next speaker's token.
-        following = self._render([question, answer, question]).rpartition("REPLY")[2].partition("QUESTION")[0]
-        self.end_of_turn: str = closing or self._first_special(following, at_start=True) or tokenizer.eos_token or ""
-
-    def _render(self, messages: Sequence[Turn], tools: Any = None, prompt: bool = False) -> str:
-        return self.tokenizer.apply_chat_template(
-            list(messages), tools=tools or None, tokenize=False, add_generation_prompt=prompt
-        )
-
-    def _shows(self, words: list[str], messages: list[Turn], tools: Any = None) -> bool:
+        self._adds_bos = bool(tokenizer.bos_token) and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
         try:
-            text = self._render(messages, tools)
-        except (TemplateError, TypeError):
-            return False
-        return all(word in text for word in words)
-
-    def _first_special(self, text: str, at_start: bool = False) -> str | None:
-        specials = {*self.tokenizer.get_added_vocab(), *self.tokenizer.all_special_tokens}
-        found = [(text.find(token), -len(token), token) for token in specials if token.strip() and token in text]
-        return min(found)[2] if found and not (at_start and min(found)[0]) else None
-
-    def _adapt(self, conversation: Conversation) -> tuple[list[Turn], list[dict[str, Any]]]:
-        """Writes what the template would drop or refuse, tools and system prompts, into turns that it takes."""
-        messages, tools = conversation.messages, conversation.tools
-        if not self._takes_tools and (tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)):
-            offer = [_say("system", "Tools:\n" + "\n".join(_json(t.get("function", t)) for t in tools))] * bool(tools)
-            spoken = [
-                _say("user", f"<tool_response>{m['content']}</tool_response>")
-                if m["role"] == "tool"
-                else _say(m["role"], answer_text(m))
-                for m in messages
-            ]
-            at = int(messages[0]["role"] == "system")
-            messages, tools = _join_neighbours([*spoken[:at], *offer, *spoken[at:]]), []
-        if not self._takes_system:
-            messages = _join_neighbours([m | {"role": "user"} if m["role"] == "system" else m for m in messages])
-        return messages, tools
+            self.template = ChatTemplate(tokenizer, self._adds_bos)
+            self._writer = AnswerWriter(self.template)
+        except UnrenderableError as error:
+            raise InputError(f"the chat template cannot prompt for an answer: {error.__cause__}") from error
+        self._encoder = Encoder(tokenizer)
+        self.end_of_turn = self.template.end_of_turn
 
     def render(self, conversation: Conversation, last_turn_only: bool = False) -> list[Rendered]:
-        """One text that trains every assistant turn, or several where the template rewrites earlier turns."""
+        """One text that trains every answer, or several where the template rewrites earlier turns."""
         if conversation.plain:
             return [self._render_plain(conversation)]
-        messages, tools = self._adapt(conversation)
-        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        texts: list[Rendered] = []
-        for turn in turns[-1:] if last_turn_only else turns:
-            try:
-                text, start, answer_end = self._through(messages[: turn + 1], tools)
-            except (TemplateError, TypeError) as error:
-                raise UnrenderableError(f"the chat template refuses it: {str(error)[:120]}") from error
-            if not texts or not text[:start].startswith(texts[-1].text):
-                texts.append(Rendered("", _context_spans(text[:start], messages[:turn])))
-            texts[-1].text = text
-            texts[-1].spans += [(start, answer_end, ANSWER), (answer_end, len(text), CLOSING)]
-            texts[-1].answer_bytes += len(answer_text(messages[turn]).encode())
+        trained = conversation.answers[-1:] if last_turn_only else conversation.answers
+        texts = _first_taken(forms(conversation, trained, self.template), self._render)
+        if last_turn_only and len(texts) > 1:
+            raise UnrenderableError("the chat template cannot write its parallel tool calls as one answer")
         return texts
 
-    def _through(self, messages: list[Turn], tools: Any) -> tuple[str, int, int]:
-        """The text through the last turn's end-of-turn token, and where that turn's answer starts and ends."""
-        text = self._render(messages, tools)
-        content = messages[-1]["content"].strip()
-        if len(messages) == 1:
-            start = max(text.rfind(content), 0)
-        else:
-            prompt = self._render(messages[:-1], tools, prompt=True)
-            start = len(prompt) if text.startswith(prompt) else len(os.path.commonprefix([prompt, text]))  # noqa: RUF071
-            if start < len(prompt) and content and content not in text[start:]:
-                # The answer began like something that only the generation prompt has, such as `<think>`.
-                start = min(start, at) if (at := text.rfind(content)) >= 0 else start
-        if not self._closes_turns:
-            return text + self.end_of_turn, start, len(text)
-        end = text.rfind(self.end_of_turn, start)
-        if end < 0:  # a tool call may close with a token of its own
-            return text.rstrip(), start, len(text.rstrip())
-        return text[: end + len(self.end_of_turn)], start, end
+    def _render(self, form: Form) -> list[Rendered]:
+        messages, texts = form.messages, list[Rendered]()
+        for turn in (at for at, message in enumerate(messages) if message["role"] == "assistant" and message["weight"]):
+            prompt = self._writer.prompt(messages[:turn], form.tools)
+            _refuse_lost_results(prompt, messages[:turn])
+            written, remarks = self._writer.write(prompt, messages[: turn + 1], form.tools)
+            answer, closing = self.template.closed(written, "tool_calls" in messages[turn])
+            if not texts or texts[-1].seam or not prompt.startswith(texts[-1].text):
+                texts.append(Rendered("", context_spans(prompt, messages[:turn])))
+            found, end = texts[-1], len(prompt) + len(answer)
+            found.text = prompt + answer + closing
+            found.spans += [(len(prompt), end, ANSWER), (end, end + len(closing), CLOSING)]
+            found.answer_bytes += len(answer_text(messages[turn]).encode())
+            found.remarks |= remarks | form.remarks
+            if (lead_in := self._encoder.lead_in(prompt, answer or closing)) is not None:
+                found.seam = len(prompt), lead_in
+        return texts
 
     def _render_plain(self, conversation: Conversation) -> Rendered:
         content = conversation.messages[0]["content"]
@@ -154,56 +92,79 @@ class Chat:
 
     @property
     def document_start(self) -> list[int]:
-        return [self.tokenizer.bos_token_id] if self._bos else []
+        return [self.tokenizer.bos_token_id] if self._adds_bos else []
+
+    def prompt_text(self, messages: list[Turn], tools: Sequence[dict[str, Any]] = ()) -> str:
+        """What the model is given to answer these messages."""
+        tried = forms(Conversation(messages, list(tools)), [], self.template)
+        return _first_taken(tried, lambda form: self._writer.prompt(form.messages, form.tools))
 
     def prompt_ids(self, messages: list[Turn], plain: bool = False) -> list[int]:
         """What the model is given to answer these messages, or to continue plain text."""
         if plain:
-            return self.document_start + self._ids(messages[-1]["content"])
-        return self._ids(self._render(*self._adapt(Conversation(messages)), prompt=True))
-
-    def _ids(self, text: str) -> list[int]:
-        # The template writes any BOS itself.
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+            return self.document_start + self._encoder.ids(messages[-1]["content"])
+        return self._encoder.ids(self.prompt_text(messages))
 
     def tokenize(self, texts: Sequence[Rendered]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each text's token ids, and their kinds."""
-        if not texts:
-            return []
-        fast = self.tokenizer.is_fast
-        encoded = self.tokenizer(
-            [t.text for t in texts],
-            add_special_tokens=False,
-            return_offsets_mapping=fast,
-            return_attention_mask=False,
-            verbose=False,
-        )
+        if not self.tokenizer.is_fast:
+            return [self._tokenize_slowly(rendered) for rendered in texts]
+        starts = self._encoder.encode([t.text[: t.seam[0]] if t.seam else t.text for t in texts])
         examples = []
-        for index, (rendered, ids) in enumerate(zip(texts, encoded["input_ids"], strict=True)):
-            kinds = np.full(len(ids), TEMPLATE, np.uint8)
-            ends = np.array([end for _, end in encoded["offset_mapping"][index]]) if fast else None
-            for start, end, kind in rendered.spans:
-                if ends is None:
-                    first, last = (len(self._ids(rendered.text[:at])) for at in (start, end))
-                else:  # a token belongs to the span that holds its last character
-                    first, last = ends.searchsorted((start, end), side="right")
-                kinds[first:last] = kind
-            examples.append((np.array(ids, np.int32), kinds))
+        for rendered, start in zip(texts, starts, strict=True):
+            ids, ends = self._with_answer(rendered, start)
+            # A token belongs to the span that holds its last character.
+            examples.append(_marked(ids, rendered, ends.searchsorted([span[:2] for span in rendered.spans], "right")))
         return examples
 
+    def _with_answer(self, rendered: Rendered, start: Encoded) -> Encoded:
+        if not rendered.seam:
+            return start
+        at, lead_in = rendered.seam
+        ((ids, ends),), dropped = self._encoder.encode([lead_in + rendered.text[at:]]), len(self._encoder.ids(lead_in))
+        # A tokenizer may give white space no width, which would leave it in the prompt.
+        ends = np.maximum(ends[dropped:] - len(lead_in), 1) + at
+        return np.concatenate([start[0], ids[dropped:]]), np.concatenate([start[1], ends])
 
-def _join_neighbours(messages: list[Turn]) -> list[Turn]:
-    """Joins adjacent user or system turns, since many templates insist that speakers alternate."""
-    joined = messages[:1]
-    for message in messages[1:]:
-        if message["role"] == joined[-1]["role"] and message["role"] in ("user", "system"):
-            joined[-1] = _say(message["role"], f"{joined[-1]['content']}\n\n{message['content']}")
-        else:
-            joined.append(message)
-    return joined
+    def _tokenize_slowly(self, rendered: Rendered) -> tuple[np.ndarray, np.ndarray]:
+        """Without offsets, the tokens before a place are counted by encoding the text up to it."""
+        seam, lead_in = rendered.seam or (len(rendered.text), "")
+
+        def up_to(at: int) -> list[int]:
+            rest = self._encoder.after(lead_in, rendered.text[seam:at]) if at > seam else []
+            return self._encoder.ids(rendered.text[: min(at, seam)]) + rest
+
+        bounds = [(len(up_to(start)), len(up_to(end))) for start, end, _ in rendered.spans]
+        return _marked(np.array(up_to(len(rendered.text)), np.int32), rendered, bounds)
 
 
-def _context_spans(prompt: str, messages: list[Turn]) -> list[tuple[int, int, int]]:
+def _marked(ids: np.ndarray, rendered: Rendered, bounds: Iterable[Any]) -> tuple[np.ndarray, np.ndarray]:
+    kinds = np.full(len(ids), TEMPLATE, np.uint8)
+    for (first, last), (_, _, kind) in zip(bounds, rendered.spans, strict=True):
+        kinds[first:last] = kind
+    return ids, kinds
+
+
+def _first_taken(tried: Iterable[Form], render: Callable[[Form], T]) -> T:
+    errors = []
+    for form in tried:
+        try:
+            return render(form)
+        except UnrenderableError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _refuse_lost_results(prompt: str, messages: list[Turn]) -> None:
+    """Some templates write only the results that they can match with a call."""
+    for message in reversed(messages):
+        if message["role"] != "tool":
+            return
+        if (word := _UNESCAPED.search(message["content"])) and word[0] not in prompt:
+            raise UnrenderableError("the chat template leaves out a tool's result")
+
+
+def context_spans(prompt: str, messages: list[Turn]) -> list[tuple[int, int, int]]:
     spans, end = [], len(prompt)
     for message in reversed(messages):
         content = message["content"].strip()

@@ -36,6 +36,7 @@ def cut(example: Example, cutoff: int) -> Example:
     """
     if len(example) <= cutoff:
         return example
+    example = _within_reach(example, cutoff)
     trained = example.kinds >= ANSWER
     first = int(np.argmax(trained))
     answer = int(np.argmin(np.append(trained[first:], False)))
@@ -47,6 +48,16 @@ def cut(example: Example, cutoff: int) -> Example:
     kept = np.flatnonzero(keep)[:cutoff]
     kept = kept[: np.flatnonzero(trained[kept])[-1] + 1]
     return Example(example.ids[kept], example.kinds[kept])
+
+
+def _within_reach(example: Example, cutoff: int) -> Example:
+    """Less what no cut can keep, so that the work that follows is no larger for a huge record."""
+    first = int(np.argmax(example.kinds >= ANSWER))
+    keep = np.ones(min(len(example), first + cutoff), bool)
+    is_context = np.concatenate([[False], example.kinds[:first] == CONTEXT, [False]])
+    for start, end in np.flatnonzero(np.diff(is_context)).reshape(-1, 2):
+        keep[start + cutoff : max(end - cutoff, 0)] = False
+    return Example(example.ids[: len(keep)][keep], example.kinds[: len(keep)][keep])
 
 
 def _middles(positions: np.ndarray, excess: int) -> np.ndarray:

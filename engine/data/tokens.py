@@ -17,7 +17,7 @@ from engine.data.cutting import ANSWER, Example, cut, floor, lay_out
 from engine.facts import Counts, Lengths
 from engine.protocol import DataFile
 
-_FORMAT = 2
+_FORMAT = 3
 _ROW = np.dtype([("start", "i8"), ("length", "i8"), ("floor", "i4"), ("plain", "?"), ("bytes", "i8"), ("of", "i8")])
 _CHUNK_CHARACTERS = 200_000
 _SAMPLE = 10_000
@@ -50,6 +50,15 @@ class Tokens:
             plain=rows["plain"].tolist(),
             trained_share=self._summary["trained"] / max(len(self.ids), 1),
             unrendered=self._summary["unrendered"],
+            remarks=self._summary["remarks"],
+        )
+
+    def same_as(self, other: "Tokens") -> bool:
+        step = 2**22
+        return np.array_equal(self.rows, other.rows) and all(
+            np.array_equal(ours[at : at + step], theirs[at : at + step])
+            for ours, theirs in ((self.ids, other.ids), (self.kinds, other.kinds))
+            for at in range(0, len(ours), step)
         )
 
 
@@ -71,7 +80,8 @@ class Examples:
         row = self._tokens.rows[self._layout.records[index]]
         start = row["start"] + self._layout.starts[index]
         span = slice(start, start + (self.lengths[index] if row["plain"] else row["length"]))
-        return cut(Example(np.array(self._tokens.ids[span]), np.array(self._tokens.kinds[span])), self._cutoff)
+        kept = cut(Example(self._tokens.ids[span], self._tokens.kinds[span]), self._cutoff)
+        return Example(np.array(kept.ids), np.array(kept.kinds))
 
     @property
     def conversations(self) -> np.ndarray:
@@ -89,7 +99,7 @@ class Examples:
 
 
 def tokenize(file: DataFile, chat: Chat, tokenizer_digest: str, cache: Path, progress: Callable[[int], None]) -> Tokens:
-    key = hashlib.sha256(f"{_FORMAT} {file.digest} {tokenizer_digest}".encode()).hexdigest()[:32]
+    key = hashlib.sha256(f"{_FORMAT} {chat.rendering} {file.digest} {tokenizer_digest}".encode()).hexdigest()[:32]
     folder = cache / f"tokens-{key}"
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
@@ -103,7 +113,7 @@ def tokenize(file: DataFile, chat: Chat, tokenizer_digest: str, cache: Path, pro
 
 
 def _chunks(
-    path: Path, chat: Chat, unrendered: Counter[str], progress: Callable[[int], None]
+    path: Path, chat: Chat, unrendered: Counter[str], remarks: Counter[str], progress: Callable[[int], None]
 ) -> Iterator[list[tuple[Rendered, str | None, int]]]:
     chunk: list[tuple[Rendered, str | None, int]] = []
     characters = 0
@@ -113,6 +123,7 @@ def _chunks(
         except UnrenderableError as error:
             unrendered[str(error)] += 1
             continue
+        remarks.update({remark for text in texts for remark in text.remarks})
         chunk += [(text, conversation.plain, done - 1) for text in texts]
         characters += sum(len(text.text) for text in texts)
         if characters > _CHUNK_CHARACTERS:
@@ -124,6 +135,7 @@ def _chunks(
 
 def _write(path: Path, chat: Chat, folder: Path, progress: Callable[[int], None]) -> None:
     unrendered: Counter[str] = Counter()
+    remarks: Counter[str] = Counter()
     written = trained = 0
     row = np.zeros(1, _ROW)
     running_on = False
@@ -132,7 +144,7 @@ def _write(path: Path, chat: Chat, folder: Path, progress: Callable[[int], None]
         (folder / "kinds").open("wb") as kinds_file,
         (folder / "rows").open("wb") as rows_file,
     ):
-        for chunk in _chunks(path, chat, unrendered, progress):
+        for chunk in _chunks(path, chat, unrendered, remarks, progress):
             for (text, plain, of), (ids, kinds) in zip(chunk, chat.tokenize([t for t, *_ in chunk]), strict=True):
                 if not (kinds[0 if plain else 1 :] >= ANSWER).any():
                     unrendered["the chat template leaves no answer to train on"] += 1
@@ -147,9 +159,9 @@ def _write(path: Path, chat: Chat, folder: Path, progress: Callable[[int], None]
                 row["bytes"] += text.answer_bytes
                 running_on = plain == "passage"
                 rows_file.write(row.tobytes())
-                ids_file.write(ids.tobytes())
+                ids_file.write(ids.data)
                 kinds_file.write(kinds.tobytes())
                 written += len(ids)
                 trained += int((kinds >= ANSWER).sum())
-    summary = {"trained": trained, "unrendered": unrendered}
+    summary = {"trained": trained, "unrendered": unrendered, "remarks": remarks}
     (folder / "summary.json").write_text(json.dumps(summary), encoding="utf-8")

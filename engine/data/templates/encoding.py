@@ -1,0 +1,93 @@
+"""Text to token ids, and where in the text each token ends."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+# A tokenizer takes some hundreds of bytes for each token of its input, so longer text goes through it in windows.
+_WINDOW, _OVERLAP = 2**16, 2**11
+# Characters on each side of the end of a prompt that are tried for a token across it.
+_BEFORE, _AFTER = 24, 4
+
+Encoded = tuple[np.ndarray, np.ndarray]
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.greedy = [token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.rstrip]
+        self._lead_in = lru_cache(maxsize=2**14)(self._find_lead_in)
+
+    def ids(self, text: str) -> list[int]:
+        # The template writes any BOS itself.
+        return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def lead_in(self, prompt: str, answer: str) -> str | None:
+        """None if the prompt keeps its own tokens with the answer after it, which is how the model meets it.
+
+        Otherwise the two must be encoded apart. The answer then goes after this text, whose tokens are dropped: it
+        keeps a tokenizer from putting a space in front.
+        """
+        return self._lead_in(prompt[-_BEFORE:], answer[:_AFTER])
+
+    def _find_lead_in(self, before: str, after: str) -> str | None:
+        own, together, decode = self.ids(before), self.ids(before + after), self._tokenizer.decode
+        if together[: len(own)] == own:
+            return None
+        return next((lead for lead in ("", "\n") if decode(own + self.after(lead, after)) == decode(together)), None)
+
+    def after(self, lead_in: str, text: str) -> list[int]:
+        return self.ids(lead_in + text)[len(self.ids(lead_in)) :]
+
+    def encode(self, texts: Sequence[str]) -> list[Encoded]:
+        """Only for a fast tokenizer."""
+        short = iter(self._whole([text for text in texts if len(text) <= _WINDOW]))
+        return [next(short) if len(text) <= _WINDOW else self._in_windows(text) for text in texts]
+
+    def _whole(self, texts: list[str]) -> list[Encoded]:
+        if not texts:
+            return []
+        found = self._tokenizer(
+            texts, add_special_tokens=False, return_offsets_mapping=True, return_attention_mask=False, verbose=False
+        )
+        encoded = []
+        for text, tokens, offsets in zip(texts, found["input_ids"], found["offset_mapping"], strict=True):
+            ids, ends = np.array(tokens, np.int32), np.array([end for _, end in offsets], np.int32)
+            # Phi-3's `<|end|>` swallows the space after it, which is no part of the turn.
+            for at in np.flatnonzero(np.isin(ids, self.greedy)) if self.greedy else ():
+                start, end = offsets[at]
+                ends[at] = start + len(text[start:end].rstrip())
+            encoded.append((ids, ends))
+        return encoded
+
+    def _window(self, text: str, start: int, stop: int) -> Encoded:
+        ((ids, ends),) = self._whole([text[start:stop]])
+        return ids, ends + start
+
+    def _in_windows(self, text: str) -> Encoded:
+        """Windows are joined only where both give the same tokens. Where they do not, the window grows."""
+        done: list[Encoded] = []
+        start, kept, stop = 0, -1, _WINDOW
+        ids, ends = self._window(text, start, stop)
+        while stop < len(text):
+            again = int(ends[ends <= stop - _OVERLAP].max(initial=start))
+            following = self._window(text, again, stop + _WINDOW)
+            low, high = stop - _OVERLAP * 3 // 4, stop - _OVERLAP // 4
+            ours, theirs = (_between(found, low, high) for found in ((ids, ends), following))
+            if len(ours[0]) and all(map(np.array_equal, ours, theirs)):
+                done.append(_between((ids, ends), kept, low))
+                (ids, ends), start, kept, stop = following, again, low, stop + _WINDOW
+            else:
+                stop += stop - start
+                ids, ends = self._window(text, start, stop)
+        done.append(_between((ids, ends), kept, len(text)))
+        return np.concatenate([ids for ids, _ in done]), np.concatenate([ends for _, ends in done])
+
+
+def _between(encoded: Encoded, low: int, high: int) -> Encoded:
+    """The tokens that end after `low`, and no later than `high`."""
+    ids, ends = encoded
+    first, last = ends.searchsorted((low, high), side="right")
+    return ids[first:last], ends[first:last]
