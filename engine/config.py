@@ -6,6 +6,7 @@ from datetime import date
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from engine.units import parse_bytes, parse_seconds
 
@@ -64,6 +65,9 @@ class ModelConfig(Section):
     """Variables of the chat template, as `{enable_thinking: false}`, in training, scoring and answering alike."""
     template_date: date | None = None
     """What the chat template prints as today. Resolved when the sweep is created, if the template prints it."""
+
+    tokens: SkipJsonSchema[tuple[str, ...]] = Field((), exclude=True)
+    """Not a setting: a trial's `adapter.train_tokens`, which decide what tokenizer and rows the model has."""
 
     def __hash__(self) -> int:
         return hash((self.name, self.revision, self.precision, self.quantization))
@@ -128,8 +132,10 @@ class DataConfig(Section):
 class AdapterConfig(Section):
     method: Literal["lora", "dora", "prefix"] = "lora"
     """`prefix` is prefix tuning (P-tuning v2)."""
-    targets: Literal["all", "attention", "mlp"] | Annotated[tuple[str, ...], Field(min_length=1)] = "all"
-    """The linear layers to adapt: a group, or a list of names such as `[q_proj, v_proj]`."""
+    targets: Literal["all", "attention", "mlp", "experts"] | Annotated[tuple[str, ...], Field(min_length=1)] = "all"
+    """A group of linear layers, or a list of groups and names. `all` leaves out routers and routed `experts`."""
+    train_tokens: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """Tokens whose input and output rows are trained too. Those that the tokenizer lacks are added."""
     rank: PositiveInt = 8
     """The rank of each update."""
     alpha: float | None = Field(None, gt=0)
@@ -265,6 +271,11 @@ class TrialConfig(Section):
     generation: GenerationConfig = GenerationConfig()
     execution: ExecutionConfig = ExecutionConfig()
     limits: Limits = Limits()
+
+    @model_validator(mode="after")
+    def _tell_model_its_tokens(self) -> Self:
+        object.__setattr__(self, "model", self.model.model_copy(update={"tokens": self.adapter.train_tokens}))
+        return self
 
     def flat(self) -> dict[str, Any]:
         """Every trial setting under its dotted key, as JSON values."""

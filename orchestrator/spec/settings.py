@@ -17,7 +17,9 @@ def _fields() -> Iterator[tuple[str, FieldInfo]]:
     yield "name", Spec.model_fields["name"]
     for name, field in Spec.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from ((f"{name}.{key}", inner) for key, inner in field.annotation.model_fields.items())
+            yield from (
+                (f"{name}.{key}", inner) for key, inner in field.annotation.model_fields.items() if not inner.exclude
+            )
         elif name not in ("name", "space", "folder"):
             yield name, field
 
