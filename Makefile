@@ -16,7 +16,7 @@ test: .venv/dev-ready
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist loadgroup
+	$(BIN)/pytest -q -rfEs -n 2 --dist loadgroup
 
 # Each part is meant to take under ten minutes, and can be made alone.
 gpu-check: $(GPU_PARTS)
