@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from engine.config import Checkpointing, Compile, ModelConfig, TrialConfig
 from engine.facts import Counts, Device, Lengths, ModelFacts
 from engine.failures.modes import Finding, Phase
+from engine.serving import Serving
 
 
 class Value(BaseModel):
@@ -92,6 +93,8 @@ class Export(Message):
     adapter: str
     held_out: DataFile | None
     merged: bool
+    questions: int = 0
+    """How many held-out questions to answer, for checking a serving program against."""
 
 
 class Generate(Message):
@@ -173,11 +176,13 @@ class Exported(Result):
     loss: float
     expected_loss: float | None
     """What the examples saved with the adapter scored in training, if those were scored here."""
+    merged_path: str | None
     merged_loss: float | None
     quantization: str
     example: str
     plain: bool
     """It was trained on plain text, with no chat template."""
+    serving: Serving
 
 
 class Generated(Result):

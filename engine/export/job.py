@@ -1,44 +1,66 @@
 """The worker's export job."""
 
 import json
+from itertools import islice
 from pathlib import Path
 
 from engine import protocol
+from engine.data.conversation import read_conversations
 from engine.data.cutting import Example
 from engine.data.tokens import Examples
 from engine.errors import InputError
-from engine.export.check import adapter_loss, mean_loss, write_adapter
+from engine.export import portable, probes
+from engine.export.check import load_adapter, mean_loss, write_adapter
+from engine.export.describe import describe
 from engine.export.merge import merge
 from engine.training import reference_examples
 from engine.worker.jobs import is_plain, text_runs
 from engine.worker.workbench import Workbench
 
+# Held-out conversations that are looked at to describe the format, and to find questions.
+_READ = 2000
+
 
 def export(job: protocol.Export, bench: Workbench) -> protocol.Exported:
     """Writes the folder, then scores what stock `peft` loads from it."""
-    model = job.config.model
+    model, cutoff = job.config.model, job.config.data.eval_cutoff_len or job.config.data.cutoff_len
     outline = bench.outline(model)
+    chat = outline.chat
     saved, expected = reference_examples.load(Path(job.adapter))
-    examples: Examples | list[Example] = saved
-    if job.held_out:
-        cutoff = job.config.data.eval_cutoff_len or job.config.data.cutoff_len
-        examples = Examples(bench.tokens(job.held_out, outline), cutoff)
+    examples: Examples | list[Example] = (
+        Examples(bench.tokens(job.held_out, outline), cutoff) if job.held_out else saved
+    )
+    held_out = list(islice(read_conversations(Path(job.held_out.path)), _READ)) if job.held_out else []
     folder = write_adapter(Path(job.adapter), model, bench)
     if job.merged and json.loads((folder / "adapter_config.json").read_bytes())["peft_type"] != "LORA":
-        raise InputError("a prefix cannot be merged into the model's weights; export it without --merged")
+        raise InputError("a prefix cannot be merged into the model's weights; export it without --merged or --gguf")
+    portable.fold_rslora(folder)
 
-    loss = adapter_loss(folder, model, examples, bench)
-    merged_loss = None
+    base = bench.fresh_base(model)
+    tuned = load_adapter(base.model, folder)
+    loss = mean_loss(tuned, base, examples, bench)
+    asked = list(islice(probes.held_out_probes(chat, held_out, cutoff), job.questions))
+    asked = asked or probes.saved_probes(chat, saved[: job.questions])
+    asked = probes.answered(asked, tuned, base, job.config.generation.max_new_tokens, bench)
+    del base, tuned
+    merged_folder = merged_loss = probes_loss = None
     if job.merged:
-        folder, merged = merge(model, folder, bench)
+        merged_folder, merged = merge(model, folder, bench)
         merged_loss = mean_loss(merged.model, merged, examples, bench)
-    outline.chat.tokenizer.save_pretrained(folder)
+        if scored := probes.scored_examples(asked):
+            probes_loss = mean_loss(merged.model, merged, scored, bench)
+    serving = describe(chat, merged_folder or folder, held_out, is_plain(saved[0]))
+    for written in filter(None, [folder, merged_folder]):
+        chat.tokenizer.save_pretrained(written)
+        portable.complete_tokenizer(written, chat.tokenizer, model, bool(serving.bos))
     return protocol.Exported(
         path=str(folder),
         loss=loss,
         expected_loss=None if job.held_out else expected,
+        merged_path=str(merged_folder) if merged_folder else None,
         merged_loss=merged_loss,
         quantization=outline.facts.quantization(job.config),
         example="".join(text for text, _ in text_runs(saved[0], outline)),
         plain=is_plain(saved[0]),
+        serving=serving.model_copy(update={"probes": asked, "probes_loss": probes_loss}),
     )

@@ -13,6 +13,10 @@ def command(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
     number: options.TrialNumber = None,
     merged: Annotated[bool, typer.Option("--merged", help="Write a full model, with the adapter merged in.")] = False,
+    gguf: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="Also write a GGUF file with llama.cpp: f16, q8_0 or q4_k_m.")
+    ] = None,
+    check_ollama: Annotated[bool, typer.Option("--check-ollama", help="Try the Modelfile in Ollama.")] = False,
     register: Annotated[str | None, typer.Option(metavar="NAME", help="Also add it to MLflow's registry.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace an earlier export in that folder.")] = False,
     overrides: options.Overrides = None,
@@ -34,4 +38,5 @@ def command(
         say(console, f"Taking the best on {stored.objectives[0].name}. --trial picks another from the Pareto front:")
         show_ranking(console, front, stored.objectives)
     with Progress(console) as progress:
-        export(stored, Request(out, number, merged, register, force, overrides or (), device), progress)
+        request = Request(out, number, merged, gguf, check_ollama, register, force, overrides or (), device)
+        export(stored, request, progress)

@@ -1,13 +1,28 @@
 """Exporting a stored sweep's trial, for the command and the function alike."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from orchestrator.export import folder, winner
+from engine.errors import InputError
+from engine.protocol import Exported
+from orchestrator.export import folder, gguf, modelfile, ollama, registry, winner
+from orchestrator.export.agreement import Agreement, compare
+from orchestrator.export.card import Contents, model_card
+from orchestrator.export.llama_cpp import LlamaCpp
+from orchestrator.export.notes import Note
 from orchestrator.report.progress import Progress
+from orchestrator.search.objectives import Metric, load_metrics
+from orchestrator.spec.overrides import Overrides
+from orchestrator.spec.writing import dump_trial
 from orchestrator.sweep.stored import StoredSweep
+
+_QUESTIONS = 32
+_UNTRIED = (
+    "The Modelfile has not been tried. Ollama imports fewer kinds of model than llama.cpp, and guesses at tokenizers "
+    "that it does not know: --check-ollama tries it, and --gguf avoids that import."
+)
 
 
 @dataclass(frozen=True)
@@ -15,31 +30,121 @@ class Request:
     out: Path
     trial: int | None = None
     merged: bool = False
+    gguf: str | None = None
+    check_ollama: bool = False
     register: str | None = None
     force: bool = False
-    overrides: Sequence[str] = ()
+    overrides: Overrides = ()
     device: str = "auto"
+
+
+@dataclass
+class _Draft:
+    """An export that is still in the scratch folder."""
+
+    name: str
+    chosen: winner.Winner
+    result: Exported
+    files: Path
+    notes: list[Note]
+    agreements: list[Agreement] = field(default_factory=list)
+    converted: gguf.Gguf | None = None
+
+    def add_gguf(self, writer: gguf.GgufWriter, merged: Path) -> None:
+        self.converted = writer.write(merged, self.name, self.result.serving, self.chosen.scratch)
+        self.converted.file.rename(self.files / self.converted.file.name)
+        self.notes += self.converted.notes
+        self.agreements += self.converted.agreements
+
+    def add_modelfile(self) -> None:
+        serving = self.result.serving
+        if self.converted:
+            source, adds_bos = f"./{self.converted.file.name}", bool(serving.bos)
+        else:
+            source, adds_bos = ".", _read(self.files / "tokenizer_config.json").get("add_bos_token", False)
+        written = modelfile.modelfile(source, self.chosen.config, serving, self.result.plain, adds_bos)
+        (self.files / modelfile.FILE).write_text(written.text, encoding="utf-8", newline="\n")
+        self.notes += written.notes
+
+    def try_in_ollama(self, program: Path, metrics: dict[str, Metric]) -> None:
+        if not (probes := [probe for probe in self.result.serving.probes if probe.messages]):
+            self.notes.append(Note("Ollama was not tried, since there is no held-out question to ask it.", True))
+            return
+        longest = self.chosen.config.generation.max_new_tokens
+        served = ollama.ask(program, self.files / modelfile.FILE, probes, longest, self.chosen.scratch)
+        self.agreements.append(compare("Ollama", probes, served, metrics))
+        remedy = "Serve it with llama.cpp." if self.converted else "--gguf has llama.cpp convert the tokenizer instead."
+        self.notes += self.agreements[-1].notes(remedy)
+
+    def add_card(self, stored: StoredSweep, target: Path, merged: bool) -> None:
+        spec = dump_trial(self.chosen.config, self.name, stored.objectives)
+        (self.files / "spec.yaml").write_text(spec, encoding="utf-8")
+        adapter = None if merged else _read(self.files / "adapter_config.json")
+        contents = Contents(adapter, self.converted.file.name if self.converted else None)
+        card = model_card(self.name, self.chosen, self.result, target, contents, self.notes)
+        (self.files / "README.md").write_text(card, encoding="utf-8")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes())
+
+
+def _drafted(stored: StoredSweep, chosen: winner.Winner, request: Request) -> _Draft:
+    questions = (chosen.config.generation.examples or _QUESTIONS) * bool(request.gguf or request.check_ollama)
+    result, notes = folder.checked(stored, chosen, request.merged or bool(request.gguf), questions)
+    chosen.worker.fetch(result.path, chosen.scratch / "unmerged")
+    if result.merged_path:
+        chosen.worker.fetch(result.merged_path, chosen.scratch / "merged")
+    name = f"{stored.name[:150]}-trial-{chosen.trial.number}"
+    return _Draft(name, chosen, result, chosen.scratch / ("merged" if request.merged else "unmerged"), notes)
 
 
 def export(stored: StoredSweep, request: Request, progress: Progress) -> dict[str, Any]:
     target = request.out.expanduser().resolve()
     folder.refuse_overwriting(target, request.force)
+    kind = None if request.gguf is None else gguf.known_type(request.gguf)
+    if request.check_ollama and not (request.merged or kind):
+        raise InputError("--check-ollama needs --merged or --gguf, which write a Modelfile")
+    llama_cpp = LlamaCpp.find() if kind else None
+    ollama_program = ollama.find() if request.check_ollama else None
     trial = stored.winner(request.trial)
     config = winner.config_here(stored, trial, request.overrides)
     if request.register is not None:
-        folder.refuse_registering(request.register, trial)
+        registry.refuse_registering(request.register, trial)
+    # Exporting runs none of the user's code.
+    metrics = load_metrics([objective for objective in stored.objectives if ":" not in objective.name], stored.folder)
 
     target.parent.mkdir(parents=True, exist_ok=True)
-    near = target if target.exists() else target.parent
-    with winner.opened(stored, trial, config, request.device, near) as chosen:
+    with winner.opened(stored, trial, config, request.device, target if target.exists() else target.parent) as chosen:
         progress.status(f"Checking trial {trial.number}")
-        notes = folder.write_export(stored, chosen, target, request.merged)
+        draft = _drafted(stored, chosen, request)
+        if llama_cpp and kind:
+            writer = gguf.GgufWriter(llama_cpp, kind, metrics, config.generation.max_new_tokens, progress)
+            draft.add_gguf(writer, chosen.scratch / "merged")
+        if request.merged or kind:
+            draft.add_modelfile()
+        if ollama_program:
+            progress.status("Checking it in Ollama")
+            draft.try_in_ollama(ollama_program, metrics)
+        elif request.merged and not kind:
+            draft.notes.append(Note(_UNTRIED))
+        draft.add_card(stored, target, request.merged)
+        folder.put_in_place(draft.files, target, chosen.scratch)
     progress.status(None)
-    for note in notes:
+    for note in draft.notes:
         progress.note(str(note), "yellow" if note.warning else "")
     progress.note(f"Exported trial {trial.number} to {request.out}. Its README.md shows how to load it.", "green")
     version = None
-    if request.register is not None:
-        version = folder.register(stored.tracking, request.register, trial, target)
-        progress.note(f"Registered as version {version} of {request.register}.")
-    return {"trial": trial.number, "folder": str(target), "version": version}
+    if (name := request.register) is not None:
+        version = registry.register(stored.tracking, name, trial, target, config, draft.result, request.merged)
+        progress.note(f"Registered as version {version} of {name}.")
+    return {
+        "trial": trial.number,
+        "folder": str(target),
+        "loss": draft.result.loss,
+        "merged_loss": draft.result.merged_loss,
+        "gguf_losses": draft.converted.losses if draft.converted else None,
+        "served": [asdict(agreement) for agreement in draft.agreements],
+        "warnings": [note.text for note in draft.notes if note.warning],
+        "version": version,
+    }

@@ -1,24 +1,27 @@
 """Writing an export, which appears only once it has reproduced its trial's loss."""
 
 import re
-import uuid
+import shutil
 from pathlib import Path
 
 from engine import protocol
 from engine.digests import file_digest
 from engine.errors import FinesweepError, InputError
-from orchestrator.export.card import SIGNATURE, model_card
+from orchestrator.export.card import SIGNATURE
+from orchestrator.export.gguf import TYPES
 from orchestrator.export.notes import Note
 from orchestrator.export.winner import Winner
-from orchestrator.spec.writing import dump_trial
-from orchestrator.store.records import Trial
 from orchestrator.sweep.resume import HELD_OUT
 from orchestrator.sweep.stored import StoredSweep
-from orchestrator.tracking.connection import Tracking
 
 _FP32_TOLERANCE = 1e-3
 # In half precision or int8, another kernel or card rounds differently.
 _ROUNDED_TOLERANCE = 0.02
+# An earlier export's files that would be loaded in place of the new ones. Whatever else the user keeps there stays.
+_MISLEADING = re.compile(
+    r"(adapter_|generation_)?config\.json|(adapter_)?model.*\.safetensors.*|tokenizer\.model|added_tokens\.json"
+    rf"|Modelfile|model-({'|'.join(TYPES)})\.gguf"
+)
 
 
 def refuse_overwriting(out: Path, force: bool) -> None:
@@ -45,10 +48,12 @@ def _held_out(stored: StoredSweep) -> protocol.DataFile | None:
     return protocol.DataFile(path=str(path), digest=file_digest(path))
 
 
-def write_export(stored: StoredSweep, winner: Winner, out: Path, merged: bool) -> list[Note]:
-    """Returns what the checks found."""
+def checked(stored: StoredSweep, winner: Winner, merged: bool, questions: int) -> tuple[protocol.Exported, list[Note]]:
+    """Has the worker write and score the files, and answer this many questions."""
     config, held_out = winner.config, _held_out(stored)
-    job = protocol.Export(config=config, adapter=str(winner.adapter), held_out=held_out, merged=merged)
+    job = protocol.Export(
+        config=config, adapter=str(winner.adapter), held_out=held_out, merged=merged, questions=questions
+    )
     result = winner.worker.ask(job, protocol.Exported)
     expected = winner.trial.metrics["eval_loss"] if result.expected_loss is None else result.expected_loss
     scored = "the held-out data" if held_out else "the examples saved with it"
@@ -59,49 +64,24 @@ def write_export(stored: StoredSweep, winner: Winner, out: Path, merged: bool) -
     if result.merged_loss is not None:
         notes.append(Note(f"The merged model scores {result.merged_loss:.4f}."))
         if not _agrees(result.merged_loss, result.loss, winner):
-            why = f"it was trained on a base quantized to {result.quantization}, and merged into unquantized weights"
-            why = why if result.quantization != "none" else f"merging rounds it to {config.model.precision}"
+            why = f"merging rounds it to {config.model.precision}"
+            if result.quantization not in ("none", "nf4", "fp4"):
+                why = f"the base computed in {result.quantization}, and the merged model does not"
             notes.append(Note(f"the merged model differs from the adapter that was ranked, because {why}.", True))
-
-    folder = winner.scratch / "export"
-    winner.worker.fetch(result.path, folder)
-    name = f"{stored.name[:150]}-trial-{winner.trial.number}"
-    (folder / "spec.yaml").write_text(dump_trial(config, name, stored.objectives), encoding="utf-8")
-    (folder / "README.md").write_text(model_card(name, winner, result, out, notes), encoding="utf-8")
-    _move_files(folder, out, winner.scratch / "replaced")
-    return notes
+    return result, notes
 
 
-def _move_files(folder: Path, out: Path, aside: Path) -> None:
+def put_in_place(folder: Path, out: Path, scratch: Path) -> None:
+    aside = scratch / "replaced"
+    aside.mkdir()
+    # `safetensors` keeps its files from every other user, such as a server's. These two were made under the umask.
+    for path in [folder, *folder.rglob("*")]:
+        shutil.copymode(aside if path.is_dir() else folder / "README.md", path)
     if not out.exists():
         folder.rename(out)
         return
-    # An earlier export's weights would be loaded in place of these. Whatever else the user keeps there stays.
-    aside.mkdir()
     for old in list(out.iterdir()):
-        if (folder / old.name).exists() or re.fullmatch(r"(adapter_)?(config\.json|model.*\.safetensors.*)", old.name):
+        if (folder / old.name).exists() or _MISLEADING.fullmatch(old.name):
             old.rename(aside / old.name)
     for new in list(folder.iterdir()):
         new.rename(out / new.name)
-
-
-def refuse_registering(name: str, trial: Trial) -> None:
-    if not name.strip() or re.search("[/:]", name):
-        raise InputError(f"--register: {name!r} cannot name a model in MLflow; leave out / and :")
-    if not trial.run_id:
-        raise FinesweepError(f"trial {trial.number} has not reached MLflow yet; `finesweep run` sends it")
-
-
-def register(tracking: Tracking, name: str, trial: Trial, folder: Path) -> str:
-    """Returns the new version. It has a copy of its own, which `clean` leaves alone."""
-    artifact = f"exports/{uuid.uuid4().hex[:8]}"
-    with tracking.errors():
-        client = tracking.client
-        client.log_artifacts(trial.run_id, str(folder), artifact)
-        try:
-            client.create_registered_model(name)
-        except Exception as error:
-            if getattr(error, "error_code", None) != "RESOURCE_ALREADY_EXISTS":
-                raise
-        tags = {"trial.number": str(trial.number), "config.digest": trial.config_digest}
-        return str(client.create_model_version(name, f"runs:/{trial.run_id}/{artifact}", trial.run_id, tags).version)

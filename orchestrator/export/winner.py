@@ -1,6 +1,6 @@
 """A finished trial's adapter and settings, made ready for a worker on this machine."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +8,13 @@ from pathlib import Path
 from engine.config import TrialConfig
 from engine.errors import InputError
 from orchestrator.spec.loading import parse_overrides
+from orchestrator.spec.overrides import Overrides
 from orchestrator.store.records import Trial
 from orchestrator.sweep.stored import StoredSweep
 from orchestrator.workers.interface import Worker
 from orchestrator.workers.temporary import temporary_pool
 
-_MAY_BE_SET = ("model.name", "model.trust_remote_code", "generation.max_new_tokens")
+_MAY_BE_SET = ("model.name", "model.trust_remote_code", "generation.max_new_tokens", "generation.examples")
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Winner:
     scratch: Path
 
 
-def config_here(stored: StoredSweep, trial: Trial, overrides: Sequence[str]) -> TrialConfig:
+def config_here(stored: StoredSweep, trial: Trial, overrides: Overrides) -> TrialConfig:
     changes = parse_overrides(overrides)
     if fixed := [key for key in changes if key not in _MAY_BE_SET]:
         raise InputError(f"--set: {fixed[0]} cannot change after training; only {', '.join(_MAY_BE_SET)} can")

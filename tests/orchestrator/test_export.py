@@ -71,12 +71,15 @@ def test_the_cards_code_loads_what_was_scored(sweeps, command, settings, flags):
     assert orchestrator.load_spec(sweeps.folder / "out" / "spec.yaml").trial({}) == trial.config
 
 
-def test_a_merge_from_a_quantized_base_is_unquantized_and_warns(sweeps, command):
+@pytest.mark.parametrize("method", ["lora", "dora"])
+def test_a_merge_from_a_4_bit_base_keeps_the_score(sweeps, command, method):
     save_random_model(sweeps.folder / "sharp", initializer_range=0.2)
-    sweeps.run({"model.name": "./sharp", "model.quantization": "fp4"})
-    assert "Warning: the merged model differs" in command("export", "sweep", "--out", "out", "--merged")
-    merged = transformers.AutoModelForCausalLM.from_pretrained(sweeps.folder / "out")
-    assert {parameter.dtype for parameter in merged.parameters()} == {torch.float32}
+    (trial,) = sweeps.run({"model.name": "./sharp", "model.quantization": "fp4", "adapter.method": method})
+    assert "Warning" not in command("export", "sweep", "--out", "out", "--merged")
+    loaded = run_card(sweeps.folder / "out")
+    assert {parameter.dtype for parameter in loaded["model"].parameters()} == {torch.float32}
+    loss = stock_loss(loaded["model"], loaded["tokenizer"], sweeps.store.sweep("sweep") / "held_out.jsonl")
+    assert loss == pytest.approx(trial.metrics["eval_loss"], abs=1e-4)
 
 
 def test_nothing_is_exported_if_the_loss_is_not_reproduced(sweeps, command):

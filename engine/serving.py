@@ -1,0 +1,62 @@
+"""What an export tells the programs that serve it, and the questions that they are checked with."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+TRIMMED = " \t\r\n"
+
+
+class TurnFormat(BaseModel, frozen=True):
+    """A chat template as the fixed text between its messages, which any template language can write."""
+
+    before: dict[str, dict[str, str]]
+    """The text ahead of a message, by its role and then the previous message's, which is empty for the first."""
+    last: str
+    """From the end of the user's last message to where the answer starts."""
+    trimmed: list[str] = []
+    """The roles whose messages lose the white space around them."""
+
+    def render(self, messages: Sequence[dict[str, Any]]) -> str | None:
+        """None for an order of speakers that it does not know."""
+        text, previous = "", ""
+        for message in messages:
+            role, content = message["role"], message["content"]
+            if previous not in self.before.get(role, {}):
+                return None
+            text += self.before[role][previous] + (content.strip(TRIMMED) if role in self.trimmed else content)
+            previous = role
+        return text + self.last if previous == "user" else None
+
+
+class Probe(BaseModel, frozen=True):
+    """A question, and what the adapter made of it."""
+
+    messages: list[dict[str, Any]] | None
+    """None where only its tokens are known, or where they do not say it all: it was cut, or offers tools."""
+    prompt: list[int]
+    reference: str
+    continuation: list[int]
+    """The first tokens of the right answer."""
+    scored: list[bool]
+    """Which of those are whole characters, since llama.cpp reports the probability of no others."""
+    answer: str = ""
+
+
+class Serving(BaseModel, frozen=True):
+    format: TurnFormat | None
+    """None if not even a single question can be written that way."""
+    misrendered: list[str]
+    """The kinds of conversation for which `format` and the chat template differ."""
+    system_prompts: list[str | None]
+    """The different ones in the held-out data, two at most. None stands for a conversation without."""
+    takes_system: bool
+    bos: str
+    """The start token, if prompts begin with it."""
+    stops: dict[int, str]
+    sample: list[dict[str, Any]] | None
+    """A short held-out question."""
+    probes: list[Probe] = []
+    probes_loss: float | None = None
+    """The merged model's, on their scored tokens."""

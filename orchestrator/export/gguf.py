@@ -1,0 +1,78 @@
+"""A merged model as a GGUF file, checked in llama.cpp before and after it is quantized."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from engine.errors import FinesweepError, InputError
+from engine.serving import Serving
+from orchestrator.export.agreement import Agreement, compare
+from orchestrator.export.llama_cpp import LlamaCpp
+from orchestrator.export.notes import Note
+from orchestrator.report.progress import Progress
+from orchestrator.search.objectives import Metric
+
+TYPES = ("f16", "q8_0", "q4_k_m")
+_TOLERANCE = 0.02
+_TOKENS_REMEDY = "Send it token ids from the exported tokenizer to get the scored answers."
+
+
+def known_type(given: str) -> str:
+    if given.lower() not in TYPES:
+        raise InputError(f"--gguf: {given!r} is not one of {', '.join(TYPES)}")
+    return given.lower()
+
+
+@dataclass(frozen=True)
+class Gguf:
+    file: Path
+    notes: list[Note]
+    agreements: list[Agreement]
+    losses: dict[str, float | None]
+    """On the first tokens of the right answers: the `merged` model's, and each type's in llama.cpp."""
+
+
+@dataclass(frozen=True)
+class GgufWriter:
+    tools: LlamaCpp
+    kind: str
+    metrics: dict[str, Metric]
+    max_new_tokens: int
+    progress: Progress
+
+    def write(self, merged: Path, name: str, serving: Serving, scratch: Path) -> Gguf:
+        self.progress.status("Converting with llama.cpp")
+        source = scratch / "converted.gguf"
+        self.tools.convert(merged, name, source)
+        losses, agreements, sizes = {"merged": serving.probes_loss}, [], []
+        for kind in dict.fromkeys(["f16", self.kind]):
+            self.progress.status(f"Checking {kind} in llama.cpp")
+            file = scratch / f"model-{kind}.gguf"
+            self.tools.quantize(source, kind, file, serving)
+            source.unlink()
+            source = file
+            served = self.tools.ask(file, serving.probes, self.max_new_tokens)
+            if kind == "f16":
+                _refuse_another_model(served.loss, serving.probes_loss)
+            losses[kind] = served.loss
+            sizes.append(file.stat().st_size)
+            agreements.append(compare(f"llama.cpp ({kind})", serving.probes, served, self.metrics))
+        notes = [note for agreement in agreements for note in agreement.notes(_TOKENS_REMEDY)]
+        return Gguf(source, notes + self._cost(losses, sizes[-1] / sizes[0]), agreements, losses)
+
+    def _cost(self, losses: dict[str, float | None], size: float) -> list[Note]:
+        merged, half, final = losses["merged"], losses["f16"], losses[self.kind]
+        if merged is None or half is None or final is None:
+            return [Note("The loss in llama.cpp is not known: no token of the right answers is a whole character.")]
+        notes = [Note(f"The loss on those questions is {half:.4f} in llama.cpp (f16), and {merged:.4f} before it.")]
+        if self.kind != "f16":
+            cost = f"Quantizing to {self.kind} changes it by {final - half:+.4f}, to {final:.4f}"
+            notes.append(Note(f"{cost}, in a file of {size:.0%} the size."))
+        return notes
+
+
+def _refuse_another_model(loss: float | None, expected: float | None) -> None:
+    if loss is not None and expected is not None and not abs(loss - expected) <= _TOLERANCE * max(1, expected):
+        raise FinesweepError(
+            f"Converted to f16, the model scores {loss:.4f} in llama.cpp, and {expected:.4f} before it. "
+            "Nothing was exported. A newer llama.cpp may know this model better; --merged does without it."
+        )

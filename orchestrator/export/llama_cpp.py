@@ -1,0 +1,95 @@
+"""llama.cpp's converter, quantizer and server."""
+
+import importlib.util
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Self
+
+from engine.errors import InputError
+from engine.serving import Probe, Serving
+from orchestrator.export import programs
+from orchestrator.export.agreement import Served
+
+_VARIABLE = "LLAMA_CPP_DIR"
+_PROGRAMS = ("convert_hf_to_gguf.py", "llama-quantize", "llama-server")
+_HOW = f"""Put llama.cpp's programs on your PATH: `brew install llama.cpp`, or `conda install -c conda-forge llama.cpp`.
+The converter is in its source: `git clone https://github.com/ggml-org/llama.cpp`, and set {_VARIABLE} to that folder.
+The converter also needs `pip install sentencepiece`."""
+
+
+def _environment() -> dict[str, str]:
+    # These stand for options, such as a model to download or another chat template.
+    return {name: value for name, value in os.environ.items() if not name.startswith(("LLAMA_ARG_", "LLAMA_API_"))}
+
+
+def _find(name: str) -> Path | None:
+    source = [Path(folder).expanduser()] if (folder := os.environ.get(_VARIABLE)) else []
+    folders = [*source, *(folder / "build" / "bin" for folder in source), *map(Path, os.get_exec_path())]
+    if name.endswith(".py"):
+        return next((folder.resolve() / name for folder in folders if (folder / name).is_file()), None)
+    found = shutil.which(name, path=os.pathsep.join(map(str, folders)))
+    return Path(found).absolute() if found else None
+
+
+@dataclass(frozen=True)
+class LlamaCpp:
+    converter: Path
+    quantizer: Path
+    server: Path
+
+    @classmethod
+    def find(cls) -> Self:
+        found = {name: _find(name) for name in _PROGRAMS}
+        missing = [name for name, path in found.items() if not path]
+        if missing := missing + ["sentencepiece"] * (not importlib.util.find_spec("sentencepiece")):
+            raise InputError(f"--gguf needs llama.cpp, and did not find {', '.join(missing)}.\n{_HOW}")
+        return cls(*filter(None, found.values()))
+
+    def convert(self, model: Path, name: str, out: Path) -> None:
+        command = [sys.executable, self.converter, model, "--outtype", "f16", "--outfile", out, f"--model-name={name}"]
+        programs.run("llama.cpp's converter", command, _environment(), out.parent)
+
+    def quantize(self, source: Path, kind: str, out: Path, serving: Serving) -> None:
+        """Also settles what the converter guesses: whether prompts begin with the start token, and what ends a turn."""
+        keys = [f"add_bos_token=bool:{'true' if serving.bos else 'false'}"]
+        keys += [f"eot_token_id=int:{token}" for token in list(serving.stops)[:1]]
+        options = [part for key in keys for part in ("--override-kv", f"tokenizer.ggml.{key}")]
+        programs.run("llama-quantize", [self.quantizer, *options, source, out, kind], _environment(), out.parent)
+
+    def ask(self, model: Path, probes: list[Probe], max_new_tokens: int) -> Served:
+        port = programs.free_port()
+        context = max(len(probe.prompt) + max(max_new_tokens, len(probe.continuation)) for probe in probes) + 64
+        options = {"--model": model, "--host": programs.HOST, "--port": port, "--ctx-size": context, "--parallel": 1}
+        command = [str(self.server), "--offline", "--jinja", *(str(part) for pair in options.items() for part in pair)]
+        with programs.serving("llama-server", command, _environment(), port, "/health", model.parent) as post:
+            prompts, answers, nats = [], [], []
+            for probe in probes:
+                prompts.append(_prompt(post, probe))
+                body = {"prompt": prompts[-1], "n_predict": max_new_tokens, "temperature": 0, "repeat_penalty": 1}
+                answers.append(post("/completion", body)["content"])
+                nats += _nats(post, probe)
+        misread = sum(prompt != probe.prompt for prompt, probe in zip(prompts, probes, strict=True))
+        return Served(answers, misread, fmean(nats) if nats else None)
+
+
+def _prompt(post: programs.Post, probe: Probe) -> list[int]:
+    """The tokens that the server makes of a chat."""
+    if not probe.messages:
+        return probe.prompt
+    text = post("/apply-template", {"messages": probe.messages})["prompt"]
+    return post("/tokenize", {"content": text, "add_special": True, "parse_special": True})["tokens"]
+
+
+def _nats(post: programs.Post, probe: Probe) -> list[float]:
+    """The server scores only what it generates, so each token is forced. It reports the chance before the forcing."""
+    nats = []
+    for at, token in enumerate(probe.continuation):
+        if probe.scored[at]:
+            forced = {"n_predict": 1, "temperature": 0, "logit_bias": [[token, 1e4]], "n_probs": 1}
+            reply = post("/completion", {"prompt": probe.prompt + probe.continuation[:at]} | forced)
+            nats.append(-reply["completion_probabilities"][0]["logprob"])
+    return nats

@@ -1,0 +1,83 @@
+"""Python that loads an export with stock libraries, for its card and for MLflow."""
+
+from pathlib import Path
+from typing import Any
+
+from engine.config import TrialConfig
+from engine.data.columns import Template
+from engine.protocol import Exported
+
+_DTYPES = {"fp32": "torch.float32", "bf16": "torch.bfloat16", "fp16": "torch.float16"}
+
+
+def imports(merged: bool) -> str:
+    return "import peft\n" * (not merged) + "import torch\nimport transformers"
+
+
+def loading(config: TrialConfig, result: Exported, merged: bool) -> list[str]:
+    """Makes `device`, `tokenizer` and `model` from `folder`."""
+    model = config.model
+    remote = ", trust_remote_code=True" * model.trust_remote_code
+    options = f"dtype={_DTYPES[model.precision]}, device_map={{'': device}}{remote}"
+    lines = [
+        "device = torch.accelerator.current_accelerator(check_available=True) or 'cpu'",
+        f"tokenizer = transformers.AutoTokenizer.from_pretrained(folder{remote})",
+    ]
+    if merged:
+        return [*lines, f"model = transformers.AutoModelForCausalLM.from_pretrained(folder, {options})"]
+    if model.quantization != "none":
+        bits = f"load_in_8bit=True, llm_int8_threshold={model.int8_threshold}"
+        if model.quantization != "int8":
+            bits = (
+                f"load_in_4bit=True, bnb_4bit_quant_type={model.quantization!r}, bnb_4bit_use_double_quant=True, "
+                f"bnb_4bit_compute_dtype={_DTYPES[model.precision]}"
+            )
+        lines.append(f"bits = transformers.BitsAndBytesConfig({bits})")
+        options += ", quantization_config=bits"
+    revision = f", revision={model.revision!r}" * bool(model.revision)
+    lines.append(f"base = transformers.AutoModelForCausalLM.from_pretrained({model.name!r}{revision}, {options})")
+    if model.quantization in ("nf4", "fp4"):
+        lines += [
+            "for layer in base.modules():  # some CPUs would repack the weights, and round differently",
+            "    layer.support_avx512bf16_for_cpu = False",
+        ]
+    return [*lines, "model = peft.PeftModel.from_pretrained(base, folder).eval()"]
+
+
+def templates(config: TrialConfig) -> dict[str, Template]:
+    given = {"system": (config.data.system, "data.system"), "user": (config.data.prompt, "data.prompt")}
+    return {role: Template.parse(text, key) for role, (text, key) in given.items() if text}
+
+
+def _question(config: TrialConfig, result: Exported) -> list[dict[str, Any]]:
+    turns = {"user": "Hello"} | {
+        role: template.fill([f"(your {column})" for column in template.columns])
+        for role, template in templates(config).items()
+    }
+    made_up = [{"role": role, "content": turns[role]} for role in ("system", "user") if role in turns]
+    first, *rest = messages = result.serving.sample or made_up
+    if first["role"] == "system" and rest and not result.serving.takes_system:
+        return [rest[0] | {"content": f"{first['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
+    return messages
+
+
+def example(config: TrialConfig, result: Exported, merged: bool, folder: Path) -> str:
+    prompting = [
+        f"messages = {_question(config, result)!r}",
+        "inputs = tokenizer.apply_chat_template(",
+        "    messages, add_generation_prompt=True, return_dict=True, return_tensors='pt'",
+        ")",
+    ]
+    options = f"max_new_tokens={config.generation.max_new_tokens}, do_sample=False, repetition_penalty=1.0"
+    return "\n".join(
+        [
+            f"{imports(merged)}\n",
+            f"folder = {str(folder)!r}  # where this file is",
+            *loading(config, result, merged),
+            "",
+            *(["inputs = tokenizer('The', return_tensors='pt')"] if result.plain else prompting),
+            f"greedy = dict({options}, eos_token_id={list(result.serving.stops) or None})",
+            "output = model.generate(**inputs.to(device), **greedy)",
+            "print(tokenizer.decode(output[0, inputs['input_ids'].shape[1] :], skip_special_tokens=True))",
+        ]
+    )

@@ -1,0 +1,54 @@
+"""What a model card says about vLLM."""
+
+from pathlib import Path
+from typing import Any
+
+from engine.config import TrialConfig
+from orchestrator.export.programs import HOST
+
+# The only values that `--max-lora-rank` takes.
+_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def obstacle(adapter: dict[str, Any]) -> str | None:
+    """Why vLLM cannot serve an adapter with these `peft` settings."""
+    if adapter["peft_type"] != "LORA":
+        return (
+            "A prefix loads in neither vLLM, llama.cpp nor Ollama, and cannot be merged. Serve it with peft or MLflow."
+        )
+    reasons = {
+        "vLLM and llama.cpp refuse a DoRA adapter": adapter.get("use_dora"),
+        f"vLLM takes ranks up to {_RANKS[-1]}": adapter["r"] > _RANKS[-1],
+        "vLLM does not load an adapter's trained tokens": adapter.get("trainable_token_indices"),
+        "vLLM does not load an adapter's whole layers": adapter.get("modules_to_save"),
+        "vLLM gives all layers one rank and alpha": adapter.get("rank_pattern") or adapter.get("alpha_pattern"),
+    }
+    return next((f"{reason}. Export with `--merged` instead." for reason, applies in reasons.items() if applies), None)
+
+
+def command(name: str, config: TrialConfig, folder: Path, adapter: dict[str, Any] | None) -> list[str]:
+    model = config.model
+    common = ["--host", HOST, "--dtype", _DTYPES[model.precision], *["--trust-remote-code"] * model.trust_remote_code]
+    if adapter is None:
+        return ["vllm", "serve", str(folder), "--served-model-name", name, *common]
+    rank = min(rank for rank in _RANKS if rank >= adapter["r"])
+    return [
+        *["vllm", "serve", model.name, *["--revision", model.revision or ""] * bool(model.revision), *common],
+        *["--enable-lora", "--max-lora-rank", str(rank), "--lora-modules", f"{name}={folder}"],
+        *["--chat-template", str(folder / "chat_template.jinja"), "--generation-config", str(folder)],
+    ]
+
+
+def remarks(name: str, config: TrialConfig, adapter: dict[str, Any] | None) -> list[str]:
+    if adapter is None:
+        return []
+    cautions = {
+        f"Ask for the model `{name}`: under the base's name, vLLM answers without the adapter.": True,
+        "It was trained on a quantized base, and this command serves it on the original, which changes its answers. "
+        "`--merged` keeps the weights that it was trained on.": config.model.quantization != "none",
+        "vLLM takes adapters on experts for only some families; `--merged` works for all that it knows.": adapter.get(
+            "target_parameters"
+        ),
+    }
+    return [text for text, applies in cautions.items() if applies]
