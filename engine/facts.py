@@ -40,67 +40,121 @@ class Device(BaseModel, frozen=True):
         return "bf16" if self.native_bf16 else "fp16"
 
 
+Group = Literal["attention", "mlp", "other", "experts", "router"]
+_GROUPS: dict[str, tuple[Group, ...]] = {
+    "all": ("attention", "mlp", "other"),
+    "attention": ("attention",),
+    "mlp": ("mlp",),
+    "experts": ("experts",),
+}
+
+
 class Linear(BaseModel, frozen=True):
-    """A linear layer that `count` of the model's blocks have, by its path inside a block."""
+    """A linear layer that the model's blocks have `count` of, by its path inside a block."""
 
     path: str
-    group: Literal["attention", "mlp", "other"]
+    group: Group
+    """`experts` are a mixture's routed ones. Its shared experts are `mlp`."""
     inputs: int
     outputs: int
     count: int
+    stacked: bool = False
+    """One tensor holds this weight of all of a block's experts."""
+    quantizable: bool = True
+    adaptable: bool = True
+
+    def is_meant_by(self, target: str) -> bool:
+        """A name such as `down_proj` reaches routed experts only as `experts.down_proj`."""
+        if target in _GROUPS:
+            return self.group in _GROUPS[target]
+        return f".{self.path}".endswith(f".{target}") and (self.group != "experts" or "experts." in target)
+
+    @property
+    def parameters(self) -> int:
+        return self.inputs * self.outputs * self.count
 
     @property
     def name(self) -> str:
         return self.path.rpartition(".")[2]
 
 
+class Vocabulary(BaseModel, frozen=True):
+    stored_rows: int = 0
+    """The rows of the checkpoint's own input layer."""
+    width: int = 0
+    tied: bool = False
+    ids: dict[str, int] = {}
+    """Of the tokens that it was loaded with."""
+    added: tuple[str, ...] = ()
+    """Those of them that the tokenizer or the model did not have."""
+    untrained: tuple[str, ...] = ()
+    """Tokens of the chat template that the checkpoint seems never to have learned."""
+
+    @property
+    def rows(self) -> int:
+        return max(self.stored_rows, max(self.ids.values(), default=-1) + 1)
+
+    def trained_rows(self, adapter: AdapterConfig) -> list[int]:
+        """Every new row is among them, since nothing else would tell a user's copy of the model its value."""
+        ids = {self.ids[token] for token in adapter.train_tokens}
+        return sorted(ids | set(range(self.stored_rows, max(ids, default=0))))
+
+
 class ModelFacts(BaseModel, frozen=True):
     revision: str | None = None
+    auto_class: str = "AutoModelForCausalLM"
+    """What loads the class that the checkpoint names."""
+    blocks: str = "model.layers"
     layers: int
     hidden: int
     query_width: int
     key_width: int
     heads: int
+    head_widths: tuple[tuple[int, int], ...] = ()
+    """The distinct widths of a head's keys and of its values."""
     mlp_width: int
     mlp_tensors: int
     """How many tensors of `mlp_width` an MLP keeps for its backward pass."""
     norm_width: int
     """The summed widths of what one block normalises."""
     vocabulary: int
+    tokens: Vocabulary = Vocabulary()
     positions: int | None
     parameters: int
     linears: tuple[Linear, ...]
     quantized: str | None = None
     """The checkpoint's own quantization."""
+    expanded: str | None = None
+    """The checkpoint's own format, if it is expanded to `model.precision` on loading."""
+    stored_compute: str | None = None
+    """The type that a 4-bit checkpoint asks to compute in, which `model.precision` overrides."""
     packable: bool
+    takes_prefix: bool = True
     mixture: bool = False
     softcaps_attention: bool = False
     length_dependent: bool = False
     """Its rotary frequencies depend on the longest example in a pass."""
 
     def quantization(self, config: TrialConfig) -> str:
-        return self.quantized or config.model.quantization
+        return "none" if self.expanded else self.quantized or config.model.quantization
 
     def takes_flash_attention(self, device: Device, half: bool) -> bool:
-        head_width = self.query_width // self.heads
-        fits = head_width <= 256 and head_width % 8 == 0 and not self.softcaps_attention
+        widest = max((max(pair) for pair in self.head_widths), default=self.query_width // self.heads)
+        padded = -(-widest // 8) * 8
+        fits = (padded <= 192 or 224 < padded <= 256) and not self.softcaps_attention
         return device.flash_attention and half and fits
 
     def targets(self, adapter: AdapterConfig) -> list[Linear]:
         """The layers that `adapter.targets` means. Unlike `peft`, refuses a name that matches nothing."""
-        wanted = adapter.targets
-        matches: dict[str, list[Linear]]
-        if isinstance(wanted, str):
-            matches = {wanted: [layer for layer in self.linears if wanted in ("all", layer.group)]}
-        else:
-            matches = {n: [layer for layer in self.linears if f".{layer.path}".endswith(f".{n}")] for n in wanted}
-        if missing := [name for name, found in matches.items() if not found]:
-            names = ", ".join(dict.fromkeys(layer.name for layer in self.linears))
+        wanted = (adapter.targets,) if isinstance(adapter.targets, str) else adapter.targets
+        layers = [layer for layer in self.linears if layer.adaptable]
+        if missing := [target for target in wanted if not any(layer.is_meant_by(target) for layer in layers)]:
+            names = ", ".join(dict.fromkeys("experts" if layer.group == "experts" else layer.name for layer in layers))
             raise InputError(
-                f"adapter.targets: {', '.join(missing)} matches no linear layer in the model's blocks. "
-                f"They have: {names}"
+                f"adapter.targets: {', '.join(missing)} matches no linear layer in the model's blocks that can be "
+                f"adapted. They have: {names}"
             )
-        return [layer for layer in self.linears if any(layer in found for found in matches.values())]
+        return [layer for layer in layers if any(map(layer.is_meant_by, wanted))]
 
 
 class Counts(BaseModel, frozen=True):

@@ -10,7 +10,10 @@ from engine.config import ModelConfig
 from engine.data.cutting import Example
 from engine.data.tokens import Examples
 from engine.model.base import Base
-from engine.model.libraries import peft
+from engine.model.checkpoint import stop_ids
+from engine.model.loading import Outline
+from engine.model.saved_adapters import load_exactly, load_refitted, refit
+from engine.model.vocabulary import token_id
 from engine.protocol import Plan
 from engine.training import evaluation, reference_examples
 from engine.worker.workbench import Workbench
@@ -22,15 +25,25 @@ def write_adapter(stored: Path, model: ModelConfig, bench: Workbench) -> Path:
     """A new folder with the stored adapter, naming its base."""
     folder = bench.output()
     shutil.copytree(stored, folder, ignore=shutil.ignore_patterns(reference_examples.FILE))
+    refit(folder, bench.outline(model).facts.blocks)
     settings = json.loads((folder / "adapter_config.json").read_bytes())
     settings |= {"base_model_name_or_path": model.name, "revision": model.revision}
     (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
     return folder
 
 
+def write_generation_config(folder: Path, outline: Outline) -> None:
+    """The base's own, with the end-of-turn token among the tokens that stop an answer."""
+    tokenizer = outline.chat.tokenizer
+    ends = [token_id(tokenizer, outline.chat.end_of_turn), *stop_ids(outline.generation), tokenizer.eos_token_id]
+    settings = outline.generation | {"eos_token_id": [end for end in dict.fromkeys(ends) if end is not None] or None}
+    settings.pop("_from_model_config", None)  # which would let `config.json` override it
+    (folder / "generation_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
+
+
 def load_adapter(model: Any, folder: Path) -> Any:
     """With stock `peft`, which changes `model` for good."""
-    return peft.PeftModel.from_pretrained(model, folder).eval()
+    return load_refitted(model, folder).eval()
 
 
 def mean_loss(model: Any, base: Base, examples: Examples | Sequence[Example], bench: Workbench) -> float:
@@ -40,5 +53,6 @@ def mean_loss(model: Any, base: Base, examples: Examples | Sequence[Example], be
 
 
 def adapter_loss(folder: Path, model: ModelConfig, examples: Examples | Sequence[Example], bench: Workbench) -> float:
+    """Of the folder as it is, on the class that the checkpoint names. Any unused or missing weight fails it."""
     base = bench.fresh_base(model)
-    return mean_loss(load_adapter(base.model, folder), base, examples, bench)
+    return mean_loss(load_exactly(base.model, folder).eval(), base, examples, bench)

@@ -4,6 +4,7 @@ One tensor makes clipping, the update and the NaN guard a handful of kernels, an
 """
 
 import copy
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,11 +15,11 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from engine.config import AdapterConfig, TrialConfig
-from engine.facts import ModelFacts
-from engine.failures.modes import TrialError
+from engine.facts import Linear, ModelFacts
 from engine.model import anatomy
 from engine.model.libraries import peft
 from engine.model.loading import DTYPES, int8_layers
+from engine.model.saved_adapters import load_refitted
 
 
 class Buffers:
@@ -42,7 +43,8 @@ class Adapter:
         self.parameters = dict(sorted(trainable, key=lambda item: "lora_B" in item[0]))
         self.b_start = sum(parameter.numel() for name, parameter in trainable if "lora_B" not in name)
         dtype = DTYPES["fp32" if config.adapter.precision == "fp32" else config.model.precision]
-        layout = (dtype, config.adapter.dropout, *((name, p.shape) for name, p in self.parameters.items()))
+        shapes = ((name, parameter.shape) for name, parameter in self.parameters.items())
+        layout = (dtype, config.adapter.dropout, config.adapter.train_tokens, *shapes)
         sizes = [parameter.numel() for parameter in self.parameters.values()]
         if not spare or spare[0].layout != layout:
             spare.clear()
@@ -82,9 +84,8 @@ def short_name(name: str) -> str:
     return name.removeprefix("base_model.model.").replace(".default", "")
 
 
-def _target_modules(model: nn.Module, facts: ModelFacts, adapter: AdapterConfig) -> list[str]:
+def _target_modules(model: nn.Module, targets: list[Linear]) -> list[str]:
     """The shortest names under which `peft` picks exactly the layers that we mean."""
-    targets = facts.targets(adapter)
     paths = {layer.path for layer in targets}
     chosen = {
         module
@@ -92,46 +93,61 @@ def _target_modules(model: nn.Module, facts: ModelFacts, adapter: AdapterConfig)
         for name, module in block.named_modules()
         if anatomy.block_path(name) in paths
     }
-    modules = dict(model.named_modules())
-    wanted = [name for name, module in modules.items() if module in chosen]
+    wanted = [name for name, module in model.named_modules() if module in chosen]
+    # `peft` lets a name that also ends a parameter's, such as `down_proj`, reach a mixture's stacked experts.
+    everything = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
     for names in ({layer.name for layer in targets}, paths):
         endings = tuple(f".{name}" for name in names)
-        if [name for name in modules if name.endswith(endings)] == wanted:
+        stacked = tuple(re.sub(r"\b(gate|up)_proj$", "gate_up_proj", ending) for ending in endings)
+        if [name for name in everything if name.endswith(endings + stacked)] == wanted:
             return sorted(names)
     return wanted
+
+
+def _token_indices(model: Any, facts: ModelFacts, adapter: AdapterConfig) -> list[int] | dict[str, list[int]] | None:
+    rows = facts.tokens.trained_rows(adapter)
+    if not rows or facts.tokens.tied:  # `peft` follows the tie by itself
+        return rows or None
+    return {anatomy.path_of(model, end): rows for end in (model.get_input_embeddings(), model.get_output_embeddings())}
+
+
+def _continued(model: Any, adapter: AdapterConfig, folder: Path, **options: Any) -> Any:
+    settings = peft.PeftConfig.from_pretrained(str(folder))
+    if hasattr(settings, "lora_dropout"):
+        settings.lora_dropout = adapter.dropout
+    settings.base_model_name_or_path = model.name_or_path
+    prefix = settings.is_prompt_learning  # which `peft` refuses to load as trainable
+    wrapped = load_refitted(model, folder, whole=False, is_trainable=not prefix, config=settings, **options)
+    if prefix:
+        wrapped.prompt_encoder.requires_grad_()
+    return wrapped
 
 
 def _wrap(model: Any, facts: ModelFacts, adapter: AdapterConfig) -> Any:
     options = {"autocast_adapter_dtype": adapter.precision == "fp32"}
     if adapter.init_from:
-        settings = peft.PeftConfig.from_pretrained(adapter.init_from)
-        if hasattr(settings, "lora_dropout"):
-            settings.lora_dropout = adapter.dropout
-        settings.base_model_name_or_path = model.name_or_path
-        prefix = settings.is_prompt_learning  # which `peft` refuses to load as trainable
-        wrapped = peft.PeftModel.from_pretrained(
-            model, adapter.init_from, is_trainable=not prefix, config=settings, **options
-        )
-        if prefix:
-            wrapped.prompt_encoder.requires_grad_()
-        saved = peft.load_peft_weights(adapter.init_from, device="cpu").keys()
-        if unused := saved - peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False).keys():
-            raise TrialError("bad_config", f"adapter.init_from has weights that this model lacks: {min(unused)}")
-        return wrapped
+        return _continued(model, adapter, Path(adapter.init_from), **options)
     if adapter.method == "prefix":
         settings = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=adapter.prefix_len)
-    else:
-        settings = peft.LoraConfig(
-            task_type="CAUSAL_LM",
-            r=adapter.rank,
-            lora_alpha=int(alpha) if (alpha := float(adapter.resolved_alpha)).is_integer() else alpha,
-            lora_dropout=adapter.dropout,
-            use_rslora=adapter.rslora,
-            use_dora=adapter.method == "dora",
-            target_modules=_target_modules(model, facts, adapter),
-            fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
-        )
-    return peft.get_peft_model(model, settings, **options)
+        return peft.get_peft_model(model, settings, **options)
+    targets = facts.targets(adapter)
+    modules = _target_modules(model, [layer for layer in targets if not layer.stacked])
+    settings = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=adapter.rank,
+        lora_alpha=int(alpha) if (alpha := float(adapter.resolved_alpha)).is_integer() else alpha,
+        lora_dropout=adapter.dropout,
+        use_rslora=adapter.rslora,
+        use_dora=adapter.method == "dora",
+        target_modules=modules,
+        target_parameters=sorted({layer.path for layer in targets if layer.stacked}) or None,
+        trainable_token_indices=_token_indices(model, facts, adapter),
+        fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
+    )
+    wrapped = peft.get_peft_model(model, settings, **options)
+    # It shortens a long list, to names that may mean more when they are read again.
+    wrapped.peft_config["default"].target_modules = set(modules)
+    return wrapped
 
 
 @contextmanager

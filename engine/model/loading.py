@@ -1,19 +1,18 @@
 """Loading a model's config, tokenizer and weights."""
 
-import json
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.errors import GatedRepoError
 
 from engine.config import ModelConfig
 from engine.data.chat import Chat
 from engine.data.tokens import vocabulary_digest
 from engine.errors import InputError
 from engine.facts import ModelFacts
-from engine.model import anatomy
+from engine.failures.modes import TrialError
+from engine.model import anatomy, checkpoint, vocabulary
 from engine.model.libraries import bitsandbytes, transformers
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -26,6 +25,8 @@ class Outline:
     facts: ModelFacts
     chat: Chat
     vocabulary_digest: str
+    generation: dict[str, Any]
+    """The checkpoint's own generation settings."""
 
 
 def _source(model: ModelConfig) -> dict[str, Any]:
@@ -34,42 +35,35 @@ def _source(model: ModelConfig) -> dict[str, Any]:
 
 
 def load_outline(model: ModelConfig) -> Outline:
-    try:
-        config_file = Path(transformers.utils.cached_file(model.name, "config.json", revision=model.revision) or "")
-        declared = json.loads(config_file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"model.name: cannot read {model.name}: {_why_unreadable(model, error)}") from error
+    declared, revision = checkpoint.read_config(model)
     native = declared.get("model_type") in transformers.CONFIG_MAPPING
     if "auto_map" in declared and not native and not model.trust_remote_code:
         raise InputError(
             f"model.name: {model.name} runs Python code from its own repository. "
             "Read that code, then set model.trust_remote_code: true"
         )
-    revision = None if Path(model.name).is_dir() else config_file.parent.name
     source = _source(model) | {"revision": revision}
     try:
         config = transformers.AutoConfig.from_pretrained(model.name, **source)
+        checkpoint.refuse_untrainable_format(model.name, config)
         with torch.device("meta"):
-            skeleton = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=model.trust_remote_code)
-        chat = Chat(transformers.AutoTokenizer.from_pretrained(model.name, **source))
-        facts = anatomy.describe(skeleton, revision)
+            auto = getattr(transformers, checkpoint.auto_class(config))
+            skeleton = auto.from_config(config, trust_remote_code=model.trust_remote_code)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model.name, **source)
+        if not tokenizer("a", add_special_tokens=False)["input_ids"]:
+            raise InputError(f"model.name: {model.name} has no tokenizer files")
+        added = vocabulary.add_tokens(tokenizer, model.tokens)
+        chat = Chat(tokenizer)
+        generation = checkpoint.generation_settings(model.model_copy(update={"revision": revision}), config)
+        tokens = vocabulary.describe(skeleton, chat, model.tokens, added, checkpoint.stop_ids(generation))
+        vocabulary.grow(skeleton, tokens.rows)
+        facts = anatomy.describe(skeleton, revision).model_copy(update={"tokens": tokens})
+    except InputError:
+        raise
     except Exception as error:  # remote code and odd checkpoints can raise anything
         reason = f"{type(error).__name__}: {str(error).strip()[:400]}".partition("\n")[0]
         raise InputError(f"model.name: {model.name} does not load as a causal language model: {reason}") from error
-    if not chat.tokenizer("a", add_special_tokens=False)["input_ids"]:
-        raise InputError(f"model.name: {model.name} has no tokenizer files")
-    return Outline(facts, chat, vocabulary_digest(chat.tokenizer))
-
-
-def _why_unreadable(model: ModelConfig, error: Exception) -> str:
-    if Path(model.name).is_dir():
-        return "the folder has no valid config.json"
-    if Path(model.name).is_absolute():
-        return "there is no such folder"
-    if isinstance(error.__cause__, GatedRepoError):
-        return "it is gated. Accept its licence on the Hub, and log in with `hf auth login`"
-    detail = str(error).strip().partition("\n")[0][:300]
-    return f"it is not a folder, and the Hub did not give it ({detail})"
+    return Outline(facts, chat, vocabulary_digest(chat.tokenizer), generation)
 
 
 def _quantization(model: ModelConfig) -> Any:
@@ -83,12 +77,29 @@ def _quantization(model: ModelConfig) -> Any:
     )
 
 
+def _refuse_random_weights(name: str, model: Any, missing: Iterable[str]) -> None:
+    """`transformers` fills in what a checkpoint lacks at random. Only a tower that text never reaches may lack any."""
+    used = filter(None, (anatomy.blocks(model), model.get_input_embeddings(), model.get_output_embeddings()))
+    paths = tuple(f"{anatomy.path_of(model, part)}." for part in used)
+    if lacking := sorted(key for key in missing if key.startswith(paths)):
+        raise TrialError(
+            "bad_model",
+            f"{name} lacks {len(lacking)} of the weights of {type(model).__name__}, such as {lacking[0]}",
+            "Set `model.name` to a whole checkpoint of a language model, with its output layer.",
+        )
+
+
 def load_weights(model: ModelConfig, facts: ModelFacts, device: torch.device) -> Any:
     """The frozen base. It stays in evaluation mode, which turns all of its own dropout off."""
-    options = _source(model) | {"dtype": DTYPES[model.precision], "device_map": {"": device}}
-    if model.quantization != "none" and not facts.quantized:
+    config = transformers.AutoConfig.from_pretrained(model.name, **_source(model))
+    checkpoint.follow_precision(config, DTYPES[model.precision])
+    options = _source(model) | {"config": config, "dtype": DTYPES[model.precision], "device_map": {"": device}}
+    if model.quantization != "none" and not (facts.quantized or facts.expanded):
         options["quantization_config"] = _quantization(model)
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(model.name, **options)
+    auto = getattr(transformers, facts.auto_class)
+    loaded, report = auto.from_pretrained(model.name, output_loading_info=True, **options)
+    _refuse_random_weights(model.name, loaded, report["missing_keys"])
+    vocabulary.grow(loaded, facts.tokens.rows)
     for module in loaded.modules():
         if isinstance(module, bitsandbytes.nn.Linear4bit):
             # Otherwise evaluating on such a CPU repacks the weights, and no gradient passes them afterwards.

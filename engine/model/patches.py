@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from engine.model import anatomy
+from engine.model import anatomy, token_rows
 from engine.model.adapters import Adapter
+from engine.model.libraries import peft
 from engine.planning.sizes import TILE_TOKENS, piece
 
 
@@ -36,7 +37,8 @@ class LeanLora(nn.Module):
 def lean_lora(adapter: Adapter) -> Iterator[None]:
     with ExitStack() as undo:
         for (name, layer), scale in zip(adapter.layers.items(), adapter.buffers.scales, strict=True):
-            if "default" in layer.lora_A and not layer.lora_variant and layer.lora_B["default"].bias is None:
+            plain = "default" in layer.lora_A and not layer.lora_variant and layer.lora_B["default"].bias is None
+            if plain and not isinstance(layer, peft.tuners.lora.ParamWrapper):  # which adapts stacked experts
                 path, _, leaf = name.rpartition(".")
                 parent = adapter.model.get_submodule(path)
                 setattr(parent, leaf, LeanLora(layer, scale))
@@ -53,6 +55,15 @@ def _wrapped(modules: list[nn.Module], wrap: Callable[[Callable[..., Any]], Call
             else:
                 undo.callback(delattr, module, "forward")
             module.forward = wrap(module.forward)
+        yield
+
+
+@contextmanager
+def lean_token_rows(model: nn.Module) -> Iterator[None]:
+    with ExitStack() as undo:
+        for layer in filter(token_rows.is_wrapped, model.modules()):
+            layer.forward = partial(token_rows.forward, layer)
+            undo.callback(delattr, layer, "forward")
         yield
 
 
@@ -107,7 +118,9 @@ def tiled(model: nn.Module, reentrant: bool) -> AbstractContextManager[None]:
             return forward(x, *arguments, **options)
         return torch.cat([_recompute(forward, reentrant, tile.contiguous()) for tile in x.split(size, 1)], 1)
 
-    tokenwise = [m for m in model.modules() if anatomy.is_norm(m) or type(m).__name__.endswith("MLP")]
+    # gpt-oss calls its mixture an MLP, and has it return the router's scores too.
+    mlps = [m for m in model.modules() if type(m).__name__.endswith("MLP") and not hasattr(m, "experts")]
+    tokenwise = [*filter(anatomy.is_norm, model.modules()), *mlps]
     return _wrapped(tokenwise, lambda forward: partial(run, forward))
 
 

@@ -51,14 +51,21 @@ def _targets(config: TrialConfig, facts: ModelFacts) -> list[Linear]:
     return [] if config.adapter.method == "prefix" else facts.targets(config.adapter)
 
 
+def layer_parameters(config: TrialConfig, layer: Linear) -> int:
+    magnitudes = layer.outputs * (config.adapter.method == "dora")
+    return (config.adapter.rank * (layer.inputs + layer.outputs) + magnitudes) * layer.count
+
+
+def token_parameters(config: TrialConfig, facts: ModelFacts) -> int:
+    tokens = facts.tokens
+    return len(tokens.trained_rows(config.adapter)) * tokens.width * (1 if tokens.tied else 2)
+
+
 def adapter_parameters(config: TrialConfig, facts: ModelFacts) -> int:
     adapter = config.adapter
     if adapter.method == "prefix":
         return adapter.prefix_len * facts.layers * 2 * facts.key_width
-    magnitudes = adapter.method == "dora"
-    return sum(
-        (adapter.rank * (t.inputs + t.outputs) + magnitudes * t.outputs) * t.count for t in _targets(config, facts)
-    )
+    return token_parameters(config, facts) + sum(layer_parameters(config, layer) for layer in _targets(config, facts))
 
 
 def adapter_file_bytes(config: TrialConfig, facts: ModelFacts) -> int:
@@ -69,7 +76,7 @@ def _weights(config: TrialConfig, facts: ModelFacts) -> float:
     quantization = facts.quantization(config)
     if quantization == "none":
         return facts.parameters * _element(config)
-    linear = sum(layer.inputs * layer.outputs * layer.count for layer in facts.linears)
+    linear = sum(layer.parameters for layer in facts.linears if layer.quantizable)
     return linear * _QUANTIZED_BYTES.get(quantization, _OTHER_QUANTIZED_BYTES) + (facts.parameters - linear) * _element(
         config
     )
@@ -78,7 +85,10 @@ def _weights(config: TrialConfig, facts: ModelFacts) -> float:
 def _adapter_inputs(config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, group: str) -> float:
     """The bytes a token that one block's adapters keep, in its attention or in its MLP."""
     adapter, element = config.adapter, _element(config)
-    targets = [layer for layer in _targets(config, facts) if (layer.group == "attention") == (group == "attention")]
+    layers = [
+        layer for layer in facts.linears if not layer.stacked and (layer.group == "attention") == (group == "attention")
+    ]
+    targets = [layer for layer in _targets(config, facts) if layer in layers]
     computes_in = element if plan.packed and adapter.method == "lora" else _adapter_element(config)
     kept = len(targets) * adapter.rank * computes_in
     if adapter.method == "dora":
@@ -87,7 +97,7 @@ def _adapter_inputs(config: TrialConfig, facts: ModelFacts, device: Device, plan
         mask = (1 if device.backend == "cuda" else computes_in) * bool(adapter.dropout)
         return kept + sum(layer.inputs for layer in targets) * (computes_in + mask)
     if facts.quantization(config) == "int8" and device.backend == "cpu":  # these layers keep their inputs anyway
-        targets = [layer for layer in facts.linears if (layer.group == "attention") == (group == "attention")]
+        targets = layers
     shared = {layer.name in _OUTPUT_LAYERS: layer.inputs for layer in targets}
     if group == "attention" and (not plan.packed or facts.takes_flash_attention(device, element == 2)):
         shared.pop(True, None)  # attention keeps the same tensor
@@ -111,6 +121,12 @@ def _activations(config: TrialConfig, facts: ModelFacts, device: Device, plan: P
     # Attention's backward pass holds gradients for every head of Q, K and V, and one more for Q in fp32.
     around_attention = attention + 3 * hidden + 4 * query + 4 * facts.query_width
     return inputs, tokens * around_attention + min(tokens, TILE_TOKENS) * (tokenwise + gradients)
+
+
+def _updated_experts(config: TrialConfig, facts: ModelFacts) -> int:
+    """`peft` adapts stacked experts by making an updated copy of them. This is the size of one block's."""
+    stacked = sum(layer.parameters for layer in _targets(config, facts) if layer.stacked)
+    return stacked * _element(config) // facts.layers
 
 
 def _logits(facts: ModelFacts, device: Device, size: Pass) -> int:
@@ -145,6 +161,8 @@ def predict(config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, 
     kept, working = _activations(config, facts, device, plan, size)
     if plan.packed and plan.checkpointing == "none" and _element(config) < _adapter_element(config):
         kept += adapter_parameters(config, facts) * _element(config)  # its weights, cast for this pass
+    kept += _updated_experts(config, facts) * (facts.layers if plan.checkpointing == "none" else 1)
+    working += _updated_experts(config, facts)  # the copy's gradient
     loss = _loss(config, facts, device, size)
     # The logits are gone before the backward pass begins.
     working = max(0, working - _logits(facts, device, size))
@@ -164,4 +182,7 @@ def predict_scoring(config: TrialConfig, facts: ModelFacts, device: Device, plan
     tokenwise = min(size.tokens, TILE_TOKENS) if plan.checkpointing == "offload" else size.tokens
     widest = 2 * _element(config) + 2 * _adapter_element(config)
     working = size.tokens * facts.hidden * (widest + 4 * _element(config)) + tokenwise * facts.mlp_width * widest
+    working += _updated_experts(config, facts)
+    if config.adapter.train_tokens:  # `peft` copies the table to put their rows in
+        working += facts.vocabulary * facts.tokens.width * _element(config)
     return sum(_resting(config, facts, device)) + int(max(working, _loss(config, facts, device, size)))

@@ -10,6 +10,7 @@ from engine.config import ModelConfig
 from engine.data.tokens import Tokens, tokenize
 from engine.model.base import Base
 from engine.model.loading import Outline, load_outline, load_weights, set_int8_threshold
+from engine.model.vocabulary import refuse_rowless
 from engine.protocol import DataFile
 from engine.training.meter import Meter
 from engine.worker import hardware
@@ -22,23 +23,24 @@ class Workbench:
         self.device = hardware.describe(device)
         self.meter = Meter(device)
         self._outputs, self._cache = scratch / "outputs", cache
-        self._outlines: dict[tuple[str, str | None], Outline] = {}
+        self._outlines: dict[tuple[str, str | None, tuple[str, ...]], Outline] = {}
         self._tokens: dict[tuple[str, str], Tokens] = {}
         self._bases: dict[ModelConfig, Base] = {}
 
     def outline(self, model: ModelConfig) -> Outline:
-        if (model.name, model.revision) not in self._outlines:
+        if (model.name, model.revision, model.tokens) not in self._outlines:
             outline = load_outline(model)
             # Later jobs name the commit that this one resolved.
             for revision in (model.revision, outline.facts.revision):
-                self._outlines[model.name, revision] = outline
-        return self._outlines[model.name, model.revision]
+                self._outlines[model.name, revision, model.tokens] = outline
+        return self._outlines[model.name, model.revision, model.tokens]
 
     def tokens(self, file: DataFile, outline: Outline) -> Tokens:
         key = file.digest, outline.vocabulary_digest
         if key not in self._tokens:
             self.channel.enter("data")
             self._tokens[key] = tokenize(file, outline.chat, outline.vocabulary_digest, self._cache, self.channel.beat)
+        refuse_rowless(self._tokens[key].ids, outline.chat.tokenizer, outline.facts.vocabulary)
         return self._tokens[key]
 
     def base(self, model: ModelConfig) -> Base:

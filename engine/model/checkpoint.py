@@ -1,0 +1,129 @@
+"""What a checkpoint's config says: the class that it is, and how its weights are stored."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import GatedRepoError
+
+from engine.config import ModelConfig
+from engine.errors import InputError
+from engine.model.libraries import transformers
+
+# No gradient passes through their kernels, and `transformers` can expand their weights while it loads them.
+EXPANDED_FORMATS = ("fp8", "mxfp4")
+_ORIGINAL = "Set model.name to the original, unquantized checkpoint, and model.quantization: nf4 to keep it small"
+
+
+def _cached(model: ModelConfig, name: str) -> Path | None:
+    path = transformers.utils.cached_file(
+        model.name, name, revision=model.revision, _raise_exceptions_for_missing_entries=False
+    )
+    return Path(path) if path else None
+
+
+def read_config(model: ModelConfig) -> tuple[dict[str, Any], str | None]:
+    """`config.json` as it is written, and the commit that it is from."""
+    try:
+        file = _cached(model, "config.json")
+        if not file:
+            raise InputError(f"model.name: {model.name} has no config.json. {_without_config(model)}")
+        declared = json.loads(file.read_bytes())
+        if not isinstance(declared, dict):
+            raise ValueError("its config.json is not an object")
+    except (OSError, ValueError) as error:
+        raise InputError(f"model.name: cannot read {model.name}: {_why_unreadable(model, error)}") from error
+    return declared, None if Path(model.name).is_dir() else file.parent.name
+
+
+def _without_config(model: ModelConfig) -> str:
+    if adapter := _cached(model, "adapter_config.json"):
+        base = dict(json.loads(adapter.read_bytes())).get("base_model_name_or_path") or "its base model"
+        return f"It is an adapter: set model.name to {base}, and adapter.init_from to a folder with the adapter"
+    return f"GGUF files and a maker's own format cannot be trained, only the transformers format. {_ORIGINAL}"
+
+
+def _why_unreadable(model: ModelConfig, error: Exception) -> str:
+    if Path(model.name).is_dir():
+        return "the folder has no valid config.json"
+    if Path(model.name).is_file():
+        return f"it is a file, and not a folder with a config.json. {_ORIGINAL}"
+    if Path(model.name).is_absolute():
+        return "there is no such folder"
+    if isinstance(error.__cause__, GatedRepoError):
+        return "it is gated. Accept its licence on the Hub, and log in with `hf auth login`"
+    detail = str(error).strip().partition("\n")[0][:300]
+    return f"it is not a folder, and the Hub did not give it ({detail})"
+
+
+def auto_class(config: Any) -> str:
+    """The auto class that gives the class named in `architectures`, whose layer names are those that servers use.
+
+    For some multimodal checkpoints `AutoModelForCausalLM` gives the language model alone, under other names.
+    """
+    text, multimodal = (
+        mapping[type(config)].__name__ if type(config) in mapping else None
+        for mapping in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    )
+    named = config.architectures or ()
+    if multimodal and not config.is_encoder_decoder and (not text or (multimodal in named and text not in named)):
+        return "AutoModelForImageTextToText"
+    return "AutoModelForCausalLM"
+
+
+def stored_quantization(config: Any) -> dict[str, Any]:
+    """The settings themselves, so a change to them is a change to `config`."""
+    found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
+    return next(filter(None, found), {})
+
+
+def stored_format(config: Any) -> str | None:
+    if not (settings := stored_quantization(config)):
+        return None
+    if settings.get("load_in_4bit"):
+        return settings.get("bnb_4bit_quant_type", "fp4")
+    return "int8" if settings.get("load_in_8bit") else str(settings.get("quant_method", "an unnamed format"))
+
+
+def stored_compute(config: Any) -> str | None:
+    settings = stored_quantization(config)
+    return settings.get("bnb_4bit_compute_dtype", "float32") if settings.get("load_in_4bit") else None
+
+
+def refuse_untrainable_format(name: str, config: Any) -> None:
+    """Formats that need another library, such as GPTQ and AWQ, run if `transformers` says that they can."""
+    kind = stored_format(config)
+    if kind in (None, "int8", "nf4", "fp4", *EXPANDED_FORMATS):
+        return
+    try:
+        quantizer = transformers.quantizers.AutoHfQuantizer.from_config(
+            dict(stored_quantization(config)), pre_quantized=True
+        )
+        quantizer.validate_environment(device_map=None, weights_only=True)
+        reason = None if quantizer.is_trainable else "transformers cannot train on that format"
+    except Exception as error:  # each format's library has errors of its own
+        reason = str(error).strip().partition("\n")[0][:200].rstrip(".")
+    if reason:
+        raise InputError(f"model.name: {name} is quantized with {kind}, and cannot train here: {reason}. {_ORIGINAL}")
+
+
+def follow_precision(config: Any, dtype: torch.dtype) -> None:
+    """A quantized checkpoint's own settings win over any that `from_pretrained` is given, so they are changed."""
+    settings = stored_quantization(config)
+    if settings.get("load_in_4bit"):
+        settings["bnb_4bit_compute_dtype"] = str(dtype).removeprefix("torch.")
+    elif stored_format(config) in EXPANDED_FORMATS:
+        settings["dequantize"] = True
+
+
+def generation_settings(model: ModelConfig, config: Any) -> dict[str, Any]:
+    """The checkpoint's `generation_config.json`, or what `transformers` uses where there is none."""
+    if file := _cached(model, "generation_config.json"):
+        return json.loads(file.read_bytes())
+    return json.loads(transformers.GenerationConfig.from_model_config(config).to_json_string())
+
+
+def stop_ids(settings: dict[str, Any]) -> list[int]:
+    stops = settings.get("eos_token_id")
+    return stops if isinstance(stops, list) else [] if stops is None else [stops]

@@ -1,0 +1,102 @@
+"""The tokens of `adapter.train_tokens`: adding them, giving them rows, and noticing when a model needs some."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from jinja2 import TemplateError
+from tokenizers import AddedToken
+from torch import nn
+
+from engine.data.chat import Chat
+from engine.errors import InputError
+from engine.facts import Vocabulary
+
+_MARKER = re.compile(r"<\|[^\s<>]+\|>|<｜[^\s<>]+｜>|<(?:start|end)_of_turn>")
+_PROBE = [{"role": "user", "content": "QUESTION"}, {"role": "assistant", "content": "REPLY"}]
+
+
+def token_id(tokenizer: Any, text: str) -> int | None:
+    """None unless the tokenizer has one token for this text."""
+    if (added := tokenizer.get_added_vocab().get(text)) is not None:
+        return added
+    ids = tokenizer(text, add_special_tokens=False)["input_ids"]
+    return ids[0] if len(ids) == 1 and ids[0] != tokenizer.unk_token_id else None
+
+
+def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> tuple[str, ...]:
+    """Returns those that were new. Markers of turns are special; other tokens stay visible in decoded answers."""
+    new = tuple(token for token in dict.fromkeys(tokens) if token_id(tokenizer, token) is None)
+    if new:
+        tokenizer.add_tokens([AddedToken(t, normalized=False, special=bool(_MARKER.fullmatch(t))) for t in new])
+    return new
+
+
+def _refuse_growing(model: Any, tokens: Sequence[str]) -> None:
+    """`peft` stores the rows of the input and output layers only, so those of any other table would be random."""
+    own = model.get_input_embeddings()
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding) and module is not own and re.search(r"embed_tokens|word_embed", name):
+            raise InputError(
+                f"adapter.train_tokens: {', '.join(tokens)} would need new rows in {name} too, which an adapter "
+                "cannot hold. Use tokens that the model has to spare, such as <unused0>"
+            )
+
+
+@torch.no_grad()
+def grow(model: Any, rows: int) -> None:
+    """A new row starts as the mean of the old ones, so that it takes little probability from them."""
+    old = len(model.get_input_embeddings().weight)
+    if rows <= old:
+        return
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        for tensor in layer.parameters():
+            tensor[old:] = tensor[:old].mean(0)
+
+
+def _untrained(chat: Chat, stops: Collection[int]) -> tuple[str, ...]:
+    """The markers of a chat template whose turns end on a token that the checkpoint does not stop on.
+
+    That is how a base model looks without its weights: nothing has taught it to write that token.
+    """
+    tokenizer = chat.tokenizer
+    try:
+        text = tokenizer.apply_chat_template(_PROBE, tokenize=False)
+    except (TemplateError, TypeError):
+        return ()
+    known = {*stops, tokenizer.eos_token_id} - {None}
+    closing = _MARKER.match(text.rpartition("REPLY")[2].lstrip())
+    if token_id(tokenizer, closing[0] if closing else chat.end_of_turn) in known or not (closing or chat.end_of_turn):
+        return ()
+    markers = [token for token in tokenizer.get_added_vocab() if token.strip() and token in text]
+    found = sorted({*markers, *_MARKER.findall(text)}, key=lambda token: (text.find(token), token))
+    found += [] if closing else [chat.end_of_turn]
+    return tuple(t for t in dict.fromkeys(found) if token_id(tokenizer, t) not in known and t != tokenizer.bos_token)
+
+
+def describe(model: Any, chat: Chat, tokens: Sequence[str], new: Sequence[str], stops: Collection[int]) -> Vocabulary:
+    """Takes the model as its checkpoint has it, and a tokenizer that has been given the `new` ones of `tokens`."""
+    table, head = model.get_input_embeddings().weight, model.get_output_embeddings()
+    ids = {token: found for token in tokens if (found := token_id(chat.tokenizer, token)) is not None}
+    if rowless := [token for token in ids if ids[token] >= len(table)]:
+        _refuse_growing(model, rowless)
+    return Vocabulary(
+        stored_rows=len(table),
+        width=table.shape[1],
+        tied=head is not None and head.weight is table,
+        ids=ids,
+        added=tuple(dict.fromkeys([*new, *rowless])),
+        untrained=_untrained(chat, stops),
+    )
+
+
+def refuse_rowless(ids: np.ndarray, tokenizer: Any, rows: int) -> None:
+    if len(tokenizer) > rows and len(ids) and ids.max() >= rows:
+        tokens = tokenizer.convert_ids_to_tokens(np.unique(ids[ids >= rows]).tolist())
+        raise InputError(
+            f"the data has tokens that the tokenizer knows, but the model has no rows for: {', '.join(tokens[:20])}. "
+            "List them in adapter.train_tokens, which adds their rows and trains them"
+        )
