@@ -1,5 +1,6 @@
 """Attention over examples packed into one row: it stays inside each example, and builds no length-squared mask."""
 
+import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
@@ -7,20 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from engine.model.libraries import transformers
-from engine.planning.sizes import ATTENTION_BLOCK
+from engine.planning.sizes import ATTENTION_BLOCK, piece
 
 _NAME = "finesweep_packed"
 # Where the stock model runs on SDPA it applies no soft cap, and so neither may we.
 _NAME_UNCAPPED = "finesweep_packed_uncapped"
 
 
-def _flash(
-    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float | None, window: int | None
-) -> Tensor:
+def _flash(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float, window: int | None) -> Tensor:
     # The operator behind `torch.nn.attention.varlen`, whose own signature differs between releases.
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
@@ -42,20 +41,20 @@ def _block(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int 
 
 
 def _example(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
-    length, backend = query.shape[2], query.device.type
+    length, block = query.shape[2], piece(ATTENTION_BLOCK)
     # MPS has no fused backward pass, so it would keep every score.
-    whole = not cap and length <= (window or length) and (backend != "mps" or length <= ATTENTION_BLOCK)
-    if whole and backend == "cpu":
+    whole = not cap and length <= (piece(window) if window else length) and (not query.is_mps or length <= block)
+    if whole and query.is_cpu:
         return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
     # Outside FlashAttention, grouped heads would send CUDA to its length-squared kernel.
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
     if whole:
         return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
-    if length <= ATTENTION_BLOCK:
+    if length <= block:
         return _block(query, key, value, scale, window, cap)
     outputs = []
-    for start, queries in zip(range(0, length, ATTENTION_BLOCK), query.split(ATTENTION_BLOCK, 2), strict=True):
-        seen = slice(max(0, start - window + 1) if window else 0, start + ATTENTION_BLOCK)
+    for start, queries in zip(range(0, length, block), query.split(block, 2), strict=True):
+        seen = slice(max(0, start - window + 1) if window else 0, start + block)
         arguments = queries, key[:, :, seen], value[:, :, seen], scale, window, cap
         outputs.append(checkpoint(_block, *arguments, use_reentrant=False, preserve_rng_state=False))
     return torch.cat(outputs, 2)
@@ -85,10 +84,16 @@ def _attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Bounds on a GPU ask for FlashAttention. Bounds on the host are read without waiting for the device."""
-    if example_bounds.is_cuda:
-        return _flash(query, key, value, example_bounds, scaling, sliding_window), None
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return _each_example(query, key, value, example_bounds, scale, sliding_window, softcap), None
+    # Fused kernels take heads of one size, a multiple of 8, and latent attention's values are narrower than its keys.
+    # Zeros change no score, and their share of the output is dropped.
+    own, width = value.shape[-1], (max(query.shape[-1], value.shape[-1]) + 7) // 8 * 8
+    query, key, value = (t if t.shape[-1] == width else pad(t, (0, width - t.shape[-1])) for t in (query, key, value))
+    if example_bounds.is_cuda:
+        output = _flash(query, key, value, example_bounds, scale, sliding_window)
+    else:
+        output = _each_example(query, key, value, example_bounds, scale, sliding_window, softcap)
+    return output if own == width else output[..., :own].contiguous(), None
 
 
 def _attend_uncapped(*arguments: Any, softcap: float | None = None, **options: Any) -> tuple[Tensor, None]:
@@ -97,6 +102,21 @@ def _attend_uncapped(*arguments: Any, softcap: float | None = None, **options: A
 
 transformers.AttentionInterface.register(_NAME, _attend)
 transformers.AttentionInterface.register(_NAME_UNCAPPED, _attend_uncapped)
+
+_stock_sdpa = importlib.import_module("transformers.integrations.sdpa_attention")
+_stock_keeps_groups = _stock_sdpa.use_gqa_in_sdpa
+
+
+def _keeps_groups(attention_mask: Tensor | None, key: Tensor, *others: Any, **options: Any) -> bool:
+    """For the model's own attention, in padded passes and in answering.
+
+    `transformers` counts on FlashAttention to take grouped heads. On a T4, or in fp32, they get the length-squared
+    kernel instead. Told no, it repeats them, which every kernel takes.
+    """
+    return not key.is_cuda and _stock_keeps_groups(attention_mask, key, *others, **options)
+
+
+_stock_sdpa.use_gqa_in_sdpa = _keeps_groups  # type: ignore[attr-defined]
 
 
 @contextmanager
@@ -111,7 +131,8 @@ def _implementation(model: Any, name: str) -> Iterator[None]:
 
 def packed_attention(model: Any) -> Any:
     """A context in which the model takes `example_bounds`."""
-    return _implementation(model, _NAME_UNCAPPED if model.config._attn_implementation == "sdpa" else _NAME)
+    stock = model.config.get_text_config()._attn_implementation
+    return _implementation(model, _NAME_UNCAPPED if stock == "sdpa" else _NAME)
 
 
 @torch.no_grad()

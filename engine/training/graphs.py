@@ -2,8 +2,12 @@
 
 Only the forward and backward pass is captured. The update acts on one flat tensor, so it is cheap to launch, and the
 schedule, the loss scale and the NaN guard stay ordinary code.
+
+Graphs captured on one stream share its cuBLAS workspace, and destroying any of them frees it under the others. So a
+process has one set of graphs at a time, and a set is only ever dropped whole.
 """
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -29,6 +33,16 @@ class Graphs:
         self._meter = meter
         self._pool = torch.cuda.graph_pool_handle()
         self._captured: dict[tuple[torch.Size, ...], _Captured] = {}
+        _sets.add(self)
+
+    def drop(self) -> None:
+        """Now, not when the garbage collector comes to them. Each size is captured again when it is next needed."""
+        if self._captured:
+            torch.cuda.synchronize()
+            for captured in self._captured.values():
+                captured.graph.reset()
+            self._captured.clear()
+        self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
 
     def run(self, work: Callable[[Inputs], Tensor], inputs: Inputs) -> Tensor:
         """The result is valid until the next call."""
@@ -47,6 +61,8 @@ class Graphs:
         self, work: Callable[[Inputs], Tensor], inputs: Inputs, size: tuple[torch.Size, ...]
     ) -> Tensor:
         """The warm-up is the real pass, and capturing executes nothing, so neither leaves a trace."""
+        for other in set(_sets) - {self}:
+            other.drop()
         inputs = {name: tensor.clone() for name, tensor in inputs.items()}
         stream = _capture_stream()
         stream.wait_stream(torch.cuda.current_stream())
@@ -56,10 +72,18 @@ class Graphs:
         self._meter.reset(floor=self._meter.peak())
         before = torch.cuda.memory_allocated()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, stream=stream):
-            captured_loss = work(inputs)
+        try:
+            with torch.cuda.graph(graph, pool=self._pool, stream=stream):
+                captured_loss = work(inputs)
+        except BaseException:
+            graph.reset()  # or the traceback would keep it, to be destroyed at some later time
+            self.drop()
+            raise
         self._captured[size] = _Captured(graph, inputs, captured_loss, torch.cuda.max_memory_allocated() - before)
         return loss
+
+
+_sets: weakref.WeakSet[Graphs] = weakref.WeakSet()
 
 
 @cache

@@ -1,73 +1,171 @@
-"""A fast plan proves itself against plain `transformers` + `peft` before its first use on a base model."""
+"""A plan proves itself against plain `transformers` + `peft` before its first use on a base model.
+
+In half precision, two correct computations of one gradient can differ by a tenth, so no fixed tolerance tells right
+from wrong. Instead the plain path runs again with its input off by one rounding. How far each tensor moves then is its
+rounding error, and the plan may differ by a small multiple of that.
+"""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from engine.data.cutting import ANSWER, Example
-from engine.failures.modes import FastPathError
-from engine.model.adapters import Adapter
+from engine.data.cutting import ANSWER, CONTEXT, Example
+from engine.failures.modes import FastPathError, TrialError
+from engine.model.adapters import Adapter, short_name
 from engine.model.base import Base
+from engine.planning.sizes import small_pieces
 from engine.protocol import Plan
 from engine.training.graphs import Graphs
 from engine.training.passes import Passes
 
-# Relative error. Rounding in a deep half-precision model reaches a few percent; a leak between examples is far more.
-_TOLERANCE = {torch.float32: 0.01, torch.float16: 0.15, torch.bfloat16: 0.15}
-_INT8_TOLERANCE = 0.3
+# Examples that outgrow a real tile would not fit the plain path where tiles are needed, so the tiles shrink instead.
+_LENGTHS, _PROMPT_TOKENS, _PIECE_TOKENS = (21, 11), 3, 12
+_ROUNDINGS = 3
+# Relative. int8 off the CPU picks its outlier columns across a pass, so there packing itself changes the result.
+_LEAST_ALLOWED, _LEAST_ALLOWED_IN_INT8 = 1e-3, 0.3
+# Rounding is now and then far worse than usual, as when it sends a token to another expert. A fault shows every time.
+_DRAWS = 3
+# As in training, fp16 gradients are scaled as far up as they stay finite.
+_FP16_SCALES = (2.0**12, 2.0**6, 1.0)
+
+
+def _examples(sample: Example, draw: int) -> list[Example]:
+    ids = np.resize(np.roll(sample.ids, (draw + 1) * sum(_LENGTHS)), sum(_LENGTHS))
+    pieces = np.split(ids, np.cumsum(_LENGTHS)[:-1])
+    return [Example(piece, np.where(np.arange(len(piece)) < _PROMPT_TOKENS, CONTEXT, ANSWER)) for piece in pieces]
 
 
 @contextmanager
-def _disturbed(adapter: Adapter) -> Iterator[None]:
-    """Moves B off zero, so that every weight has a gradient, and holds dropout still."""
-    saved = adapter.weights.clone()
-    adapter.gradients.zero_()
-    noise = torch.randn(len(saved) - adapter.b_start, generator=torch.Generator().manual_seed(0))
-    adapter.weights[adapter.b_start :] += (noise * 1e-3).to(saved)
-    for layer in adapter.layers.values():
-        layer.lora_dropout.eval()
+def _disturbed(adapter: Adapter, random: torch.Generator) -> Iterator[None]:
+    """Moves B off zero, so that every weight has a gradient and the adapter counts in the output."""
+    saved = adapter.weights.to("cpu", copy=True)
+    spread = 0.02 / max((abs(layer.scaling["default"]) for layer in adapter.layers.values()), default=1.0)
     try:
+        for piece in adapter.weights[adapter.b_start :].split(2**20):
+            piece += (spread * torch.randn(len(piece), generator=random)).to(piece)
         yield
     finally:
         adapter.weights.copy_(saved)
         adapter.gradients.zero_()
+        adapter.set_training(False)
 
 
-def _plain(adapter: Adapter, examples: list[Example]) -> tuple[Tensor, Tensor]:
-    labelled = sum(len(example) - 1 for example in examples)
-    total = torch.zeros((), device=adapter.weights.device)
-    adapter.set_training(True)
-    with _disturbed(adapter):
-        for example in examples:
-            ids = torch.from_numpy(example.ids).long().to(total.device)
-            logits = adapter.model(input_ids=ids[None], use_cache=False).logits[0, :-1].float()
-            loss = torch.nn.functional.cross_entropy(logits, ids[1:], reduction="sum") / labelled
-            loss.backward()
-            total += loss.detach()
-        return total, adapter.gradients.to(torch.float32, copy=True)
+@dataclass
+class _Comparison:
+    """Each pass leaves its gradient in the adapter, and returns its loss."""
+
+    base: Base
+    adapter: Adapter
+    passes: Passes
+    examples: list[Example]
+    random: torch.Generator
+    scale: float = 1.0
+
+    def _begin(self) -> None:
+        self.adapter.gradients.zero_()
+        for layer in self.adapter.layers.values():
+            layer.lora_dropout.eval()
+
+    def _round_otherwise(self, _: Any, __: Any, embedded: Tensor) -> Tensor:
+        wobble = torch.empty(embedded.shape).uniform_(-1, 1, generator=self.random) * torch.finfo(embedded.dtype).eps
+        return embedded * (1 + wobble).to(embedded)
+
+    def plain(self, rounded_otherwise: bool = False) -> Tensor:
+        self.adapter.set_training(True)
+        self._begin()
+        embeddings, losses = self.base.model.get_input_embeddings(), []
+        labelled = sum(len(example) - _PROMPT_TOKENS for example in self.examples)
+        with embeddings.register_forward_hook(self._round_otherwise) if rounded_otherwise else nullcontext():
+            for example in self.examples:
+                self.base.forget_lengths()
+                ids = torch.from_numpy(example.ids).long().to(self.base.model.device)[None]
+                logits = self.adapter.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+                predicted, targets = logits[0, _PROMPT_TOKENS - 1 : -1].float(), ids[0, _PROMPT_TOKENS:]
+                loss = torch.nn.functional.cross_entropy(predicted, targets, reduction="sum") / labelled
+                (loss * self.scale).backward()
+                losses.append(loss.detach())
+        return torch.stack(losses).sum()
+
+    def planned(self, replayed: bool) -> Tensor:
+        with small_pieces(_PIECE_TOKENS), self.passes.training():
+            # Capture on other data, so that the comparison is of a replay.
+            for examples in (*[self.examples[::-1]] * replayed, self.examples):
+                self._begin()
+                loss = self.passes.backward(examples, self.scale)
+        return loss
+
+    def _results(self, loss: Tensor) -> Iterator[Tensor]:
+        """One at a time and on the host, since the device may have no room for a copy."""
+        gradients = self.adapter.gradients.split([parameter.numel() for parameter in self.adapter.parameters.values()])
+        return (tensor.to("cpu", torch.float32, copy=True) for tensor in (loss, *gradients))
+
+    def _distances(self, loss: Tensor, expected: list[Tensor]) -> Tensor:
+        return torch.stack([(ours - theirs).norm() for ours, theirs in zip(self._results(loss), expected, strict=True)])
+
+    def errors(self, replayed: bool) -> tuple[Tensor, Tensor] | None:
+        """Of the loss and of each gradient: how far it is off, and how far it may be. None if plainly not finite."""
+        dtype = self.base.model.dtype
+        for scale in _FP16_SCALES if dtype == torch.float16 else (1.0,):
+            self.scale = scale
+            expected = list(self._results(self.plain()))
+            sizes = torch.stack([tensor.norm() for tensor in expected]).clamp(min=1e-30)
+            if sizes.isfinite().all():
+                errors = self._distances(self.planned(replayed), expected) / sizes
+                if errors.isfinite().all():
+                    break
+        if not sizes.isfinite().all():
+            return None
+        least = _LEAST_ALLOWED_IN_INT8 if self.base.int8 and self.base.device.backend != "cpu" else _LEAST_ALLOWED
+        allowed = torch.full_like(errors, max(least, torch.finfo(dtype).eps))
+        if not (errors <= allowed).all():  # in fp32 they are, which spares a pass
+            rounding = (self._distances(self.plain(rounded_otherwise=True), expected) / sizes).nan_to_num(0, 0)
+            # One measurement of one tensor can be small by luck.
+            rounding[1:].clamp_(min=rounding[1:].median())
+            allowed += _ROUNDINGS * rounding
+        return errors, allowed
+
+
+def _refusal(plan: Plan, evidence: str) -> Exception:
+    if plan.packed:
+        return FastPathError(evidence)
+    remedy = "Set `model.precision: fp32`. If that fails too, finesweep cannot train this model exactly."
+    if plan.checkpointing != "none":
+        remedy = "Set `execution.checkpointing: none`, and lower `data.cutoff_len` if memory then runs out."
+    return TrialError("unsupported", f"with the plan {plan}, {evidence}", remedy)
 
 
 def check_plan(base: Base, adapter: Adapter, plan: Plan, sample: Example, graphs: Graphs | None) -> None:
-    """`graphs` must be a throwaway: what it captures has dropout off."""
-    if not plan.packed or plan.compile in base.checked_plans:
+    """`graphs` must be a throwaway: what it captures has dropout off. A padded plan has none plainer to give way to."""
+    # Other layers, or another kind of adapter, run other code. Another rank does not.
+    key = plan, adapter.weights.dtype, tuple(adapter.parameters)
+    if key in base.checked_plans:
         return
-    if not base.window_is_visible:
+    if plan.packed and not base.window_is_visible:
         raise FastPathError("the model does not tell attention its sliding window")
-    examples = [Example(ids, np.full(len(ids), ANSWER, np.uint8)) for ids in (sample.ids[-14:], sample.ids[:9])]
-    expected_loss, expected = _plain(adapter, examples)
-    if not expected.isfinite().all():
-        return  # the trial's own problem, which its first step will name
-    passes = Passes(base, adapter, plan.model_copy(update={"micro_batch_size": 2}), graphs)
-    with passes.training(), _disturbed(adapter):
-        if graphs:  # capture on other data, so that the comparison is of a replay
-            passes.backward(examples[::-1])
-            adapter.gradients.zero_()
-        loss = passes.backward(examples)
-        errors = [(loss - expected_loss).abs() / expected_loss, (adapter.gradients - expected).norm() / expected.norm()]
-    error = torch.stack(errors).max().item()
-    if not error <= (_INT8_TOLERANCE if base.int8 and loss.is_cuda else _TOLERANCE[base.model.dtype]):
-        raise FastPathError(f"its loss or gradient differs from the plain path's by {error:.1%}")
-    base.checked_plans.add(plan.compile)
+    names = ["the loss", *(f"the gradient of {short_name(name)}" for name in adapter.parameters)]
+    # Packed examples always share a pass here, since a leak between them is the likeliest fault.
+    tried = plan.model_copy(update={"micro_batch_size": max(2, plan.micro_batch_size)}) if plan.packed else plan
+    passes, wrong = Passes(base, adapter, tried, graphs), torch.ones(len(names), dtype=torch.bool)
+    for draw in range(_DRAWS):
+        random = torch.Generator().manual_seed(draw)
+        with _disturbed(adapter, random):
+            found = _Comparison(base, adapter, passes, _examples(sample, draw), random).errors(graphs is not None)
+        if not found:
+            return  # the trial's own problem, which its first step will name
+        errors, allowed = found
+        wrong &= ~(errors <= allowed)
+        if not wrong.any():
+            print(f"Self-check passed: median difference {errors.median():.2%}, allowed {allowed.median():.2%}")
+            base.checked_plans.add(key)
+            return
+    worst = int((errors / allowed).where(wrong, 0).argmax())
+    raise _refusal(
+        plan,
+        f"{names[worst]} differs from the plain path's by {errors[worst]:.1%}, where rounding explains "
+        f"{allowed[worst]:.1%} ({int(wrong.sum())} of {len(names)} tensors differ)",
+    )
