@@ -2,14 +2,15 @@
 
 import os
 
-# Both packages import this one first, so these are set before any library reads them.
-os.environ.update(
-    DISABLE_SAFETENSORS_CONVERSION="1",
-    DO_NOT_TRACK="true",
-    HF_HUB_DISABLE_TELEMETRY="1",
-    HF_UPDATE_DOWNLOAD_COUNTS="0",
-    MLFLOW_DISABLE_AGENT_HINT="1",
-    MLFLOW_DISABLE_TELEMETRY="true",
-    MLFLOW_MODEL_CATALOG_URI="",
-    USE_HUB_KERNELS="NO",
-)
+QUIET = {
+    "DISABLE_SAFETENSORS_CONVERSION": "1",
+    "DO_NOT_TRACK": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "MLFLOW_DISABLE_AGENT_HINT": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "USE_HUB_KERNELS": "NO",
+}
+# Everything imports this package first, so these are set before any library reads them.
+os.environ.update(QUIET)

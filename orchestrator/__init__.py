@@ -1,6 +1,6 @@
 """Decides and records. Never imports torch.
 
-For notebooks: `load_spec`, `run` and `trials`. They import what they need when called, so the command starts quickly.
+These are the functions of `finesweep`. They import what they need when called, so the command starts quickly.
 """
 
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from engine.errors import FinesweepError, InputError
+from orchestrator.hosting import hosted
 
 if TYPE_CHECKING:
     from orchestrator.spec.schema import Spec
@@ -15,21 +16,24 @@ if TYPE_CHECKING:
 __all__ = ["FinesweepError", "InputError", "load_spec", "run", "trials"]
 
 
-def load_spec(path: str | Path, overrides: Mapping[str, Any] | Sequence[str] = ()) -> "Spec":
-    """Reads and checks a spec file. `overrides` are dotted keys and values, as for `--set`."""
+@hosted
+def load_spec(path: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | Sequence[str] = ()) -> "Spec":
+    """Reads and checks a spec file, or the same as a dict. `overrides` are dotted keys and values, as for `--set`."""
     from orchestrator.spec import loading
 
     return loading.load_spec(path, overrides)
 
 
+@hosted
 def run(
-    spec: "Spec | str | Path",
+    spec: "Spec | str | Path | Mapping[str, Any]",
     store: str | Path = "mlruns",
     *,
     devices: Sequence[str] = (),
     cluster: str | None = None,
     hardware: str | None = None,
     restart: bool = False,
+    retry_failed: bool = False,
 ) -> list[dict[str, Any]]:
     """Runs or resumes a sweep, and returns its trials."""
     from orchestrator.report.progress import Progress
@@ -37,12 +41,13 @@ def run(
     from orchestrator.store.store import Store
     from orchestrator.sweep.runner import run_sweep
 
-    spec = load_spec(spec) if isinstance(spec, str | Path) else spec
+    spec = load_spec(spec) if isinstance(spec, str | Path | Mapping) else spec
     with Progress(make_console()) as progress:
-        run_sweep(spec, Store(store), progress, devices, cluster, hardware, restart)
+        run_sweep(spec, Store(store), progress, devices, cluster, hardware, restart, retry_failed)
     return trials(spec.name, store)
 
 
+@hosted
 def trials(sweep: str | Path, store: str | Path = "mlruns", *, tracking: str | None = None) -> list[dict[str, Any]]:
     """A sweep's trials, as `finesweep trials --json` prints them. `sweep` is a name or a spec file."""
     from orchestrator.store.store import Store

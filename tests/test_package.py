@@ -37,7 +37,7 @@ def test_bad_input_has_status_2_and_leaves_no_store(tmp_path):
 def installed(tmp_path):
     """The command, from a built wheel in an environment of its own that borrows only our dependencies."""
     source = tmp_path / "source"
-    for name in ("engine", "orchestrator"):
+    for name in ("engine", "finesweep", "orchestrator"):
         shutil.copytree(ROOT / name, source / name)
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
@@ -67,3 +67,12 @@ def test_the_wheel_works_in_a_folder_with_its_own_engine(installed, tmp_path, ti
         done = subprocess.run([installed, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
         assert (done.returncode, done.stderr) == (0, "")
     assert {path.name for path in folder.iterdir()} == {"engine.py", "data.jsonl", "mine.yaml", "mlruns", "report.html"}
+
+    python = [
+        installed.with_name("python"),
+        "-c",
+        "import finesweep; print(len(finesweep.trials('mine', 'work/mlruns')))",
+    ]
+    assert subprocess.check_output(python, cwd=tmp_path, env=environment, text=True) == "2\n"
+    beside = subprocess.run(python, cwd=folder, env=environment, capture_output=True, text=True)
+    assert f"{folder / 'engine.py'} is in the way" in beside.stderr

@@ -1,6 +1,6 @@
 """Reads a spec file and `--set` into a Spec, or says everything that is wrong with them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -35,15 +35,21 @@ class _Read:
         return wrong_range or (key in self.places and key not in self.values)
 
 
-def load_spec(path: str | Path, overrides: Overrides = ()) -> Spec:
+def load_spec(path: str | Path | Mapping[str, Any], overrides: Overrides = ()) -> Spec:
+    """A dict's paths are relative to the working folder."""
+    if isinstance(path, Mapping):
+        return _spec_of(node_of(path, Place("the spec")), Path("sweep"), Place("the spec"), overrides, Problems())
     return read_spec(read_text(Path(path)), Path(path), overrides)
 
 
 def read_spec(text: str, path: Path, overrides: Overrides = ()) -> Spec:
     """The spec that a file at `path` would be if it held this text."""
-    problems = Problems()
-    start, folder = Place(str(path), 1), path.absolute().parent.resolve()
-    root = parse(text, start, problems)
+    problems, start = Problems(), Place(str(path), 1)
+    return _spec_of(parse(text, start, problems), path, start, overrides, problems)
+
+
+def _spec_of(root: Node, path: Path, start: Place, overrides: Overrides, problems: Problems) -> Spec:
+    folder = path.absolute().parent.resolve()
     changes = override_nodes(overrides, problems)
     nodes = {"name": node_of(path.stem.strip(), start)} | dotted(root, problems)
     pinned = _apply(changes, nodes)
@@ -65,7 +71,7 @@ def read_spec(text: str, path: Path, overrides: Overrides = ()) -> Spec:
         return Spec.model_validate(nest(values) | {"space": space, "folder": folder})
     except ValidationError as error:
         for reason in own_reasons(error):
-            problems.add(Place(str(path)), "", reason)
+            problems.add(Place(start.source), "", reason)
         problems.raise_any()
         raise
 

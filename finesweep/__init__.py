@@ -1,0 +1,9 @@
+"""finesweep from Python. Calls leave the program's environment and its MLflow address as they were."""
+
+from finesweep._neighbours import importing_our_packages
+
+with importing_our_packages():
+    from engine.errors import DiskFullError, FinesweepError, InputError, OutsideError
+    from orchestrator import load_spec, run, trials
+
+__all__ = ["DiskFullError", "FinesweepError", "InputError", "OutsideError", "load_spec", "run", "trials"]
