@@ -17,10 +17,12 @@ def command(
 
     stored, console = StoredSweep(sweep, Store(store), tracking), make_console()
     compared = comparison.configurations(stored.runs)
+    if missing := stored.not_in_mlflow():
+        say(make_console(stderr=True), f"Note: {missing}", "yellow")
     if as_json:
         return print_json([one.public(comparison.loss_metric(stored.objectives)) for one in compared])
     if not compared:
-        return say(console, f"No trial of {stored.name} has reached MLflow yet.")
+        return say(console, f"MLflow has no run of {stored.name}.")
     show_table(console, *comparison.table(compared, stored.objectives))
     remarks = comparison.remarks(compared)
     if len({label for one in compared for label in one.hardware}) == 1:

@@ -25,13 +25,15 @@ def command(
     if not opened.mlflow_db.exists():
         servers = {info.tracking_uri for info in map(opened.info, opened.names()) if info.tracking_uri}
         hint = f"its sweeps are tracked at {', '.join(servers)}" if servers else "run a sweep first, or pass --store"
+        if opened.names() and not servers:
+            hint = "`finesweep run` sends a sweep's results to a new one"
         raise InputError(f"{opened.root} has no MLflow database; {hint}")
 
+    tracking = Tracking(opened)
     if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # a closed terminal stops the server too, except under nohup
         signal.signal(signal.SIGHUP, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt), serving(opened, port) as server:
+    with contextlib.suppress(KeyboardInterrupt), serving(tracking, port) as server:
         say(console, "Starting MLflow", "dim")
-        tracking = Tracking(opened)
         with tracking.errors():
             experiments = list(filter(None, map(tracking.client.get_experiment_by_name, opened.names())))
         wait_until_listening(server, port)

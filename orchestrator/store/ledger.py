@@ -2,15 +2,19 @@
 
 import zlib
 from collections.abc import Sequence
+from pathlib import Path
 
 import optuna
 from optuna.distributions import BaseDistribution, check_distribution_compatibility
 from optuna.trial import TrialState
 
+from engine.errors import InputError
 from orchestrator.spec.distributions import translate
 from orchestrator.spec.schema import Objective
 from orchestrator.spec.space import Space
+from orchestrator.store.databases import Schema
 from orchestrator.store.records import Trial
+from orchestrator.store.recovery import with_journals
 from orchestrator.store.store import Store
 from orchestrator.store.trial_files import TrialFiles
 
@@ -25,20 +29,30 @@ _STATES = {
 _RECORD = "finesweep"
 
 
+def _build(uri: str) -> None:
+    optuna.storages.RDBStorage(uri).engine.dispose()
+
+
+def _upgrade(uri: str) -> None:
+    storage = optuna.storages.RDBStorage(uri, skip_compatibility_check=True, skip_table_creation=True)
+    storage.upgrade()
+    storage.engine.dispose()
+
+
+_SCHEMA = Schema("Optuna", Path(optuna.storages.__file__).parent / "_rdb" / "alembic", _build, _upgrade)
+
+
 def open_storage(store: Store) -> optuna.storages.RDBStorage:
-    uri = store.database(store.optuna_db, lambda new: optuna.storages.RDBStorage(new).engine.dispose())
+    uri = store.database(store.optuna_db, _SCHEMA)
     return optuna.storages.RDBStorage(uri, engine_kwargs={"connect_args": {"timeout": 60}})
 
 
 def read_trials(store: Store, name: str) -> list[Trial]:
     """For any process, while the sweep runs or not."""
-    if not store.optuna_db.exists():
-        return []
-    storage = open_storage(store)
-    if name not in optuna.get_all_study_names(storage):
-        return []
-    running = store.is_running(name)
-    trials = _records(storage.get_all_trials(storage.get_study_id_from_name(name), deepcopy=False))
+    running, rows = store.is_running(name), []
+    if store.optuna_db.exists() and name in optuna.get_all_study_names(storage := open_storage(store)):
+        rows = storage.get_all_trials(storage.get_study_id_from_name(name), deepcopy=False)
+    trials = _records(rows) if running else with_journals(_records(rows), store, name)
     for trial in trials:
         trial.run_id = TrialFiles(store.trial(name, trial.number)).cursor().run_id
         if trial.state == "running" and not running:
@@ -72,9 +86,19 @@ class Ledger:
         optuna.create_study(storage=self._storage, study_name=name, directions=directions, load_if_exists=True)
         self._study = self._storage.get_study_id_from_name(name)
         rows = self._storage.get_all_trials(self._study, deepcopy=False)
-        self.trials = _records(rows)
+        found = with_journals(_records(rows), store, name)
+        if lost := [number for number, trial in enumerate(found) if trial.number != number]:
+            raise InputError(
+                f"neither {store.optuna_db} nor a journal has trial {lost[0]} of {name!r}, so the sweep cannot go on. "
+                "Restore either from a copy, or pass --restart, which sets the sweep aside"
+            )
+        self.trials = found[: len(rows)]
+        self.rebuilt = found[len(rows) :]
+        """Trials that the study had lost."""
         self._states = {row.number: row.state for row in rows}
         self._distributions = {name: found for row in rows for name, found in row.distributions.items()}
+        for trial in self.rebuilt:
+            self.add(trial)
         for trial in self.trials:
             if trial.finished and not self._states[trial.number].is_finished():
                 self.save(trial)

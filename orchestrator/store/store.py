@@ -3,17 +3,20 @@
 import json
 import os
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from pydantic import ValidationError
 
 from engine.errors import InputError
 from orchestrator.spec.problems import suggestion
+from orchestrator.store.databases import Schema, bring_up_to_date, revision_of
 from orchestrator.store.records import SweepInfo
 
-FORMAT = 1
+# 2 has settings and fields that 1 would choke on. It reads 1 as it is.
+FORMAT = 2
 # MLflow writes absolute paths into these, and has no way to move them.
 _PATH_COLUMNS = (
     ("experiments", "artifact_location"),
@@ -42,11 +45,12 @@ class Store:
         self.cache, self.artifacts = self.root / "cache", self.root / "artifacts"
         self.mlflow_db, self.optuna_db = self.root / "mlflow.db", self.root / "optuna.db"
         self._marker = self.root / "store.json"
-        if self._marker.exists() and self._recorded_root() != self.root and os.access(self.root, os.W_OK):
+        if self._marker.exists() and self._recorded()[1] != self.root and os.access(self.root, os.W_OK):
             with self._locked():
-                self._follow_move(self._recorded_root())
+                self._follow_move(*self._recorded())
 
-    def _recorded_root(self) -> Path:
+    def _recorded(self) -> tuple[int, Path]:
+        """The store's format, and where it last was."""
         try:
             marker = json.loads(self._marker.read_bytes())
             if marker["format"] > FORMAT:
@@ -54,12 +58,12 @@ class Store:
                     f"the store {self.root} has format {marker['format']}, from a newer finesweep; this one reads "
                     f"up to format {FORMAT}. Upgrade finesweep, or choose another --store"
                 )
-            return Path(marker["root"])
+            return marker["format"], Path(marker["root"])
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self._marker} is damaged: {error}") from error
 
-    def _follow_move(self, old: Path) -> None:
-        if self.mlflow_db.exists():
+    def _follow_move(self, version: int, old: Path) -> None:
+        if revision_of(self.mlflow_db):
             before, after = (f"{root.as_uri()}/artifacts" for root in (old, self.root))
             with closing(sqlite3.connect(self.mlflow_db, timeout=30)) as database, database:
                 for table, column in _PATH_COLUMNS:
@@ -68,10 +72,10 @@ class Store:
                         f"WHERE substr({column}, 1, length(:before)) = :before",
                         {"before": before, "after": after},
                     )
-        self._mark()
+        self._mark(version)
 
-    def _mark(self) -> None:
-        write_whole(self._marker, json.dumps({"format": FORMAT, "root": str(self.root)}))
+    def _mark(self, version: int) -> None:
+        write_whole(self._marker, json.dumps({"format": version, "root": str(self.root)}))
 
     def _locked(self, name: str = "store") -> FileLock:
         return FileLock(self.root / "locks" / f"{name}.lock")
@@ -83,19 +87,20 @@ class Store:
             raise InputError(f"--store: cannot write to {self.root}: {error.strerror}") from error
         with self._locked():
             if not self._marker.exists():
-                self._mark()
+                self._mark(FORMAT)
 
-    def database(self, path: Path, build: Callable[[str], None]) -> str:
-        """Its address. A new one is built aside, since one that was half built, or built twice at once, is broken."""
-        if not path.exists():
+    def database(self, path: Path, schema: Schema) -> str:
+        """Its address. It is built or migrated aside, since one that was left half done is broken."""
+        if (revision := revision_of(path)) != schema.head:
+            if revision and revision not in schema.known:
+                raise InputError(
+                    f"{path} was written by a newer {schema.library} than the one installed here. Upgrade "
+                    f"{schema.library}, or choose another --store"
+                )
             self.create()
             with self._locked(path.name):
-                if not path.exists():
-                    for leftover in self.root.glob(f".{path.name}.partial*"):
-                        leftover.unlink()
-                    partial = path.with_name(f".{path.name}.partial")
-                    build(f"sqlite:///{partial}")
-                    partial.replace(path)
+                if (revision := revision_of(path)) != schema.head:
+                    bring_up_to_date(path, revision, schema)
         return f"sqlite:///{path}"
 
     def sweep(self, name: str) -> Path:
@@ -116,7 +121,10 @@ class Store:
     def find(self, name: str) -> SweepInfo | None:
         if name not in self.names():
             return None
-        saved = SweepInfo.model_validate_json((self.sweep(name) / "sweep.json").read_bytes())
+        try:
+            saved = SweepInfo.model_validate_json((path := self.sweep(name) / "sweep.json").read_bytes())
+        except ValidationError as error:
+            raise InputError(f"{path} is damaged ({error.errors()[0]['msg']}); restore it from a copy") from None
         return saved.model_copy(update={"name": name})  # setting a sweep aside only renames its folder
 
     def info(self, name: str) -> SweepInfo:
@@ -125,7 +133,27 @@ class Store:
         hint = suggestion(name, self.names()) if self.names() else "it has none yet"
         raise InputError(f"there is no sweep {name!r} in {self.root}; {hint}")
 
+    def refuse_taken_folder(self, name: str) -> None:
+        """A new sweep must not move into a folder that holds another's trials."""
+        folder = self.sweep(name)
+        if name in self.names() or not folder.exists():
+            return
+        if other := next((other for other in self.names() if self.sweep(other).samefile(folder)), None):
+            raise InputError(
+                f"this file system cannot tell {name!r} from the existing sweep {other!r}. To resume that one, "
+                "spell its name as it does; else choose another (--set name=NEW)"
+            )
+        if (folder / "trials").exists():
+            raise InputError(
+                f"{folder} holds trials, but its sweep.json is missing. Restore that file from a copy, move the "
+                "folder away, or choose another name (--set name=NEW)"
+            )
+
     def save(self, info: SweepInfo) -> None:
+        self.create()
+        if self._recorded()[0] < FORMAT:
+            with self._locked():
+                self._mark(FORMAT)
         self.sweep(info.name).mkdir(parents=True, exist_ok=True)
         write_whole(self.sweep(info.name) / "sweep.json", info.model_dump_json(indent=1))
 

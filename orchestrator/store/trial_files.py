@@ -19,6 +19,8 @@ class Cursor(BaseModel):
     target: str = ""
     run_id: str | None = None
     offset: int = 0
+    artifacts_owed: bool = False
+    """The events have arrived, but uploading the files failed."""
 
 
 class TrialFiles:

@@ -41,6 +41,8 @@ class Agenda:
         self._preflight, self._spec, self._progress = preflight, preflight.spec, progress
         self._ledger = Ledger(store, info.name, info.objectives, self._spec.space)
         self.trials = self._ledger.trials
+        if rebuilt := self._ledger.rebuilt:
+            progress.note(f"{store.optuna_db.name} had lost {len(rebuilt)} of the trials; their journals have them")
         self._sampler, self._pruner = Sampler(self._spec), choose_pruner(self._spec)
         self._lock, self._placement = threading.RLock(), Placement()
         self._waiting: list[Trial] = []

@@ -34,6 +34,7 @@ def run_sweep(
 ) -> None:
     tracking = Tracking(store, default_uri(spec.tracking.uri))
     metrics = load_metrics(spec.search.objectives, spec.folder)
+    store.refuse_taken_folder(spec.name)
     with store.own(spec.name), _pool(store, spec.name, devices, cluster, progress) as pool:
         earlier = store.find(spec.name)
         if earlier and earlier.tracking_uri and not restart and not default_uri(spec.tracking.uri):

@@ -1,7 +1,7 @@
 """A stored sweep, for the commands that read one: from the store where it is there, else from MLflow."""
 
 import tempfile
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -48,6 +48,17 @@ class StoredSweep:
         own = (trial for sweep, trial in self.runs if sweep == self.id and trial.replay is None)
         return sorted(own, key=lambda trial: trial.number)
 
+    def not_in_mlflow(self, trials: Sequence[Trial] | None = None) -> str | None:
+        """Which of these finished trials, by default all, have no run there, and what to do about it."""
+        present = {trial.run_id for _, trial in self.runs}
+        numbers = [str(t.number) for t in trials or self.trials if t.finished and t.run_id not in present]
+        if not numbers:
+            return None
+        return (
+            f"MLflow has no run of trial {', '.join(numbers)} under {self.name!r}: not sent yet, or deleted or renamed "
+            "there. `finesweep run` on the sweep's spec sends what is missing"
+        )
+
     def trial(self, number: int) -> Trial:
         for trial in self.trials:
             if trial.number == number:
@@ -83,7 +94,9 @@ class StoredSweep:
     def adapter(self, trial: Trial, downloads: Path) -> Path:
         if found := self.artifact(trial, "adapter", downloads):
             return found
-        raise FinesweepError(f"the adapter of trial {trial.number} has been cleaned away; its spec.yaml retrains it")
+        raise FinesweepError(
+            f"the adapter of trial {trial.number} has been cleaned away or not uploaded; its spec.yaml retrains it"
+        )
 
     def answers(self, trial: Trial) -> list[Answer]:
         with tempfile.TemporaryDirectory() as folder:

@@ -7,10 +7,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from engine.errors import FinesweepError, InputError
 from orchestrator.spec.secrets import public_address, without_secrets
+from orchestrator.store.databases import Schema
 from orchestrator.store.store import Store
 
 _UNREACHABLE = re.compile(r"NewConnectionError|ConnectTimeoutError|ReadTimeoutError|RemoteDisconnected|ConnectionReset")
@@ -61,26 +63,31 @@ class Tracking:
 
     @property
     def uri(self) -> str:
-        return self._uri or self.store.database(self.store.mlflow_db, self._build)
+        return self._uri or self.store.database(self.store.mlflow_db, self._schema())
 
-    def _build(self, uri: str) -> None:
-        import_mlflow()
+    def _schema(self) -> Schema:
+        scripts = Path(import_mlflow().__file__).parent / "store" / "db_migrations"
+        import sqlalchemy
+        from mlflow.store.db.utils import _upgrade_db
         from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
-        SqlAlchemyStore(uri, self.store.artifacts.as_uri()).engine.dispose()
+        def build(uri: str) -> None:
+            SqlAlchemyStore(uri, self.store.artifacts.as_uri()).engine.dispose()
+
+        def upgrade(uri: str) -> None:
+            _upgrade_db(sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool))
+
+        return Schema("MLflow", scripts, build, upgrade)
 
     @cached_property
     def client(self) -> Any:
         mlflow, uri = import_mlflow(), self.uri
-        # Parts of the client ignore its address, and would make a database in the working folder.
-        before = os.environ.get("MLFLOW_TRACKING_URI")
-        mlflow.set_tracking_uri(uri)
-        # That call also sets the variable, which would send this process's next sweep to the same place.
-        os.environ.pop("MLFLOW_TRACKING_URI", None)
-        os.environ.update({"MLFLOW_TRACKING_URI": before} if before else {})
         # MLflow remembers where each run's files are by its id alone, which a copy of a store shares.
         getattr(mlflow.tracking._tracking_service.utils, "_artifact_repos_cache", {}).clear()
-        return mlflow.MlflowClient(uri, registry_uri=uri)
+        client = mlflow.MlflowClient(uri, registry_uri=uri)
+        if not self._uri:  # and it keeps connections to a file that may have been replaced since
+            client._tracking_client.store.engine.dispose()
+        return client
 
     def experiment(self, name: str) -> str:
         """Its id. Creates it if need be."""
@@ -108,7 +115,8 @@ class Tracking:
 
     def _hint(self, error: BaseException) -> str:
         if isinstance(error, ImportError):
-            return " Install the database's driver; for PostgreSQL, the extra finesweep[postgres]."
+            postgres = str(error.name).startswith("psycopg")
+            return f" Install {'the extra finesweep[postgres]' if postgres else error.name or 'it'}."
         if "Invalid Host header" in str(error):
             return " The server has to list this host name in MLFLOW_SERVER_ALLOWED_HOSTS."
         if not is_refusal(error):
@@ -120,12 +128,18 @@ class Tracking:
     @contextmanager
     def errors(self) -> Iterator[None]:
         """Turns whatever the client, HTTP or a database driver raises into a message."""
+        # Parts of the client ignore its address for this one. `set_tracking_uri` would also reset the host's tracing.
+        settings = import_mlflow().tracking._tracking_service.utils
+        before = settings._tracking_uri
         try:
+            settings._tracking_uri = self.uri
             yield
         except FinesweepError:
             raise
         except Exception as error:
             raise (InputError if is_refusal(error) else FinesweepError)(self.explain(error)) from None
+        finally:
+            settings._tracking_uri = before
 
 
 def default_uri(*preferred: str | None) -> str | None:

@@ -7,13 +7,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from engine.config import TrialConfig, nest
 from engine.errors import InputError
-from engine.failures.modes import Failure
 from orchestrator.spec.problems import suggestion
 from orchestrator.spec.schema import Objective
 from orchestrator.store.records import SweepInfo, Trial
 from orchestrator.store.store import FORMAT
+from orchestrator.store.tags import trial_of
 from orchestrator.tracking.connection import Tracking
 from orchestrator.tracking.views import view_tags
 
@@ -54,7 +53,7 @@ def read_sweep_tag(tracking: Tracking, name: str) -> SweepTag:
     return SweepTag.model_validate_json(found.tags[SWEEP_TAG])
 
 
-def _runs(tracking: Tracking, name: str) -> Iterator[Any]:
+def active_runs(tracking: Tracking, name: str) -> Iterator[Any]:
     client, token = tracking.client, None
     experiment = client.get_experiment_by_name(name)
     while experiment:
@@ -67,41 +66,15 @@ def _runs(tracking: Tracking, name: str) -> Iterator[Any]:
 def read_runs(tracking: Tracking, name: str) -> list[tuple[str, Trial]]:
     """Every trial and replay in the experiment, oldest first, each with its sweep's id."""
     with tracking.errors():
-        return [(run.data.tags["sweep.id"], _trial(run)) for run in _runs(tracking, name) if _is_ours(run)]
+        return [
+            (run.data.tags["sweep.id"], trial_of(run.data.tags, run.info.run_id))
+            for run in active_runs(tracking, name)
+            if _is_ours(run)
+        ]
 
 
 def _is_ours(run: Any) -> bool:
     return "sweep.id" in run.data.tags and "trial.config.0" in run.data.tags
-
-
-def _joined(tags: dict[str, str], key: str) -> Any:
-    pieces = sorted(
-        (int(name.removeprefix(f"{key}.")), text) for name, text in tags.items() if name.startswith(f"{key}.")
-    )
-    return json.loads("".join(text for _, text in pieces))
-
-
-def _trial(run: Any) -> Trial:
-    tags = run.data.tags
-    failure = None
-    if tags["trial.state"] == "failed":
-        failure = Failure.model_validate(nest({k: v for k, v in tags.items() if k.startswith("failure.")})["failure"])
-    return Trial(
-        number=tags["trial.number"],
-        state=tags["trial.state"],
-        params=json.loads(tags["trial.params"]),
-        config=TrialConfig.model_validate(nest(_joined(tags, "trial.config"))),
-        config_digest=tags["config.digest"],
-        data_digest=tags["data.digest"],
-        metrics=json.loads(tags.get("trial.metrics", "{}")),
-        failure=failure,
-        hardware=tags.get("hardware", ""),
-        versions={key.removeprefix("version."): value for key, value in tags.items() if key.startswith("version.")},
-        run_id=run.info.run_id,
-        start_with=json.loads(tags["trial.start_with"]),
-        replay=json.loads(tags.get("replay.changes", "null")),
-        replay_of=tags.get("replay.of"),
-    )
 
 
 def download(tracking: Tracking, run_id: str, artifact: str, folder: Path) -> Path | None:

@@ -11,12 +11,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from engine.errors import FinesweepError, InputError
-from orchestrator.store.store import Store
+from orchestrator.tracking.connection import Tracking
 
 HOST = "127.0.0.1"
 # Meant for a team's server: a static prefix, say, would break the links that we print.
 _NOT_INHERITED = ("MLFLOW_SERVER_", "MLFLOW_STATIC_PREFIX", "MLFLOW_ARTIFACTS_", "UVICORN_")
 _STOP_SECONDS = 10
+# Its input closes when we end, however that happens.
+_WATCHDOG = "import os, signal, sys; sys.stdin.read(); os.killpg(int(sys.argv[1]), signal.SIGTERM)"
 
 
 def _environment() -> dict[str, str]:
@@ -32,23 +34,28 @@ def _environment() -> dict[str, str]:
 
 
 @contextmanager
-def serving(store: Store, port: int) -> Iterator[subprocess.Popen[bytes]]:
+def serving(tracking: Tracking, port: int) -> Iterator[subprocess.Popen[bytes]]:
     try:
         socket.create_server((HOST, port)).close()
     except OSError as error:
         reason = os.strerror(error.errno or 0)
         raise InputError(f"cannot listen on port {port}: {reason}. Choose another with --port") from error
-    uri = f"sqlite:///{store.mlflow_db}"
+    store, uri = tracking.store, tracking.uri  # migrated by now, which the server would do in place
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
     command += ["--backend-store-uri", uri, "--registry-store-uri", uri, "--uvicorn-opts", "--log-level warning"]
     command += ["--no-serve-artifacts", "--default-artifact-root", store.artifacts.as_uri()]
     # In a session of its own: Ctrl-C would reach its worker twice, and end it with a traceback.
     # In the store, because its worker imports from the working folder.
     server = subprocess.Popen(command, cwd=store.root, env=_environment(), start_new_session=True)
-    try:
-        yield server
-    finally:
-        _stop(server)
+    command = [sys.executable, "-I", "-c", _WATCHDOG, str(server.pid)]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
+    ) as watchdog:
+        try:
+            yield server
+        finally:
+            _stop(server)
+            watchdog.kill()
 
 
 def _stop(server: subprocess.Popen[bytes]) -> None:

@@ -14,6 +14,7 @@ from urllib.request import url2pathname
 from orchestrator.store.journal import Event
 from orchestrator.store.trial_files import Cursor, TrialFiles
 from orchestrator.tracking.connection import Tracking, import_mlflow, is_refusal
+from orchestrator.tracking.runs import active_runs
 
 _PAUSE_SECONDS = 2.0
 _EVENTS_A_BATCH = 150
@@ -26,6 +27,9 @@ class Writer:
         self._tracking, self._name, self._tags, self._note = tracking, experiment, tags, note
         self._target = tracking.address or "store"
         self._experiment: str | None = None
+        self._statuses: dict[str, str] = {}
+        """Of the runs that the experiment has, by id: a cursor may name one that has gone."""
+        self._said: set[str] = set()
         self._pending: dict[Path, TrialFiles] = {}
         self._open: set[Path] = set()
         self._lock = threading.Lock()
@@ -53,7 +57,11 @@ class Writer:
 
     def is_sent(self, files: TrialFiles) -> bool:
         cursor = files.cursor()
-        return cursor.target == self._target and cursor.offset == files.journal.path.stat().st_size
+        return (
+            cursor.target == self._target
+            and cursor.offset == files.journal.path.stat().st_size
+            and not cursor.artifacts_owed
+        )
 
     def close(self, patience: float) -> bool:
         """Whether everything was sent. Waits as long as sending makes progress, or `patience` seconds if it fails."""
@@ -80,11 +88,11 @@ class Writer:
         while not self._abandoned.is_set():
             closing = self._closing.is_set()
             try:
-                self._send_all()
+                self._send_all(closing)
             except Exception as error:  # whatever went wrong, the journals keep everything
                 if self.error is None:
                     self._note(f"{self._tracking.explain(error)} Results are kept, and sent when it answers.")
-                self.error = error
+                self.error, self._experiment = error, None  # someone may have deleted what we were writing to
             else:
                 if self.error:
                     self._note("MLflow answers again, and is up to date.")
@@ -94,17 +102,18 @@ class Writer:
             self._wake.wait(_PAUSE_SECONDS)
             self._wake.clear()
 
-    def _send_all(self) -> None:
+    def _send_all(self, closing: bool) -> None:
         if not self._experiment:
             experiment = self._tracking.experiment(self._name)
             for key, value in self._tags.items():
                 self._tracking.client.set_experiment_tag(experiment, key, value)
+            self._statuses = {run.info.run_id: run.info.status for run in active_runs(self._tracking, self._name)}
             self._experiment = experiment
         with self._lock:
             journals = list(self._pending.values())
         for files in journals:
             try:
-                self._send(files)
+                self._send(files, closing)
             except Exception:
                 with self._lock:  # to the back, so that one that the server rejects holds up no other
                     self._pending[files.folder] = self._pending.pop(files.folder)
@@ -113,36 +122,54 @@ class Writer:
                 if files.folder not in self._open and self.is_sent(files):
                     del self._pending[files.folder]
 
-    def _send(self, files: TrialFiles) -> None:
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._note(text)
+
+    def _start(self, files: TrialFiles) -> Cursor:
+        """Where to go on from: the beginning, unless MLflow still has what was sent."""
         cursor = files.cursor()
         if cursor.target != self._target:
-            cursor = Cursor(target=self._target)
+            return Cursor(target=self._target)
+        if cursor.run_id not in self._statuses:
+            self._say_once(f"MLflow no longer has some runs under {self._name!r}, so they are being sent again.")
+            return Cursor(target=self._target)
+        if self._statuses[cursor.run_id] in ("RUNNING", "KILLED"):  # it may be an older copy of the database
+            self._statuses[cursor.run_id], cursor.offset = "", 0
+        return cursor
+
+    def _send(self, files: TrialFiles, closing: bool) -> None:
+        cursor = self._start(files)
+        if closing and cursor.run_id and cursor.artifacts_owed:
+            cursor.artifacts_owed = not self._upload(files.artifacts, cursor.run_id)
+            files.move_cursor(cursor)
         while not self._abandoned.is_set() and (
             batch := list(islice(files.journal.events(cursor.offset), _EVENTS_A_BATCH))
         ):
             events = [event for event, _ in batch]
             cursor.run_id = cursor.run_id or self._run(events[0])
-            try:
-                self._log(files, cursor.run_id, events)
-            except Exception as error:
-                if "must be in the 'active' state" not in str(error):  # someone has deleted the run: let it be
-                    raise
+            last = next((event for event in reversed(events) if event.status), None)
+            if last and last.status != "RUNNING":  # first, so that a run that says it is complete has its adapter
+                cursor.artifacts_owed = not self._upload(files.artifacts, cursor.run_id)
+            self._log(cursor.run_id, events, last)
             # A crash before this line sends the batch again, and MLflow drops the exact repeats.
             cursor.offset = batch[-1][1]
             files.move_cursor(cursor)
 
     def _run(self, first: Event) -> str:
         client, key = self._tracking.client, first.tags["run.key"]
-        if found := client.search_runs([self._experiment], f"tags.`run.key` = '{key}'", max_results=1):
-            return found[0].info.run_id
-        return client.create_run(self._experiment, first.time, _storable(first.tags)).info.run_id
+        everything = import_mlflow().entities.ViewType.ALL
+        found = client.search_runs([self._experiment], f"tags.`run.key` = '{key}'", everything, max_results=1)
+        run = (found[0] if found else client.create_run(self._experiment, first.time, _storable(first.tags))).info
+        if run.lifecycle_stage == "deleted":
+            client.restore_run(run.run_id)
+        self._statuses[run.run_id] = ""
+        return run.run_id
 
-    def _log(self, files: TrialFiles, run_id: str, events: list[Event]) -> None:
+    def _log(self, run_id: str, events: list[Event], last: Event | None) -> None:
         client, entities = self._tracking.client, import_mlflow().entities
         tags = {key: value for event in events for key, value in event.tags.items()}
-        last = next((event for event in reversed(events) if event.status), None)
-        if last and last.status != "RUNNING":  # first, so that a run that says it is complete has its adapter
-            self._upload(files.artifacts, run_id)
         client.log_batch(
             run_id,
             [entities.Metric(key, value, e.time, e.step) for e in events for key, value in e.metrics.items()],
@@ -154,13 +181,23 @@ class Writer:
         elif last:
             client.set_terminated(run_id, last.status, last.time)
 
-    def _upload(self, artifacts: Path, run_id: str) -> None:
+    def _upload(self, artifacts: Path, run_id: str) -> bool:
+        """False if it failed. Files often go elsewhere than the metrics do, and must not hold those up."""
         client = self._tracking.client
         location = urlparse(client.get_run(run_id).info.artifact_uri)
-        if location.scheme == "file" and not self._tracking.address:
-            shutil.copytree(artifacts, url2pathname(location.path), copy_function=_link, dirs_exist_ok=True)
-        else:
-            client.log_artifacts(run_id, str(artifacts))
+        try:
+            if location.scheme == "file" and not self._tracking.address:
+                shutil.copytree(artifacts, url2pathname(location.path), copy_function=_link, dirs_exist_ok=True)
+            else:
+                client.log_artifacts(run_id, str(artifacts))
+        except Exception as error:
+            client.get_run(run_id)  # raises if this is an outage of the whole server
+            cause = self._tracking.explain(error).replace(run_id, "RUN")
+            self._say_once(
+                f"Adapters and logs could not be uploaded ({location.scheme}:); the metrics are sent. {cause}"
+            )
+            return False
+        return True
 
 
 def _storable(texts: Mapping[str, str]) -> dict[str, str]:

@@ -17,7 +17,7 @@ from orchestrator.store.records import ranked
 from orchestrator.store.store import Store
 from orchestrator.sweep.stored import StoredSweep
 from tests.orchestrator.reported import HARDWARE, MARKUP, NAME, shared_store
-from tests.support import COMMAND, finesweep
+from tests.support import COMMAND, finesweep, wait_for
 
 pytestmark = pytest.mark.xdist_group("report")
 
@@ -152,6 +152,14 @@ def test_a_new_user_finds_the_best_trial_and_a_remedy_in_mlflow(store, page, ui,
 def test_sigterm_stops_the_ui_while_it_starts(ui, tmp_path):
     assert "Starting" in ui.stdout.readline()
     assert_stops_quietly(ui, signal.SIGTERM, tmp_path / "errors")
+
+
+def test_the_server_does_not_outlive_a_killed_ui(ui):
+    next(line for line in ui.stdout if "MLflow is at" in line)
+    family = ui.children(recursive=True)
+    ui.kill()
+    assert family
+    wait_for(lambda: not any(one.is_running() and one.status() != psutil.STATUS_ZOMBIE for one in family))
 
 
 def test_the_ui_refuses_an_empty_store_and_a_port_in_use(store, tmp_path):

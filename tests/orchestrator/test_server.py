@@ -263,9 +263,9 @@ def test_an_answer_that_is_lost_doubles_nothing(server, colleague, monkeypatch):
 
 def test_a_journal_that_cannot_be_sent_holds_up_no_other(colleague):
     (_, broken), (_, sound) = (failed_journal(colleague / name, name) for name in ("broken", "sound"))
-    broken.path.write_text("not an entry\n")
+    broken.files.journal.path.write_text("not an entry\n")
     writer = Writer(Tracking(Store("mlruns")), "queue", {}, print)
-    writer.finish(broken)
-    writer.finish(sound)
-    wait_for(lambda: writer.is_sent(sound))
+    writer.finish(broken.files)
+    writer.finish(sound.files)
+    wait_for(lambda: writer.is_sent(sound.files))
     assert not writer.close(0)

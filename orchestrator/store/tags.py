@@ -1,0 +1,38 @@
+"""A trial's record, from the tags of its journal or its MLflow run."""
+
+import json
+from typing import Any
+
+from engine.config import TrialConfig, nest
+from engine.failures.modes import Failure
+from orchestrator.store.records import Trial
+
+
+def _joined(tags: dict[str, str], key: str) -> Any:
+    pieces = sorted(
+        (int(name.removeprefix(f"{key}.")), text) for name, text in tags.items() if name.startswith(f"{key}.")
+    )
+    return json.loads("".join(text for _, text in pieces))
+
+
+def trial_of(tags: dict[str, str], run_id: str | None = None) -> Trial:
+    failure = None
+    if tags["trial.state"] == "failed":
+        failure = Failure.model_validate(nest({k: v for k, v in tags.items() if k.startswith("failure.")})["failure"])
+    return Trial(
+        number=tags["trial.number"],
+        state=tags["trial.state"],
+        params=json.loads(tags["trial.params"]),
+        config=TrialConfig.model_validate(nest(_joined(tags, "trial.config"))),
+        config_digest=tags["config.digest"],
+        data_digest=tags["data.digest"],
+        metrics=json.loads(tags.get("trial.metrics", "{}")),
+        failure=failure,
+        hardware=tags.get("hardware", ""),
+        versions={key.removeprefix("version."): value for key, value in tags.items() if key.startswith("version.")},
+        run_id=run_id,
+        start_with=json.loads(tags["trial.start_with"]),
+        retry_of=tags.get("trial.retry_of"),
+        replay=json.loads(tags.get("replay.changes", "null")),
+        replay_of=tags.get("replay.of"),
+    )
