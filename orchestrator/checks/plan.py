@@ -14,6 +14,7 @@ from engine.planning.workload import Pass
 from engine.protocol import Inspected, Plan
 from engine.units import GIB
 from orchestrator.spec.corners import MEMORY_KEYS, corners
+from orchestrator.spec.dimensions import written
 from orchestrator.spec.space import distinct
 from orchestrator.sweep.preflight import Preflight
 
@@ -132,7 +133,12 @@ def forecast(preflight: Preflight, device: Device) -> dict[str, Any]:
             **next(iter(models.values())),
             "by_model": models if len(models) > 1 else {},
         },
-        "space": {"keys": list(spec.space.keys), "size": spec.space.size, "trials": spec.trial_count},
+        "space": {
+            "keys": list(spec.space.keys),
+            "size": spec.space.size,
+            "trials": spec.trial_count,
+            "read": {key: written(spec.space.cases(key)) for key in spec.space.keys},
+        },
         "warnings": _warnings(preflight, device),
         "estimates": estimates,
         "tokens": _tokens(preflight),

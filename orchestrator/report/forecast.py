@@ -8,6 +8,7 @@ from rich.console import Console
 from engine.protocol import Plan
 from engine.units import GIB, format_bytes
 from orchestrator.report.text import describe_params, say, show_table
+from orchestrator.spec.writing import dump_yaml
 
 _PARTS = {
     "peak": "peak_memory",
@@ -67,7 +68,9 @@ def show_forecast(console: Console, forecast: dict[str, Any], notices: Iterable[
     space, tokens = forecast["space"], forecast["tokens"]
     size = "a continuous space" if space["size"] is None else f"{space['size']:,} points"
     say(console, "\nSearch", "bold")
-    say(console, f"{space['trials']} trials over {size}: {', '.join(space['keys'])}" if space["keys"] else "One trial")
+    say(console, f"{space['trials']} trials over {size}:" if space["keys"] else "One trial")
+    for key, values in space["read"].items():
+        say(console, f"  {key}: {dump_yaml(values, flow=True).strip()}")
     say(console, f"About {tokens['train']:,} tokens to train and {tokens['eval']:,} to evaluate, before any pruning")
     say(console, f"Adapters will take at most {format_bytes(forecast['adapters_disk_gib'] * GIB)} of disk")
     for warning in forecast["warnings"]:

@@ -1,6 +1,6 @@
 """Reads the entries of `space` and `search.start_with`, each on its own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -142,10 +142,10 @@ def _conditions(node: Node, problems: Problems, label: str) -> dict[str, list[An
     return when
 
 
-def written(cases: list[Case]) -> Any:
+def written(cases: Iterable[Dimension]) -> Any:
     """The JSON value that `read_cases` reads as these."""
     forms = []
-    for case, _ in cases:
+    for case in cases:
         values = {name: getattr(case, name) for name in _CASE_KEYS} | {"choices": list(case.choices or ())}
         forms.append({name: value for name, value in values.items() if value or type(value) in (int, float)})
     if len(forms) > 1:

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from engine.errors import InputError
 from orchestrator.spec.problems import Place, Problems, shortened
+from orchestrator.spec.slips import comma_in_number, text_cut_by_comment
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
@@ -53,7 +54,7 @@ def read_text(path: Path) -> str:
 
 def parse(text: str, origin: Place, problems: Problems) -> Node:
     """Lines are numbered if `origin` has a line. Raises InputError if there is no tree to be had."""
-    builder = _Builder(yaml.parse(text, Loader=yaml.SafeLoader), origin, problems)
+    builder = _Builder(text, origin, problems)
     try:
         return builder.document()
     except yaml.MarkedYAMLError as error:
@@ -112,8 +113,10 @@ class _Refused(Exception):
 class _Builder:
     """Builds from events, so that a file past a limit is refused before the rest of it is parsed."""
 
-    def __init__(self, events: Iterator[Any], origin: Place, problems: Problems) -> None:
-        self.events, self.origin, self.problems = events, origin, problems
+    def __init__(self, text: str, origin: Place, problems: Problems) -> None:
+        self.text, self.origin, self.problems = text, origin, problems
+        self.events: Iterator[Any] = yaml.parse(text, Loader=yaml.SafeLoader)
+        self.read_to = 0
         self.anchors: dict[str, Node] = {}
         self.values = self.characters = 0
 
@@ -144,6 +147,8 @@ class _Builder:
         self.count(node, depth, line)
         if isinstance(event, yaml.SequenceStartEvent):
             node = Node(list(self.children(depth + 1)), node.place)
+            if slip := comma_in_number(self.text[event.start_mark.index : self.read_to]):
+                self.problems.notice(node.place, slip)
         elif isinstance(event, yaml.MappingStartEvent):
             node = Node(self.mapping(depth + 1), node.place)
         if event.anchor:
@@ -152,7 +157,9 @@ class _Builder:
 
     def children(self, depth: int) -> Iterator[Node]:
         while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
+            self.read_to = event.end_mark.index
             yield self.node(event, depth)
+        self.read_to = event.end_mark.index
 
     def mapping(self, depth: int) -> dict[str, Node]:
         own: dict[str, Node] = {}
@@ -174,6 +181,10 @@ class _Builder:
                 self.problems.add(key.place, key.value, f"given twice; the first is at {own[key.value].place}")
             else:
                 own[key.value] = replace(value, place=key.place)
+                if isinstance(value.value, str) and not value.quoted:
+                    rest = self.text[self.read_to : self.read_to + 200].partition("\n")[0]
+                    if slip := text_cut_by_comment(key.value, value.value, rest):
+                        self.problems.notice(key.place, f"{key.value}: {slip}")
         return merged | own
 
     def count(self, node: Node, depth: int, line: int) -> None:

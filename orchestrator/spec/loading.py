@@ -68,7 +68,7 @@ def _spec_of(root: Node, path: Path, start: Place, overrides: Overrides, problem
         problems.add(read.places.get(key, start), key, reason)
     problems.raise_any()
     try:
-        return Spec.model_validate(nest(values) | {"space": space, "folder": folder})
+        return Spec.model_validate(nest(values) | {"space": space, "folder": folder, "notices": problems.notices})
     except ValidationError as error:
         for reason in own_reasons(error):
             problems.add(Place(start.source), "", reason)
@@ -83,7 +83,11 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
     removed = {key: None for key, node in nodes.items() if _removes(key, node)}
     read = _read({key: node for key, node in nodes.items() if key not in removed}, problems)
     problems.raise_any()
-    return read.values | {f"space.{key}": written(cases) for key, cases in read.cases.items()} | removed
+    return (
+        read.values
+        | {f"space.{key}": written(case for case, _ in cases) for key, cases in read.cases.items()}
+        | removed
+    )
 
 
 def _removes(key: str, node: Node) -> bool:

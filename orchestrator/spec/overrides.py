@@ -41,4 +41,5 @@ def _value(key: str, text: str, problems: Problems) -> Node | None:
     except InputError as error:
         problems.add(COMMAND_LINE, key, str(error).replace(f"{COMMAND_LINE}: ", ""))
         return None
+    problems.notices += found.notices
     return node

@@ -24,12 +24,17 @@ COMMAND_LINE = Place("--set")
 class Problems:
     def __init__(self) -> None:
         self._found: list[tuple[Place, str]] = []
+        self.notices: list[str] = []
 
     def __len__(self) -> int:
         return len(self._found)
 
     def add(self, place: Place, key: str, message: str) -> None:
         self._found.append((place, f"{shortened(key)}: {message}" if key else message))
+
+    def notice(self, place: Place, message: str) -> None:
+        if len(self.notices) < MAX_SHOWN:
+            self.notices.append(f"{place}: {without_secrets(message)}")
 
     def raise_any(self) -> None:
         found = sorted(dict.fromkeys(self._found), key=lambda problem: problem[0])

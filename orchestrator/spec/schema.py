@@ -126,6 +126,7 @@ class Spec(TrialConfig):
     search: SearchConfig = Field(SearchConfig(), validate_default=True)
     tracking: TrackingConfig = TrackingConfig()
     folder: SkipJsonSchema[Path] = Field(default_factory=Path.cwd)
+    notices: SkipJsonSchema[tuple[str, ...]] = ()
 
     @field_validator("folder")
     @classmethod

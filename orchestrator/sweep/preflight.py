@@ -94,6 +94,7 @@ class Preflight:
         return Workload(config, found.facts, found.train, found.held_out)
 
     def notices(self) -> Iterator[str]:
+        yield from self.spec.notices
         yield from self.data.notices
         for name, found in self.models.items():
             prefix = f"{name}: " * (len(self.models) > 1)
