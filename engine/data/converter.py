@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 from engine.config import DataConfig, SourceOptions
-from engine.data import cells, marks, pairs, shapes
+from engine.data import cells, marks, names, pairs, shapes
 from engine.data.conversation import Conversation, Turn
 from engine.data.layouts import Layout, Layouts
 from engine.data.readers.records import BadRecord, Record, Tally, fold, is_filled, listed, text_of
@@ -28,6 +28,9 @@ class Converter:
         self._templates = self.layouts.templates
         self._turns = TurnReader(options.columns, options.roles)
         self._group_by, self._tally, self._keep_bad = config.group_by, tally, keep_bad
+        response = self._templates.get("response")
+        for name in filter(names.is_bad_answer, response.columns if response else ()):
+            tally.remark(f"data.response trains on the column {name!r}, whose name suggests a bad answer")
 
     def conversations(self, records: Records) -> Iterator[Conversation]:
         """Of one file. A record with nothing to train on is counted."""
@@ -277,8 +280,8 @@ def _is_answer(message: Turn) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0 and pairs.has_answer(message)
 
 
-def _with_context(prompt: str, row: Row, names: list[str], always: str | None) -> str:
-    for name in names:
+def _with_context(prompt: str, row: Row, among: list[str], always: str | None) -> str:
+    for name in among:
         if name in row.columns.names and (context := text_of(row.take(name))).strip():
             if name != always and (not is_filled(context) or (len(context.split()) > 3 and context.strip() in prompt)):
                 continue

@@ -113,7 +113,13 @@ class Layouts:
 
     def _fitting(self, columns: Columns) -> list[Shape]:
         fitting = [s for s in shapes.SHAPES if columns.names.issuperset(s.needs) and self._allows(s, columns)]
-        return sorted(fitting, key=lambda shape: -len(columns.renamed.intersection(shape.needs)))
+
+        def named(shape: Shape) -> int:
+            """How many of its columns the source names. A pair's prompt may be in any of several."""
+            prompt = shape.kind == "pair" and not columns.renamed.isdisjoint(shapes.PROMPT_NAMES)
+            return len(columns.renamed.intersection(shape.needs)) + prompt
+
+        return sorted(fitting, key=named, reverse=True)
 
     def _allows(self, shape: Shape, columns: Columns) -> bool:
         """One template alone replaces its half of a prompt-and-response shape."""

@@ -52,6 +52,7 @@ TURN_KEYS = ("from", "value")
 CONVERSATION_NAMES = ("messages", "conversations", "contents")
 PROMPT_NAMES = (*CONVERSATION_NAMES, "instruction", "prompt", "question", "query", "input", "context")
 CONTEXT_NAMES = ("input", "context", "passage")
+CHOSEN_NAMES = {chosen for chosen, _ in _PAIRS}
 REJECTED_NAMES = tuple(dict.fromkeys(rejected for _, rejected in _PAIRS))
 SYSTEM_NAMES = ("system", "system_prompt", "systeminstruction", "system_instruction")
 TOOL_NAMES = ("tools", "functions", "toolconfig")

@@ -20,6 +20,7 @@ def command(
     response: Annotated[str | None, typer.Option(help="The answer to train on, as a template.")] = None,
     encoding: Annotated[str | None, typer.Option(help="The data's encoding, if it is not UTF-8.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace SPEC if it exists.")] = False,
+    header: Annotated[str | None, typer.Option(metavar="A,B", help="Column names for a table that has none.")] = None,
 ) -> None:
     """Write a starter spec, from a data file or a LLaMA-Factory config."""
     from orchestrator.spec.llamafactory.convert import import_config
@@ -31,6 +32,8 @@ def command(
     out = out.expanduser()
     if (prompt is None) != (response is None):
         raise InputError("give --prompt and --response together")
+    if header and (from_llamafactory or not data):
+        raise InputError("--header is for --data alone")
     if out.resolve() in [source.resolve() for source in (data, from_llamafactory) if source]:
         raise InputError(f"{out} is the input; give another --out")
     if model and Path(folder := absolute("model.name", model, Path.cwd())).is_absolute():
@@ -41,10 +44,10 @@ def command(
     if from_llamafactory:
         draft = import_config(from_llamafactory, out.parent, given)
     else:
-        draft = starter(data, out.parent, given, this_machine())
+        draft = starter(data, out.parent, given, this_machine(), header.split(",") if header else None)
     read_spec(draft.text(), out)
     _write(out, draft.text(), force)
-    print(*draft.notes, f"Wrote {out}. Next: finesweep run {shlex.quote(str(out))}", sep="\n")
+    print(*draft.notes, *draft.shown, f"Wrote {out}. Next: finesweep run {shlex.quote(str(out))}", sep="\n")
 
 
 def _write(out: Path, text: str, force: bool) -> None:

@@ -18,6 +18,8 @@ class Draft:
     """What the user should know: printed, and kept at the top of the file."""
     comments: dict[str, str] = field(default_factory=dict)
     footer: str = ""
+    shown: list[str] = field(default_factory=list)
+    """Printed, but not kept: it quotes the data."""
 
     def text(self) -> str:
         lines = [f"# {line}" for note in self.notes for line in _wrapped(note)]

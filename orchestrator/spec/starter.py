@@ -1,22 +1,21 @@
 """A first spec for a data file, sized for this machine."""
 
 import math
-import re
 import statistics
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from engine.config import DataConfig, nest
-from engine.data.conversation import Conversation
+from engine.data import names
 from engine.data.shapes import recognise
-from engine.data.sources import columns_of, read_sources
+from engine.data.sources import first_records
 from engine.errors import InputError
 from orchestrator.spec.draft import Draft
+from orchestrator.spec.guess import guess_reading
 from orchestrator.spec.machine import Machine
 from orchestrator.spec.paths import absolute
+from orchestrator.spec.sample import Sample, estimated_tokens, read_sample
 
-SAMPLE = 1000
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The first that fits: a backend, the GiB that it needs, and the model.
 _MODELS = (
@@ -26,13 +25,19 @@ _MODELS = (
     ("mps", 15, "Qwen/Qwen2.5-0.5B-Instruct"),
 )
 _CPU_TRIAL_TOKENS = 5000  # Two cores train the small model on these in about half a minute.
-_ANSWER_WORDS = {"answer", "response", "output", "completion", "target", "tgt", "summary", "ref", "reference"}
-_ANSWER_WORDS |= {"reply", "label", "translation", "solution", "答案", "回答", "输出"}
-_BOOKKEEPING_WORDS = {"id", "idx", "index", "uuid", "url", "split", "unnamed", "date", "timestamp"}
+_MANY_EXAMPLES = 1000
+_LEAST_ROOM = 64  # Tokens for the prompt and the answer, beside the template and the tools.
+_FEW_CLASSES = 5
 _SPACE = {
     "space.optimizer.lr": {"low": 1e-4, "high": 3e-3, "log": True},
     "space.adapter.rank": [4, 8, 16, 32],
     "space.adapter.targets": ["attention", "all"],
+}
+# These losses need a lower rate, and beta matters more than the adapter's size.
+_PREFERENCE_SPACE = {
+    "space.optimizer.lr": {"low": 2e-5, "high": 5e-4, "log": True},
+    "space.train.beta": {"low": 0.03, "high": 0.5, "log": True},
+    "space.adapter.rank": [8, 16, 32],
 }
 _COMMENTS = {
     "model.name": "a Hub id or a folder",
@@ -44,75 +49,115 @@ _COMMENTS = {
 }
 
 
-def starter(data: Path | None, out: Path, given: dict[str, Any], machine: Machine) -> Draft:
+def starter(
+    data: Path | None, out: Path, given: dict[str, Any], machine: Machine, header: list[str] | None = None
+) -> Draft:
     """A spec for the folder `out`. `given` has the settings that the user chose, with `data.train` for `data`."""
     fitting = (model for backend, gib, model in _MODELS if backend == machine.backend and machine.memory_gib >= gib)
     settings: dict[str, Any] = {"model.name": next(fitting, SMALL_MODEL), "data.train": "./train.jsonl"}
     settings |= {"data.eval": 0.1} | given
-    notes = [f"Sized for {machine.name} with {machine.memory_gib:.0f} GiB."]
-    comments = dict(_COMMENTS)
+    draft = Draft(settings, [f"Sized for {machine.name} with {machine.memory_gib:.0f} GiB."], dict(_COMMENTS))
     if data is None:
-        notes.append("Set data.train to your file, or run init again with --data FILE.")
-        lengths = [200] * SAMPLE
+        draft.notes.append("Set data.train to your file, or run init again with --data FILE.")
+        sample = Sample([200] * _MANY_EXAMPLES, [None] * _MANY_EXAMPLES)
     else:
-        if "data.response" not in settings:
-            columns = columns_of(data.expanduser(), settings.get("data.encoding", "utf-8"))
-            if recognise(columns) is None:
-                guess = _guess(columns, settings["data.train"], data)
-                settings |= guess
-                comments |= dict.fromkeys(guess, "a guess")
-                notes.append(f"What to train on is a guess from the columns ({', '.join(columns[:20])}): check it.")
-        lengths = _lengths(settings, out, data)
-    budget = _cpu_budget(lengths) if machine.backend == "cpu" else _gpu_budget(lengths)
-    if machine.backend == "cpu":
-        notes.append("This is a first look that takes minutes. For a useful adapter, raise train.steps.")
-    return Draft(settings | budget | _SPACE, notes, comments)
+        sample = _fit_to_data(draft, data, out, header)
+    on_cpu = machine.backend == "cpu"
+    usual = _usual_cutoff(sample.lengths, 512 if on_cpu else 4096)
+    settings["data.cutoff_len"] = cutoff = _fitting_cutoff(sample, usual, 8192 if on_cpu else 32768)
+    if cutoff > usual:
+        draft.notes.append(f"data.cutoff_len is {cutoff:,}, as {usual:,} tokens would lose too much of the data.")
+    settings |= _cpu_budget(sample, cutoff, settings) if on_cpu else _gpu_budget(sample)
+    settings |= _PREFERENCE_SPACE if "train.loss" in settings else _SPACE
+    if on_cpu:
+        draft.notes.append("This is a first look that takes minutes. For a useful adapter, raise train.steps.")
+    return draft
 
 
-def _guess(columns: list[str], source: str, data: Path) -> dict[str, Any]:
-    def named(column: str, words: set[str]) -> bool:
-        return not words.isdisjoint(re.split(r"[\W_]+", column.lower()))
+def _fit_to_data(draft: Draft, data: Path, out: Path, header: list[str] | None) -> Sample:
+    """Settles how the file is read, and what kind of training it is for."""
+    settings = draft.settings
+    options: dict[str, Any] = {"header": header} if header else {}
+    labelled = False
+    if "data.response" not in settings:
+        records = first_records(data.expanduser(), settings.get("data.encoding", "utf-8"), header)
+        columns, templates = guess_reading(records, str(data)) if records else ({}, {})
+        keys = list(dict.fromkeys(key for record in records for key in record.values))
+        options |= {"columns": columns} if columns else {}
+        settings |= templates
+        draft.comments.update(dict.fromkeys([*templates, *["data.train"] * bool(columns)], "a guess"))
+        if columns or templates:
+            draft.notes.append(f"What to train on is a guess from the columns ({', '.join(keys[:20])}): check it.")
+        labelled = recognise(keys) == "text/label"
+    if options:
+        settings["data.train"] = {"path": settings["data.train"]} | options
+    response = settings.get("data.response", "")
+    labelled |= names.is_class(response) or "label" in names.words(response)
 
-    usable = [column for column in columns if column.strip() and not re.search("[{}]", column)]
-    usable = [column for column in usable if not named(column, _BOOKKEEPING_WORDS)] or usable
-    if not usable:
-        raise InputError(f"{data}: no column has a name that a template can use; rename them")
-    if len(usable) == 1:
-        return {"data.train": {"path": source, "columns": {"text": usable[0]}}}
-    answer = next((column for column in usable if named(column, _ANSWER_WORDS)), usable[-1])
-    inputs = [column for column in usable if column != answer][:8]
-    prompt = f"{{{inputs[0]}}}" if len(inputs) == 1 else "\n".join(f"{column}: {{{column}}}" for column in inputs)
-    return {"data.prompt": prompt, "data.response": f"{{{answer}}}"}
-
-
-def _lengths(settings: dict[str, Any], out: Path, data: Path) -> list[int]:
-    """Reads the first examples as a sweep would, which also checks the templates."""
     values = {key: absolute(key, value, out.resolve()) for key, value in settings.items()}
-    sample = list(islice(read_sources(DataConfig.model_validate(nest(values)["data"])), SAMPLE))
-    if len(sample) < 2:
+    config = DataConfig.model_validate(nest(values)["data"])
+    sample = read_sample(config, keep_bad=True)
+    if loss := _preference_loss(sample):
+        found = "pairs of a chosen and a rejected answer" if loss == "dpo" else "answers marked as good and as bad"
+        draft.notes.append(f"The data has {found}, so the loss is {loss}, and preference_accuracy ranks the trials.")
+        settings["train.loss"] = loss
+        draft.comments["train.loss"] = "or sft, for the good answers alone" + "; or orpo, simpo, kto" * (loss == "dpo")
+    elif sample.kinds["bad"]:
+        sample = read_sample(config, keep_bad=False)
+    if len(sample.lengths) < 2:
         raise InputError(f"{data}: has one example, and a sweep needs some to train on and others to score")
-    return sorted(map(_tokens, sample))
+    if not loss and _classifies(sample, labelled):
+        labels = sample.labels.counts
+        draft.notes.append(f"The answers are {len(labels)} class labels, so macro f1 ranks the trials.")
+        settings |= {"search.objective": "f1", "generation.max_new_tokens": 16 + 2 * max(map(estimated_tokens, labels))}
+        draft.comments["search.objective"] = "or accuracy"
+    draft.shown.extend([*sample.notices, *sample.first_example()])
+    return sample
 
 
-def _tokens(conversation: Conversation) -> int:
-    """A rough count, with no tokenizer: small vocabularies spend about two tokens on a character outside ASCII."""
-    text = "".join(message["content"] for message in conversation.messages)
-    in_ascii = len(text.encode("ascii", "ignore"))
-    return round(in_ascii / 3.5 + 2 * (len(text) - in_ascii)) + 30 + 5 * len(conversation.messages)
+def _preference_loss(sample: Sample) -> str | None:
+    total, rarer = len(sample.lengths), min(sample.kinds["good"], sample.kinds["bad"])
+    if 2 * sample.kinds["pair"] >= total:
+        return "dpo"
+    # The held-out examples need both kinds.
+    return "kto" if 10 * rarer >= total else None
 
 
-def _cutoff(lengths: list[int], longest: int) -> int:
-    return min(max(2 ** math.ceil(math.log2(lengths[len(lengths) * 95 // 100])), 128), longest)
+def _classifies(sample: Sample, labelled: bool) -> bool:
+    """`labelled` if the columns' names say so, which a small file cannot show."""
+    labels = sample.labels
+    if labelled:
+        return labels.short and 1 < len(labels.counts) < max(labels.counts.total(), 3)
+    # The results of sums repeat too.
+    numbers = all(label.lstrip("-").replace(".", "", 1).isdigit() for label in labels.counts)
+    return labels.found and (len(labels.counts) <= _FEW_CLASSES or not numbers)
 
 
-def _cpu_budget(lengths: list[int]) -> dict[str, Any]:
-    cutoff = _cutoff(lengths, 512)
-    mean = statistics.fmean(min(length, cutoff) for length in lengths)
-    batch_size = 4 if mean < 150 else 2
+def _usual_cutoff(lengths: list[int], longest: int) -> int:
+    return min(max(2 ** math.ceil(math.log2(sorted(lengths)[len(lengths) * 95 // 100])), 128), longest)
+
+
+def _fitting_cutoff(sample: Sample, cutoff: int, longest: int) -> int:
+    """Doubles it until nine examples in ten keep their tools, and half of all tokens are kept."""
+    chats = [(length, fixed) for length, fixed in zip(sample.lengths, sample.fixed, strict=True) if fixed is not None]
+    while cutoff < longest:
+        kept = [min(length, cutoff) for length, fixed in chats if min(length, fixed + _LEAST_ROOM) <= cutoff]
+        if len(kept) >= 0.9 * len(chats) and sum(kept) >= 0.5 * sum(min(length, longest) for length, _ in chats):
+            break
+        cutoff *= 2
+    return cutoff
+
+
+def _cpu_budget(sample: Sample, cutoff: int, settings: dict[str, Any]) -> dict[str, Any]:
+    mean = statistics.fmean(min(length, cutoff) for length in sample.lengths)
+    mean *= 2 if settings.get("train.loss") == "dpo" else 1
+    batch_size = 4 if mean < 150 else 2 if mean <= 512 else 1
     half = max(4, round(_CPU_TRIAL_TOKENS / (2 * batch_size * mean)))
+    scored = 32 if mean < 100 else 16 if mean < 250 else 8
+    # A share of right answers needs more examples than a loss does.
+    counts_answers = "train.loss" in settings or "search.objective" in settings
     return {
-        "data.cutoff_len": cutoff,
-        "data.max_eval_examples": 32 if mean < 100 else 16 if mean < 250 else 8,
+        "data.max_eval_examples": scored * (2 if counts_answers else 1),
         "train.steps": 2 * half,
         "train.batch_size": batch_size,
         "train.eval_every": half,
@@ -121,6 +166,6 @@ def _cpu_budget(lengths: list[int]) -> dict[str, Any]:
     }
 
 
-def _gpu_budget(lengths: list[int]) -> dict[str, Any]:
-    length = {"train.steps": 300} if len(lengths) == SAMPLE else {"train.epochs": 3}
-    return length | {"data.cutoff_len": _cutoff(lengths, 4096), "train.batch_size": 8, "search.trials": 16}
+def _gpu_budget(sample: Sample) -> dict[str, Any]:
+    length = {"train.steps": 300} if len(sample.lengths) >= _MANY_EXAMPLES else {"train.epochs": 3}
+    return length | {"train.batch_size": 8, "search.trials": 16}

@@ -25,6 +25,18 @@ INFO = {
     },
     "remote": {"hf_hub_url": "org/set", "subset": "en", "split": "test"},
     "pairs": {"file_name": "plain.json", "ranking": True},
+    "ranked": {
+        "file_name": "ranked.json",
+        "formatting": "sharegpt",
+        "ranking": True,
+        "columns": {"messages": "turns", "chosen": "chosen", "rejected": "rejected"},
+    },
+    "ranked_text": {
+        "file_name": "rated.json",
+        "ranking": True,
+        "columns": {"prompt": "q", "chosen": "a", "rejected": "b"},
+    },
+    "rated": {"file_name": "rated.json", "columns": {"prompt": "q", "response": "b", "kto_tag": "ok"}},
     "broken": {"file_name": ["a"]},
 }
 BASE = "model_name_or_path: org/model\ndataset: plain\n"
@@ -37,6 +49,14 @@ def convert(tmp_path):
     for name, content in {
         "dataset_info": INFO,
         "plain": [{"instruction": "Add", "input": "1+1", "output": "2", "system": "Be brief", "history": [["a", "b"]]}],
+        "ranked": [
+            {
+                "turns": [{"from": "human", "value": "Hi"}],
+                "chosen": {"from": "gpt", "value": "Hello"},
+                "rejected": {"from": "gpt", "value": "Go"},
+            }
+        ],
+        "rated": [{"q": "Hi", "a": "Hello", "b": "Go", "ok": False}],
         "chat": [{"turns": [{"who": "guest", "said": "Hi"}, {"who": "host", "said": "Hello"}]}],
     }.items():
         (tmp_path / "data" / f"{name}.json").write_text(json.dumps(content))
@@ -175,7 +195,15 @@ def test_hub_data_and_replacements(convert, tmp_path):
 @pytest.mark.parametrize(
     ("text", "name", "message"),
     [
-        (BASE + "stage: dpo", "a.yaml", "line 3: stage: finesweep does not train the stage dpo"),
+        (BASE + "stage: rm", "a.yaml", "line 3: stage: finesweep does not train the stage rm"),
+        (BASE + "stage: dpo", "a.yaml", "plain needs ranking: true"),
+        (BASE + "stage: kto", "a.yaml", "plain needs a kto_tag"),
+        (BASE + "stage: dpo\npref_loss: ipo", "a.yaml", "does not have the loss ipo"),
+        ("model_name_or_path: a/b\ntemplate: qwen", "a.yaml", "a chat .* not a training config"),
+        ("model_name_or_path: a/b\ntemplate: qwen\nexport_dir: out", "a.yaml", "a merge .* not a training config"),
+        ("model_name_or_path: a/b\ntask: mmlu_test\nn_shot: 5", "a.yaml", "an evaluation config, not a training"),
+        (BASE + "stage: sft\ndo_predict: true\noutput_dir: out", "a.yaml", "an evaluation config, not a training"),
+        ("llamafactory-cli export merge.yaml", "a.sh", "line 1: this is a merge"),
         ("python src/train_ppo.py --do_train --dataset plain", "a.sh", "stage ppo"),
         (BASE + "finetuning_type: full", "a.yaml", "not full"),
         (BASE + "quantization_bit: 3", "a.yaml", "not 3"),
@@ -198,6 +226,29 @@ def test_refusals(convert, tmp_path, text, name, message):
     with pytest.raises(InputError, match=message):
         convert(text, name)
     assert not (tmp_path / "spec.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "loss", "beta"),
+    [
+        ("stage: dpo\ndataset: ranked", "dpo", 0.1),
+        ("stage: dpo\ndataset: ranked_text\npref_loss: simpo\npref_beta: 2", "simpo", 2),
+        ("stage: orpo\ndataset: ranked\norpo_beta: 0.2", "orpo", 0.2),
+    ],
+)
+def test_pairs(convert, settings, loss, beta):
+    spec = convert(f"model_name_or_path: a/b\n{settings}")
+    assert (spec.train.loss, spec.train.beta, spec.search.objective) == (loss, beta, "preference_accuracy")
+    [pair] = read_sources(spec.data)
+    assert [turn["content"] for turn in (*pair.messages, pair.rejected)] == ["Hi", "Hello", "Go"]
+
+
+def test_thumbs(convert, capsys):
+    spec = convert("model_name_or_path: a/b\nstage: kto\ndataset: rated\npref_beta: 0.3\nkto_chosen_weight: 2")
+    assert (spec.train.loss, spec.train.beta) == ("kto", 0.3)
+    [row] = read_sources(spec.data, keep_bad=True)
+    assert (row.messages[-1]["content"], row.bad) == ("Go", True)
+    assert "kto_chosen_weight: it is 1 here; results will differ" in capsys.readouterr().out
 
 
 @given(st.lists(st.text("ab $#;|&<>'\"\\`()\n={}"), max_size=5))

@@ -3,12 +3,13 @@
 import os
 import re
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from engine.errors import InputError
 from orchestrator.spec.document import Node, parse, read_text
-from orchestrator.spec.llamafactory.keys import MODEL_KEYS, RENAMED
+from orchestrator.spec.llamafactory.keys import MODEL_KEYS, NOT_TRAINING, RENAMED
 from orchestrator.spec.llamafactory.script import UNKNOWN, Command, commands_of
 from orchestrator.spec.problems import Place, Problems
 from orchestrator.spec.settings import Schema
@@ -119,6 +120,10 @@ def _training_command(text: str, path: Path) -> Command:
 
     commands = commands_of(text, str(path))
     found = [c for c in commands if has(c, r"--do[-_]train(=[Tt]rue)?") or _config_of(c)]
+    for command in [] if found else commands:
+        for program, word in pairwise(command.words):
+            if word in NOT_TRAINING and re.search("llamafactory|lmf", program):
+                raise InputError(f"{path}, line {command.line}: {NOT_TRAINING[word]}")
     found = found or [c for c in commands if has(c, r"--(dataset|stage|train_file)(=.*)?")]
     if not found:
         raise InputError(f"{path}: found no training command, such as `llamafactory-cli train ...`, in it")

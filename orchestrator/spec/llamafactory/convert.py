@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from engine.errors import InputError
 from orchestrator.spec.draft import Draft
 from orchestrator.spec.llamafactory import keys
 from orchestrator.spec.llamafactory.arguments import Arguments, read_arguments
 from orchestrator.spec.llamafactory.datasets import sources_of
+from orchestrator.spec.llamafactory.stages import other_purpose, stage_of
 from orchestrator.spec.paths import relative
 from orchestrator.spec.problems import nearest
 
@@ -27,15 +29,17 @@ _FOOTER = """\
 def import_config(path: Path, out: Path, given: dict[str, Any]) -> Draft:
     """A spec for the folder `out`. The settings in `given` take the place of the config's."""
     arguments = read_arguments(path)
-    stage = _stage(arguments)
+    if purpose := other_purpose(arguments, "data.train" in given):
+        raise InputError(f"{path}: {keys.NOT_TRAINING[purpose]}")
+    stage = stage_of(arguments)
     arguments.problems.raise_any()
     arguments.settings |= keys.DEFAULTS
     for name, key in keys.DIRECT.items():
         arguments.copy(name, key)
     _model(arguments, out, "model.name" in given)
     _precision(arguments)
-    _data(arguments, stage == "pt", out, "data.train" in given)
-    _held_out(arguments, stage == "pt", out)
+    _data(arguments, stage, out, "data.train" in given)
+    _held_out(arguments, stage, out)
     _lengths(arguments)
     _adapter(arguments)
     _continued(arguments, out)
@@ -49,15 +53,6 @@ def import_config(path: Path, out: Path, given: dict[str, Any]) -> Draft:
         comments=_origins(arguments),
         footer=_FOOTER.format(low=lr / 10, high=lr * 10, lr=lr),
     )
-
-
-def _stage(arguments: Arguments) -> str:
-    stage = str(arguments.get("stage", _TEXT, keys.PROGRAM_STAGES.get(arguments.program, "sft"))).lower()
-    if stage not in ("sft", "pt"):
-        named = f"{stage} ({keys.STAGES[stage]})" if stage in keys.STAGES else stage
-        arguments.refuse("stage", f"finesweep does not train the stage {named}; it trains sft and pt")
-    arguments.mapped["stage"] = "data.train"
-    return stage
 
 
 def _model(arguments: Arguments, out: Path, replaced: bool) -> None:
@@ -99,14 +94,14 @@ def _precision(arguments: Arguments) -> None:
         arguments.drop("quantization_method", "finesweep quantizes with bitsandbytes; results will differ")
 
 
-def _data(arguments: Arguments, plain: bool, out: Path, replaced: bool) -> None:
+def _data(arguments: Arguments, stage: str, out: Path, replaced: bool) -> None:
     if replaced:
         for name in ("dataset", "train_file"):
             arguments.drop(name, "--data takes its place")
     elif arguments.given("train_file"):
         _file(arguments, "train_file", "data.train", out)
     elif arguments.names("dataset"):
-        arguments.set("data.train", sources_of(arguments, "dataset", plain, out), "dataset", "dataset_dir")
+        arguments.set("data.train", sources_of(arguments, "dataset", stage, out), "dataset", "dataset_dir")
     elif not arguments.problems:
         arguments.refuse("dataset", "missing; add it, or give --data FILE")
     columns = {part: arguments.get(f"{part}_column", _TEXT) for part in ("prompt", "response")}
@@ -125,11 +120,11 @@ def _file(arguments: Arguments, name: str, key: str, out: Path) -> None:
     arguments.set(key, relative(arguments.find(path) or Path(path), out), name)
 
 
-def _held_out(arguments: Arguments, plain: bool, out: Path) -> None:
+def _held_out(arguments: Arguments, stage: str, out: Path) -> None:
     size = arguments.get("val_size", _AMOUNT, 0)
     arguments.drop("val_size", "other data is held out")
     if arguments.names("eval_dataset"):
-        arguments.set("data.eval", sources_of(arguments, "eval_dataset", plain, out), "eval_dataset")
+        arguments.set("data.eval", sources_of(arguments, "eval_dataset", stage, out), "eval_dataset")
     elif arguments.given("validation_file"):
         _file(arguments, "validation_file", "data.eval", out)
     elif size:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ class _Entry(BaseModel):
     tags: dict[str, str | None] = {}
 
 
-def sources_of(arguments: Arguments, name: str, plain: bool, out: Path) -> Any:
+def sources_of(arguments: Arguments, name: str, stage: str, out: Path) -> Any:
     """The sources for `dataset` or `eval_dataset`, with paths relative to the folder `out`."""
     folder = arguments.get("dataset_dir", {"type": "string"}, "data")
     names = arguments.names(name)
@@ -60,7 +61,7 @@ def sources_of(arguments: Arguments, name: str, plain: bool, out: Path) -> Any:
                 match = nearest(dataset, entries)
                 raise InputError(f"is not in {info}" + (f"; did you mean {match}?" if match else ""))
             entry = _Entry.model_validate(entries[dataset])
-            source = _location(entry, info.parent, out, arguments.notes) | _options(entry, plain)
+            source = _location(entry, info.parent, out, arguments.notes) | _options(entry, stage)
         except InputError as error:
             arguments.refuse(name, f"{dataset} {error}")
         except ValidationError as error:
@@ -104,17 +105,29 @@ def _location(entry: _Entry, folder: Path, out: Path, notes: list[str]) -> dict[
     return {"path": relative(path, out)}
 
 
-def _options(entry: _Entry, plain: bool) -> dict[str, Any]:
+def _judging(entry: _Entry, given: Mapping[str, str | None], stage: str) -> dict[str, str]:
+    """The columns that say which answers are good."""
+    if entry.ranking and stage != "dpo":
+        raise InputError(f"holds preference data (ranking: true), which is for the stage dpo, not {stage}")
+    if stage == "dpo":
+        if not (entry.ranking and given.get("chosen") and given.get("rejected")):
+            raise InputError("needs ranking: true, and chosen and rejected among its columns, for the stage dpo")
+        return {name: given[name] or "" for name in ("chosen", "rejected")}
+    if stage == "kto" and not given.get("kto_tag"):
+        raise InputError("needs a kto_tag among its columns, for the stage kto")
+    return {"label": tag} if (tag := given.get("kto_tag")) else {}
+
+
+def _options(entry: _Entry, stage: str) -> dict[str, Any]:
     # Once an entry has columns, those that it leaves out are not read.
     given = _DEFAULT_COLUMNS if entry.columns is None else entry.columns
-    if entry.ranking or given.get("kto_tag"):
-        raise InputError("holds preference data, which finesweep does not train on")
+    judging = _judging(entry, given, stage)
     if media := [kind for kind in ("images", "videos", "audios") if given.get(kind)]:
         raise InputError(f"holds {media[0]}, and finesweep trains on text only")
     if entry.formatting not in ("alpaca", "sharegpt", "openai"):
         raise InputError(f"has the formatting {entry.formatting!r}; only alpaca, sharegpt and openai are read")
     roles = {}
-    if plain:
+    if stage == "pt":
         # Naming the column, even as itself, makes it win over any other shape in the file.
         return {} if str(entry.file_name).endswith(".txt") else {"columns": {"text": given.get("prompt") or "text"}}
     if entry.formatting == "alpaca":
@@ -125,5 +138,5 @@ def _options(entry: _Entry, plain: bool) -> dict[str, Any]:
         columns |= {ours: entry.tags.get(theirs) or ours for ours, theirs in _TURN_KEYS.items()}
         speakers = {entry.tags.get(tag): known for tag, known in _ROLES.items()}
         roles = {speaker: known[0] for speaker, known in speakers.items() if speaker and speaker not in known}
-    columns = {ours: theirs for ours, theirs in columns.items() if ours != theirs}
+    columns = {ours: theirs for ours, theirs in columns.items() if ours != theirs} | judging
     return {key: value for key, value in (("columns", columns), ("roles", roles)) if value}

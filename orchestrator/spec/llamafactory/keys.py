@@ -11,6 +11,12 @@ RENAMED = {
     "sft_packing": "packing",
     "cache_path": "tokenized_path",
     "evaluation_strategy": "eval_strategy",
+    "dpo_beta": "pref_beta",
+    "kto_beta": "pref_beta",
+    "orpo_beta": "pref_beta",
+    "dpo_loss": "pref_loss",
+    "dpo_ftx": "pref_ftx",
+    "kto_ftx": "pref_ftx",
     "new_special_tokens": "add_special_tokens",
 }
 
@@ -37,15 +43,19 @@ DIRECT_FOR_LORA = {
 # Where its defaults are not ours.
 DEFAULTS = {"seed": 42, "data.cutoff_len": 2048, "optimizer.lr": 5e-5, "optimizer.schedule": "linear"}
 
-STAGES = {
-    "rm": "reward modelling",
-    "ppo": "reinforcement learning",
-    "dpo": "preference training",
-    "orpo": "preference training",
-    "kto": "preference training",
-}
+OTHER_STAGES = {"rm": "reward modelling", "ppo": "reinforcement learning"}
 # Early versions had a program for each stage.
-PROGRAM_STAGES = {f"train_{stage}.py": stage for stage in ("pt", "sft", *STAGES)}
+PROGRAM_STAGES = {f"train_{stage}.py": stage for stage in ("pt", "sft", "dpo", "orpo", "kto", *OTHER_STAGES)}
+# By the command of llamafactory-cli.
+NOT_TRAINING = {
+    command: f"this is {what}, not a training config. Import the config that trained the adapter; afterwards, {ours}"
+    for commands, what, ours in (
+        ("chat webchat api", "a chat (inference) config", "`finesweep generate` answers prompts"),
+        ("export", "a merge (export) config", "`finesweep export --merged` merges it"),
+        ("eval", "an evaluation config", "`finesweep evaluate` scores it"),
+    )
+    for command in commands.split()
+}
 CHATGLM_PROGRAMS = ("finetune.py", "train_sft.py", "train_bash.py")
 
 OPTIMIZERS = {
@@ -92,9 +102,9 @@ _HARMLESS = {
         greater_is_better""",
     "set search.objective to score generated answers": "predict_with_generate compute_accuracy max_new_tokens",
     "use `finesweep export`": "export_dir export_size export_device export_quantization_bit export_legacy_format",
-    "it is for preference training": """
-        pref_beta pref_loss pref_ftx dpo_label_smoothing simpo_gamma ref_model reward_model dpo_beta kto_beta
-        orpo_beta dpo_loss dpo_ftx""",
+    "it is for another stage": """
+        pref_beta pref_loss pref_ftx dpo_label_smoothing simpo_gamma ref_model reward_model kto_chosen_weight
+        kto_rejected_weight""",
     "it is for another kind of fine-tuning": """
         freeze_trainable_layers freeze_trainable_modules num_layer_trainable name_module_trainable pre_seq_len
         lora_rank lora_alpha lora_dropout lora_target use_dora use_rslora loraplus_lr_ratio""",

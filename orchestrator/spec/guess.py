@@ -1,0 +1,110 @@
+"""How to read a file whose columns do not say what to train on."""
+
+from typing import Any
+
+from engine.data import names, shapes
+from engine.data.cells import spans_of, structured
+from engine.data.marks import MARK_NAMES, are_marks
+from engine.data.readers.records import Record, fold, is_filled, listed
+from engine.data.turns import TurnReader
+from engine.errors import InputError
+
+_MOST_INPUTS = 8
+_USES_OF_A_CLASS = 4
+
+Cells = dict[str, list[Any]]
+Guess = tuple[dict[str, str], dict[str, str]]
+"""The source's `columns`, and the templates by their dotted keys."""
+
+
+def guess_reading(records: list[Record], file: str) -> Guess:
+    """Nothing for a known shape. It never takes a bad answer for the response, nor puts an answer in the prompt."""
+    keys = dict.fromkeys(key for record in records for key in record.values)
+    cells = {key: [record.values.get(key) for record in records] for key in keys}
+    own = {fold(key): key for key in cells}
+    shape = shapes.recognise(key for key in cells if fold(key) != "contents" or _hold_turns(cells[key]))
+    if shape == "text/label":
+        spelled = [key for key in cells if names.words(key) in (["label", "text"], ["label", "name"])]
+        return {"label": spelled[0]} if spelled else {}, {}
+    if shape == "pair" and own.keys().isdisjoint(shapes.PROMPT_NAMES) and not _hold_turns(_chosen(cells)):
+        inputs, _ = names.guess([key for key in cells if any(isinstance(cell, str) for cell in cells[key])])
+        return {}, {"data.prompt": _prompt(inputs)} if inputs else {}
+    if shape == "text":
+        others = [key for key in cells if key != own["text"]]
+        if not any(names.is_answer(key) or (names.is_class(key) and _are_classes(cells[key])) for key in others):
+            return {}, {}
+    elif shape:
+        return {}, {}
+    return _from_columns({key: column for key, column in cells.items() if any(map(is_filled, column))}, file)
+
+
+def _from_columns(cells: Cells, file: str) -> Guess:
+    usable = names.usable(list(cells))
+    if not usable:
+        raise InputError(f"{file}: no filled column has a name that a template can use; rename them")
+    columns: dict[str, str] = {}
+    chats = [key for key in usable if _hold_turns(cells[key]) and not names.is_bad_answer(key)]
+    marks = [key for key in usable if fold(key) in MARK_NAMES]
+    marks = [key for key in marks if are_marks(fold(key), ((cell, at) for at, cell in enumerate(cells[key])))]
+    if marks and (chats or any(names.is_answer(key) for key in usable if key not in marks)):
+        columns["label"], usable = marks[0], [key for key in usable if key not in marks]
+    if len(usable) == 1:
+        return columns | {"messages" if chats else "text": usable[0]}, {}
+    if chats and not any(map(names.is_answer, usable)):
+        return columns | {"messages": chats[0]}, {}
+
+    inputs, answer = names.guess(usable)
+    if answer is None or not inputs:
+        raise InputError(
+            f"{file}: cannot tell which of the columns ({listed(usable)}) holds the right answer. "
+            "Say what to train on with --prompt '{COLUMN}' --response '{COLUMN}'"
+        )
+    if not (names.is_answer(answer) or names.is_class(answer) or _are_classes(cells[answer])):
+        # With no name to go by, the last column is the answer, unless another one is the only one of classes.
+        classes = [key for key in inputs if _are_classes(cells[key])]
+        if len(inputs) == len(classes) == 1:
+            inputs, answer = [answer], classes[0]
+    inputs = [key for key in inputs if not _repeats(key, answer, inputs, cells)] or inputs
+    if rival := names.rival(answer, [key for key in usable if key not in inputs]):
+        columns |= {"chosen": answer, "rejected": rival}
+    elif any(spans_of(cell) for cell in cells[answer]):
+        question = next((key for key in inputs if fold(key) == "question"), inputs[0])
+        columns |= {"question": question, "answers": answer}
+    elif chats:
+        return columns | {"prompt": next((key for key in inputs if key in chats), inputs[0]), "completion": answer}, {}
+    else:
+        return columns, {"data.prompt": _prompt(inputs), "data.response": f"{{{answer}}}"}
+    if asked := [key for key in inputs if key in chats]:
+        return columns | {"prompt": asked[0]}, {}
+    return columns, {"data.prompt": _prompt(inputs)}
+
+
+def _prompt(inputs: list[str]) -> str:
+    return f"{{{inputs[0]}}}" if len(inputs) == 1 else "\n".join(f"{key}: {{{key}}}" for key in inputs[:_MOST_INPUTS])
+
+
+def _chosen(cells: Cells) -> list[Any]:
+    return next(column for key, column in cells.items() if fold(key) in shapes.CHOSEN_NAMES)
+
+
+def _hold_turns(column: list[Any]) -> bool:
+    return any(map(TurnReader({}, {}).holds, column))
+
+
+def _are_classes(column: list[Any]) -> bool:
+    texts = [str(cell) for cell in column if is_filled(cell) and not isinstance(structured(cell), list | dict)]
+    short = all(len(text.split()) <= _USES_OF_A_CLASS for text in texts)
+    return short and 1 < len(set(texts)) < len(texts) and len(set(texts)) <= max(3, 0.7 * len(texts))
+
+
+def _repeats(key: str, answer: str, inputs: list[str], cells: Cells) -> bool:
+    """Whether a column is the answer again, or the whole example written out. A passage may well hold the answer."""
+
+    def holds(other: str) -> bool:
+        rows = [
+            (str(whole), str(part)) for whole, part in zip(cells[key], cells[other], strict=True) if is_filled(part)
+        ]
+        return sum(part in whole for whole, part in rows) > 0.9 * len(rows)
+
+    whole = holds(answer) and any(holds(other) and not _are_classes(cells[other]) for other in inputs if other != key)
+    return cells[key] == cells[answer] or (whole and not names.is_passage(key))
