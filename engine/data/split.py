@@ -48,6 +48,12 @@ class PreparedData(BaseModel):
     corrections: list[str]
     """How this reading may differ from the first release's."""
 
+    def read_differently(self, reading: int) -> str | None:
+        """Why a sweep that was made under that `READING` has another digest, even if its files are unchanged."""
+        if reading == READING or not self.corrections:
+            return None
+        return f"finesweep reads this data differently now than when the sweep was made ({'; '.join(self.corrections)})"
+
 
 def prepare(
     config: DataConfig, cache: Path, progress: Callable[[int], None] | None = None, keep_bad: bool = False

@@ -65,6 +65,11 @@ class Reproduction:
         except InputError as error:
             raise InputError(f"{error}\n{_ELSEWHERE}") from None
         if found.digest != self.original.data_digest:
+            if reread := found.read_differently(self._stored.reading):
+                raise InputError(
+                    f"trial {self.original.number} cannot be replayed: {reread}. Its results and adapter still stand. "
+                    "To train on the data as it is read now, run the spec under another name (--set name=NEW)"
+                )
             raise InputError(
                 f"this is not the data that trial {self.original.number} ran on: its digest is {found.digest[:12]}, "
                 f"and the trial's is {self.original.data_digest[:12]}.\n{_ELSEWHERE}"

@@ -57,8 +57,11 @@ def config_digest(config: TrialConfig, data_digest: str) -> str:
     return hashlib.sha256(json.dumps([learned_settings(config), data_digest], sort_keys=True).encode()).hexdigest()[:16]
 
 
-def refuse_changes(old: SweepInfo, new: SweepInfo) -> None:
-    """Each trial keeps its own settings, so any key that is or was swept may differ."""
+def refuse_changes(old: SweepInfo, new: SweepInfo, reread: str | None = None) -> None:
+    """Each trial keeps its own settings, so any key that is or was swept may differ.
+
+    `reread` says why the same files would give another digest now.
+    """
     swept = {*old.swept, *new.swept}
     swept |= {EXCLUSIVE[key] for key in swept & EXCLUSIVE.keys()}
     was, is_now = DEFAULTS | old.settings, DEFAULTS | new.settings
@@ -76,7 +79,8 @@ def refuse_changes(old: SweepInfo, new: SweepInfo) -> None:
         before, now = (as_text([o.model_dump(exclude_none=True) for o in info.objectives]) for info in (old, new))
         differences.append(f"search.objective: {before} before, {now} now")
     if old.data_digest != new.data_digest:
-        differences.append(f"the data's content: digest {old.data_digest[:12]} before, {new.data_digest[:12]} now")
+        changed = f"the data's content: digest {old.data_digest[:12]} before, {new.data_digest[:12]} now"
+        differences.append(reread or changed)
     elif old.held_out_digest != new.held_out_digest:
         differences.append("the held-out text, which would have to be cut differently for these tokenizers")
     if differences:

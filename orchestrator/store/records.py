@@ -36,6 +36,8 @@ class SweepInfo(BaseModel):
     data_sample: int | None
     """The `max_train_examples` that `data_digest` is for."""
     held_out_digest: str | None
+    reading: int = 1
+    """The version of the readers that gave these digests."""
     execution: dict[str, Any] = {}
     """The one plan of a sweep whose objective is memory or speed."""
     tracking_uri: str | None = None

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.config import TrialConfig
+from engine.data.split import READING
 from engine.planning.plans import Planner
 from orchestrator.spec.corners import corners
 from orchestrator.store import identity
@@ -44,12 +45,13 @@ def settle(preflight: Preflight, store: Store, tracking: Tracking, earlier: Swee
         },
         data_digest=preflight.prepared(sample).digest,
         data_sample=sample,
+        reading=READING,
         held_out_digest=preflight.held_out and preflight.held_out.digest,
         execution=earlier.execution if earlier else _one_plan(preflight),
         tracking_uri=tracking.address,
     )
     if earlier:
-        identity.refuse_changes(earlier, info)
+        identity.refuse_changes(earlier, info, preflight.data.read_differently(earlier.reading))
         info.swept = list(dict.fromkeys(earlier.swept + info.swept))
         info.revisions, info.contents = earlier.revisions | info.revisions, earlier.contents | info.contents
         info.seconds = earlier.seconds

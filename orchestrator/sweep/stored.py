@@ -35,7 +35,7 @@ class StoredSweep:
             self.info = store.info(self.name)
         found = self.info or runs.read_sweep_tag(self.tracking, self.name)
         self.id, self.objectives = found.id, found.objectives
-        self.held_out_digest, self.revisions = found.held_out_digest, found.revisions
+        self.held_out_digest, self.revisions, self.reading = found.held_out_digest, found.revisions, found.reading
 
     @cached_property
     def runs(self) -> list[tuple[str, Trial]]:
