@@ -40,6 +40,9 @@ Quantization = Literal["none", "int8", "nf4", "fp4"]
 Checkpointing = Literal["none", "recompute", "offload"]
 Compile = Literal["none", "graphs", "full"]
 LossName = Literal["sft", "dpo", "orpo", "simpo", "kto"]
+Takes = Literal["good", "pairs", "all"]
+# What each loss learns from: the good answers alone, only pairs, or every answer.
+TAKES: dict[LossName, Takes] = {"sft": "good", "dpo": "pairs", "orpo": "pairs", "simpo": "pairs", "kto": "all"}
 
 
 class Section(BaseModel):
@@ -210,6 +213,10 @@ class TrainConfig(Section):
         if self.steps is not None and self.epochs is not None:
             raise ValueError("set train.steps or train.epochs, not both")
         return self
+
+    @property
+    def takes(self) -> Takes:
+        return TAKES[self.loss]
 
     def total_steps(self, examples: int) -> int:
         return self.steps or max(1, math.ceil(round((self.epochs or 1) * examples / self.batch_size, 9)))

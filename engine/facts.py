@@ -173,6 +173,14 @@ class Lengths(BaseModel, frozen=True):
     lengths: list[int]
     floors: list[int]
     plain: list[bool]
+    bad: list[bool] = []
+    """Empty, like the next two, where all are good answers and none has a rival."""
+    rejected: list[int] = []
+    """The length of a pair's other side, else 0."""
+    shared: list[int] = []
+    """The tokens that both sides of a pair begin with."""
+    common: int = 0
+    """The tokens that all examples begin with."""
     trained_share: float
     unrendered: dict[str, int] = {}
     """Records that the chat template could not take, by reason."""

@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from engine.config import Checkpointing, Compile, ModelConfig, TrialConfig
+from engine.config import Checkpointing, Compile, ModelConfig, Takes, TrialConfig
 from engine.facts import Counts, Device, Lengths, ModelFacts
 from engine.failures.modes import Finding, Phase
+from engine.scores import Followed
 from engine.serving import Serving
 
 
@@ -24,11 +25,14 @@ class Plan(Value):
     checkpointing: Checkpointing = "none"
     packed: bool = False
     compile: Compile = "none"
+    shared: bool = False
+    """The tokens that packed sequences begin with alike, such as a pair's prompt, run once."""
 
     def __str__(self) -> str:
         parts = {
             f"micro-batch {self.micro_batch_size}": True,
             "padded": not self.packed,
+            "shared prompts": self.shared,
             "recompute": self.checkpointing == "recompute",
             "offload and tiles": self.checkpointing == "offload",
             "graphs": self.compile != "none",
@@ -64,6 +68,8 @@ class Inspect(Message):
     held_out: DataFile | None
     cutoffs: list[int]
     eval_cutoff: int
+    takes: Takes = "good"
+    """The training examples to count."""
 
 
 class CutText(Message):
@@ -80,6 +86,8 @@ class Train(Message):
     train: DataFile
     held_out: DataFile | None
     checkpoint: str | None = None
+    best_by: Followed = "eval_loss"
+    """What picks the evaluation that is the trial's result."""
 
 
 class Verdict(Message):

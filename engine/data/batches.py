@@ -1,12 +1,14 @@
 """Which examples a step takes, and how they are laid out for one forward pass."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
 
 from engine.data.cutting import Example
+from engine.data.sides import common_start
 
 IGNORED = -1
 T = TypeVar("T")
@@ -43,34 +45,73 @@ class Batch:
     """Where, in the flattened rows, the next token is trained."""
     targets: np.ndarray
     """Those next tokens; `IGNORED` for filler."""
+    answers: np.ndarray
+    """Which answer each target belongs to, as an index into the flattened `tokens`."""
+    tokens: np.ndarray
+    """As `labelled_tokens` gives them."""
     positions: np.ndarray | None = None
     bounds: np.ndarray | None = None
-    """When packed into one row: where each example starts, then the row's end."""
+    """When packed into one row: where each sequence starts, then the row's end."""
+    spread: np.ndarray | None = None
+    """When common starts are left out of the row: where in it each token of the packed sequences is found."""
+    firsts: np.ndarray | None = None
+    """The other way: where each of the row's tokens first comes in the packed sequences, which `bounds` describes."""
 
 
-def _labels(examples: Sequence[Example], starts: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-    predicting = [example.predicting for example in examples]
+def _sequences(examples: Sequence[Example]) -> list[Example]:
+    """A pair has two."""
+    return [side for example in examples for side in example.sides if side]
+
+
+def labelled_tokens(examples: Iterable[Example]) -> np.ndarray:
+    """How many each example's `GOOD` and `BAD` answer have: 0 if it has no such answer."""
+    return np.array([[len(side.predicting) if side else 0 for side in e.sides] for e in examples], np.float32)
+
+
+def _labels(
+    examples: Sequence[Example], starts: Sequence[int]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    sequences, tokens = _sequences(examples), labelled_tokens(examples)
+    predicting = [sequence.predicting for sequence in sequences]
     return (
         np.concatenate([at + start for at, start in zip(predicting, starts, strict=False)]),
-        np.concatenate([e.ids[at + 1] for at, e in zip(predicting, examples, strict=True)]).astype(np.int64),
+        np.concatenate([s.ids[at + 1] for at, s in zip(predicting, sequences, strict=True)]).astype(np.int64),
+        np.repeat(np.arange(tokens.size), tokens.ravel().astype(int)),
+        tokens,
     )
 
 
 def pad(examples: Sequence[Example]) -> Batch:
     """Pads on the right, where no real token of a causal model looks, so no attention mask is needed."""
-    width = max(map(len, examples))
-    ids = np.stack([np.pad(example.ids, (0, width - len(example)), mode="edge") for example in examples])
+    sequences = _sequences(examples)
+    width = max(map(len, sequences))
+    ids = np.stack([np.pad(sequence.ids, (0, width - len(sequence)), mode="edge") for sequence in sequences])
     return Batch(ids.astype(np.int64), *_labels(examples, range(0, ids.size, width)))
 
 
 def pack(examples: Sequence[Example]) -> Batch:
-    bounds = np.cumsum([0, *map(len, examples)], dtype=np.int32)
-    return Batch(
-        np.concatenate([example.ids for example in examples]).astype(np.int64)[None],
-        *_labels(examples, bounds.tolist()),
-        positions=np.concatenate([np.arange(len(example)) for example in examples])[None],
-        bounds=bounds,
-    )
+    sequences = _sequences(examples)
+    bounds = np.cumsum([0, *map(len, sequences)], dtype=np.int32)
+    predicting, targets, answers, tokens = _labels(examples, bounds.tolist())
+    ids = np.concatenate([sequence.ids for sequence in sequences]).astype(np.int64)
+    positions = np.concatenate([np.arange(len(sequence)) for sequence in sequences])
+    return Batch(ids[None], predicting, targets, answers, tokens, positions[None], bounds)
+
+
+def share(examples: Sequence[Example]) -> Batch:
+    """Packs, less the start that each sequence has in common with the one before: a pair's prompt, a system prompt.
+
+    A causal model computes the same for those tokens in both. Only attention needs to see them in every sequence.
+    """
+    batch, sequences = pack(examples), _sequences(examples)
+    assert batch.positions is not None and batch.bounds is not None
+    source = np.arange(batch.ids.size)
+    for (before, sequence), (earlier, start) in zip(pairwise(sequences), pairwise(batch.bounds), strict=False):
+        common = common_start(before.ids, sequence.ids)
+        source[start : start + common] = source[earlier : earlier + common]
+    firsts, spread = np.unique(source, return_inverse=True)
+    kept = {"ids": batch.ids[:, firsts], "positions": batch.positions[:, firsts]}
+    return replace(batch, **kept, predicting=spread[batch.predicting], spread=spread, firsts=firsts)
 
 
 def fixed_size(tokens: int) -> int:
@@ -81,14 +122,17 @@ def fixed_size(tokens: int) -> int:
 
 def fill(batch: Batch, examples: int) -> Batch:
     """Grows a packed batch of at most this many examples to a fixed size, with one unlabelled filler example."""
-    assert batch.positions is not None and batch.bounds is not None
+    assert batch.positions is not None and batch.bounds is not None and batch.spread is None
     size = fixed_size(batch.ids.size)
     extra = ((0, 0), (0, size - batch.ids.size))
     unlabelled = (0, -len(batch.targets) % (size // 4))
+    sequences = examples * (2 if batch.tokens.all(1).any() else 1)
     return Batch(
         np.pad(batch.ids, extra, mode="edge"),
         np.pad(batch.predicting, unlabelled),
         np.pad(batch.targets, unlabelled, constant_values=IGNORED),
+        np.pad(batch.answers, unlabelled),
+        np.pad(batch.tokens, ((0, examples - len(batch.tokens)), (0, 0))),
         np.pad(batch.positions, extra),
-        np.pad(batch.bounds, (0, examples + 2 - len(batch.bounds)), constant_values=size),
+        np.pad(batch.bounds, (0, sequences + 2 - len(batch.bounds)), constant_values=size),
     )

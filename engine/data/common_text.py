@@ -11,7 +11,8 @@ def _tokens(conversation: Conversation, chats: Sequence[Chat]) -> int:
     return max(
         len(ids) + len(chat.document_start) * bool(conversation.plain)
         for chat in chats
-        for ids, _ in chat.tokenize(chat.render(conversation))
+        for side in conversation.sides
+        for ids, _ in chat.tokenize(chat.render(side))
     )
 
 
@@ -21,8 +22,8 @@ def fit_text(conversation: Conversation, chats: Sequence[Chat], cutoff: int) -> 
         length = _tokens(conversation, chats)
     except UnrenderableError:
         return
-    messages = conversation.messages
-    answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    answers, count = conversation.answers, len(conversation.messages)
+    messages = [*conversation.messages, *filter(None, [conversation.rejected])]
     longest = max(range(len(messages)), key=lambda index: len(messages[index]["content"]))
     content = messages[longest]["content"]
     if length + (conversation.plain == "passage") <= cutoff:
@@ -34,4 +35,5 @@ def fit_text(conversation: Conversation, chats: Sequence[Chat], cutoff: int) -> 
         keep = len(content) // 2 if conversation.plain else int(len(content) * max(0.5, min(0.9, cutoff / length)))
         for piece in [content[:keep], content[keep:]] if conversation.plain else [content[:keep]]:
             shorter = [*messages[:longest], messages[longest] | {"content": piece}, *messages[longest + 1 :]]
-            yield from fit_text(replace(conversation, messages=shorter), chats, cutoff)
+            rejected = shorter[count] if conversation.rejected else None
+            yield from fit_text(replace(conversation, messages=shorter[:count], rejected=rejected), chats, cutoff)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -37,6 +37,13 @@ class Conversation:
         if self.rejected or self.bad:
             return [len(self.messages) - 1]
         return [at for at, turn in enumerate(self.messages) if turn["role"] == "assistant" and turn.get("weight") != 0]
+
+    @property
+    def sides(self) -> list["Conversation"]:
+        """Itself, and if it is a pair, the same with the rejected answer, marked bad."""
+        if not self.rejected:
+            return [self]
+        return [self, replace(self, messages=[*self.messages[:-1], self.rejected], rejected=None, bad=True)]
 
     def to_json(self) -> str:
         record = {key: value for key, value in vars(self).items() if value and key != "group"}

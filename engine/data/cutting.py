@@ -6,15 +6,25 @@ import numpy as np
 
 # A token's kind. The last two are trained.
 TEMPLATE, CONTEXT, ANSWER, CLOSING = range(4)
+# An example's sides.
+GOOD, BAD = range(2)
 
 
 @dataclass(frozen=True)
 class Example:
     ids: np.ndarray
     kinds: np.ndarray
+    rejected: "Example | None" = None
+    """Makes this a pair: the same prompt with a worse answer."""
+    bad: bool = False
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def sides(self) -> tuple["Example | None", "Example | None"]:
+        """The tokens with the `GOOD` answer, and those with the `BAD` one."""
+        return (None, self) if self.bad else (self, self.rejected)
 
     @property
     def predicting(self) -> np.ndarray:
@@ -22,10 +32,10 @@ class Example:
         return np.flatnonzero(self.kinds[1:] >= ANSWER)
 
 
-def floor(kinds: np.ndarray) -> int:
-    """The shortest that an example can be cut to: its template, a token of the prompt and one of the answer."""
+def floor(kinds: np.ndarray, answer: int = 1) -> int:
+    """The shortest that an example can be cut to: its template, this much of the answer, and as much of the prompt."""
     prompt = kinds[: np.argmax(kinds >= ANSWER)]
-    return max(2, int((prompt == TEMPLATE).sum()) + int((prompt == CONTEXT).any()) + 1)
+    return max(2, int((prompt == TEMPLATE).sum()) + min(int((prompt == CONTEXT).sum()), answer) + answer)
 
 
 def cut(example: Example, cutoff: int) -> Example:

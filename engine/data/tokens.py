@@ -5,20 +5,25 @@ import json
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock
 
+from engine.config import Takes
 from engine.data.chat import Chat, Rendered, UnrenderableError
 from engine.data.conversation import read_conversations
 from engine.data.cutting import ANSWER, Example, cut, floor, lay_out
+from engine.data.sides import common_start, cut_pair, pair_floor, taken, why_no_pair
 from engine.facts import Counts, Lengths
 from engine.protocol import DataFile
 
-_FORMAT = 3
-_ROW = np.dtype([("start", "i8"), ("length", "i8"), ("floor", "i4"), ("plain", "?"), ("bytes", "i8"), ("of", "i8")])
+_FORMAT = 4
+# A pair's rejected side follows its chosen one. It has `rejected` tokens, of which the first `shared` are the same.
+_COUNTS = ("start", "length", "floor", "bytes", "of", "rejected", "shared")
+_ROW = np.dtype([*((name, "i8") for name in _COUNTS), ("plain", "?"), ("bad", "?")])
 _CHUNK_CHARACTERS = 200_000
 _SAMPLE = 10_000
 
@@ -39,11 +44,23 @@ class Tokens:
         )
         self._summary = json.loads((folder / "summary.json").read_text(encoding="utf-8"))
 
+    def span(self, start: int, length: int) -> Example:
+        return Example(self.ids[start : start + length], self.kinds[start : start + length])
+
     def describe(self) -> Lengths:
         rows = self.rows
         if len(rows) > _SAMPLE:
-            rows = rows[np.argsort(rows["length"])[np.linspace(0, len(rows) - 1, _SAMPLE).astype(int)]]
+            rows = rows[
+                np.argsort(rows["length"] + rows["rejected"])[np.linspace(0, len(rows) - 1, _SAMPLE).astype(int)]
+            ]
+        judged: dict[str, Any] = {}
+        if rows["bad"].any() or rows["rejected"].any():
+            common = self.span(rows[0]["start"], rows[0]["length"]).ids
+            for row in rows:
+                common = common[: common_start(common, self.span(row["start"], row["length"]).ids)]
+            judged = {name: rows[name].tolist() for name in ("bad", "rejected", "shared")} | {"common": len(common)}
         return Lengths(
+            **judged,
             total=len(self.rows),
             lengths=rows["length"].tolist(),
             floors=rows["floor"].tolist(),
@@ -63,12 +80,15 @@ class Tokens:
 
 
 class Examples:
-    """Tokens seen through one cutoff."""
+    """Tokens seen through one cutoff, as one kind of loss takes them. A chosen answer is cut the same for all."""
 
-    def __init__(self, tokens: Tokens, cutoff: int) -> None:
-        self._tokens, self._cutoff = tokens, cutoff
-        self._layout = lay_out(tokens.rows["length"], tokens.rows["floor"], tokens.rows["plain"], cutoff)
+    def __init__(self, tokens: Tokens, cutoff: int, takes: Takes = "good") -> None:
+        self._tokens, self._cutoff, self._takes = tokens, cutoff, takes
+        wanted = taken(takes, tokens.rows["bad"], tokens.rows["rejected"])
+        self._rows = rows = tokens.rows if wanted.all() else tokens.rows[wanted]
+        self._layout = lay_out(np.maximum(rows["length"], rows["rejected"]), rows["floor"], rows["plain"], cutoff)
         self.lengths = self._layout.lengths
+        """Of a pair, its longer side's."""
         self.counts = Counts(
             examples=len(self), cut=self._layout.cut, skipped=self._layout.skipped, tokens=int(self.lengths.sum())
         )
@@ -77,21 +97,27 @@ class Examples:
         return len(self.lengths)
 
     def __getitem__(self, index: int) -> Example:
-        row = self._tokens.rows[self._layout.records[index]]
+        row = self._rows[self._layout.records[index]]
         start = row["start"] + self._layout.starts[index]
-        span = slice(start, start + (self.lengths[index] if row["plain"] else row["length"]))
-        kept = cut(Example(self._tokens.ids[span], self._tokens.kinds[span]), self._cutoff)
-        return Example(np.array(kept.ids), np.array(kept.kinds))
+        whole = self._tokens.span(start, self.lengths[index] if row["plain"] else row["length"])
+        if row["rejected"]:
+            kept = cut_pair(whole, self._tokens.span(start + row["length"], row["rejected"]), self._cutoff)
+            return replace(kept, rejected=None) if self._takes == "good" else kept
+        kept = cut(whole, self._cutoff)
+        return Example(np.array(kept.ids), np.array(kept.kinds), bad=bool(row["bad"]))
+
+    def good(self) -> "Examples":
+        return self if self._takes == "good" else Examples(self._tokens, self._cutoff)
 
     @property
     def conversations(self) -> np.ndarray:
-        """For each example, which of the file's conversations it comes from, counted from 0."""
-        return self._tokens.rows["of"][self._layout.records]
+        """For each example, which of the file's conversations it comes from. They count from 0; a bad one is -1."""
+        return self._rows["of"][self._layout.records]
 
     def answer_bytes(self, tokenizer: Any) -> int:
         """The UTF-8 size of the answers' text, which unlike a count of tokens is the same for every tokenizer."""
-        rows = self._tokens.rows[self._layout.records]
-        whole = rows["plain"] | (rows["length"] <= self._cutoff)
+        rows = self._rows[self._layout.records]
+        whole = rows["plain"] | (np.maximum(rows["length"], rows["rejected"]) <= self._cutoff)
         shortened = (self[index] for index in np.flatnonzero(~whole).tolist())
         return int(rows["bytes"][whole & (self._layout.starts == 0)].sum()) + sum(
             len(tokenizer.decode(example.ids[example.kinds == ANSWER]).encode()) for example in shortened
@@ -112,19 +138,31 @@ def tokenize(file: DataFile, chat: Chat, tokenizer_digest: str, cache: Path, pro
     return Tokens(folder)
 
 
+@dataclass(frozen=True)
+class _Record:
+    texts: list[Rendered]
+    """One, or a pair's two."""
+    plain: str | None
+    bad: bool
+    of: int
+
+
 def _chunks(
     path: Path, chat: Chat, unrendered: Counter[str], remarks: Counter[str], progress: Callable[[int], None]
-) -> Iterator[list[tuple[Rendered, str | None, int]]]:
-    chunk: list[tuple[Rendered, str | None, int]] = []
-    characters = 0
-    for done, conversation in enumerate(read_conversations(path), 1):
+) -> Iterator[list[_Record]]:
+    chunk: list[_Record] = []
+    characters = good = 0
+    for done, conversation in enumerate(read_conversations(path, keep_bad=True), 1):
+        bad, paired = conversation.bad, bool(conversation.rejected)
+        good += not bad
         try:
-            texts = chat.render(conversation)
+            texts = [text for side in conversation.sides for text in chat.render(side, last_turn_only=bad or paired)]
         except UnrenderableError as error:
             unrendered[str(error)] += 1
             continue
         remarks.update({remark for text in texts for remark in text.remarks})
-        chunk += [(text, conversation.plain, done - 1) for text in texts]
+        groups = [texts] if paired else [[text] for text in texts]
+        chunk += [_Record(group, conversation.plain, bad, -1 if bad else good - 1) for group in groups]
         characters += sum(len(text.text) for text in texts)
         if characters > _CHUNK_CHARACTERS:
             yield chunk
@@ -133,35 +171,56 @@ def _chunks(
     yield chunk
 
 
+def _tokenized(
+    chunks: Iterator[list[_Record]], chat: Chat, unrendered: Counter[str]
+) -> Iterator[tuple[_Record, list[Example]]]:
+    for chunk in chunks:
+        found = iter(chat.tokenize([text for record in chunk for text in record.texts]))
+        for record in chunk:
+            sides = [Example(*next(found)) for _ in record.texts]
+            if not all((side.kinds[0 if record.plain else 1 :] >= ANSWER).any() for side in sides):
+                unrendered["the chat template leaves no answer to train on"] += 1
+            elif len(sides) > 1 and (reason := why_no_pair(*sides)):
+                unrendered[reason] += 1
+            else:
+                yield record, sides
+
+
+def _row(record: _Record, sides: list[Example], start: int) -> np.ndarray:
+    """With no length and no bytes yet."""
+    row = np.zeros(1, _ROW)
+    row["start"], row["of"], row["plain"], row["bad"] = start, record.of, bool(record.plain), record.bad
+    row["floor"] = pair_floor(*sides) if len(sides) > 1 else floor(sides[0].kinds)
+    if len(sides) > 1:
+        row["rejected"], row["shared"] = len(sides[1]), common_start(sides[0].ids, sides[1].ids)
+    return row
+
+
 def _write(path: Path, chat: Chat, folder: Path, progress: Callable[[int], None]) -> None:
     unrendered: Counter[str] = Counter()
     remarks: Counter[str] = Counter()
     written = trained = 0
-    row = np.zeros(1, _ROW)
     running_on = False
     with (
         (folder / "ids").open("wb") as ids_file,
         (folder / "kinds").open("wb") as kinds_file,
         (folder / "rows").open("wb") as rows_file,
     ):
-        for chunk in _chunks(path, chat, unrendered, remarks, progress):
-            for (text, plain, of), (ids, kinds) in zip(chunk, chat.tokenize([t for t, *_ in chunk]), strict=True):
-                if not (kinds[0 if plain else 1 :] >= ANSWER).any():
-                    unrendered["the chat template leaves no answer to train on"] += 1
-                    continue
-                if plain and running_on:
-                    rows_file.seek(-_ROW.itemsize, 1)
-                else:
-                    if plain and (start := chat.document_start):
-                        ids, kinds = np.insert(ids, 0, start), np.insert(kinds, 0, 0)
-                    row[0] = written, 0, floor(kinds), bool(plain), 0, of
-                row["length"] += len(ids)
-                row["bytes"] += text.answer_bytes
-                running_on = plain == "passage"
-                rows_file.write(row.tobytes())
-                ids_file.write(ids.data)
-                kinds_file.write(kinds.tobytes())
-                written += len(ids)
-                trained += int((kinds >= ANSWER).sum())
+        for record, sides in _tokenized(_chunks(path, chat, unrendered, remarks, progress), chat, unrendered):
+            if record.plain and running_on:
+                rows_file.seek(-_ROW.itemsize, 1)
+            else:
+                if record.plain and (start := chat.document_start):
+                    sides[0] = Example(np.insert(sides[0].ids, 0, start), np.insert(sides[0].kinds, 0, 0))
+                row = _row(record, sides, written)
+            row["length"] += len(sides[0])
+            row["bytes"] += record.texts[0].answer_bytes
+            running_on = record.plain == "passage"
+            rows_file.write(row.tobytes())
+            for side in sides:
+                ids_file.write(side.ids.data)
+                kinds_file.write(side.kinds.tobytes())
+                written += len(side)
+                trained += int((side.kinds >= ANSWER).sum())
     summary = {"trained": trained, "unrendered": unrendered, "remarks": remarks}
     (folder / "summary.json").write_text(json.dumps(summary), encoding="utf-8")

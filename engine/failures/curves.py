@@ -17,11 +17,22 @@ class CurveWatch:
 
     A rise has to last `patience` steps, plus `growth` for each earlier step: a long run has time to recover from a
     spike, and a short one has none. `unit` is what the evidence calls a step.
+
+    A preference loss may rightly reach exactly 0, or lose its gradient, once every margin is wide, and one lost pair
+    then takes it far above where it began. `preference_swing` says that the loss is one, and how many times as much as
+    a cross-entropy a healthy batch may add to it.
     """
 
-    def __init__(self, patience: int = 5, growth: float = 0.25, unit: str = "step") -> None:
+    def __init__(
+        self, patience: int = 5, growth: float = 0.25, unit: str = "step", preference_swing: float | None = None
+    ) -> None:
         self._unit = unit
-        self._rules = (_Collapse(), _NoGradient(patience), _Divergence(patience, growth))
+        self._rules: list[_Collapse | _NoGradient | _Divergence] = [
+            _NoGradient(patience, bool(preference_swing)),
+            _Divergence(patience, growth, preference_swing),
+        ]
+        if not preference_swing:
+            self._rules.insert(0, _Collapse())
 
     def add(self, step: int, loss: float | None, grad_norm: float | None) -> Finding | None:
         if loss is not None and not math.isfinite(loss):
@@ -73,8 +84,8 @@ class _Collapse:
 class _NoGradient:
     """The gradient is exactly 0 while there is still something to learn."""
 
-    def __init__(self, patience: int) -> None:
-        self._patience = patience
+    def __init__(self, patience: int, saturates: bool) -> None:
+        self._patience, self._saturates = patience, saturates
         self._had_gradient = False
         self._zeros = 0
         self._since = ""
@@ -82,7 +93,7 @@ class _NoGradient:
     def add(self, where: str, loss: float | None, grad_norm: float | None) -> Finding | None:
         if grad_norm is None:
             return None
-        memorised = self._had_gradient and loss is not None and loss < _SMALL
+        memorised = self._had_gradient and (self._saturates or (loss is not None and loss < _SMALL))
         if grad_norm != 0 or memorised:
             self._had_gradient |= grad_norm > 0
             self._zeros = 0
@@ -98,8 +109,8 @@ class _NoGradient:
 class _Divergence:
     """The loss stays far above even the worst batch of the run's best stretch."""
 
-    def __init__(self, patience: int, growth: float) -> None:
-        self._patience, self._growth = patience, growth
+    def __init__(self, patience: int, growth: float, preference_swing: float | None) -> None:
+        self._patience, self._growth, self._swing = patience, growth, preference_swing
         self._recent: deque[float] = deque(maxlen=_HISTORY)
         self._count = 0
         self._bar = math.inf
@@ -110,7 +121,7 @@ class _Divergence:
         self._finding: Finding | None = None
 
     def add(self, where: str, loss: float | None, grad_norm: float | None) -> Finding | None:
-        if loss is None or loss <= 0:
+        if loss is None or (loss <= 0 and not self._swing):
             return self._finding
         self._count += 1
         self._recent.append(loss)
@@ -126,9 +137,10 @@ class _Divergence:
         self._high = max(0, self._high - 3)
         if not self._high:
             self._finding = None
-        worst = max(self._recent)
+        # No preference loss has diverged while it is near that of a model with no preference.
+        worst = max(*self._recent, math.log(2) if self._swing else 0)
         # The first few batches may all be easy ones, so they get a wider margin.
-        bar = max(2 * worst, worst + 1 + 4 / len(self._recent))
+        bar = max(2 * worst, worst + (self._swing or 1) * (1 + 4 / len(self._recent)))
         if bar < self._bar:
             self._bar, self._level = bar, sum(self._recent) / len(self._recent)
         return self._finding

@@ -78,6 +78,8 @@ def _attend(
     attention_mask: None,
     *,
     example_bounds: Tensor,
+    spread: Tensor | None = None,
+    firsts: Tensor | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -85,6 +87,8 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """Bounds on a GPU ask for FlashAttention. Bounds on the host are read without waiting for the device."""
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if spread is not None:  # the row has each shared prompt once: see `batches.share`
+        query, key, value = (t.transpose(1, 2).index_select(1, spread).transpose(1, 2) for t in (query, key, value))
     # Fused kernels take heads of one size, a multiple of 8, and latent attention's values are narrower than its keys.
     # Zeros change no score, and their share of the output is dropped.
     own, width = value.shape[-1], (max(query.shape[-1], value.shape[-1]) + 7) // 8 * 8
@@ -93,6 +97,8 @@ def _attend(
         output = _flash(query, key, value, example_bounds, scale, sliding_window)
     else:
         output = _each_example(query, key, value, example_bounds, scale, sliding_window, softcap)
+    if firsts is not None:
+        output = output.index_select(1, firsts)
     return output if own == width else output[..., :own].contiguous(), None
 
 

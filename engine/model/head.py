@@ -1,4 +1,4 @@
-"""The output head and the loss, in chunks and on labelled positions only: the full logits never exist."""
+"""The output head, in chunks and on labelled positions only: the full logits never exist."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from engine.planning.sizes import loss_rows
 # Config keys that scale the logits, and the power that each is applied with.
 _SCALES = {"logit_scale": 1, "logits_scaling": -1, "lm_head_multiplier": 1, "output_multiplier_scale": 1}
 _CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+# Keeps small probabilities from vanishing in fp16, before the loss scale is applied.
+_SLOPE_SCALE = 256.0
 
 
 @dataclass(frozen=True)
@@ -41,40 +43,49 @@ class Head:
         logits = raw.float() if self.scale == 1 else raw.float() * self.scale
         return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
 
-    def _chunk(self, hidden: Tensor, targets: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def chunk(self, hidden: Tensor, targets: Tensor, with_slopes: bool) -> tuple[Tensor, Tensor | None]:
+        """Each target's log-probability, and `_SLOPE_SCALE` times the gradient of its negative at `hidden`."""
         logits = self.finish(hidden if self.linear is None else self.linear(hidden))
         labelled, index = (targets != IGNORED)[:, None], targets.clamp(min=0)[:, None]
         log_probabilities = logits.log_softmax(-1)
-        loss = -(log_probabilities.gather(1, index) * labelled).sum()
-        if weight is None:
-            return loss, None
+        found = (log_probabilities.gather(1, index) * labelled).squeeze(1)
+        if not with_slopes:
+            return found, None
         gradient = log_probabilities.exp_().scatter_add_(1, index, -torch.ones_like(index, dtype=torch.float32))
         if self.cap:
             gradient *= logits.div_(self.cap).square_().neg_().add_(1)
         del logits
-        gradient = gradient.mul_(labelled * (weight * self.scale)).to(hidden.dtype)
-        return loss, gradient if self.linear is None else gradient @ self.linear.weight
+        gradient = gradient.mul_(labelled * (_SLOPE_SCALE * self.scale)).to(hidden.dtype)
+        return found, gradient if self.linear is None else gradient @ self.linear.weight
 
-    def loss(self, hidden: Tensor, targets: Tensor, weight: Tensor | None = None, fused: bool = False) -> Tensor:
-        """The summed cross-entropy. Given a `weight`, also backpropagates that multiple of it.
-
-        Each chunk's gradient is worked out while its logits exist, so nothing is kept and nothing is computed twice.
-        """
+    def log_probabilities(self, hidden: Tensor, targets: Tensor, fused: bool = False) -> Tensor:
+        """Of each target, in fp32; 0 where it is `IGNORED`. Any function of them can be backpropagated, once."""
         vocabulary = hidden.shape[1] if self.linear is None else self.linear.out_features
-        rows = loss_rows(vocabulary, hidden.device.type)
-        chunk = torch.compile(self._chunk, dynamic=True) if fused else self._chunk
-        total = torch.zeros((), device=hidden.device)
-        gradients = torch.empty_like(hidden) if weight is not None else None
-        with torch.no_grad():
-            for start in range(0, len(targets), rows):
-                span = slice(start, start + rows)
-                loss, gradient = chunk(hidden[span].detach(), targets[span], weight)
-                total += loss
-                if gradients is not None and gradient is not None:
-                    gradients[span] = gradient
-        if gradients is not None:
-            hidden.backward(gradients)
-        return total
+        chunk = torch.compile(self.chunk, dynamic=True) if fused else self.chunk
+        return _InChunks.apply(hidden, targets, chunk, loss_rows(vocabulary, hidden.device.type))
+
+
+class _InChunks(torch.autograd.Function):
+    """Each token's gradient is worked out while its logits exist, and the loss later only says how much it counts.
+
+    So no logits are kept, and none are computed twice.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, targets: Tensor, chunk: Callable[..., Any], rows: int) -> Tensor:
+        found = torch.empty(len(targets), device=hidden.device)
+        ctx.slopes = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
+        for start in range(0, len(targets), rows):
+            span = slice(start, start + rows)
+            found[span], slopes = chunk(hidden[span].detach(), targets[span], ctx.slopes is not None)
+            if slopes is not None:
+                ctx.slopes[span] = slopes
+        return found
+
+    @staticmethod
+    def backward(ctx: Any, *weights: Tensor) -> tuple[Tensor, None, None, None]:
+        slopes, ctx.slopes = ctx.slopes, None
+        return slopes.mul_(weights[0][:, None] / -_SLOPE_SCALE), None, None, None
 
 
 @torch.no_grad()

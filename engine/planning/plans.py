@@ -90,11 +90,11 @@ class Planner:
 
     def weigh(self, plan: Plan) -> Choice:
         work, device = self.work, self.device
-        size = work.training_pass(plan.micro_batch_size, plan.packed)
+        size = work.training_pass(plan.micro_batch_size, plan.packed, plan.shared)
         estimate = predict(self.config, work.facts, device, plan, size)
         peak = int(estimate.peak * self._correction(plan, estimate.peak))
         needs = peak
-        if scored := work.scoring_pass(scoring_examples(plan, device.backend), plan.packed):
+        if scored := work.scoring_pass(scoring_examples(plan, device.backend), plan.packed, plan.shared):
             needs = max(peak, predict_scoring(self.config, work.facts, device, plan, scored))
         needs += estimate.graphs
         return Choice(plan, estimate, peak, needs, self.has_room(needs, estimate.host))
@@ -116,7 +116,9 @@ class Planner:
         else:
             sizes = [min(execution.micro_batch_size, batch)]
         first: Checkpointing = "none" if execution.checkpointing == "auto" else execution.checkpointing
-        plans = [Plan(micro_batch_size=size, checkpointing=first, packed=packed) for size in sizes]
+        # With dropout, the two sides of a pair each need a mask of their own over the prompt.
+        shared = packed and self.config.train.loss != "sft" and not self.config.adapter.dropout
+        plans = [Plan(micro_batch_size=size, checkpointing=first, packed=packed, shared=shared) for size in sizes]
         if execution.checkpointing == "auto" and not prefix:
             plans += [plans[-1].model_copy(update={"checkpointing": kind}) for kind in ("recompute", "offload")]
 
@@ -124,7 +126,7 @@ class Planner:
         allowed: Compile = "none" if ceiling <= 2 else "graphs" if ceiling == 3 and wanted == "full" else wanted
         if allowed == "none":
             return plans
-        compiled = [plan.model_copy(update={"compile": allowed}) for plan in plans[: len(sizes)]]
+        compiled = [plan.model_copy(update={"compile": allowed, "shared": False}) for plan in plans[: len(sizes)]]
         if execution.compile != "auto":
             return compiled
         return [

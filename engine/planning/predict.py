@@ -113,14 +113,15 @@ def _activations(config: TrialConfig, facts: ModelFacts, device: Device, plan: P
         attention += facts.heads * 8 * (min(size.longest, ATTENTION_BLOCK) if plan.packed else size.longest)
     tokenwise = 4 * facts.norm_width + facts.mlp_tensors * mlp + _adapter_inputs(config, facts, device, plan, "mlp")
     gradients = mlp + 2 * hidden
+    repeated = size.repeated * (2 * query + 2 * key)
     if plan.checkpointing == "none":
-        return tokens * facts.layers * (attention + tokenwise), tokens * gradients
+        return facts.layers * (tokens * (attention + tokenwise) + repeated), tokens * gradients
     inputs = 0 if plan.checkpointing == "offload" and device.backend == "cuda" else tokens * facts.layers * hidden
     if plan.checkpointing == "recompute":
-        return inputs, tokens * (attention + tokenwise + gradients + hidden)
+        return inputs, tokens * (attention + tokenwise + gradients + hidden) + repeated
     # Attention's backward pass holds gradients for every head of Q, K and V, and one more for Q in fp32.
     around_attention = attention + 3 * hidden + 4 * query + 4 * facts.query_width
-    return inputs, tokens * around_attention + min(tokens, TILE_TOKENS) * (tokenwise + gradients)
+    return inputs, tokens * around_attention + 2 * repeated + min(tokens, TILE_TOKENS) * (tokenwise + gradients)
 
 
 def _updated_experts(config: TrialConfig, facts: ModelFacts) -> int:
@@ -141,8 +142,8 @@ def _resting(config: TrialConfig, facts: ModelFacts, device: Device) -> tuple[in
     """The runtime, the weights and the adapter."""
     element, own = _element(config), _adapter_element(config)
     state = {"sgd": 0, "adam": 2 * own, "adamw": 2 * own}.get(config.optimizer.name, 2)
-    # A CPU also holds the best adapter so far.
-    copies = 3 if device.backend == "cpu" else 2
+    # A CPU also holds the best adapter so far, and the first one where that may be a reference.
+    copies = 3 + (config.train.loss != "sft") if device.backend == "cpu" else 2
     unpacked = 0
     if facts.quantization(config) != "none" or config.adapter.method == "dora":
         unpacked = max(layer.inputs * layer.outputs for layer in facts.linears) * element

@@ -13,32 +13,31 @@ from engine.config import TrialConfig
 from engine.data import batches
 from engine.data.chat import Chat, UnrenderableError, answer_text
 from engine.data.conversation import Conversation, read_conversations
-from engine.data.cutting import ANSWER, Example, cut, floor
+from engine.data.cutting import ANSWER, GOOD, Example, cut, floor
 from engine.data.tokens import Examples
 from engine.model.base import Base
 from engine.planning.sizes import scoring_examples
 from engine.protocol import Answer, Plan
-from engine.training.passes import arranged, labelled_states, tensors
+from engine.training.passes import arranged, log_probabilities
 
 Prompt = tuple[int, ...]
 
 
-@torch.no_grad()
+def score_each(
+    model: Any, base: Base, plan: Plan, examples: Examples | Sequence[Example], beat: Callable[[], None]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The summed log-probability of each example's `GOOD` and `BAD` answer, and their numbers of tokens."""
+    with arranged(base, plan):
+        found = log_probabilities(model, base, plan, examples, scoring_examples(plan, base.device.backend), beat)
+    return np.array(found.tolist()), batches.labelled_tokens(examples[at] for at in range(len(examples))).astype(int)
+
+
 def score(
     model: Any, base: Base, plan: Plan, examples: Examples | Sequence[Example], beat: Callable[[], None]
 ) -> tuple[float, int]:
-    """The summed cross-entropy of the labelled tokens, and their number."""
-    losses, labelled = [], 0
-    size = 1 if base.scores_singly else scoring_examples(plan, base.device.backend)
-    with arranged(base, plan):
-        for indices in batches.split(range(len(examples)), size):
-            base.forget_lengths()
-            batch = (batches.pack if plan.packed else batches.pad)([examples[index] for index in indices])
-            inputs = tensors(batch, base)
-            losses.append(base.head.loss(labelled_states(model, base, inputs), inputs["targets"]))
-            labelled += len(batch.targets)
-            beat()
-    return sum(torch.stack(losses).tolist()), labelled
+    """The summed cross-entropy of the good answers' tokens, and their number."""
+    found, tokens = score_each(model, base, plan, examples, beat)
+    return -float(found[:, GOOD].sum()), int(tokens[:, GOOD].sum())
 
 
 def generate(model: Any, base: Base, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> list[str]:

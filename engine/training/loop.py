@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from engine.data.batches import Order
+from engine.data.batches import Order, labelled_tokens
 from engine.data.cutting import Example
 from engine.data.tokens import Examples
 from engine.failures.curves import CurveWatch
@@ -18,7 +18,10 @@ from engine.protocol import Checkpointed, Evaluated, Started, Stepped, Train, Tr
 from engine.training import nonfinite, reference_examples
 from engine.training.evaluation import answer_held_out
 from engine.training.graphs import Graphs
-from engine.training.passes import Passes
+from engine.training.losses import LOSSES, swing
+from engine.training.passes import Anchor, Passes
+from engine.training.reference import Reference
+from engine.training.rewards import summarise
 from engine.training.schedule import learning_rate
 from engine.training.scorer import Scorer
 from engine.training.self_check import check_plan
@@ -30,12 +33,13 @@ from engine.worker.workbench import Workbench
 def train(job: Train, bench: Workbench) -> Trained:
     config = job.config
     outline = bench.outline(config.model)
-    examples = Examples(bench.tokens(job.train, outline), config.data.cutoff_len)
+    examples = Examples(bench.tokens(job.train, outline), config.data.cutoff_len, config.train.takes)
     if not len(examples):
         raise TrialError("bad_data", f"no example keeps any of its answer at data.cutoff_len {config.data.cutoff_len}")
     held_out = None
     if job.held_out:
-        held_out = Examples(bench.tokens(job.held_out, outline), config.data.eval_cutoff_len or config.data.cutoff_len)
+        cutoff = config.data.eval_cutoff_len or config.data.cutoff_len
+        held_out = Examples(bench.tokens(job.held_out, outline), cutoff, "all")
 
     bench.channel.enter("load")
     bench.meter.cap(config.limits.memory_bytes)
@@ -47,6 +51,8 @@ def train(job: Train, bench: Workbench) -> Trained:
     scorer = Scorer(job, bench, base, held_out) if held_out else None
     base_scores = scorer.of_base() if scorer else {}
     with adapted(base.model, outline.facts, config, base.spare_buffers) as adapter:
+        if scorer:
+            base_scores = base_scores | scorer.of_reference(adapter.model)
         return Training(job, bench, base, adapter, examples, scorer).run(base_scores)
 
 
@@ -60,10 +66,13 @@ class Training:
         self.steps = self.config.train.total_steps(len(examples))
         self.order = Order(len(examples), self.config.train.batch_size, self.config.seed)
         self.passes = self._checked_passes()
+        self.reference = None
+        if LOSSES[self.config.train.loss].needs_reference:
+            self.reference = Reference(base, adapter, self.plan, self.config, self.channel.beat)
         self.state = TrialState(adapter, self.config)
         if job.checkpoint:
             self.state.load(Path(job.checkpoint))
-        self.watch = CurveWatch()
+        self.watch = CurveWatch(preference_swing=swing(self.config.train))
         for step, (loss, grad_norm) in enumerate(self.state.totals.curve, 1):
             self.watch.add(step, loss, grad_norm)
         self.peak = 0
@@ -72,13 +81,13 @@ class Training:
     def _checked_passes(self) -> Passes:
         self.channel.enter("load")
         capture = self.plan.compile != "none" and self.base.flash_attention
-        kept = self.adapter.buffers.graphs
-        if self.plan not in kept:
+        kept, key = self.adapter.buffers.graphs, (self.plan, self.config.train.loss)
+        if key not in kept:
             kept.clear()  # first, so that the check has their memory
         check_plan(self.base, self.adapter, self.plan, self.examples[0], Graphs(self.meter) if capture else None)
-        if capture and self.plan not in kept:
-            kept[self.plan] = Graphs(self.meter)
-        return Passes(self.base, self.adapter, self.plan, kept.get(self.plan))
+        if capture and key not in kept:
+            kept[key] = Graphs(self.meter)
+        return Passes(self.base, self.adapter, self.plan, kept.get(key), self.config.train)
 
     def run(self, base_scores: dict[str, float]) -> Trained:
         totals = self.state.totals
@@ -102,28 +111,40 @@ class Training:
 
     def _step(self, step: int) -> None:
         self.channel.enter("train", step)
-        began = time.perf_counter()
         batch = [self.examples[index] for index in self.order.batch(step)]
-        loss, grad_norm = self._gradient(batch, step)
+        anchor = self._anchor(batch)
+        began = time.perf_counter()
+        loss, grad_norm = self._gradient(batch, anchor, step)
         # An fp16 overflow takes the same batch again at a lower scale, so no example and no update is lost.
         while math.isfinite(loss) and not math.isfinite(grad_norm) and self.state.lower_loss_scale():
-            loss, grad_norm = self._gradient(batch, step)
+            loss, grad_norm = self._gradient(batch, anchor, step)
         if not math.isfinite(loss + grad_norm):
             if self.plan.compile != "none":  # hooks cannot see into a graph, and the graph may be at fault
                 raise FastPathError(f"step {step} was not finite")
-            raise nonfinite.in_step(self.state, lambda: self._gradient(batch, step), loss, grad_norm)
+            raise nonfinite.in_step(self.state, lambda: self._gradient(batch, anchor, step), loss, grad_norm)
+        rewards = self._rewards(batch)
         lr = learning_rate(self.config.optimizer, step, self.steps)
         self.state.update(lr, grad_norm)
-        self._report(step, loss, grad_norm, lr, sum(map(len, batch)), time.perf_counter() - began)
+        tokens = sum(len(side) for example in batch for side in example.sides if side)
+        self._report(step, loss, grad_norm, {"lr": lr} | rewards, tokens, time.perf_counter() - began)
         if finding := self.watch.add(step, loss, grad_norm):
             raise TrialError(finding.mode, finding.evidence, finding.remedy)
 
-    def _gradient(self, batch: Sequence[Example], step: int) -> tuple[float, float]:
+    def _anchor(self, batch: Sequence[Example]) -> Anchor | None:
+        """Timed as evaluation: only the first trial to need an example pays, and must not seem the slower for it."""
+        if not self.reference:
+            return None
+        began = time.perf_counter()
+        anchor = self.reference.anchor(batch)
+        self.state.totals.eval_seconds += time.perf_counter() - began
+        return anchor
+
+    def _gradient(self, batch: Sequence[Example], anchor: Anchor | None, step: int) -> tuple[float, float]:
         """Leaves the batch's gradient in the adapter. Returns the loss and the gradient's norm."""
         if self.config.adapter.dropout:
             torch.manual_seed(self.config.seed * 1_000_003 + step)
         gradients, scale = self.adapter.gradients.zero_(), self.state.totals.loss_scale
-        loss = self.passes.backward(batch, scale)
+        loss = self.passes.backward(batch, scale, anchor)
         if scale != 1:
             gradients.div_(scale)
         finite = self.adapter.weights.isfinite().all()
@@ -133,16 +154,24 @@ class Training:
             raise nonfinite.in_update(self.state)
         return values[0], values[1]
 
-    def _report(self, step: int, loss: float, grad_norm: float, lr: float, tokens: int, seconds: float) -> None:
+    def _rewards(self, batch: Sequence[Example]) -> dict[str, float]:
+        if self.config.train.loss == "sft":
+            return {}
+        found = summarise(self.passes.rewards.cpu().numpy(), labelled_tokens(batch) > 0)
+        return {f"train_{name}": value for name, value in found.items()}
+
+    def _report(
+        self, step: int, loss: float, grad_norm: float, others: dict[str, float], tokens: int, seconds: float
+    ) -> None:
         totals = self.state.totals
         totals.tokens += tokens
         totals.train_seconds += seconds
         totals.curve.append([loss, grad_norm])
         self.peak = self.meter.peak()
         self.meter.check()
-        print({"step": step, "loss": loss, "grad_norm": grad_norm, "learning_rate": lr})
+        print({"step": step, "loss": loss, "grad_norm": grad_norm, "learning_rate": others["lr"]})
         costs = {"memory_gib": self.peak / GIB, "tokens_per_second": tokens / seconds}
-        self.channel.send(Stepped(step=step, metrics={"train_loss": loss, "grad_norm": grad_norm, "lr": lr} | costs))
+        self.channel.send(Stepped(step=step, metrics={"train_loss": loss, "grad_norm": grad_norm} | others | costs))
 
     def _evaluate(self, scorer: Scorer) -> bool:
         """False if the trial is pruned."""
@@ -152,9 +181,9 @@ class Training:
         scores = scorer.of(self.adapter.model)
         self.state.totals.eval_seconds += time.perf_counter() - began
         print({"step": step, "eval_loss": scores["eval_loss"]})
-        if not math.isfinite(scores["eval_loss"]):
-            raise nonfinite.in_scoring(self.adapter, lambda: scorer.of(self.adapter.model), step, scores["eval_loss"])
-        self.state.keep_if_best(scores)
+        if not math.isfinite(total := sum(scores.values())):
+            raise nonfinite.in_scoring(self.adapter, lambda: scorer.of(self.adapter.model), step, total)
+        self.state.keep_if_best(scores, self.job.best_by)
         self.channel.send(Evaluated(step=step, metrics=scores))
         verdict = self.channel.receive()
         assert isinstance(verdict, Verdict)
@@ -189,7 +218,7 @@ class Training:
                 self.adapter.model, self.base, self.plan, self.config, held_out, self.channel.beat
             )
         source = self.scorer.examples if self.scorer else self.examples
-        scored = reference_examples.take(self.adapter.model, self.base, self.plan, source)
+        scored = reference_examples.take(self.adapter.model, self.base, self.plan, source.good())
         self.state.totals.eval_seconds += time.perf_counter() - began
         self.channel.enter("save", self.state.totals.step)
         folder = self.bench.output()

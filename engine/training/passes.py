@@ -1,42 +1,76 @@
 """Forward and backward passes under an execution plan."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from engine.config import TrainConfig
 from engine.data import batches
-from engine.data.cutting import Example
+from engine.data.cutting import GOOD, Example
+from engine.data.tokens import Examples
 from engine.model import patches
 from engine.model.adapters import Adapter
 from engine.model.attention import packed_attention
 from engine.model.base import Base
 from engine.protocol import Plan
 from engine.training.graphs import Graphs
+from engine.training.losses import LOSSES, Answers
+
+# The names under which the model takes a packed batch's arrays.
+_PACKING = {"positions": "position_ids", "bounds": "example_bounds", "spread": "spread", "firsts": "firsts"}
+_SUPERVISED = TrainConfig()
+
+
+def _move(array: np.ndarray, base: Base) -> Tensor:
+    tensor = torch.from_numpy(array)
+    if base.device.backend == "cuda":  # a copy from unpinned memory would wait for the device
+        return tensor.pin_memory().to(base.model.device, non_blocking=True)
+    return tensor.to(base.model.device)
 
 
 def tensors(batch: batches.Batch, base: Base) -> dict[str, Tensor]:
-    def move(name: str, array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        if name == "bounds" and not base.flash_attention:
-            return tensor
-        if base.device.backend == "cuda":  # a copy from unpinned memory would wait for the device
-            return tensor.pin_memory().to(base.model.device, non_blocking=True)
-        return tensor.to(base.model.device)
-
-    return {name: move(name, array) for name, array in vars(batch).items() if array is not None}
+    return {
+        name: torch.from_numpy(array) if name == "bounds" and not base.flash_attention else _move(array, base)
+        for name, array in vars(batch).items()
+        if array is not None
+    }
 
 
-def labelled_states(model: Any, base: Base, batch: dict[str, Tensor]) -> Tensor:
-    """What the head is given at the labelled positions."""
-    packing = {"position_ids": batch["positions"], "example_bounds": batch["bounds"]} if "bounds" in batch else {}
+def _lay_out(examples: Sequence[Example], plan: Plan) -> batches.Batch:
+    if not plan.packed:
+        return batches.pad(examples)
+    return batches.share(examples) if plan.shared else batches.pack(examples)
+
+
+def _forward(model: Any, base: Base, batch: dict[str, Tensor], fused: bool = False) -> Tensor:
+    """The summed log-probability of each answer, laid out as `batch["tokens"]`."""
+    packing = {theirs: batch[ours] for ours, theirs in _PACKING.items() if ours in batch}
     if hasattr(model, "prompt_encoder"):  # `peft` extends the mask over the prefix only if there is one
         packing["attention_mask"] = torch.ones_like(batch["ids"])
     states = base.head.inputs(model, input_ids=batch["ids"], use_cache=False, **packing)
-    return states.index_select(0, batch["predicting"])
+    states = states.index_select(0, batch["predicting"])
+    each = base.head.log_probabilities(states, batch["targets"], fused)
+    # Not `index_add`, which loses digits over a long answer, and on CUDA adds in no fixed order.
+    answers = torch.arange(batch["tokens"].numel(), device=each.device)
+    return each.where(batch["answers"] == answers[:, None], 0).sum(1).view_as(batch["tokens"])
+
+
+@torch.no_grad()
+def log_probabilities(
+    model: Any, base: Base, plan: Plan, examples: Examples | Sequence[Example], size: int, beat: Callable[[], None]
+) -> Tensor:
+    """Of each example's `GOOD` and `BAD` answer, `size` examples a pass, on a model that is `arranged` for the plan."""
+    found = []
+    for indices in batches.split(range(len(examples)), 1 if base.scores_singly else size):
+        base.forget_lengths()
+        found.append(_forward(model, base, tensors(_lay_out([examples[index] for index in indices], plan), base)))
+        beat()
+    return torch.cat(found)
 
 
 @contextmanager
@@ -50,11 +84,26 @@ def arranged(base: Base, plan: Plan) -> Iterator[None]:
         yield
 
 
+@dataclass(frozen=True)
+class Anchor:
+    """The reference's log-probabilities of a batch's answers, and of the mismatched ones that give KTO its baseline."""
+
+    reference: np.ndarray
+    mismatched: Sequence[Example] = ()
+    mismatched_reference: np.ndarray | None = None
+
+
 class Passes:
     """Adds the gradient of a batch to the adapter's, in as many passes as the plan says."""
 
-    def __init__(self, base: Base, adapter: Adapter, plan: Plan, graphs: Graphs | None = None) -> None:
+    def __init__(
+        self, base: Base, adapter: Adapter, plan: Plan, graphs: Graphs | None = None, train: TrainConfig = _SUPERVISED
+    ) -> None:
+        """`graphs` must have captured no other loss."""
         self._base, self._adapter, self._plan, self._graphs = base, adapter, plan, graphs
+        self._loss, self._beta = LOSSES[train.loss], train.beta
+        self.rewards = torch.zeros(0, 2)
+        """Of the last batch's answers."""
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -71,21 +120,44 @@ class Passes:
                 changes.enter_context(patches.recomputed(model, plan.checkpointing == "offload", self._base.int8))
             yield
 
-    def backward(self, examples: Sequence[Example], loss_scale: float = 1.0) -> Tensor:
-        """Returns the mean loss over the labelled tokens of the whole batch, still on the device."""
-        labelled = sum(len(example.predicting) for example in examples)
-        weight = torch.full((), loss_scale / labelled, device=self._base.model.device)
-        total = torch.zeros_like(weight)
-        for group in batches.split(examples, self._plan.micro_batch_size):
-            self._base.forget_lengths()
-            batch = batches.pack(group) if self._plan.packed else batches.pad(group)
-            if self._plan.compile != "none":
-                batch = batches.fill(batch, self._plan.micro_batch_size)
-            inputs = tensors(batch, self._base) | {"weight": weight}
-            total += self._graphs.run(self._pass, inputs) if self._graphs else self._pass(inputs)
-        return total / labelled
+    def backward(self, examples: Sequence[Example], loss_scale: float = 1.0, anchor: Anchor | None = None) -> Tensor:
+        """Returns the loss of the whole batch, still on the device."""
+        base, plan, tokens = self._base, self._plan, batches.labelled_tokens(examples)
+        reference = anchor.reference if anchor else np.zeros_like(tokens)
+        figures = np.array([loss_scale, self._beta, np.count_nonzero(tokens), tokens[:, GOOD].sum()], np.float32)
+        whole_batch = {"figures": _move(figures, base), "baseline": self._baseline(anchor)}
+        loss, rewards = torch.zeros((), device=base.model.device), []
+        for indices in batches.split(range(len(examples)), plan.micro_batch_size):
+            base.forget_lengths()
+            batch = _lay_out([examples[index] for index in indices], plan)
+            if plan.compile != "none":
+                batch = batches.fill(batch, plan.micro_batch_size)
+            own = np.zeros_like(batch.tokens)
+            own[: len(indices)] = reference[indices]
+            inputs = tensors(batch, base) | whole_batch | {"reference": _move(own, base)}
+            results = self._graphs.run(self._pass, inputs) if self._graphs else self._pass(inputs)
+            loss += results[0]
+            rewards.append(results[1:].view(-1, 2)[: len(indices)].clone())
+        self.rewards = torch.cat(rewards)
+        return loss
+
+    def _baseline(self, anchor: Anchor | None) -> Tensor:
+        """Over the whole batch, so that it does not depend on how that is split."""
+        base, plan = self._base, self._plan
+        if not anchor or anchor.mismatched_reference is None:
+            return torch.zeros((), device=base.model.device)
+        now = log_probabilities(self._adapter.model, base, plan, anchor.mismatched, plan.micro_batch_size, lambda: None)
+        gains = now - _move(anchor.mismatched_reference.astype(np.float32), base)
+        return (gains.sum() / np.count_nonzero(batches.labelled_tokens(anchor.mismatched))).clamp(min=0)
 
     def _pass(self, inputs: dict[str, Tensor]) -> Tensor:
-        """Reads nothing back from the device and depends only on its inputs' sizes, so it can be captured."""
-        states = labelled_states(self._adapter.model, self._base, inputs)
-        return self._base.head.loss(states, inputs["targets"], inputs["weight"], fused=self._plan.compile == "full")
+        """Returns its share of the loss, then its rewards.
+
+        It reads nothing back from the device and depends only on its inputs' sizes, so it can be captured.
+        """
+        scale, beta, *counts = inputs["figures"]
+        found = _forward(self._adapter.model, self._base, inputs, fused=self._plan.compile == "full")
+        answers = Answers(found, inputs["reference"], inputs["tokens"], beta, inputs["baseline"], *counts)
+        loss = self._loss.share(answers)
+        (loss * scale).backward()
+        return torch.cat([loss[None], self._loss.rewards(answers).flatten()]).detach()

@@ -3,35 +3,65 @@
 import math
 from typing import Any
 
+import numpy as np
+
+from engine.data.cutting import BAD, GOOD
 from engine.data.tokens import Examples
 from engine.model.base import Base
 from engine.protocol import Train
-from engine.training.evaluation import score
+from engine.training.evaluation import score_each
+from engine.training.reference import identity
+from engine.training.rewards import summarise
 from engine.worker.workbench import Workbench
+
+Scored = tuple[np.ndarray, np.ndarray]
 
 
 class Scorer:
+    """Held-out data that has bad answers is scored on preferences too, whatever the trial's loss."""
+
     def __init__(self, job: Train, bench: Workbench, base: Base, examples: Examples) -> None:
         self._job, self._bench, self._base, self.examples = job, bench, base, examples
+        self._reference: np.ndarray | None = None
 
     def of(self, model: Any) -> dict[str, float]:
-        nats, tokens = score(model, self._base, self._job.plan, self.examples, self._bench.channel.beat)
-        self._bench.meter.check()
-        size = self.examples.answer_bytes(self._base.outline.chat.tokenizer)
-        return {"eval_loss": nats / tokens, "eval_bits_per_byte": nats / math.log(2) / max(size, 1)}
+        found, tokens = scored = self._score(model)
+        rewards = {} if self._reference is None else summarise(found - self._reference, tokens > 0)
+        return self._losses(scored) | rewards
 
     def of_base(self) -> dict[str, float]:
-        config, base = self._job.config, self._base
-        threshold = config.model.int8_threshold if base.int8 else None
-        key = (
-            self._job.held_out,
-            config.data.eval_cutoff_len or config.data.cutoff_len,
-            threshold,
-            self._job.plan.packed,
-        )
-        if key not in base.scores:
+        return {f"base_{name}": value for name, value in self._losses(self._of_base()).items()}
+
+    def of_reference(self, untrained: Any) -> dict[str, float]:
+        """Takes the adapter before its first step, and measures rewards against it or the base from now on."""
+        scored, config = self._of_base(), self._job.config
+        if not scored[1][:, BAD].any():
+            return {}
+        if config.adapter.init_from:
+            scored = self._once(untrained, identity(config, self._base))
+        self._reference = scored[0]
+        return {"reference_eval_loss": self._losses(scored)["eval_loss"]}
+
+    def _score(self, model: Any) -> Scored:
+        scored = score_each(model, self._base, self._job.plan, self.examples, self._bench.channel.beat)
+        self._bench.meter.check()
+        return scored
+
+    def _losses(self, scored: Scored) -> dict[str, float]:
+        nats, tokens = -float(scored[0][:, GOOD].sum()), int(scored[1][:, GOOD].sum())
+        size = self.examples.good().answer_bytes(self._base.outline.chat.tokenizer)
+        return {"eval_loss": nats / tokens, "eval_bits_per_byte": nats / math.log(2) / max(size, 1)}
+
+    def _of_base(self) -> Scored:
+        return self._once(self._base.model, (self._job.config.model.int8_threshold if self._base.int8 else None,))
+
+    def _once(self, model: Any, which: tuple[Any, ...]) -> Scored:
+        """For all the trials on this base."""
+        job, kept = self._job, self._base.scores
+        key = (job.held_out, job.config.data.eval_cutoff_len or job.config.data.cutoff_len, job.plan.packed, *which)
+        if key not in kept:
             self._bench.channel.enter("eval")
             self._bench.meter.release()
             self._bench.meter.reset()
-            base.scores[key] = {f"base_{name}": value for name, value in self.of(base.model).items()}
-        return base.scores[key]
+            kept[key] = self._score(model)
+        return kept[key]

@@ -24,7 +24,7 @@ from engine.training.graphs import Graphs
 from engine.training.passes import Passes
 
 # Examples that outgrow a real tile would not fit the plain path where tiles are needed, so the tiles shrink instead.
-_LENGTHS, _PROMPT_TOKENS, _PIECE_TOKENS = (21, 11), 3, 12
+_LENGTHS, _PROMPT_TOKENS, _SHARED_TOKENS, _PIECE_TOKENS = (21, 11), 3, 5, 12
 _ROUNDINGS = 3
 # Relative. int8 off the CPU picks its outlier columns across a pass, so there packing itself changes the result.
 _LEAST_ALLOWED, _LEAST_ALLOWED_IN_INT8 = 1e-3, 0.3
@@ -34,9 +34,11 @@ _DRAWS = 3
 _FP16_SCALES = (2.0**12, 2.0**6, 1.0)
 
 
-def _examples(sample: Example, draw: int) -> list[Example]:
+def _examples(sample: Example, draw: int, shared: bool) -> list[Example]:
     ids = np.resize(np.roll(sample.ids, (draw + 1) * sum(_LENGTHS)), sum(_LENGTHS))
     pieces = np.split(ids, np.cumsum(_LENGTHS)[:-1])
+    if shared:
+        pieces[1][:_SHARED_TOKENS] = pieces[0][:_SHARED_TOKENS]
     return [Example(piece, np.where(np.arange(len(piece)) < _PROMPT_TOKENS, CONTEXT, ANSWER)) for piece in pieces]
 
 
@@ -152,9 +154,9 @@ def check_plan(base: Base, adapter: Adapter, plan: Plan, sample: Example, graphs
     tried = plan.model_copy(update={"micro_batch_size": max(2, plan.micro_batch_size)}) if plan.packed else plan
     passes, wrong = Passes(base, adapter, tried, graphs), torch.ones(len(names), dtype=torch.bool)
     for draw in range(_DRAWS):
-        random = torch.Generator().manual_seed(draw)
+        random, examples = torch.Generator().manual_seed(draw), _examples(sample, draw, plan.shared)
         with _disturbed(adapter, random):
-            found = _Comparison(base, adapter, passes, _examples(sample, draw), random).errors(graphs is not None)
+            found = _Comparison(base, adapter, passes, examples, random).errors(graphs is not None)
         if not found:
             return  # the trial's own problem, which its first step will name
         errors, allowed = found

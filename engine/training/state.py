@@ -9,6 +9,7 @@ import torch
 from engine.config import TrialConfig
 from engine.model.adapters import Adapter
 from engine.model.libraries import bitsandbytes
+from engine.scores import Followed, cost
 
 _FIRST_LOSS_SCALE = 2.0**16
 _STEPS_BEFORE_GROWTH = 200
@@ -77,8 +78,8 @@ class TrialState:
         if self.scales_loss and self.totals.steps_at_scale % _STEPS_BEFORE_GROWTH == 0:
             self.totals.loss_scale = min(2 * self.totals.loss_scale, _FIRST_LOSS_SCALE)
 
-    def keep_if_best(self, scores: dict[str, float]) -> None:
-        if not self.totals.best or scores["eval_loss"] < self.totals.best["eval_loss"]:
+    def keep_if_best(self, scores: dict[str, float], by: Followed) -> None:
+        if not self.totals.best or cost(scores, by) < cost(self.totals.best, by):
             self.totals.best = scores | {"best_step": self.totals.step}
             self.best_weights = self.adapter.weights.to("cpu", copy=True)
 

@@ -35,7 +35,7 @@ def inspect(job: protocol.Inspect, bench: Workbench) -> protocol.Inspected:
         facts=outline.facts,
         train=train.describe(),
         held_out=held_out.describe() if held_out else None,
-        counts={cutoff: Examples(train, cutoff).counts for cutoff in job.cutoffs},
+        counts={cutoff: Examples(train, cutoff, job.takes).counts for cutoff in job.cutoffs},
         held_out_counts=Examples(held_out, job.eval_cutoff).counts if held_out else None,
         example=text_runs(widest[0], outline) if len(widest) else [],
         vocabulary_digest=outline.vocabulary_digest,
@@ -46,7 +46,7 @@ def cut_text(job: protocol.CutText, bench: Workbench) -> protocol.Made:
     chats = [bench.outline(model).chat for model in job.models]
     path = bench.output()
     with path.open("w", encoding="utf-8", newline="\n") as file:
-        for conversation in read_conversations(Path(job.held_out.path)):
+        for conversation in read_conversations(Path(job.held_out.path), keep_bad=True):
             file.writelines(f"{piece.to_json()}\n" for piece in fit_text(conversation, chats, job.cutoff))
             bench.channel.beat()
     return protocol.Made(path=str(path))

@@ -1,0 +1,62 @@
+"""A chosen and a rejected answer to one prompt, as tokens."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from engine.config import Takes
+from engine.data.cutting import ANSWER, Example, cut, floor
+
+
+def common_start(first: np.ndarray, second: np.ndarray) -> int:
+    """How many tokens both begin with."""
+    size = min(len(first), len(second))
+    return int(np.argmax(np.append(first[:size] != second[:size], True)))
+
+
+def _prompt_length(example: Example) -> int:
+    return int(np.argmax(example.kinds >= ANSWER))
+
+
+def _joined(prompted: Example, answered: Example, cutoff: int) -> Example:
+    """The first one's prompt, and as much of the second one's answer as then fits."""
+    prompt, first = _prompt_length(prompted), _prompt_length(answered)
+    answer = slice(first, first + cutoff - prompt)
+    return Example(
+        np.concatenate([prompted.ids[:prompt], answered.ids[answer]]),
+        np.concatenate([prompted.kinds[:prompt], answered.kinds[answer]]),
+    )
+
+
+def why_no_pair(chosen: Example, rejected: Example) -> str | None:
+    common, prompt = common_start(chosen.ids, rejected.ids), _prompt_length(chosen)
+    if common == min(len(chosen), len(rejected)):
+        return "the chat template leaves no difference between the chosen and the rejected answer"
+    if common < prompt or prompt != _prompt_length(rejected):
+        return "the chat template gives the chosen and the rejected answer different prompts"
+    return None
+
+
+def pair_floor(chosen: Example, rejected: Example) -> int:
+    """The shortest cutoff at which the two answers still differ."""
+    return floor(chosen.kinds, common_start(chosen.ids, rejected.ids) - _prompt_length(chosen) + 1)
+
+
+def cut_pair(chosen: Example, rejected: Example, cutoff: int) -> Example:
+    """The longer side decides what is left of the prompt."""
+    longer = cut(max(chosen, rejected, key=len), cutoff)
+    return replace(_joined(longer, chosen, cutoff), rejected=_joined(longer, rejected, cutoff))
+
+
+def mismatched(examples: Sequence[Example], cutoff: int) -> list[Example]:
+    """Each example's prompt with the answers of the one before it."""
+    return [
+        replace(_joined(own, other, cutoff), rejected=other.rejected and _joined(own, other.rejected, cutoff))
+        for own, other in zip(examples, [examples[-1], *examples[:-1]], strict=True)
+    ]
+
+
+def taken(takes: Takes, bad: np.ndarray, rejected: np.ndarray) -> np.ndarray:
+    """Which records a loss learns from, given whether each is marked bad, and the length of its rejected side."""
+    return {"good": ~bad, "pairs": rejected > 0, "all": np.ones_like(bad)}[takes]

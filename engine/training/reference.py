@@ -1,0 +1,89 @@
+"""The reference of DPO and KTO. It is no second model: it is the adapter as it was before its first step.
+
+Its log-probabilities are kept with the base, by each example's tokens. So they are worked out when a step first needs
+them, and serve every later trial, whatever its order, batch size, rank or loss.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from engine.config import TrialConfig
+from engine.data.cutting import Example
+from engine.data.sides import mismatched
+from engine.digests import quick_digest
+from engine.model.adapters import Adapter
+from engine.model.base import Base
+from engine.protocol import Plan
+from engine.training.losses import LOSSES
+from engine.training.passes import Anchor, log_probabilities
+
+
+def identity(config: TrialConfig, base: Base) -> tuple[Any, ...]:
+    """What tells one reference on this base from another."""
+    threshold = config.model.int8_threshold if base.int8 else None
+    if not config.adapter.init_from:
+        return (threshold,)
+    files = sorted(Path(config.adapter.init_from).glob("adapter_*"))
+    return threshold, config.adapter.precision, *map(quick_digest, filter(Path.is_file, files))
+
+
+def _key(example: Example) -> bytes:
+    digest = hashlib.blake2b(digest_size=16)
+    for side in example.sides:
+        digest.update(len(side or ()).to_bytes(8))
+        if side:
+            digest.update(side.ids.astype(np.int32).tobytes() + side.kinds.astype(np.uint8).tobytes())
+    return digest.digest()
+
+
+class Reference:
+    def __init__(self, base: Base, adapter: Adapter, plan: Plan, config: TrialConfig, beat: Callable[[], None]) -> None:
+        """Comes before anything changes the adapter's weights, a checkpoint included."""
+        self._base, self._adapter, self._plan, self._config, self._beat = base, adapter, plan, config, beat
+        self._known: dict[bytes, list[float]] = base.scores.setdefault(("reference", *identity(config, base)), {})
+        self._start = adapter.weights.to("cpu", copy=True)
+
+    def anchor(self, batch: Sequence[Example]) -> Anchor:
+        """Call it between steps, in training's own arrangement, so that a gain starts at 0 on an int8 base too."""
+        if not LOSSES[self._config.train.loss].needs_baseline:
+            return Anchor(self._of(batch))
+        strangers = mismatched(batch, self._config.data.cutoff_len)
+        found = self._of([*batch, *strangers])
+        return Anchor(found[: len(batch)], strangers, found[len(batch) :])
+
+    def _of(self, examples: Sequence[Example]) -> np.ndarray:
+        keys = list(map(_key, examples))
+        missing = {key: example for key, example in zip(keys, examples, strict=True) if key not in self._known}
+        found: dict[bytes, list[float]] = {}
+        if missing:
+            with self._as_at_the_start() as model:
+                size = self._plan.micro_batch_size
+                values = log_probabilities(model, self._base, self._plan, list(missing.values()), size, self._beat)
+            found = dict(zip(missing, values.tolist(), strict=True))
+            if values.isfinite().all():  # else this attempt fails, and another plan may do better
+                self._known |= found
+        return np.array([found.get(key) or self._known[key] for key in keys])
+
+    @contextmanager
+    def _as_at_the_start(self) -> Iterator[Any]:
+        adapter = self._adapter
+        if self._config.adapter.method == "prefix" and not self._config.adapter.init_from:
+            yield self._base.model  # a new prefix, unlike a new LoRA, already changes the model
+            return
+        dropouts = [layer.lora_dropout for layer in adapter.layers.values()]
+        # Between steps the gradients are not needed, so the weights wait there and the device holds nothing more.
+        adapter.gradients.copy_(adapter.weights)
+        adapter.weights.copy_(self._start)
+        for dropout in dropouts:
+            dropout.eval()
+        try:
+            yield adapter.model
+        finally:
+            adapter.weights.copy_(adapter.gradients)
+            for dropout in dropouts:
+                dropout.train()
