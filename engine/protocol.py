@@ -52,6 +52,13 @@ class Answer(Value):
     answer: str
 
 
+class TemplateFacts(Value):
+    chosen: str | None
+    """The text that `model.chat_template` stands for."""
+    prints_date: bool
+    notices: list[str]
+
+
 class Message(Value):
     attempt: str = ""
     """`TRIAL.ATTEMPT`. A worker's events carry that of the job they answer."""
@@ -78,6 +85,20 @@ class CutText(Message):
     models: list[ModelConfig]
     held_out: DataFile
     cutoff: int
+
+
+class CompareRendering(Message):
+    """Tells whether version 1 of the rendering made the same tokens of these files."""
+
+    model: ModelConfig
+    files: list[DataFile]
+
+
+class Show(Message):
+    """Writes each example of a file of conversations as text. Reads only the model's tokenizer."""
+
+    model: ModelConfig
+    data: str
 
 
 class Train(Message):
@@ -166,6 +187,17 @@ class Inspected(Result):
     example: list[tuple[str, bool]]
     """The first training example, as runs of text and whether each is trained."""
     vocabulary_digest: str
+    template: TemplateFacts
+
+
+class Compared(Result):
+    difference: str | None
+
+
+class Shown(Result):
+    path: str
+    remarks: dict[str, int]
+    notices: list[str]
 
 
 class Made(Result):

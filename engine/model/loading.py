@@ -13,6 +13,7 @@ from engine.errors import InputError
 from engine.facts import ModelFacts
 from engine.failures.modes import TrialError
 from engine.model import anatomy, checkpoint, vocabulary
+from engine.model.chat_settings import set_template
 from engine.model.libraries import bitsandbytes, transformers
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -53,6 +54,7 @@ def load_outline(model: ModelConfig) -> Outline:
         if not tokenizer("a", add_special_tokens=False)["input_ids"]:
             raise InputError(f"model.name: {model.name} has no tokenizer files")
         added = vocabulary.add_tokens(tokenizer, model.tokens)
+        set_template(tokenizer, model)
         chat = Chat(tokenizer)
         generation = checkpoint.generation_settings(model.model_copy(update={"revision": revision}), config)
         tokens = vocabulary.describe(skeleton, chat, model.tokens, added, checkpoint.stop_ids(generation))

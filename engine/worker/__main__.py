@@ -54,12 +54,14 @@ def _serve(channel: Channel, device: str, scratch: Path, cache: Path) -> None:
     # Imported here, once the channel is listening, so that a worker orphaned during these seconds still exits.
     from engine.export.job import export
     from engine.training.loop import train
-    from engine.worker import hardware, jobs
+    from engine.worker import hardware, jobs, rendering_jobs
     from engine.worker.workbench import Workbench
 
     handlers: dict[type, Callable[[Any, Workbench], protocol.Result]] = {
         protocol.Train: train,
         protocol.Inspect: jobs.inspect,
+        protocol.CompareRendering: rendering_jobs.compare_rendering,
+        protocol.Show: rendering_jobs.show,
         protocol.CutText: jobs.cut_text,
         protocol.Export: export,
         protocol.Generate: jobs.generate,

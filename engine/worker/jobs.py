@@ -13,6 +13,7 @@ from engine.model.libraries import peft
 from engine.model.loading import Outline
 from engine.model.tiny import save_random_model
 from engine.training import evaluation, reference_examples
+from engine.worker.rendering_jobs import template_facts
 from engine.worker.workbench import Workbench
 
 
@@ -39,6 +40,7 @@ def inspect(job: protocol.Inspect, bench: Workbench) -> protocol.Inspected:
         held_out_counts=Examples(held_out, job.eval_cutoff).counts if held_out else None,
         example=text_runs(widest[0], outline) if len(widest) else [],
         vocabulary_digest=outline.vocabulary_digest,
+        template=template_facts(outline.chat, job.model),
     )
 
 

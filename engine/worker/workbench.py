@@ -2,6 +2,8 @@
 
 import shutil
 import uuid
+from collections.abc import Hashable
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -9,6 +11,7 @@ import torch
 from engine.config import ModelConfig
 from engine.data.tokens import Tokens, tokenize
 from engine.model.base import Base
+from engine.model.chat_settings import chosen_template, prints_date
 from engine.model.loading import Outline, load_outline, load_weights, set_int8_threshold
 from engine.model.vocabulary import refuse_rowless
 from engine.protocol import DataFile
@@ -23,20 +26,24 @@ class Workbench:
         self.device = hardware.describe(device)
         self.meter = Meter(device)
         self._outputs, self._cache = scratch / "outputs", cache
-        self._outlines: dict[tuple[str, str | None, tuple[str, ...]], Outline] = {}
-        self._tokens: dict[tuple[str, str], Tokens] = {}
+        self._outlines: dict[Hashable, Outline] = {}
+        self._tokens: dict[tuple[str, str, int], Tokens] = {}
         self._bases: dict[ModelConfig, Base] = {}
 
     def outline(self, model: ModelConfig) -> Outline:
-        if (model.name, model.revision, model.tokens) not in self._outlines:
+        # By its text, since a file may change under a warm worker.
+        model = model.model_copy(update={"chat_template": chosen_template(model)})
+        key = model.name, model.tokens, model.chat_template, repr(model.template_options)
+        if (key, model.revision, model.template_date) not in self._outlines:
             outline = load_outline(model)
-            # Later jobs name the commit that this one resolved.
-            for revision in (model.revision, outline.facts.revision):
-                self._outlines[model.name, revision, model.tokens] = outline
-        return self._outlines[model.name, model.revision, model.tokens]
+            # Later jobs name the commit that this one resolved, and no date unless the template prints it.
+            days = [model.template_date] + [None] * (not prints_date(outline.chat.tokenizer))
+            for revision, day in product((model.revision, outline.facts.revision), days):
+                self._outlines[key, revision, day] = outline
+        return self._outlines[key, model.revision, model.template_date]
 
     def tokens(self, file: DataFile, outline: Outline) -> Tokens:
-        key = file.digest, outline.vocabulary_digest
+        key = file.digest, outline.vocabulary_digest, outline.chat.rendering
         if key not in self._tokens:
             self.channel.enter("data")
             self._tokens[key] = tokenize(file, outline.chat, outline.vocabulary_digest, self._cache, self.channel.beat)

@@ -1,5 +1,6 @@
 """What the orchestrator needs of a worker, wherever it runs."""
 
+import os
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -124,10 +125,9 @@ class Worker(ABC):
         return file.model_copy(update={"path": self.put(Path(file.path))})
 
     def put_model(self, model: ModelConfig) -> ModelConfig:
-        folder = Path(model.name)
-        return (
-            model.model_copy(update={"name": self.put(folder)}) if folder.is_absolute() and folder.is_dir() else model
-        )
+        named = {"name": model.name, "chat_template": model.chat_template or ""}
+        here = {key: name for key, name in named.items() if os.path.isabs(name) and os.path.exists(name)}
+        return model.model_copy(update={key: self.put(Path(name)) for key, name in here.items()})
 
     def put_config(self, config: TrialConfig) -> TrialConfig:
         start = config.adapter.init_from

@@ -1,16 +1,21 @@
 """Every chat template that `trl` ships, against what `apply_chat_template` gives and marker words in each turn."""
 
+import json
 import re
+from datetime import datetime
 from functools import cache
 from itertools import groupby
+from types import SimpleNamespace
 
 import pytest
+from transformers.utils import chat_template_utils
 
 from engine.config import ModelConfig
 from engine.data.chat import Chat
 from engine.data.conversation import Conversation
 from engine.data.cutting import ANSWER
 from engine.data.templates.formalities import ONE_CALL_A_TURN, TOOLS_AS_TEXT
+from engine.errors import InputError
 from engine.model.chat_settings import set_template
 from tests.engine.real_templates import NAMES, source, tokenizer_for, tokenizer_of
 
@@ -192,3 +197,61 @@ def test_an_answer_is_fitted_to_a_prompt_that_the_template_does_not_repeat(name,
 def test_glm_hands_over_to_the_tool_after_a_call_and_to_the_user_after_an_answer():
     turns = trained_turns(chat_of("glm4moe"), chat_of("glm4moe").render(conversation_of("tool call")))
     assert [text.rpartition("<|")[2] for _, text in turns] == ["observation|>", "user|>", "user|>"]
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "strftime_now" in source(name)])
+def test_a_pinned_date_prints_what_transformers_prints_on_that_day(name, monkeypatch):
+    chat, conversation = with_settings(name, template_date="2024-02-09"), conversation_of("tool call")
+    pinned = [chat.prompt_text([user(1)], tools) for tools in ([], TOOLS)]
+    monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: datetime(2024, 2, 9)))
+    assert pinned == [chat_of(name).prompt_text([user(1)], tools) for tools in ([], TOOLS)]
+    assert chat.render(conversation) == chat_of(name).render(conversation)
+    assert "2024" in "".join(pinned)
+
+
+@pytest.mark.parametrize("value", [False, 3, 1e-8, "false", 'a "b" \\n {{ c }} %} 文\n😀'])
+def test_an_option_reaches_the_template_as_it_was_given(value):
+    template = "\n  {% macro shown() %}{{ tone | tojson }}{% endmacro %}{{ shown() }}" + source("smollm2")
+    tokenizer = tokenizer_for(template)
+    expected = tokenizer.apply_chat_template([user(1)], tokenize=False, tone=value)
+    set_template(tokenizer, ModelConfig(name="m", template_options={"tone": value}))
+    assert tokenizer.apply_chat_template([user(1)], tokenize=False) == expected
+
+
+# As Mistral's tool templates do, it insists on ids, and writes the system prompt only beside a question that is last.
+STRICT = """{% for m in messages if m.role != 'system' %}
+{% for id in (m.tool_calls or []) | map(attribute='id') | list + ([m.tool_call_id] if m.role == 'tool' else []) %}
+{{ raise_exception('ids are nine letters and digits') if not (id and id | length == 9 and id.isalnum()) }}{% endfor %}
+{% if m.role == 'user' %}[INST]{{ tools | tojson if tools }}
+{{ messages[0].content if loop.last and messages[0].role == 'system' }}{{ m.content }}[/INST]
+{%- elif m.role == 'tool' %}[TOOL_RESULTS]{{ m.content }} for {{ m.tool_call_id }}[/TOOL_RESULTS]
+{%- else %}{{ m.content }}{{ '[TOOL_CALLS]' + m.tool_calls | tojson if m.tool_calls }}{{ eos_token }}{% endif %}
+{% endfor %}"""
+
+
+@pytest.mark.parametrize("ids", [True, False])
+def test_calls_get_the_ids_that_a_template_insists_on_and_keep_their_results(ids):
+    call, *results = calling(1, 2, ids=ids)
+    chat = Chat(tokenizer_for(STRICT))
+    text = chat.render(Conversation([user(1), call, *(results[::-1] if ids else results), answer(1)], TOOLS))[-1]
+    assert not text.remarks
+    made = {
+        c["function"]["arguments"]["city"][-1]: c["id"]
+        for c in json.loads(re.search(r"CALLS](.*?)<eos>", text.text)[1])
+    }
+    assert dict(re.findall(r"RESULT(\d) for (\w+)", text.text)) == made
+    assert len(set(made.values())) == 2
+
+
+def test_a_system_prompt_that_only_the_generation_prompt_has_is_kept_there():
+    tokenizer = tokenizer_for(STRICT)
+    assert not check("mistral", Chat(tokenizer), "system prompt", tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("template", "why"),
+    [("{% for m in messages %}", "Unexpected end"), ("{{ raise_exception('no') }}", ": no"), ("{{ 1 }}", "leaves")],
+)
+def test_a_template_that_cannot_write_an_exchange_is_refused(template, why):
+    with pytest.raises(InputError, match=why):
+        Chat(tokenizer_for(template))

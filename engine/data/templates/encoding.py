@@ -9,7 +9,7 @@ import numpy as np
 # A tokenizer takes some hundreds of bytes for each token of its input, so longer text goes through it in windows.
 _WINDOW, _OVERLAP = 2**16, 2**11
 # Characters on each side of the end of a prompt that are tried for a token across it.
-_BEFORE, _AFTER = 24, 4
+_BEFORE, _AFTER = 24, 16
 
 Encoded = tuple[np.ndarray, np.ndarray]
 
@@ -18,7 +18,7 @@ class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.greedy = [token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.rstrip]
-        self._lead_in = lru_cache(maxsize=2**14)(self._find_lead_in)
+        self._prompt_end = lru_cache(maxsize=256)(self.ids)
 
     def ids(self, text: str) -> list[int]:
         # The template writes any BOS itself.
@@ -30,13 +30,17 @@ class Encoder:
         Otherwise the two must be encoded apart. The answer then goes after this text, whose tokens are dropped: it
         keeps a tokenizer from putting a space in front.
         """
-        return self._lead_in(prompt[-_BEFORE:], answer[:_AFTER])
-
-    def _find_lead_in(self, before: str, after: str) -> str | None:
-        own, together, decode = self.ids(before), self.ids(before + after), self._tokenizer.decode
+        before, after = prompt[-_BEFORE:], answer[:_AFTER]
+        own, together, decode = self._prompt_end(before), self._short_ids(before + after), self._tokenizer.decode
         if together[: len(own)] == own:
             return None
         return next((lead for lead in ("", "\n") if decode(own + self.after(lead, after)) == decode(together)), None)
+
+    def _short_ids(self, text: str) -> list[int]:
+        """For so little text, `transformers` takes several times as long as the tokenizer that it wraps."""
+        if not self._tokenizer.is_fast:
+            return self.ids(text)
+        return self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
 
     def after(self, lead_in: str, text: str) -> list[int]:
         return self.ids(lead_in + text)[len(self.ids(lead_in)) :]
