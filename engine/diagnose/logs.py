@@ -1,28 +1,29 @@
-"""Names the first cause of failure in anyone's training log."""
+"""Divides anyone's training log into runs, and names the first cause of failure in each."""
 
 import re
 from dataclasses import dataclass, replace
-from typing import Literal, TextIO
+from typing import TextIO
 
-from engine.diagnose.log_curves import LoggedRun
 from engine.diagnose.loss_lines import LossLine, LossLineReader, is_bar
-from engine.failures.allocations import Shapes, explain_logits
+from engine.diagnose.progress import Position, PositionReader
+from engine.diagnose.runs import Run, Verdict
+from engine.diagnose.settings import Settings
 from engine.failures.lines import read_lines
-from engine.failures.modes import OUT_OF_MEMORY, Finding, Mode
-from engine.failures.remedies import LOGITS_REMEDY, remedy_for
-from engine.failures.signatures import ErrorWatch
 
-# Other ranks may log once more while one is dying.
-_ENTRIES_TO_RECOVER = 2
 _OVERFLOW = re.compile(
     r"(?i)overflow.{0,120}(?:reducing to|loss scale to:?) (\d{1,20}(?:\.\d{1,40})?(?:e[-+]?\d{1,3})?)"
 )
+_LAUNCH = re.compile(
+    r"(?:.{0,200}?[$#%>] |[!+] ?)?(?:\w{1,40}=\S{1,200} |nohup |srun ){0,9}"
+    r"(?:(?:python[\d.]{0,5}|torchrun|deepspeed) (?:-|\S{1,200}\.py)|accelerate launch"
+    r"|(?:llamafactory-cli|axolotl) train)"
+)
 _STARTED = "***** Running training"
 _FINISHED = re.compile(r"Training (?:completed|complete|finished)\b|\*{5} train metrics")
+_RECAP = re.compile(r"wandb:|\s*train_loss\s+=|.{0,200}\b(?:[Ff]inal|[Aa]verage|[Mm]ean)\b")
 _TRAINING = re.compile(r"(?i)trainable param|\bepoch\W{0,3}\d|saving model checkpoint")
-_NO_LABELS = re.compile(r"will be ignored in loss calculation|[Aa]ll (?:the )?labels .{0,40}-100")
 _ALARM = re.compile(r"Error|Exception|ERROR|Killed|Traceback")
-_NO_TRAINING = Finding(
+_NO_TRAINING = Verdict(
     "unknown",
     "The text shows no error, and no sign of training.",
     "Pass the run's whole output, standard error included, as UTF-8 text.",
@@ -30,109 +31,84 @@ _NO_TRAINING = Finding(
 
 
 @dataclass(frozen=True)
-class Diagnosis:
-    mode: Mode | Literal["none"]
-    evidence: str
-    remedy: str
+class Diagnosis(Verdict):
+    """The first failure's verdict, or the last run's if none failed."""
+
+    runs: tuple[Verdict, ...]
 
 
 class _Log:
-    """What is known so far. Its size does not grow with the log's."""
-
     def __init__(self) -> None:
         self._reader = LossLineReader()
-        self._errors = ErrorWatch()
-        self._run = LoggedRun()
-        self._shapes = Shapes()
-        self._earlier_run: Finding | None = None
-        self._before_error: Finding | None = None
+        self._positions = PositionReader()
+        self._run = Run(Settings())
+        self._verdicts: list[Verdict] = []
         self._previous: LossLine | None = None
-        self._entries_since_error = 0
+        self._relaunched = False
         self._training = False
-        self._no_labels = False
-        self.last_loss: float | None = None
 
     def add(self, number: int, line: str) -> None:
         entry = self._reader.add(line)
         if entry:
-            self._add_entry(number, entry)
+            self._add_entry(number, entry, line)
+        else:
+            self._positions.add_text(line)
         # Nearly all of a long log is entries and bars, and the signatures are the slow part.
         if (entry or is_bar(line)) and not _ALARM.search(line):
             self._training |= line.lstrip()[:1].isdigit() or bool(_TRAINING.search(line))
-            return
-        if overflow := _OVERFLOW.search(line):
+        elif overflow := _OVERFLOW.search(line):
             self._training = True
-            self._run.add_overflow(float(overflow[1]))
-        elif _STARTED in line:
-            self._end_run()
+            self._run.curve.add_overflow(float(overflow[1]))
         elif _FINISHED.search(line):
-            self._training = True
-            self._errors.clear()
+            self._finish()
         else:
-            self._training = self._training or bool(_TRAINING.search(line))
             self._add_text(line)
 
     def _add_text(self, line: str) -> None:
-        earlier = self._errors.finding
-        if earlier is None:
-            self._shapes.add(line)
-        self._no_labels = self._no_labels or bool(_NO_LABELS.search(line))
-        self._errors.add(line)
-        if self._errors.finding is not earlier:
-            self._entries_since_error = 0
-            if earlier is None:
-                self._before_error = self._run.failure()
+        self._training = self._training or _STARTED in line or bool(_TRAINING.search(line))
+        # A command may be quoted below the error that it gave, so it takes more output to make it a run.
+        if self._run.under_way and (_STARTED in line or (self._relaunched and _ALARM.search(line))):
+            self._next_run()
+        self._relaunched = self._relaunched or (self._run.under_way and bool(_LAUNCH.match(line)))
+        self._run.add_text(line)
 
-    def _add_entry(self, number: int, entry: LossLine) -> None:
+    def _add_entry(self, number: int, entry: LossLine, line: str) -> None:
         self._training = True
+        position = self._positions.of(entry, line)
         # Compared as text, because NaN is not equal to itself.
         if (entry.bar or entry.step is not None) and repr(entry) == repr(self._previous):
             return
         self._previous = entry
-        self._run.add(entry, number)
         if entry.summary:
-            self._errors.clear()
-            self._end_run()
-        elif entry.loss is not None:
-            self.last_loss = entry.loss
-            self._entries_since_error += 1
-            if self._entries_since_error >= _ENTRIES_TO_RECOVER:
-                self._errors.clear()
+            self._finish()
+        elif self._run.finished and _RECAP.match(line):
+            entry = replace(entry, summary=True)
+        elif entry.loss is not None and (self._relaunched or self._run.excludes(position)):
+            self._next_run()
+        if line.lstrip().startswith("{'loss': ") and "'learning_rate'" in line:
+            self._run.settings.facts.add("Trainer")
+        self._run.add_entry(number, entry, position)
 
-    def _end_run(self) -> None:
-        """The next run's first loss is no rise from this one's last."""
+    def _finish(self) -> None:
         self._training = True
-        self._earlier_run = self._earlier_run or self._run.failure() or self._run.suspicion()
-        self._run = LoggedRun()
+        if self._relaunched or (not self._run.finished and self._run.excludes(Position())):
+            self._next_run()
+        self._run.finish()
 
-    def first_cause(self) -> Finding | None:
-        finding = self._earlier_run or self._last_run()
-        if finding and self._no_labels and finding.mode in ("loss_collapse", "no_gradient"):
-            return Finding("bad_data", f"{finding.evidence} The log warns of examples with no labelled tokens.")
-        return finding
+    def _next_run(self) -> None:
+        self._verdicts.append(self._run.verdict())
+        self._run, self._relaunched = Run(self._run.later_settings), False
 
-    def _last_run(self) -> Finding | None:
-        error = self._errors.finding
-        if error and error.mode != "unknown":
-            if self._before_error and self._before_error.mode != error.mode:
-                return self._before_error
-            return self._explained(error)
-        curve = self._run.failure() or self._run.suspicion()
-        return curve or error or (None if self._training else _NO_TRAINING)
-
-    def _explained(self, error: Finding) -> Finding:
-        if error.mode in OUT_OF_MEMORY and (
-            logits := explain_logits(error.evidence, self._errors.frames, self._shapes)
-        ):
-            return replace(error, evidence=f"{error.evidence} {logits}", remedy=LOGITS_REMEDY)
-        return error
+    def verdicts(self) -> tuple[Verdict, ...]:
+        self._run.settings = self._run.settings.over(self._run.later_settings)
+        last = self._run.verdict()
+        return (*self._verdicts, _NO_TRAINING if last.mode == "none" and not self._training else last)
 
 
 def diagnose(stream: TextIO) -> Diagnosis:
     log = _Log()
     for number, line in read_lines(stream):
         log.add(number, line)
-    if finding := log.first_cause():
-        return Diagnosis(finding.mode, finding.evidence, remedy_for(finding, None))
-    loss = "The log has no losses to check." if log.last_loss is None else f"The last loss is {log.last_loss:g}."
-    return Diagnosis("none", f"No lasting failure. {loss}", "Nothing to change.")
+    runs = log.verdicts()
+    lead = next((run for run in runs if run.mode != "none"), runs[-1])
+    return Diagnosis(lead.mode, lead.evidence, lead.remedy, runs)

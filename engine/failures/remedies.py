@@ -51,11 +51,6 @@ _GENERAL: dict[Mode, str] = {
     "unknown": "No rule knows this error. Start from the first traceback in the log: later ones usually follow from "
     "it.",
 }
-LOGITS_REMEDY = (
-    "Compute the loss a chunk of tokens at a time, so that the full logits never exist; finesweep always does. "
-    "Otherwise put fewer tokens in one pass (`data.cutoff_len`, `execution.micro_batch_size`). A lower rank, fewer "
-    "targets or quantization will not shrink this allocation."
-)
 
 
 def _gentler_steps(config: TrialConfig, evidence: str) -> Iterator[str]:

@@ -67,7 +67,7 @@ class ErrorWatch:
         """The innermost frames of the finding's traceback."""
         self._rank = _Rank.NOTHING
         self._frames: deque[str] = deque(maxlen=4)
-        self._in_traceback = False
+        self.in_traceback = False
         self._harmless = False
         self._outermost: str | None = None
         self._handled = False
@@ -82,18 +82,18 @@ class ErrorWatch:
             if self.finding and self.finding.mode == "unknown":
                 self._rank = _Rank.NOTHING  # The exception that wraps it may say more.
         elif "Traceback (most recent call last)" in line or "Traceback (innermost last)" in line:
-            self._in_traceback = True
+            self.in_traceback = True
             self._frames.clear()
             self._outermost = ""
             self._handled = self._handled or bool(_WARNING.search(line))
             if not self._harmless:
                 self._offer(Finding("unknown", "A traceback that ends before its message."), _Rank.NOTHING)
         elif _FRAME.match(line):
-            self._in_traceback = True
+            self.in_traceback = True
             self._frames.append(line[:_EVIDENCE_CHARS])
             if self._outermost == "":
                 self._outermost = line
-        elif self._in_traceback and _SOURCE.match(line) and not _EXCEPTION.match(line.lstrip()):
+        elif self.in_traceback and _SOURCE.match(line) and not _EXCEPTION.match(line.lstrip()):
             # Quoted source holds the text of errors that were never raised.
             if line.strip("^~ "):
                 self._frames.append(line[:_EVIDENCE_CHARS])
@@ -103,27 +103,27 @@ class ErrorWatch:
     def clear(self) -> None:
         """Forgets an error that the program survived."""
         self.finding, self._rank = None, _Rank.NOTHING
-        self._in_traceback = self._harmless = self._handled = self.uncaught = False
+        self.in_traceback = self._harmless = self._handled = self.uncaught = False
         self._outermost = None
         self._frames.clear()
 
     def _read_message(self, line: str) -> None:
         exception = _EXCEPTION.search(line)
         # An exception's name need not end in "Error".
-        raised = bool(exception or (self._in_traceback and re.match(r"[\w.]*[A-Z]\w+: ", line)))
+        raised = bool(exception or (self.in_traceback and re.match(r"[\w.]*[A-Z]\w+: ", line)))
         lower = line.lower()
         # Python starts a traceback at the frame that caught it. For an uncaught one, that is the program's top.
         optional_import = bool(_IMPORT_ERROR.match(line) and _LIBRARY_FUNCTION.search(self._outermost or ""))
         goes_on = bool(_HANDLED.search(lower))
         if raised:
-            ends_traceback, self._in_traceback, self._outermost = self._in_traceback, False, None
+            ends_traceback, self.in_traceback, self._outermost = self.in_traceback, False, None
             if self._harmless:
                 self._harmless = False
                 return
             self.uncaught |= ends_traceback and not (self._handled or optional_import)
         elif goes_on and self._just_raised:
             self.uncaught = False
-        if not self._in_traceback:
+        if not self.in_traceback:
             self._handled = not raised and bool(goes_on or _INTRODUCES_CAUGHT.search(lower))
         self._just_raised = raised
         bare_exception = exception is not None and exception.start() == 0

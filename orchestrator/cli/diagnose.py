@@ -10,10 +10,11 @@ from engine.errors import InputError
 
 def command(
     log: Annotated[str | None, typer.Argument(metavar="LOG", help="A log file, or - for standard input.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print {mode, evidence, remedy}.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print {mode, evidence, remedy, runs}.")] = False,
 ) -> None:
     """Name the failure in any training log, with evidence and a remedy."""
     import json
+    from dataclasses import asdict
 
     from engine.diagnose.logs import diagnose
 
@@ -27,9 +28,13 @@ def command(
             found = diagnose(stream)
     except OSError as error:
         raise InputError(f"cannot read {source or 'standard input'}: {error.strerror}; name a log file") from error
-    verdict = {"mode": found.mode, "evidence": found.evidence, "remedy": found.remedy}
     if as_json:
-        print(json.dumps(verdict))
-    else:
-        for name, text in verdict.items():
-            print(f"{name + ':':<10}{text}")
+        print(json.dumps(asdict(found)))
+        return
+    print(f"mode:     {found.mode}\nevidence: {found.evidence}\nremedy:   {found.remedy}")
+    if len(found.runs) > 1:
+        print(f"\nThe log holds {len(found.runs)} runs.")
+        for number, run in enumerate(found.runs, 1):
+            print(f"run {number}: {run.mode}. {run.evidence}")
+            if run.mode != "none" and run.remedy != found.remedy:
+                print(f"  {run.remedy}")

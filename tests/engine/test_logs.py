@@ -91,7 +91,7 @@ LOGS = {
     "no labels": ("bad_data", "UserWarning: This instance will be ignored in loss calculation.\n" + trainer([0.0] * 4)),
     "NaN evaluation": ("nonfinite", HEALTHY + "{'eval_loss': 'nan'}\n" + HEALTHY),
     "two runs": ("none", trainer([0.3, 0.2, 0.2]) + "***** Running training *****\n" + trainer([6.0, 6.1, 5.9, 6.0])),
-    "survived error": ("none", traceback(OOM.format(2)) + HEALTHY),
+    "survived error": ("none", HEALTHY + traceback(OOM.format(2)) + HEALTHY),
     "error at exit": ("none", HEALTHY + "Exception ignored in: <function close>\n" + traceback("OSError: closed")),
     "import notice": ("oom_device", "libbitsandbytes_cpu.so: undefined symbol: cadam32bit\n" + OOM.format(2)),
     "settings": ("none", '"ddp_timeout": 1800,\n"logging_nan_inf_filter": true,\n' + HEALTHY),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from engine.config import TrialConfig
 from engine.failures.messages import SIGNATURES
 from engine.failures.modes import Finding, Mode
-from engine.failures.remedies import LOGITS_REMEDY, remedy_for
+from engine.failures.remedies import remedy_for
 
 BASE = TrialConfig.model_validate({"model": {"name": "m", "precision": "fp32"}, "data": {"train": "d.csv"}})
 HALF = {"model.precision": "fp16", "adapter.precision": "model"}
@@ -74,7 +74,7 @@ def test_a_trial_is_never_told_to_set_what_it_has(values):
 def test_general_advice_names_real_keys():
     texts = [remedy_for(Finding(mode, ""), None) for mode in get_args(Mode)]
     assert all(texts)
-    texts += [LOGITS_REMEDY, *(signature.remedy for signature in SIGNATURES)]
+    texts += [signature.remedy for signature in SIGNATURES]
     assert {key for text in texts for key, _ in named(text)} <= BASE.flat().keys()
 
 

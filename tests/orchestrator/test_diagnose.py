@@ -12,8 +12,16 @@ LOG = "step 1 loss 2.0\nstep 2 loss nan\n"
 @pytest.mark.parametrize("arguments", [["-"], []])
 def test_piped_input_gives_json(arguments):
     verdict = json.loads(finesweep("diagnose", *arguments, "--json", input=LOG).stdout)
-    assert list(verdict) == ["mode", "evidence", "remedy"]
+    assert list(verdict) == ["mode", "evidence", "remedy", "runs"]
     assert (verdict["mode"], verdict["evidence"]) == ("nonfinite", "The loss is NaN or infinite from step 2 on.")
+
+
+def test_each_run_is_reported():
+    log = LOG + "step 1 loss 2.0\nstep 2 loss 1.5\n"
+    verdict = json.loads(finesweep("diagnose", "--json", input=log).stdout)
+    failed, healthy = verdict.pop("runs")
+    assert (failed, healthy["mode"]) == (verdict, "none")
+    assert "run 2: none. No lasting failure." in finesweep("diagnose", input=log).stdout
 
 
 def test_a_file_with_broken_bytes_is_read_without_torch(tmp_path):
