@@ -64,6 +64,12 @@ def unsupported(config: TrialConfig, facts: ModelFacts, device: Device) -> Findi
             f"{config.model.precision} on MPS: before PyTorch 2.13, its attention sees future tokens",
             "Install torch 2.13 or newer, or set `model.precision: fp32`.",
         )
+    if config.train.loss == "kto" and config.train.batch_size == 1:
+        return Finding(
+            "unsupported",
+            "KTO with a batch of one: its baseline puts each answer after another example's prompt",
+            "Set `train.batch_size: 2` or more. The batch is split to fit whatever its size.",
+        )
     if device.backend == "mps" and config.optimizer.name.endswith("8bit"):
         return Finding(
             "unsupported", "8-bit optimizers on MPS: bitsandbytes has no kernel", "Set `optimizer.name: adamw`."

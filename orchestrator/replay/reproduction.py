@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,8 +61,15 @@ class Reproduction:
         self.config = _changed(original.config, values)
 
     def _refuse_other_data(self, config: TrialConfig) -> None:
+        # A supervised trial's data has the bad answers too if others in its sweep needed them.
+        stored, reading = self._stored, partial(self._progress.count, "Reading")
+        self._keep_bad = any(trial.config.train.loss != "sft" for trial in stored.trials)
         try:
-            found = prepare(config.data, self._stored.store.cache, lambda done: self._progress.count("Reading", done))
+            found = prepare(config.data, stored.store.cache, reading, self._keep_bad)
+            if found.digest != self.original.data_digest and not self._keep_bad:
+                with_bad = prepare(config.data, stored.store.cache, reading, keep_bad=True)
+                self._keep_bad = with_bad.digest == self.original.data_digest
+                found = with_bad if self._keep_bad else found
         except InputError as error:
             raise InputError(f"{error}\n{_ELSEWHERE}") from None
         if found.digest != self.original.data_digest:
@@ -100,7 +108,7 @@ class Reproduction:
     def check(self, worker: Worker) -> Preflight:
         stored = self._stored
         spec = Spec.model_validate(nest(self.config.flat()) | {"search": {"objective": stored.objectives}})
-        preflight = run_preflight(spec, worker, stored.store.cache, self._progress)
+        preflight = run_preflight(spec, worker, stored.store.cache, self._progress, keep_bad=self._keep_bad)
         preflight.refuse_missing_weights()
         if preflight.held_out and stored.held_out_digest not in (None, preflight.held_out.digest):
             return self._with_common_text(preflight, worker)

@@ -55,8 +55,9 @@ def _curves(contents: Contents, loss: str, colours: dict[int, str]) -> dict[str,
     ordered = in_rank_order(contents.trials, contents.objectives)
     failed = [trial for trial in ordered if trial.failure and trial.failure.step][:_MOST_FAILED_CURVES]
     chosen = [trial for trial in ordered if not trial.failure][: _MOST_CURVES - len(failed)] + failed
+    prefers = any("preference_accuracy" in trial.metrics for trial in chosen)
     panels: dict[str, list[tuple[Trial, charts.Curve]]] = {}
-    for metric in ("train_loss", loss):
+    for metric in ("train_loss", loss, *["preference_accuracy"] * prefers):
         for trial in chosen:
             if points := [point for point in contents.curve(trial, metric) if math.isfinite(point[1])]:
                 base = trial.metrics.get(f"base_{metric}")

@@ -117,9 +117,10 @@ class Progress:
         self._show(trial.number, f"Trial {trial.number}", detail, step, trial.total_steps)
         self._show_sweep()
 
-    def trial_evaluated(self, trial: Trial, step: int, loss: float) -> None:
+    def trial_evaluated(self, trial: Trial, step: int, scores: dict[str, float]) -> None:
         if not self._console.is_terminal:
-            self.note(f"Trial {trial.number}: step {step} of {trial.total_steps}, eval_loss {loss:.4f}")
+            shown = (f"{name} {scores[name]:.4f}" for name in ("eval_loss", "preference_accuracy") if name in scores)
+            self.note(f"Trial {trial.number}: step {step} of {trial.total_steps}, {', '.join(shown)}")
 
     def trial_ended(self, trial: Trial) -> None:
         self._hide(trial.number)

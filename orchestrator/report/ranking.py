@@ -15,6 +15,7 @@ from orchestrator.spec.writing import as_text, short
 from orchestrator.store.records import Trial, pareto_front, ranked
 
 HEADERS = {"peak_memory_gib": "peak GiB", "tokens_per_second": "tokens/s"}
+_PREFERENCE = ("preference_accuracy", "reward_margin")
 
 
 def in_rank_order(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
@@ -27,7 +28,7 @@ def in_rank_order(trials: Sequence[Trial], objectives: Sequence[Objective]) -> l
 def shown_metrics(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[str]:
     """The objectives, the loss and the costs, less those that no trial has."""
     loss = loss_metric(objectives)
-    names = distinct([*(objective.name for objective in objectives), loss, *HEADERS])
+    names = distinct([*(objective.name for objective in objectives), *_PREFERENCE, loss, *HEADERS])
     return [name for name in names if any(name in trial.metrics for trial in trials)]
 
 
@@ -43,7 +44,7 @@ def show_ranking(console: Console, trials: Sequence[Trial], objectives: Sequence
     front = {trial.number for trial in pareto_front(trials, objectives)} if len(objectives) > 1 else set()
     rows = [
         [
-            f"{trial.number}{'*' * trial.start_with}{'+' * (trial.number in front)}",
+            f"{trial.number}{'*' * trial.start_with}{'+' * (trial.number in front)}{'!' * bool(trial.warning)}",
             trial.failure.mode if trial.failure else trial.state,
             *(figure(name, trial.metrics.get(name)) for name in metrics),
             *(short(trial.params[key]) if key in trial.params else "" for key in keys),
@@ -57,7 +58,13 @@ def show_ranking(console: Console, trials: Sequence[Trial], objectives: Sequence
     }
     if any(marks.values()):
         say(console, "   ".join(mark for mark, used in marks.items() if used), "dim")
-    if best := ranked(trials, objectives):
+    for trial in in_rank_order(trials, objectives):
+        if trial.warning:
+            say(console, f"! Trial {trial.number}: {trial.warning}", "yellow")
+    if (best := ranked(trials, objectives)) and objectives[0].name == "preference_accuracy":
+        if scores := [f"{name} {best[0].metrics[name]:.4f}" for name in _PREFERENCE if name in best[0].metrics]:
+            say(console, f"\nBest: trial {best[0].number}, {', '.join(scores)}", "bold")
+    elif best:
         name = loss_metric(objectives)
         own, base = best[0].metrics.get(name), best[0].metrics.get(f"base_{name}")
         if own is not None and base:

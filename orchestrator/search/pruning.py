@@ -1,6 +1,7 @@
 """Stopping trials that will not win. Trials are compared at equal percentages of their length."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import optuna
@@ -22,15 +23,18 @@ _SETTLING = 0.05
 # How many times the leader's remaining gain a trial is assumed to have left. High learning rates gain most as
 # they decay: at 1, recorded SmolLM2 curves lost their winner in four orders of ten.
 _OPTIMISM = 1.5
+# How far luck alone may set a trial back, for each objective that `auto` prunes on. An accuracy moves in steps of one
+# pair: this is its standard error on a hundred.
+_LUCK = {"eval_loss": 0.0, "eval_bits_per_byte": 0.0, "preference_accuracy": 0.05}
 
 
 def _curve(trial: Trial) -> tuple[np.ndarray, np.ndarray]:
-    """The best loss so far, against the share of the trial that is done."""
+    """The best loss so far, or the least share of pairs lost, against the share of the trial that is done."""
     steps = sorted(trial.evaluations)
     return np.array(steps) / trial.total_steps, np.minimum.accumulate([trial.evaluations[step] for step in steps])
 
 
-def cannot_catch_up(trial: Trial, trials: Sequence[Trial]) -> bool:
+def cannot_catch_up(trial: Trial, trials: Sequence[Trial], luck: float = 0.0) -> bool:
     """True when even an optimistic guess at the trial's last loss is worse than the best finished one's."""
     finished = [other for other in trials if other.state == "complete" and other.evaluations]
     shares, losses = _curve(trial)
@@ -43,7 +47,7 @@ def cannot_catch_up(trial: Trial, trials: Sequence[Trial]) -> bool:
     gain = _OPTIMISM * (np.interp(done, leader_shares, leader_losses) - leader_losses[-1])
     if len(losses) > 1:  # a slow starter shows itself by still falling fast: follow its line in log time
         gain = max(gain, (losses[-2] - loss) * np.log(1 / done) / np.log(done / shares[-2]))
-    return bool(loss - gain > leader_losses[-1])
+    return bool(loss - gain - luck > leader_losses[-1])
 
 
 class _OptunaPruner:
@@ -84,5 +88,6 @@ def choose_pruner(spec: Spec) -> Pruner | None:
     if kind in _OPTUNA_PRUNERS:
         return _OptunaPruner(spec.name, kind)
     # The loss curve says little about any other objective.
-    by_loss = len(objectives) == 1 and objectives[0].name in ("eval_loss", "eval_bits_per_byte")
-    return cannot_catch_up if kind == "auto" and by_loss else None
+    if kind == "auto" and len(objectives) == 1 and objectives[0].name in _LUCK:
+        return partial(cannot_catch_up, luck=_LUCK[objectives[0].name])
+    return None

@@ -13,6 +13,7 @@ from typing import Any
 import optuna
 from optuna.trial import TrialState
 
+from engine.scores import tie_break
 from orchestrator.search.risk import failure_risk
 from orchestrator.spec.distributions import suggest, translate
 from orchestrator.spec.schema import Spec
@@ -61,13 +62,18 @@ class Sampler:
         self._study.add_trial(
             optuna.trial.create_trial(
                 state=TrialState.COMPLETE if complete else TrialState.PRUNED,
-                values=costs(trial, self._objectives) if complete else None,
+                values=self._costs(trial) if complete else None,
                 params=params,
                 distributions=distributions,
                 intermediate_values={1: min(trial.evaluations.values())} if pruned else None,
                 constraints={"failed": float(trial.state == "failed")},
             )
         )
+
+    def _costs(self, trial: Trial) -> list[float]:
+        """Many trials can win the same number of pairs."""
+        named = zip(costs(trial, self._objectives), self._objectives, strict=True)
+        return [value + tie_break(trial.metrics) * (o.name == "preference_accuracy") for value, o in named]
 
     def propose(self, trials: Sequence[Trial], previous: Mapping[str, Any]) -> Proposal | None:
         """None when a grid is done. `previous` is this worker's last trial, whose base it still holds."""

@@ -1,14 +1,15 @@
 """A spec: one trial's settings, plus what to vary and how to search."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, ConfigDict, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from engine.config import Duration, LossName, Section, TrainConfig, TrialConfig
+from engine.scores import Followed
 from orchestrator.spec.paths import absolute
 from orchestrator.spec.problems import shortened, suggestion
 from orchestrator.spec.space import Space
@@ -85,6 +86,15 @@ class Objective(Section):
 Objectives = ObjectiveName | Objective | Annotated[tuple[ObjectiveName | Objective, ...], Field(min_length=1)]
 
 
+def followed(objectives: Sequence[Objective], losses: Sequence[LossName]) -> Followed:
+    """What picks a trial's best step and prunes it: the first objective that each evaluation measures.
+
+    Failing that, not the loss where any is a preference loss: it often rises there, and the first step would win.
+    """
+    fallback: Followed = "eval_loss" if set(losses) == {"sft"} else "preference_accuracy"
+    return next((name for o in objectives for name in get_args(Followed) if name == o.name), fallback)
+
+
 class SearchConfig(Section):
     trials: PositiveInt | None = None
     """The total, across resumes. The default is a grid's size, else 20."""
@@ -145,6 +155,11 @@ class Spec(TrialConfig):
     def losses(self) -> list[LossName]:
         """Each loss that a trial can have."""
         return _losses(self.train, self.space)
+
+    @property
+    def prefers(self) -> bool:
+        """Whether it trains or scores on bad answers, which must then be read."""
+        return self.losses != ["sft"] or any(o.name == "preference_accuracy" for o in self.search.objectives)
 
     def trial(self, params: Mapping[str, Any]) -> TrialConfig:
         return self.with_values({key: absolute(key, value, self.folder) for key, value in params.items()})

@@ -15,6 +15,7 @@ from orchestrator.spec.schema import Objective
 State = Literal["complete", "pruned", "failed", "running", "interrupted"]
 CORE_METRICS = ("eval_loss", "base_eval_loss", "peak_memory_gib", "tokens_per_second", "steps")
 _COUNTED_METRICS = ("steps", "best_step", "fp16_overflows")
+_FAR_ABOVE, _LEAST_RISE = 1.25, 0.1
 
 
 class SweepInfo(BaseModel):
@@ -74,6 +75,7 @@ class Trial(BaseModel):
     """Which of the seeded random points this is."""
     total_steps: int = 0
     evaluations: dict[int, float] = {}
+    """By step, what pruning follows. Lower is better: see `engine.scores.cost`."""
     counts: Counts | None = None
     attempts: list[Attempt] = Field(default_factory=list)
     losses_of_worker: int = 0
@@ -85,6 +87,17 @@ class Trial(BaseModel):
     @property
     def finished(self) -> bool:
         return self.state in ("complete", "pruned", "failed")
+
+    @property
+    def warning(self) -> str | None:
+        """A margin can be won by making both answers unlikely, and such an adapter often writes badly."""
+        own, before = self.metrics.get("eval_loss", 0), self.metrics.get("reference_eval_loss", math.inf)
+        if self.metrics.get("preference_accuracy", 0) <= 0.5 or own <= max(_FAR_ABOVE * before, before + _LEAST_RISE):
+            return None
+        return (
+            f"it wins its pairs, but the loss on the chosen answers rose from the reference's {before:.3g} to "
+            f"{own:.3g}, so it may write worse. Read its answers, or lower optimizer.lr"
+        )
 
     def public_metrics(self) -> dict[str, float | None]:
         metrics = {
@@ -104,6 +117,7 @@ class Trial(BaseModel):
             "run_id": self.run_id,
             "start_with": self.start_with,
             "retry_of": self.retry_of,
+            "warning": self.warning,
         }
 
 
@@ -114,9 +128,14 @@ def costs(trial: Trial, objectives: Sequence[Objective]) -> list[float]:
 
 
 def ranked(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
-    """The complete trials, best first. Loss breaks a tie."""
-    complete = [trial for trial in trials if trial.state == "complete"]
-    return sorted(complete, key=lambda t: (costs(t, objectives), t.metrics.get("eval_loss", math.inf), t.number))
+    """The complete trials, best first. The mean margin breaks a tie in preferences, and loss any other."""
+    by_margin = any(objective.name == "preference_accuracy" for objective in objectives)
+
+    def place(trial: Trial) -> tuple[Any, ...]:
+        margin = trial.metrics.get("reward_margin", 0) * by_margin
+        return costs(trial, objectives), -margin, trial.metrics.get("eval_loss", math.inf), trial.number
+
+    return sorted((trial for trial in trials if trial.state == "complete"), key=place)
 
 
 def pareto_front(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:

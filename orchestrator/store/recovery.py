@@ -1,6 +1,10 @@
 """Trials that the ledger has lost, or that a restored copy of it is too old to know, from their journals."""
 
+from collections.abc import Sequence
+
 from engine.facts import Counts
+from engine.scores import cost
+from orchestrator.spec.schema import Objective, followed
 from orchestrator.store.records import Trial
 from orchestrator.store.store import Store
 from orchestrator.store.tags import trial_of
@@ -10,23 +14,23 @@ from orchestrator.store.trial_files import TrialFiles
 def with_journals(known: list[Trial], store: Store, name: str) -> list[Trial]:
     """In trial order. A journal ends after the ledger has been told, so one that is ahead of it is right."""
     trials, info = {trial.number: trial for trial in known}, store.find(name)
-    by_bytes = info and info.objectives[0].name == "eval_bits_per_byte"
     for folder in store.sweep(name).glob("trials/[0-9]*"):
         own = trials.get(int(folder.name)) if folder.name.isdigit() else None
         if own and own.finished:
             continue
-        found = _from_journal(TrialFiles(folder), "eval_bits_per_byte" if by_bytes else "eval_loss")
+        found = _from_journal(TrialFiles(folder), info.objectives if info else ())
         if found and (found.finished or found.number not in trials):
             trials[found.number] = found
     return [trials[number] for number in sorted(trials)]
 
 
-def _from_journal(files: TrialFiles, curve: str) -> Trial | None:
+def _from_journal(files: TrialFiles, objectives: Sequence[Objective]) -> Trial | None:
     events = [event for event, _ in files.journal.events()]
     if not (tags := {key: value for event in events for key, value in event.tags.items()}):
         return None
     trial = trial_of(tags)
-    trial.evaluations = {e.step: e.metrics[curve] for e in events if curve in e.metrics and not e.status}
+    curve = followed(objectives, [trial.config.train.loss])
+    trial.evaluations = {e.step: cost(e.metrics, curve) for e in events if curve in e.metrics and not e.status}
     if "data.examples" in tags:
         trial.counts = Counts.model_validate({k.removeprefix("data."): v for k, v in tags.items() if "data." in k})
         trial.total_steps = trial.config.train.total_steps(trial.counts.examples)

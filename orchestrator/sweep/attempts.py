@@ -14,9 +14,11 @@ from engine.failures.remedies import remedy_for
 from engine.planning.advice import memory_remedy
 from engine.planning.applicability import inert, unsupported
 from engine.planning.plans import Choice, Planner
+from engine.scores import cost
 from engine.units import GIB, format_bytes, parse_seconds
 from orchestrator.report.progress import Progress
 from orchestrator.search.objectives import Metric, MetricError, score_answers
+from orchestrator.spec.schema import followed
 from orchestrator.spec.secrets import without_secrets
 from orchestrator.store.identity import FOLDER_KEYS
 from orchestrator.store.records import Trial
@@ -135,6 +137,7 @@ class TrialRun:
             train=worker.put_data(preflight.train_file(self.config)),
             held_out=preflight.held_out and worker.put_data(preflight.held_out),
             checkpoint=worker.put(checkpoint) if checkpoint.exists() else None,
+            best_by=followed(preflight.spec.search.objectives, [self.config.train.loss]),
         )
 
     def _watch(self, plan: protocol.Plan) -> protocol.Trained | protocol.Failed:
@@ -181,14 +184,13 @@ class TrialRun:
             recorder.measure(event.step, event.metrics)
             self.context.progress.trial_stepped(trial, event.step, event.metrics["train_loss"])
         elif isinstance(event, protocol.Evaluated):
-            # Across tokenizers, only bits per byte can be compared.
-            by_bytes = self.context.preflight.spec.search.objectives[0].name == "eval_bits_per_byte"
+            spec = self.context.preflight.spec
             trial.evaluations = {step: loss for step, loss in trial.evaluations.items() if step < event.step}
-            trial.evaluations[event.step] = event.metrics["eval_bits_per_byte" if by_bytes else "eval_loss"]
+            trial.evaluations[event.step] = cost(event.metrics, followed(spec.search.objectives, spec.losses))
             prune = event.step < trial.total_steps and not trial.start_with and self.context.should_prune(trial)
             self.worker.send(protocol.Verdict(attempt=event.attempt, go_on=not prune))
             recorder.measure(event.step, event.metrics)
-            self.context.progress.trial_evaluated(trial, event.step, event.metrics["eval_loss"])
+            self.context.progress.trial_evaluated(trial, event.step, event.metrics)
         elif isinstance(event, protocol.Checkpointed):
             self.worker.fetch(event.path, self.files.checkpoint)
             self.context.save(trial)

@@ -6,11 +6,12 @@ import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from engine.facts import Device
 from engine.failures.modes import Failure
 from engine.protocol import Plan
+from engine.scores import Followed
 from engine.units import GIB
 from orchestrator.spec.schema import Objective
 from orchestrator.spec.writing import as_text, dump_trial, short
@@ -124,7 +125,7 @@ class Recorder:
         if failure := trial.failure:
             # MLflow sorts by a metric's last value, and NaN comes last in both directions.
             # So does no value, which its parallel coordinates cope with better.
-            metrics |= {name: math.nan for name in ("eval_loss", "eval_bits_per_byte") if name in self._last_steps}
+            metrics |= {name: math.nan for name in get_args(Followed) if name in self._last_steps}
             tags |= {f"failure.{key}": as_text(value) for key, value in failure.model_dump().items()}
             tags["mlflow.note.content"] = _failure_note(failure)
         elif trial.state == "pruned":  # MLflow has no such status, and shows the run as finished

@@ -22,6 +22,7 @@ from orchestrator.search.objectives import Metric, try_metrics
 from orchestrator.spec.schema import Spec
 from orchestrator.store.identity import FOLDER_KEYS, content_of
 from orchestrator.store.records import SweepInfo
+from orchestrator.sweep import preferences
 from orchestrator.workers.interface import Worker
 
 _DEFAULT_ANSWERS = 64
@@ -96,6 +97,7 @@ class Preflight:
     def notices(self) -> Iterator[str]:
         yield from self.spec.notices
         yield from self.data.notices
+        yield from preferences.notices(self.spec, self.data)
         for name, found in self.models.items():
             prefix = f"{name}: " * (len(self.models) > 1)
             for lengths in filter(None, (found.train, found.held_out)):
@@ -115,10 +117,13 @@ def run_preflight(
     progress: Progress,
     earlier: SweepInfo | None = None,
     precision: Precision | None = None,
+    keep_bad: bool | None = None,
 ) -> Preflight:
-    """`earlier` is what an existing sweep has already settled."""
+    """`earlier` is what an existing sweep has already settled. `keep_bad` is for one trial out of a larger spec."""
     config = spec.data.model_copy(update={"max_train_examples": _only_sample(spec, earlier)})
-    pool = prepare(config, cache, lambda done: progress.count("Reading", done))
+    keep_bad = spec.prefers if keep_bad is None else keep_bad
+    pool = prepare(config, cache, lambda done: progress.count("Reading", done), keep_bad)
+    preferences.refuse_unfit_training(spec, pool)
     data = sampled(pool, largest_sample(spec), spec.data.seed)
     progress.status("Starting a worker")
     device = worker.ready()
@@ -172,6 +177,7 @@ def _inspected(found: Preflight, models: list[ModelConfig], worker: Worker, prog
             held_out=found.held_out and worker.put_data(found.held_out),
             cutoffs=sorted(_values(found.spec, "data.cutoff_len")),
             eval_cutoff=found.eval_cutoff,
+            takes=preferences.counted_for(found.spec),
         )
         inspected[model.name] = worker.ask(job, protocol.Inspected, partial(progress.count, "Tokenizing", total=total))
     return replace(found, models=inspected)
@@ -197,6 +203,8 @@ def _refuse_what_cannot_train(found: Preflight) -> None:
             raise InputError(f"no training example keeps any answer at data.cutoff_len {cutoff}: {floor}")
         if model.held_out_counts and not model.held_out_counts.examples:
             raise InputError(f"no held-out example keeps any answer at data.eval_cutoff_len {found.eval_cutoff}")
+        if model.held_out:
+            preferences.refuse_unfit_held_out(spec, model.held_out, found.eval_cutoff)
         for values in _variants(spec, name):
             config = found.resolve(spec.trial(values))
             if config.adapter.method != "prefix":
