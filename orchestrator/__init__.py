@@ -13,7 +13,7 @@ from orchestrator.hosting import hosted
 if TYPE_CHECKING:
     from orchestrator.spec.schema import Spec
 
-__all__ = ["FinesweepError", "InputError", "load_spec", "run", "trials"]
+__all__ = ["FinesweepError", "InputError", "export_trial", "load_spec", "run", "trials"]
 
 
 @hosted
@@ -54,3 +54,32 @@ def trials(sweep: str | Path, store: str | Path = "mlruns", *, tracking: str | N
     from orchestrator.sweep.stored import StoredSweep
 
     return [trial.public() for trial in StoredSweep(str(sweep), Store(store), tracking).trials]
+
+
+# This is `finesweep.export`. Here, that name is the package's.
+@hosted
+def export_trial(
+    sweep: str | Path,
+    out: str | Path,
+    store: str | Path = "mlruns",
+    *,
+    trial: int | None = None,
+    merged: bool = False,
+    gguf: str | None = None,
+    check_ollama: bool = False,
+    register: str | None = None,
+    force: bool = False,
+    overrides: Mapping[str, Any] | Sequence[str] = (),
+    device: str = "auto",
+    tracking: str | None = None,
+) -> dict[str, Any]:
+    """Writes the best trial to the folder `out`, as `finesweep export` does, and returns what its checks found."""
+    from orchestrator.export.exporting import Request, export
+    from orchestrator.report.progress import Progress
+    from orchestrator.report.text import make_console
+    from orchestrator.store.store import Store
+    from orchestrator.sweep.stored import StoredSweep
+
+    request = Request(Path(out), trial, merged, gguf, check_ollama, register, force, overrides, device)
+    with Progress(make_console()) as progress:
+        return export(StoredSweep(str(sweep), Store(store), tracking), request, progress)
