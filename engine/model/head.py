@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from engine.data.batches import IGNORED
+from engine.model.token_rows import own_logits, trained_rows
 from engine.planning.sizes import loss_rows
 
 # Config keys that scale the logits, and the power that each is applied with.
@@ -24,9 +26,14 @@ class Head:
     linear: nn.Linear | None = None
     scale: float = 1.0
     cap: float | None = None
+    layer: Callable[[], Any] = lambda: None
+    """Gives what stands in the place of `linear` just now: `peft` wraps it to train tokens' rows."""
 
     def inputs(self, model: Callable[..., Any], **arguments: Any) -> Tensor:
-        """Runs the model, and returns what it would have given its head, one row a token."""
+        """Runs the model, and returns what it would have given its head, one row a token.
+
+        The logits of any trained tokens follow as further columns, so that autograd takes care of their rows.
+        """
         if self.linear is None:
             return model(**arguments).logits.flatten(0, 1)
         seen = []
@@ -35,17 +42,36 @@ class Head:
             seen.append(given[0])
             return given[0].detach()[:, :0]
 
-        with self.linear.register_forward_pre_hook(divert):
+        with self.layer().register_forward_pre_hook(divert):
             model(**arguments)
-        return seen.pop().flatten(0, 1)
+        hidden = seen.pop().flatten(0, 1)
+        rows = trained_rows(self.layer())
+        return torch.cat([hidden, own_logits(self.linear, rows, hidden)], 1) if rows else hidden
+
+    def _project(self, states: Tensor, trained: Tensor | None) -> Tensor:
+        if self.linear is None:
+            return states
+        if trained is None:
+            return self.linear(states)
+        return self.linear(states[:, : -len(trained)]).index_copy_(1, trained, states[:, -len(trained) :])
+
+    def _project_back(self, gradient: Tensor, trained: Tensor | None) -> Tensor:
+        if self.linear is None:
+            return gradient
+        if trained is None:
+            return gradient @ self.linear.weight
+        own = gradient.index_select(1, trained)
+        return torch.cat([gradient.index_fill_(1, trained, 0) @ self.linear.weight, own], 1)
 
     def finish(self, raw: Tensor) -> Tensor:
         logits = raw.float() if self.scale == 1 else raw.float() * self.scale
         return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
 
-    def chunk(self, hidden: Tensor, targets: Tensor, with_slopes: bool) -> tuple[Tensor, Tensor | None]:
+    def chunk(
+        self, hidden: Tensor, targets: Tensor, with_slopes: bool, trained: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         """Each target's log-probability, and `_SLOPE_SCALE` times the gradient of its negative at `hidden`."""
-        logits = self.finish(hidden if self.linear is None else self.linear(hidden))
+        logits = self.finish(self._project(hidden, trained))
         labelled, index = (targets != IGNORED)[:, None], targets.clamp(min=0)[:, None]
         log_probabilities = logits.log_softmax(-1)
         found = (log_probabilities.gather(1, index) * labelled).squeeze(1)
@@ -56,12 +82,14 @@ class Head:
             gradient *= logits.div_(self.cap).square_().neg_().add_(1)
         del logits
         gradient = gradient.mul_(labelled * (_SLOPE_SCALE * self.scale)).to(hidden.dtype)
-        return found, gradient if self.linear is None else gradient @ self.linear.weight
+        return found, self._project_back(gradient, trained)
 
     def log_probabilities(self, hidden: Tensor, targets: Tensor, fused: bool = False) -> Tensor:
         """Of each target, in fp32; 0 where it is `IGNORED`. Any function of them can be backpropagated, once."""
         vocabulary = hidden.shape[1] if self.linear is None else self.linear.out_features
         chunk = torch.compile(self.chunk, dynamic=True) if fused else self.chunk
+        if rows := trained_rows(self.layer()):
+            chunk = partial(chunk, trained=rows.ids)
         return _InChunks.apply(hidden, targets, chunk, loss_rows(vocabulary, hidden.device.type))
 
 
@@ -91,7 +119,8 @@ class _InChunks(torch.autograd.Function):
 @torch.no_grad()
 def find_head(model: Any) -> Head:
     """Reads the head from the config, and believes it only if the model treats planted logits the same way."""
-    linear, config = model.get_output_embeddings(), model.config.get_text_config()
+    layer = model.get_output_embeddings
+    linear, config = layer(), model.config.get_text_config()
     if type(linear) is not nn.Linear:
         return Head()
     scale = 1.0
@@ -108,7 +137,7 @@ def find_head(model: Any) -> Head:
     with linear.register_forward_hook(plant):
         logits = model(input_ids=torch.ones(1, 3, dtype=torch.long, device=planted.device), use_cache=False).logits
     if shapes == [planted.shape] == [logits.shape]:
-        for head in (Head(linear, scale, cap), Head(linear)):
+        for head in (Head(linear, scale, cap, layer), Head(linear, layer=layer)):
             if torch.allclose(head.finish(planted), logits.float(), rtol=0.02, atol=0.02):
                 return head
     return Head()

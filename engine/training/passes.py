@@ -112,6 +112,7 @@ class Passes:
             self._adapter.set_training(True)
             changes.callback(self._adapter.set_training, False)
             changes.enter_context(arranged(self._base, plan))
+            changes.enter_context(patches.lean_token_rows(model))
             if plan.packed:
                 changes.enter_context(patches.lean_lora(self._adapter))
             if plan.compile == "full":
