@@ -50,3 +50,12 @@ def test_a_hopeless_trial_fails_at_once_as_predicted(sweeps):
     assert (trial.failure.mode, trial.attempts) == ("oom_host", [])
     assert "limits.memory" in trial.failure.remedy
     assert sweeps.mlflow.get_run(trial.run_id).data.tags["failure.predicted"] == "true"
+
+
+def test_where_memory_ranks_trials_all_take_the_plan_of_the_costliest(sweeps, limit):
+    space = {"space.data.cutoff_len": [24, 128], "search.sampler": "grid", "search.pruner": "none"}
+    settings = LARGE | space | {"limits.memory": limit, "train.steps": 1}
+    short, long = (trial.attempts[-1].plan for trial in sweeps.run(settings, name="free"))
+    assert short.micro_batch_size > long.micro_batch_size
+    ranked = sweeps.run(settings | {"search.objective": "peak_memory_gib"})
+    assert [trial.attempts[-1].plan for trial in ranked] == [long, long]
