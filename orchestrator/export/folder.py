@@ -11,6 +11,7 @@ from orchestrator.export.card import SIGNATURE
 from orchestrator.export.gguf import TYPES
 from orchestrator.export.notes import Note
 from orchestrator.export.winner import Winner
+from orchestrator.sweep.rendering import rendering_difference
 from orchestrator.sweep.resume import HELD_OUT
 from orchestrator.sweep.stored import StoredSweep
 
@@ -51,6 +52,8 @@ def _held_out(stored: StoredSweep) -> protocol.DataFile | None:
 def checked(stored: StoredSweep, winner: Winner, merged: bool, questions: int) -> tuple[protocol.Exported, list[Note]]:
     """Has the worker write and score the files, and answer this many questions."""
     config, held_out = winner.config, _held_out(stored)
+    changed = held_out and rendering_difference(winner.trial.rendering, config.model, [held_out], winner.worker)
+    held_out = None if changed else held_out
     job = protocol.Export(
         config=config, adapter=str(winner.adapter), held_out=held_out, merged=merged, questions=questions
     )
@@ -61,6 +64,8 @@ def checked(stored: StoredSweep, winner: Winner, merged: bool, questions: int) -
     if not _agrees(result.loss, expected, winner):
         raise FinesweepError(f"{check} Nothing was exported. Has the base model changed since the sweep?")
     notes = [Note(check)]
+    if changed:
+        notes.append(Note(f"the held-out data is not scored again for this older sweep: {changed}.", True))
     if result.merged_loss is not None:
         notes.append(Note(f"The merged model scores {result.merged_loss:.4f}."))
         if not _agrees(result.merged_loss, result.loss, winner):

@@ -37,7 +37,8 @@ def read_changes(overrides: Overrides) -> dict[str, Any]:
         if key.partition(".")[0] not in TrialConfig.model_fields:
             hint = "pass --tracking URI" if key == "tracking.uri" else "a replay changes only a trial's settings"
             raise InputError(f"--set {key}: that belongs to the sweep; {hint}")
-        if key.startswith("data.") and key not in DATA_LOCATION_KEYS and why_unsweepable(key):
+        decides_text = key.startswith(("data.", "model.chat_template", "model.template_"))
+        if decides_text and key not in DATA_LOCATION_KEYS and why_unsweepable(key):
             raise InputError(
                 f"--set {key}: it changes what is scored, so a replay could not be compared with its original. "
                 "Run a new sweep for that"
@@ -108,7 +109,9 @@ class Reproduction:
     def check(self, worker: Worker) -> Preflight:
         stored = self._stored
         spec = Spec.model_validate(nest(self.config.flat()) | {"search": {"objective": stored.objectives}})
-        preflight = run_preflight(spec, worker, stored.store.cache, self._progress, keep_bad=self._keep_bad)
+        preflight = run_preflight(
+            spec, worker, stored.store.cache, self._progress, keep_bad=self._keep_bad, rendering=self.original.rendering
+        )
         preflight.refuse_missing_weights()
         if preflight.held_out and stored.held_out_digest not in (None, preflight.held_out.digest):
             return self._with_common_text(preflight, worker)
@@ -160,6 +163,7 @@ class Reproduction:
             config=config,
             config_digest=digest,
             data_digest=data_digest,
+            rendering=original.rendering,
             replay=changes,
             replay_of=original.config_digest,
         )

@@ -46,6 +46,7 @@ class Configuration:
     def difference(self, result: Trial, metric: str) -> float | None:
         """From the first complete run of the original. A changed replay prefers one on its own hardware."""
         complete = [other for other in (self.original or self).results if other.state == "complete"]
+        complete = [other for other in complete if other.rendering == result.rendering]
         alike = [other for other in complete if self.original and other.hardware == result.hardware]
         reference = next(iter(alike + complete), result)
         if reference is result or result.state != "complete":
@@ -73,6 +74,7 @@ class Configuration:
             "failure_mode": result.failure.mode if result.failure else None,
             "metrics": result.public_metrics(),
             "versions": result.versions,
+            "rendering": result.rendering,
             "difference": self.difference(result, metric),
             "replay": result.replay,
             "run_id": result.run_id,
@@ -166,10 +168,25 @@ def differing_versions(compared: Sequence[Configuration]) -> dict[str, dict[str,
     return {library: versions for library, versions in sorted(seen.items()) if len(versions) > 1}
 
 
+def _mixed_renderings(compared: Sequence[Configuration]) -> Iterator[str]:
+    """One experiment on a team's server may hold the sweeps of several releases."""
+    seen: dict[int, dict[str, None]] = {}
+    for configuration in compared:
+        for result in configuration.results:
+            seen.setdefault(result.rendering, {})[f"{configuration.name} on {result.hardware}"] = None
+    if len(seen) > 1:
+        version = min(seen)
+        yield (
+            f"these runs used version {version} of the chat rendering, so they may be scored on other tokens than the "
+            f"rest, and no difference from those is given: {', '.join(seen[version])}"
+        )
+
+
 def remarks(compared: Sequence[Configuration]) -> list[str]:
     """The sentences that go under the table."""
     versions = (
         f"{library} differs: {'; '.join(f'{version} on ' + ', '.join(labels) for version, labels in found.items())}"
         for library, found in differing_versions(compared).items()
     )
-    return [*(sentence[0].upper() + sentence[1:] for sentence in disagreements(compared)), *versions]
+    sentences = (*disagreements(compared), *_mixed_renderings(compared))
+    return [*(sentence[0].upper() + sentence[1:] for sentence in sentences), *versions]

@@ -50,6 +50,8 @@ def _counts(key: str, value: Any) -> bool:
 
 def learned_settings(config: TrialConfig) -> dict[str, Any]:
     settings = {key: value for key, value in config.flat().items() if _counts(key, value)}
+    if template := config.model.chat_template:
+        settings["model.chat_template"] = f"a template with digest {hashlib.sha256(template.encode()).hexdigest()[:16]}"
     return settings | {key: content_of(settings[key]) for key in FOLDER_KEYS}
 
 
@@ -63,6 +65,8 @@ def refuse_changes(old: SweepInfo, new: SweepInfo, reread: str | None = None) ->
     `reread` says why the same files would give another digest now.
     """
     swept = {*old.swept, *new.swept}
+    if "model.name" in swept and old.day == new.day:
+        swept.add("model.template_date")  # only some of the models may print it
     swept |= {EXCLUSIVE[key] for key in swept & EXCLUSIVE.keys()}
     was, is_now = DEFAULTS | old.settings, DEFAULTS | new.settings
     differences = [

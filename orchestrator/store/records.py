@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from datetime import date
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -37,6 +38,10 @@ class SweepInfo(BaseModel):
     data_sample: int | None
     """The `max_train_examples` that `data_digest` is for."""
     held_out_digest: str | None
+    rendering: int = 1
+    """The version of the rendering whose tokens all of its trials have."""
+    day: date | None = None
+    """What its chat templates print as today."""
     reading: int = 1
     """The version of the readers that gave these digests."""
     execution: dict[str, Any] = {}
@@ -58,6 +63,7 @@ class Trial(BaseModel):
     config: TrialConfig
     config_digest: str
     data_digest: str
+    rendering: int = 1
     metrics: dict[str, float] = {}
     failure: Failure | None = None
     hardware: str = ""

@@ -26,6 +26,7 @@ def trial_of(tags: dict[str, str], run_id: str | None = None) -> Trial:
         config=TrialConfig.model_validate(nest(_joined(tags, "trial.config"))),
         config_digest=tags["config.digest"],
         data_digest=tags["data.digest"],
+        rendering=tags.get("data.rendering", 1),
         metrics=json.loads(tags.get("trial.metrics", "{}")),
         failure=failure,
         hardware=tags.get("hardware", ""),

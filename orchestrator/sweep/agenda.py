@@ -133,6 +133,7 @@ class Agenda:
     def _add(self, config: TrialConfig, **fields: Any) -> Trial:
         data = self._preflight.prepared(config.data.max_train_examples).digest
         digest = config_digest(config, data)
+        fields["rendering"] = self.info.rendering
         trial = Trial(number=len(self.trials), config=config, config_digest=digest, data_digest=data, **fields)
         self._ledger.add(trial)
         return trial

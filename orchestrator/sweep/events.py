@@ -76,6 +76,7 @@ class Recorder:
             "failure.mode": "none",
             "config.digest": trial.config_digest,
             "data.digest": trial.data_digest,
+            "data.rendering": str(trial.rendering),
         }
         # Params are cut short and lose their types, so readers take the settings from here.
         settings = json.dumps(trial.config.flat())

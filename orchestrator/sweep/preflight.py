@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import date
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -15,7 +16,7 @@ from engine.data.conversation import read_conversations
 from engine.data.split import PreparedData, prepare, sampled
 from engine.digests import file_digest
 from engine.errors import InputError, OutsideError
-from engine.facts import Counts, Device
+from engine.facts import RENDERING, Counts, Device
 from engine.planning.workload import Workload
 from orchestrator.report.progress import Progress
 from orchestrator.search.objectives import Metric, try_metrics
@@ -23,6 +24,7 @@ from orchestrator.spec.schema import Spec
 from orchestrator.store.identity import FOLDER_KEYS, content_of
 from orchestrator.store.records import SweepInfo
 from orchestrator.sweep import preferences
+from orchestrator.sweep.rendering import counted_remarks, refuse_other_rendering
 from orchestrator.workers.interface import Worker
 
 _DEFAULT_ANSWERS = 64
@@ -47,6 +49,9 @@ class Preflight:
     models: dict[str, protocol.Inspected]
     contents: dict[str, str | None]
     """What was in each model's and adapter's folder."""
+    rendering: int
+    day: date | None
+    """What a chat template prints as today."""
     _samples: dict[int | None, PreparedData] = field(default_factory=dict)
 
     def prepared(self, sample: int | None) -> PreparedData:
@@ -80,6 +85,9 @@ class Preflight:
             "model.revision": self.models[config.model.name].facts.revision,
             "data.eval_cutoff_len": self.eval_cutoff,
         }
+        template = self.models[config.model.name].template
+        values["model.chat_template"] = template.chosen
+        values["model.template_date"] = self.day if template.prints_date else None
         if config.model.precision == "auto":
             values["model.precision"] = self.precision
         if config.generation.examples is None:
@@ -102,6 +110,12 @@ class Preflight:
             prefix = f"{name}: " * (len(self.models) > 1)
             for lengths in filter(None, (found.train, found.held_out)):
                 yield from (f"{prefix}Skipped {count:,} records: {why}" for why, count in lengths.unrendered.items())
+            remarks = counted_remarks(*(lengths.remarks for lengths in (found.train, found.held_out) if lengths))
+            yield from (f"{prefix}{notice}" for notice in (*found.template.notices, *remarks))
+            if found.template.prints_date and self.day:
+                yield f"{prefix}The chat template prints the date, which is pinned to {self.day} (model.template_date)"
+            elif self.spec.model.template_date:
+                yield f"{prefix}model.template_date has no effect, since the chat template prints no date"
             for cutoff, counts in found.counts.items():
                 yield f"{prefix}Training data at cutoff_len {cutoff}: {describe_counts(counts)}"
             if found.held_out_counts:
@@ -118,8 +132,9 @@ def run_preflight(
     earlier: SweepInfo | None = None,
     precision: Precision | None = None,
     keep_bad: bool | None = None,
+    rendering: int = RENDERING,
 ) -> Preflight:
-    """`earlier` is what an existing sweep has already settled. `keep_bad` is for one trial out of a larger spec."""
+    """`earlier` is what an existing sweep has already settled. `keep_bad` and `rendering` are for a replay."""
     config = spec.data.model_copy(update={"max_train_examples": _only_sample(spec, earlier)})
     keep_bad = spec.prefers if keep_bad is None else keep_bad
     pool = prepare(config, cache, lambda done: progress.count("Reading", done), keep_bad)
@@ -134,11 +149,15 @@ def run_preflight(
     held_out = _file(data.eval, data.eval_digest) if data.eval else None
     pinned = earlier.revisions if earlier and earlier.settings["model.revision"] == spec.model.revision else {}
     models = [spec.trial({"model.name": name}).model for name in _values(spec, "model.name")]
-    models = [model.model_copy(update={"revision": pinned.get(model.name, model.revision)}) for model in models]
+    rendering = earlier.rendering if earlier else rendering
+    day = spec.model.template_date or (earlier.day if earlier else date.today() if rendering > 1 else None)
+    models = [m.model_copy(update={"revision": pinned.get(m.name, m.revision), "template_date": day}) for m in models]
     folders = (spec.trial({key: value}).flat()[key] for key in FOLDER_KEYS for value in _values(spec, key))
     contents = {name: content_of(name) for name in folders if name}
-    found = Preflight(spec, device, precision, cutoff, cache, pool, data, held_out, {}, contents)
+    found = Preflight(spec, device, precision, cutoff, cache, pool, data, held_out, {}, contents, rendering, day)
     found = _inspected(found, models, worker, progress)
+    files = [_file(data.train, data.train_digest), *filter(None, [held_out])]
+    refuse_other_rendering(rendering, models, files, worker)
     if held_out and len({model.vocabulary_digest for model in found.models.values()}) > 1:
         if any(objective.name == "eval_loss" for objective in spec.search.objectives):
             raise InputError(

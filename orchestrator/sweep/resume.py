@@ -47,6 +47,8 @@ def settle(preflight: Preflight, store: Store, tracking: Tracking, earlier: Swee
         data_sample=sample,
         reading=READING,
         held_out_digest=preflight.held_out and preflight.held_out.digest,
+        rendering=preflight.rendering,
+        day=preflight.day,
         execution=earlier.execution if earlier else _one_plan(preflight),
         tracking_uri=tracking.address,
     )

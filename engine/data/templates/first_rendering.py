@@ -29,7 +29,8 @@ class FirstChat(Chat):
             form = tools_as_text(Form(thoughtless, form.tools))
         messages = (form if self._takes_system else system_as_user(form)).messages
         texts: list[Rendered] = []
-        for turn in (at for at, message in enumerate(messages) if message["role"] == "assistant"):
+        turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+        for turn in turns[-1:] if last_turn_only else turns:
             text, start, end = self._through(messages[: turn + 1], form.tools)
             if not texts or not text[:start].startswith(texts[-1].text):
                 texts.append(Rendered("", context_spans(text[:start], messages[:turn])))
