@@ -8,25 +8,32 @@ from pydantic import BaseModel
 TRIMMED = " \t\r\n"
 
 
+class Slot(BaseModel, frozen=True):
+    """A message's place in a prompt."""
+
+    before: str
+    trims_start: bool
+    trims_end: bool
+
+    def filled(self, content: str) -> str:
+        return self.before + content.lstrip(TRIMMED * self.trims_start).rstrip(TRIMMED * self.trims_end)
+
+
 class TurnFormat(BaseModel, frozen=True):
     """A chat template as the fixed text between its messages, which any template language can write."""
 
-    before: dict[str, dict[str, str]]
-    """The text ahead of a message, by its role and then the previous message's, which is empty for the first."""
+    slots: dict[str, dict[str, Slot]]
+    """By a message's role, and then the previous message's, which is empty for the first."""
     last: str
     """From the end of the user's last message to where the answer starts."""
-    trimmed: list[str] = []
-    """The roles whose messages lose the white space around them."""
 
     def render(self, messages: Sequence[dict[str, Any]]) -> str | None:
         """None for an order of speakers that it does not know."""
         text, previous = "", ""
         for message in messages:
-            role, content = message["role"], message["content"]
-            if previous not in self.before.get(role, {}):
+            if not (slot := self.slots.get(message["role"], {}).get(previous)):
                 return None
-            text += self.before[role][previous] + (content.strip(TRIMMED) if role in self.trimmed else content)
-            previous = role
+            text, previous = text + slot.filled(message["content"]), message["role"]
         return text + self.last if previous == "user" else None
 
 

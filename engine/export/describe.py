@@ -26,13 +26,13 @@ def _stops(chat: Chat, folder: Path) -> dict[int, str]:
 def _takes_system(chat: Chat) -> bool:
     """Whether the template was given a system turn, and not one user's turn with both texts."""
     apart = [{"role": "system", "content": "A"}, {"role": "user", "content": "B"}]
-    return chat.prompt_ids(apart) != chat.prompt_ids([{"role": "user", "content": "A\n\nB"}])
+    return chat.prompt_text(apart) != chat.prompt_text([{"role": "user", "content": "A\n\nB"}])
 
 
 def describe(chat: Chat, folder: Path, held_out: Sequence[Conversation], plain: bool) -> Serving:
     def render(messages: list[Turn], tools: Sequence[dict[str, Any]]) -> str | None:
         try:
-            return chat.tokenizer.decode(chat.prompt_ids(messages))
+            return chat.prompt_text(messages, tools)
         except UnrenderableError:
             return None
 

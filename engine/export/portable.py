@@ -19,6 +19,7 @@ _UNPORTABLE_CLASSES = ("TokenizersBackend", "LlamaTokenizer", "CodeLlamaTokenize
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # What a merge changes, so the base's own would be wrong.
 _NOT_INHERITED = ("quantization_config", "torch_dtype", "_name_or_path")
+_NATIVE = transformers.CONFIG_MAPPING
 _OLD_ROPE_NAMES = {"gpt_neox": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}}
 
 
@@ -73,7 +74,10 @@ def _with_old_keys(config: dict[str, Any], original: dict[str, Any]) -> dict[str
         if key.endswith("_config") and isinstance(part, dict)
     }
     dtype = {"torch_dtype": config["dtype"]} if config.get("dtype") else {}
-    return _old_rope_keys(config) | inherited | config | parts | dtype
+    known = _NATIVE[config["model_type"]] if config.get("model_type") in _NATIVE else None
+    aliases = getattr(known, "attribute_map", {})
+    renamed = {old: config[new] for old, new in aliases.items() if new in config and "expert" in old}
+    return _old_rope_keys(config) | renamed | inherited | config | parts | dtype
 
 
 def complete_model(folder: Path, model: ModelConfig) -> None:

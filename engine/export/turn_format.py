@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from engine.data.conversation import Conversation, Turn
-from engine.serving import TurnFormat
+from engine.serving import Slot, TurnFormat
 
 Render = Callable[[list[Turn], Sequence[dict[str, Any]]], str | None]
 """Takes messages and tools, and gives the prompt, or None if the template refuses them."""
@@ -16,6 +16,7 @@ _TRIED = {
     "a system prompt": [_WITH_SYSTEM],
     "several turns": [_EXCHANGE, ["system", *_EXCHANGE, "assistant", "user"]],
 }
+_PADDING = " \t "
 _AWKWARD = "Say \"a\" & <b>,\n\n  {c} \\ 'é'"
 
 
@@ -23,22 +24,18 @@ def _marked(roles: Sequence[str], around: str = "", text: str = "") -> list[Turn
     return [{"role": role, "content": f"{around}MARK{at}{text}END{around}"} for at, role in enumerate(roles)]
 
 
-def _gaps(roles: Sequence[str], render: Render) -> list[str] | None:
-    """The text before each message, and after the last."""
-    messages, gaps = _marked(roles), []
-    rest = render(messages, ())
-    for message in messages:
-        if rest is None or rest.count(message["content"]) != 1:
-            return None
-        gap, _, rest = rest.partition(message["content"])
-        gaps.append(gap)
-    return [*gaps, rest or ""]
-
-
-def _trims(role: str, render: Render) -> bool:
-    messages = _marked(_WITH_SYSTEM if role == "system" else _EXCHANGE if role == "assistant" else _QUESTION, " ")
-    content = next(message["content"] for message in messages if message["role"] == role)
-    return content not in (render(messages, ()) or content)
+def _slots(roles: Sequence[str], render: Render) -> tuple[list[Slot], str]:
+    """Each message's, and the text after the last. There are none unless each is shown once, in order."""
+    messages, slots = _marked(roles), []
+    rest, padded = render(messages, ()) or "", render(_marked(roles, _PADDING), ()) or ""
+    for mark in (message["content"] for message in messages):
+        if rest.count(mark) != 1:
+            return [], ""
+        gap, _, rest = rest.partition(mark)
+        slots.append(
+            Slot(before=gap, trims_start=_PADDING + mark not in padded, trims_end=mark + _PADDING not in padded)
+        )
+    return slots, rest
 
 
 def _agrees(found: TurnFormat, messages: list[Turn], render: Render, tools: Sequence[dict[str, Any]] = ()) -> bool:
@@ -47,13 +44,11 @@ def _agrees(found: TurnFormat, messages: list[Turn], render: Render, tools: Sequ
 
 
 def find_format(render: Render) -> TurnFormat | None:
-    if not (single := _gaps(_QUESTION, render)):
-        return None
-    before: dict[str, dict[str, str]] = {}
+    slots: dict[str, dict[str, Slot]] = {}
     for roles in (_QUESTION, _WITH_SYSTEM, _EXCHANGE):
-        for (previous, role), gap in zip(pairwise(["", *roles]), _gaps(roles, render) or (), strict=False):
-            before.setdefault(role, {}).setdefault(previous, gap)
-    found = TurnFormat(before=before, last=single[-1], trimmed=[role for role in before if _trims(role, render)])
+        for (previous, role), slot in zip(pairwise(["", *roles]), _slots(roles, render)[0], strict=False):
+            slots.setdefault(role, {}).setdefault(previous, slot)
+    found = TurnFormat(slots=slots, last=_slots(_QUESTION, render)[1])
     return found if _agrees(found, _marked(_QUESTION, text=_AWKWARD), render) else None
 
 
@@ -62,7 +57,7 @@ def misrendered(found: TurnFormat, render: Render, conversations: Iterable[Conve
     kinds = [
         kind
         for kind, orders in _TRIED.items()
-        if not all(_agrees(found, _marked(roles, text=_AWKWARD), render) for roles in orders)
+        if not all(_agrees(found, _marked(roles, _PADDING, _AWKWARD), render) for roles in orders)
     ]
     if not all(_agrees(found, each.messages[:-1], render, each.tools) for each in conversations):
         kinds.append("some of the held-out conversations")

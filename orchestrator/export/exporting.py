@@ -110,7 +110,7 @@ def export(stored: StoredSweep, request: Request, progress: Progress) -> dict[st
     trial = stored.winner(request.trial)
     config = winner.config_here(stored, trial, request.overrides)
     if request.register is not None:
-        registry.refuse_registering(request.register, trial)
+        registry.refuse_registering(request.register, stored, trial)
     # Exporting runs none of the user's code.
     metrics = load_metrics([objective for objective in stored.objectives if ":" not in objective.name], stored.folder)
 

@@ -4,16 +4,17 @@ from dataclasses import dataclass
 
 from engine.config import TrialConfig
 from engine.data.columns import Template
-from engine.serving import TRIMMED, Serving, TurnFormat
+from engine.serving import TRIMMED, Serving, Slot, TurnFormat
 from orchestrator.export.notes import Note
 
 FILE = "Modelfile"
 _DEFAULT_CONTEXT = 4096
+_ESCAPES = {'"': r"\x22", "\\": r"\\", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
 
 
 def _literal(text: str) -> str:
     """A Go string. It has no quote or line break inside, so it can end neither itself nor the Modelfile's value."""
-    escaped = (c if c.isprintable() and c not in '"\\' else "\\n" if c == "\n" else f"\\U{ord(c):08x}" for c in text)
+    escaped = (_ESCAPES.get(c) or (c if c.isprintable() else f"\\U{ord(c):08x}") for c in text)
     return f'"{"".join(escaped)}"'
 
 
@@ -23,33 +24,40 @@ def _quoted(text: str) -> str | None:
     return f'"""{text}"""' if kept and text else None
 
 
-# Go's templates have no function that trims.
-_SPACES = " ".join(map(_literal, TRIMMED))
-_TRIM = f"""{{{{- define "trim" }}}}{{{{ if . }}}}{{{{ $last := len (slice . 1) }}}}
-{{{{- if eq (slice . 0 1) {_SPACES} }}}}{{{{ template "trim" (slice . 1) }}}}
-{{{{- else if eq (slice . $last) {_SPACES} }}}}{{{{ template "trim" (slice . 0 $last) }}}}
-{{{{- else }}}}{{{{ . }}}}{{{{ end }}}}{{{{ end }}}}{{{{ end }}}}"""
-
-
 def _action(code: str) -> str:
     return "{{- " + code + " }}"
 
 
+def _trimmer(slot: Slot) -> str:
+    return "trim" + " start" * slot.trims_start + " end" * slot.trims_end
+
+
+def _definition(slot: Slot) -> str:
+    """Go's templates have no function that trims, so this one drops a byte and calls itself."""
+    name, spaces = _trimmer(slot), " ".join(map(_literal, TRIMMED))
+    ends = [("0 1", "1")] * slot.trims_start + [("(len (slice . 1))", "0 (len (slice . 1))")] * slot.trims_end
+    lines = [_action(f'define "{name}"') + _action("if not .")]
+    for edge, rest in ends:
+        test, call = f"else if eq (slice . {edge}) {spaces}", f'template "{name}" (slice . {rest})'
+        lines.append("  " + _action(test) + _action(call))
+    return "\n".join([*lines, "".join(map(_action, ["else", ".", "end", "end"]))])
+
+
 def _go_template(turns: TurnFormat, added_start: str, inner_system: str | None) -> str:
     """Leaves out `added_start`, which Ollama puts there itself, and writes `inner_system` where a chat has none."""
-    before = {role: dict(gaps) for role, gaps in turns.before.items()}
-    if inner_system is not None:
-        opening = turns.render([{"role": "system", "content": inner_system}, {"role": "user", "content": ""}])
-        before["user"][""] = opening.removesuffix(turns.last) if opening else before["user"][""]
-    lines = [_TRIM] * bool(turns.trimmed) + [_action('$previous := ""'), _action("range .Messages")]
-    for role, gaps in before.items():
-        lines.append(_action(f'if eq .Role "{role}"'))
-        for previous, gap in gaps.items():
-            text = _literal(gap if previous else gap.removeprefix(added_start))
-            lines.append("  " + _action(f'if eq $previous "{previous}"') + "{{ " + text + " }}{{ end }}")
-        lines.append("  " + _action('template "trim" .Content' if role in turns.trimmed else ".Content"))
-        lines += ["  " + _action("$previous = .Role"), _action("end")]
-    return "\n".join([*lines, _action("end"), _action(_literal(turns.last))])
+    slots = {(role, previous): slot for role, each in turns.slots.items() for previous, slot in each.items()}
+    if inner_system is not None and (after := slots.get(("user", "system"))):
+        slots["user", ""] = after.model_copy(update={"before": slots["system", ""].filled(inner_system) + after.before})
+    definitions, lines = {}, [_action('$previous := ""'), _action("range .Messages")]
+    for (role, previous), slot in slots.items():
+        content = ".Content"
+        if slot.trims_start or slot.trims_end:
+            definitions[_trimmer(slot)], content = _definition(slot), f'template "{_trimmer(slot)}" .Content'
+        before = _literal(slot.before if previous else slot.before.removeprefix(added_start))
+        lines.append("  " + _action(f'if and (eq .Role "{role}") (eq $previous "{previous}")'))
+        lines.append("    " + "".join(map(_action, [before, content, "end"])))
+    lines += ["  " + _action("$previous = .Role"), _action("end"), _action(_literal(turns.last))]
+    return "\n".join([*definitions.values(), *lines])
 
 
 def system_prompt(config: TrialConfig, serving: Serving) -> tuple[str | None, bool]:
@@ -79,6 +87,8 @@ def _limits(serving: Serving, plain: bool, system_varies: bool) -> list[Note]:
     if serving.misrendered:
         text = f"Ollama's template differs from the trained one for {', and for '.join(serving.misrendered)}"
         notes.append(Note(f"{text}. llama.cpp and vLLM use the trained one itself.", True))
+    if not all(map(_quoted, serving.stops.values())):
+        notes.append(Note("a stop token cannot be written in a Modelfile, so Ollama may not stop at it.", True))
     if system_varies:
         notes.append(Note("The system prompt varied in training, so the Modelfile has none. Send it with each chat."))
     return notes

@@ -15,14 +15,15 @@ from engine.protocol import Exported
 from orchestrator.export import snippets
 from orchestrator.export.modelfile import system_prompt
 from orchestrator.store.records import Trial
+from orchestrator.sweep.stored import StoredSweep
 from orchestrator.tracking.connection import Tracking, import_mlflow
 
 
-def refuse_registering(name: str, trial: Trial) -> None:
+def refuse_registering(name: str, stored: StoredSweep, trial: Trial) -> None:
     if not name.strip() or re.search("[/:]", name):
         raise InputError(f"--register: {name!r} cannot name a model in MLflow; leave out / and :")
-    if not trial.run_id:
-        raise FinesweepError(f"trial {trial.number} has not reached MLflow yet; `finesweep run` sends it")
+    if missing := stored.not_in_mlflow([trial]):
+        raise FinesweepError(f"--register: {missing}")
 
 
 def _loader(config: TrialConfig, result: Exported, merged: bool) -> str:

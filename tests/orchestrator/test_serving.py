@@ -1,0 +1,165 @@
+"""Exports in the programs that serve them."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import stat
+import sys
+
+import pandas
+import pytest
+
+import finesweep
+from engine.errors import FinesweepError, InputError
+from engine.model.tiny import save_random_model
+from orchestrator.export import ollama, programs
+from orchestrator.export.llama_cpp import LlamaCpp
+from orchestrator.store.store import Store
+from orchestrator.sweep import runner
+from orchestrator.sweep.stored import StoredSweep
+from orchestrator.workers import temporary
+from tests.orchestrator.conftest import Sweeps
+from tests.programs import BINS, LLAMA_CPP, needs_programs, save_sentencepiece_tokenizer
+
+pytestmark = pytest.mark.xdist_group("serving")
+SYSTEM = 'Say "{{{{ .Prompt }}}}"'
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, basics, warm_pool, empty_store):
+    """A sweep whose model is sharp enough that another RoPE base, or one more token, changes its answers."""
+    folder = tmp_path_factory.mktemp("serving")
+    rope = {"rope_type": "default", "rope_theta": 50.0}
+    shape = {"vocab_size": 320, "bos_token_id": 1, "eos_token_id": 2, "hidden_size": 128, "head_dim": 32}
+    save_sentencepiece_tokenizer(
+        save_random_model(folder / "base", initializer_range=0.1, rope_parameters=rope, **shape)
+    )
+    sweeps = Sweeps(folder, Store(shutil.copytree(empty_store, folder / "mlruns")), basics)
+    settings = {"model.name": "./base", "train.steps": 60, "optimizer.lr": 0.002, "adapter.rslora": True}
+    settings |= {"data.system": SYSTEM, "data.prompt": "Q: {prompt}", "data.response": "{completion}"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runner, "_pool", lambda *_: warm_pool)
+        patch.setattr(temporary, "LocalPool", lambda *_: warm_pool)
+        patch.setenv("PATH", os.pathsep.join([*BINS, os.environ["PATH"]]))
+        patch.setenv("LLAMA_CPP_DIR", str(LLAMA_CPP))
+        patch.setenv("LLAMA_ARG_THREADS", "1")
+        sweeps.run(settings | {"search.objective": "exact_match", "generation.max_new_tokens": 12})
+        yield sweeps
+
+
+def exported(sweeps, out, **options):
+    return finesweep.export("sweep", out, sweeps.store.root, **options)
+
+
+def scored_answers(sweeps):
+    stored = StoredSweep("sweep", sweeps.store)
+    answers = {answer.prompt: answer.answer for answer in stored.answers(stored.winner())}
+    assert len(set(answers.values())) > 1
+    return answers
+
+
+@needs_programs
+def test_ollama_gives_the_scored_answers_from_a_merged_export(trained, tmp_path):
+    found = exported(trained, tmp_path / "my model", merged=True)
+    command = re.search(r"^ollama create .*", (tmp_path / "my model" / "README.md").read_text(), re.M)[0]
+    *_, name, _, modelfile = shlex.split(command)
+    with ollama.private(ollama.find(), tmp_path / "home") as server:
+        server.create(name, modelfile)
+        for prompt, answer in scored_answers(trained).items():
+            body = {"model": name, "prompt": prompt, "stream": False, "options": {"num_predict": 12, "num_thread": 1}}
+            assert server.post("/api/generate", body)["response"].strip() == answer.strip()
+    assert not found["warnings"]
+
+
+@needs_programs
+def test_a_gguf_file_is_checked_in_llama_cpp_and_ollama(trained, tmp_path):
+    found = exported(trained, tmp_path / "out", gguf="Q4_K_M", check_ollama=True)
+    half, quantized, in_ollama = found["served"]
+    assert half["same_answers"] == half["questions"] == 8
+    assert half["misread_prompts"] == quantized["misread_prompts"] == in_ollama["misread_prompts"] == 0
+    assert half["metrics"]["exact_match"]["served"] == half["metrics"]["exact_match"]["adapter"]
+    losses = found["gguf_losses"]
+    assert losses["merged"] == pytest.approx(found["loss"], abs=1e-4)
+    assert abs(losses["f16"] - losses["merged"]) < 0.002 < abs(losses["q4_k_m"] - losses["f16"])
+    assert [path.name for path in (tmp_path / "out").glob("model*")] == ["model-q4_k_m.gguf"]
+    assert f"changes it by {losses['q4_k_m'] - losses['f16']:+.4f}" in (tmp_path / "out" / "README.md").read_text()
+    exported(trained, tmp_path / "out", force=True)
+    assert not [*(tmp_path / "out").glob("[mM]odel*")]
+
+
+@needs_programs
+def test_nothing_is_exported_if_llama_cpp_runs_another_model(trained, tmp_path, monkeypatch):
+    def convert_with_another_base(self, model, name, out, convert=LlamaCpp.convert):
+        (model / "config.json").write_text((model / "config.json").read_text().replace("50.0", "10000.0"))
+        convert(self, model, name, out)
+
+    monkeypatch.setattr(LlamaCpp, "convert", convert_with_another_base)
+    with pytest.raises(FinesweepError, match=r"in llama\.cpp.*Nothing was exported"):
+        exported(trained, tmp_path / "out", gguf="f16")
+    assert not list(tmp_path.iterdir())
+
+
+def test_missing_programs_are_named_before_any_work(trained, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("LLAMA_CPP_DIR")
+    for options, message in [
+        ({"gguf": "q8_0"}, r"convert_hf_to_gguf.py, llama-quantize, llama-server(.|\n)*LLAMA_CPP_DIR"),
+        ({"gguf": "q3"}, "not one of f16, q8_0, q4_k_m"),
+        ({"check_ollama": True}, "needs --merged or --gguf"),
+        ({"check_ollama": True, "merged": True}, "no `ollama` on your PATH"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            exported(trained, tmp_path / "new" / "out", **options)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_a_registered_version_gives_the_scored_answers(trained, tmp_path, merged, monkeypatch):
+    import mlflow
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{trained.store.mlflow_db}")
+    version = exported(trained, tmp_path / "out", merged=merged, register="counter")["version"]
+    model, scored = mlflow.pyfunc.load_model(f"models:/counter/{version}"), scored_answers(trained)
+    cells, answers = [prompt.removeprefix("Q: ") for prompt in scored], list(scored.values())
+    chat = [{"role": "user", "content": next(iter(scored))}]
+    assert model.predict(pandas.DataFrame({"id": 1, "Prompt": cells})) == answers
+    assert model.predict(cells[:2]) == model.predict({"prompt": cells[:2]}) == answers[:2]
+    assert model.predict({"messages": chat}) == model.predict(cells[0]) == answers[:1]
+    assert len(model.predict(cells[0], params={"max_new_tokens": 1})[0]) < len(answers[0])
+    with pytest.raises(mlflow.MlflowException, match="the column 'prompt'"):
+        model.predict([{"question": "?"}])
+
+
+def test_mlflow_serves_a_registered_version(trained, tmp_path):
+    version = exported(trained, tmp_path / "out", register="served")["version"]
+    shutil.rmtree(tmp_path / "out")
+    port, (prompt, answer) = programs.free_port(), next(iter(scored_answers(trained).items()))
+    command = [sys.executable, "-m", "mlflow", "models", "serve", "-m", f"models:/served/{version}"]
+    command += ["--env-manager", "local", "--host", "127.0.0.1", "--port", str(port)]
+    env = os.environ | {"MLFLOW_TRACKING_URI": f"sqlite:///{trained.store.mlflow_db}"}
+    env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env["PATH"]])
+    cell = prompt.removeprefix("Q: ")
+    with programs.serving("MLflow", command, env, port, "/ping", tmp_path) as post:
+        for body in ({"dataframe_records": [{"prompt": cell}]}, {"inputs": [cell]}, {"inputs": {"prompt": [cell]}}):
+            assert post("/invocations", body) == {"predictions": [answer]}
+        chat = {"messages": [{"role": "user", "content": prompt}]}
+        assert post("/invocations", {"dataframe_records": [chat]}) == {"predictions": [answer]}
+        assert post("/invocations", {"inputs": [chat]}) == {"predictions": [answer]}
+
+
+def test_the_card_asks_a_real_question_and_gives_vllms_command(trained, tmp_path):
+    before = os.umask(0o027)
+    try:
+        exported(trained, tmp_path / "out")
+    finally:
+        os.umask(before)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (tmp_path / "out").iterdir()} == {0o640}
+    assert stat.S_IMODE((tmp_path / "out").stat().st_mode) == 0o750
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert f"'content': {next(iter(scored_answers(trained)))!r}" in card
+    command = shlex.split(re.search(r"^vllm serve .*", card, re.M)[0])
+    assert command[command.index("--max-lora-rank") + 1] == "8"
+    assert all(os.path.exists(part.rpartition("=")[2]) for part in command if "/" in part)
+    assert not json.loads((tmp_path / "out" / "adapter_config.json").read_text())["use_rslora"]
