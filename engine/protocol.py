@@ -67,10 +67,18 @@ class Message(Value):
 # To the worker
 
 
+class Describe(Message):
+    """Reads a model's config and tokenizer, never its weights."""
+
+    model: ModelConfig
+
+
 class Inspect(Message):
     """Reads a model's config and tokenizer, never its weights, and tokenizes the data."""
 
     model: ModelConfig
+    tokens: tuple[str, ...] = ()
+    """Every trial's `adapter.train_tokens`."""
     train: DataFile
     held_out: DataFile | None
     cutoffs: list[int]
@@ -83,6 +91,7 @@ class CutText(Message):
     """Cuts held-out text so that it fits every one of these models' tokenizers."""
 
     models: list[ModelConfig]
+    tokens: tuple[str, ...] = ()
     held_out: DataFile
     cutoff: int
 
@@ -178,6 +187,10 @@ class Result(Message):
     pass
 
 
+class Described(Result):
+    facts: ModelFacts
+
+
 class Inspected(Result):
     facts: ModelFacts
     train: Lengths
@@ -218,6 +231,7 @@ class Exported(Result):
     """What the examples saved with the adapter scored in training, if those were scored here."""
     merged_path: str | None
     merged_loss: float | None
+    facts: ModelFacts
     quantization: str
     example: str
     plain: bool

@@ -12,7 +12,7 @@ from engine.data.tokens import Examples
 from engine.model.base import Base
 from engine.model.checkpoint import stop_ids
 from engine.model.loading import Outline
-from engine.model.saved_adapters import load_exactly, load_refitted, refit
+from engine.model.saved_adapters import load_refitted, refit
 from engine.model.vocabulary import token_id
 from engine.protocol import Plan
 from engine.training import evaluation, reference_examples
@@ -50,9 +50,3 @@ def mean_loss(model: Any, base: Base, examples: Examples | Sequence[Example], be
     bench.channel.enter("eval")
     nats, tokens = evaluation.score(model, base, _PLAIN, examples, bench.channel.beat)
     return nats / tokens
-
-
-def adapter_loss(folder: Path, model: ModelConfig, examples: Examples | Sequence[Example], bench: Workbench) -> float:
-    """Of the folder as it is, on the class that the checkpoint names. Any unused or missing weight fails it."""
-    base = bench.fresh_base(model)
-    return mean_loss(load_exactly(base.model, folder).eval(), base, examples, bench)

@@ -10,9 +10,10 @@ from engine.data.cutting import Example
 from engine.data.tokens import Examples
 from engine.errors import InputError
 from engine.export import portable, probes
-from engine.export.check import load_adapter, mean_loss, write_adapter
+from engine.export.check import mean_loss, write_adapter, write_generation_config
 from engine.export.describe import describe
 from engine.export.merge import merge
+from engine.model.saved_adapters import load_exactly
 from engine.training import reference_examples
 from engine.worker.jobs import is_plain, text_runs
 from engine.worker.workbench import Workbench
@@ -37,7 +38,7 @@ def export(job: protocol.Export, bench: Workbench) -> protocol.Exported:
     portable.fold_rslora(folder)
 
     base = bench.fresh_base(model)
-    tuned = load_adapter(base.model, folder)
+    tuned = load_exactly(base.model, folder).eval()
     loss = mean_loss(tuned, base, examples, bench)
     asked = list(islice(probes.held_out_probes(chat, held_out, cutoff), job.questions))
     asked = asked or probes.saved_probes(chat, saved[: job.questions])
@@ -49,8 +50,11 @@ def export(job: protocol.Export, bench: Workbench) -> protocol.Exported:
         merged_loss = mean_loss(merged.model, merged, examples, bench)
         if scored := probes.scored_examples(asked):
             probes_loss = mean_loss(merged.model, merged, scored, bench)
+    folders = [written for written in (folder, merged_folder) if written]
+    for written in folders:
+        write_generation_config(written, outline)
     serving = describe(chat, merged_folder or folder, held_out, is_plain(saved[0]))
-    for written in filter(None, [folder, merged_folder]):
+    for written in folders:
         chat.tokenizer.save_pretrained(written)
         portable.complete_tokenizer(written, chat.tokenizer, model, bool(serving.bos))
     return protocol.Exported(
@@ -59,6 +63,7 @@ def export(job: protocol.Export, bench: Workbench) -> protocol.Exported:
         expected_loss=None if job.held_out else expected,
         merged_path=str(merged_folder) if merged_folder else None,
         merged_loss=merged_loss,
+        facts=outline.facts,
         quantization=outline.facts.quantization(job.config),
         example="".join(text for text, _ in text_runs(saved[0], outline)),
         plain=is_plain(saved[0]),

@@ -1,10 +1,12 @@
 """Settings that do nothing in a trial, and combinations that cannot work. Both are known before it runs."""
 
+import json
 from collections.abc import Collection, Iterator
 
-from engine.config import DEFAULTS, TrialConfig
+from engine.config import DEFAULTS, AdapterConfig, TrialConfig
 from engine.facts import Device, ModelFacts
 from engine.failures.modes import Finding
+from engine.planning.workload import Workload
 
 _ADAM = ("optimizer.eps", "optimizer.beta1", "optimizer.beta2")
 _LORA = (
@@ -17,9 +19,10 @@ def inert(config: TrialConfig, facts: ModelFacts, device: Device, swept: Collect
     """Notices about hardware that goes unused, and settings that were sampled or changed to no effect."""
     yield from (f"{device.host}: {notice}" for notice in device.notices)
     quantization, method, optimizer = facts.quantization(config), config.adapter.method, config.optimizer
+    stored = facts.quantized or facts.expanded
     rules = (
         (("model.int8_threshold",), quantization != "int8", "without model.quantization: int8"),
-        (("model.quantization",), bool(facts.quantized), f"on a checkpoint that is already {facts.quantized}"),
+        (("model.quantization",), bool(stored), f"on a checkpoint that is already {stored}"),
         (_ADAM, optimizer.name == "sgd", "with optimizer.name: sgd"),
         (_LORA, method == "prefix", "with adapter.method: prefix"),
         (("adapter.prefix_len",), method != "prefix", "without adapter.method: prefix"),
@@ -44,8 +47,46 @@ def inert(config: TrialConfig, facts: ModelFacts, device: Device, swept: Collect
             yield "execution.compile captures graphs only on CUDA"
 
 
+def model_notices(work: Workload) -> Iterator[str]:
+    """What a user would not expect of this model under these settings."""
+    config, facts = work.config, work.facts
+    name, trained = config.model.name, config.adapter.train_tokens
+    if not set(facts.tokens.untrained) <= set(trained) and not all(work.train.plain):
+        tokens = json.dumps(list(dict.fromkeys([*trained, *facts.tokens.untrained])), ensure_ascii=False)
+        yield (
+            f"{name} looks like a base model: its chat template ends a turn with a token that it does not stop on, "
+            f"so its answers may never end. Set `adapter.train_tokens: {tokens}`."
+        )
+    if facts.expanded:
+        yield f"{name} is stored as {facts.expanded}, which cannot train, so it is expanded to {config.model.precision}"
+    stacked = sum(layer.parameters for layer in facts.linears if layer.stacked)
+    if stacked and facts.quantization(config) in ("int8", "nf4", "fp4"):
+        yield (
+            f"bitsandbytes cannot quantize the routed experts of {name}, which are {stacked / facts.parameters:.0%} "
+            f"of its weights. They stay in {config.model.precision}"
+        )
+
+
+def _unsupported_adapter(adapter: AdapterConfig, facts: ModelFacts) -> Finding | None:
+    if adapter.method == "prefix":
+        if adapter.train_tokens:
+            return Finding("unsupported", "peft trains no tokens beside a prefix", "Set `adapter.method: lora`.")
+        if not facts.takes_prefix:
+            evidence = "prefix tuning on recurrent layers or latent attention, whose cache peft cannot fill"
+            return Finding("unsupported", evidence, "Set `adapter.method: lora`.")
+    elif (adapter.method == "dora" or adapter.dropout) and any(layer.stacked for layer in facts.targets(adapter)):
+        return Finding(
+            "unsupported",
+            "DoRA or dropout on routed experts: peft adapts their weights, and never sees their inputs",
+            "Set `adapter.method: lora` and `adapter.dropout: 0`, or leave `experts` out of `adapter.targets`.",
+        )
+    return None
+
+
 def unsupported(config: TrialConfig, facts: ModelFacts, device: Device) -> Finding | None:
     method = config.adapter.method
+    if finding := _unsupported_adapter(config.adapter, facts):
+        return finding
     if method == "dora" and facts.quantization(config) == "int8":
         return Finding(
             "unsupported",

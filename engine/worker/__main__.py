@@ -59,6 +59,7 @@ def _serve(channel: Channel, device: str, scratch: Path, cache: Path) -> None:
 
     handlers: dict[type, Callable[[Any, Workbench], protocol.Result]] = {
         protocol.Train: train,
+        protocol.Describe: jobs.describe,
         protocol.Inspect: jobs.inspect,
         protocol.CompareRendering: rendering_jobs.compare_rendering,
         protocol.Show: rendering_jobs.show,

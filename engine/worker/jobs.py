@@ -9,7 +9,7 @@ from engine.data.conversation import read_conversations
 from engine.data.cutting import ANSWER, Example
 from engine.data.tokens import Examples
 from engine.errors import InputError
-from engine.model.libraries import peft
+from engine.export.check import load_adapter
 from engine.model.loading import Outline
 from engine.model.tiny import save_random_model
 from engine.training import evaluation, reference_examples
@@ -27,8 +27,12 @@ def is_plain(example: Example) -> bool:
     return len(example.predicting) == len(example) - 1
 
 
+def describe(job: protocol.Describe, bench: Workbench) -> protocol.Described:
+    return protocol.Described(facts=bench.outline(job.model).facts)
+
+
 def inspect(job: protocol.Inspect, bench: Workbench) -> protocol.Inspected:
-    outline = bench.outline(job.model)
+    outline = bench.outline(job.model.model_copy(update={"tokens": job.tokens}))
     train = bench.tokens(job.train, outline)
     held_out = bench.tokens(job.held_out, outline) if job.held_out else None
     widest = Examples(train, max(job.cutoffs))
@@ -45,7 +49,7 @@ def inspect(job: protocol.Inspect, bench: Workbench) -> protocol.Inspected:
 
 
 def cut_text(job: protocol.CutText, bench: Workbench) -> protocol.Made:
-    chats = [bench.outline(model).chat for model in job.models]
+    chats = [bench.outline(model.model_copy(update={"tokens": job.tokens})).chat for model in job.models]
     path = bench.output()
     with path.open("w", encoding="utf-8", newline="\n") as file:
         for conversation in read_conversations(Path(job.held_out.path), keep_bad=True):
@@ -68,6 +72,6 @@ def generate(job: protocol.Generate, bench: Workbench) -> protocol.Generated:
         raise InputError(f"the prompt has {len(prompt):,} tokens, and the model only {positions:,} positions")
     bench.channel.enter("eval")
     (before,) = evaluation.generate(base.model, base, [prompt], job.config.generation.max_new_tokens)
-    tuned = peft.PeftModel.from_pretrained(base.model, job.adapter).eval()
+    tuned = load_adapter(base.model, Path(job.adapter))
     (after,) = evaluation.generate(tuned, base, [prompt], job.config.generation.max_new_tokens)
     return protocol.Generated(base=before, adapter=after)

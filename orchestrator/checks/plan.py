@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from engine.facts import Device, Lengths
+from engine.planning.adapted import describe_adapter
 from engine.planning.advice import longest_sequence, memory_remedy
-from engine.planning.applicability import inert, risks
+from engine.planning.applicability import inert, model_notices, risks
 from engine.planning.plans import Planner
 from engine.planning.predict import adapter_file_bytes, predict
 from engine.planning.sizes import CUDA_CONTEXT_BYTES
@@ -22,7 +23,14 @@ _MOST_SHOWN = 12
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _RISKY_KEYS = (
     *("model.name", "model.precision", "model.quantization", "adapter.method", "adapter.precision"),
-    *("optimizer.name", "optimizer.eps", "execution.checkpointing"),
+    *(
+        "optimizer.name",
+        "optimizer.eps",
+        "execution.checkpointing",
+        "adapter.targets",
+        "adapter.dropout",
+        "adapter.train_tokens",
+    ),
 )
 _LENGTH_KEYS = ("data.cutoff_len", "train.steps", "train.epochs", "train.batch_size", "train.eval_every")
 
@@ -90,6 +98,7 @@ def _estimate(preflight: Preflight, device: Device, params: dict[str, Any]) -> d
     return {
         "params": {key: value for key, value in params.items() if key in MEMORY_KEYS},
         "fits": choice.fits,
+        **describe_adapter(config, work.facts),
         **{f"{name}_gib": size / GIB for name, size in sizes.items()},
         "plan": choice.plan.model_dump(),
         "longest_sequence": longest_sequence(planner),
@@ -103,6 +112,7 @@ def _warnings(preflight: Preflight, device: Device) -> list[str]:
         config = preflight.resolve(preflight.spec.trial(params))
         facts = preflight.models[config.model.name].facts
         found += [*risks(config, facts, device), *inert(config, facts, device, params)]
+        found += model_notices(preflight.workload(config))
     return distinct(found)
 
 

@@ -23,6 +23,7 @@ def command(
     header: Annotated[str | None, typer.Option(metavar="A,B", help="Column names for a table that has none.")] = None,
 ) -> None:
     """Write a starter spec, from a data file or a LLaMA-Factory config."""
+    from orchestrator.checks.tokens import add_train_tokens
     from orchestrator.spec.llamafactory.convert import import_config
     from orchestrator.spec.loading import read_spec
     from orchestrator.spec.machine import this_machine
@@ -45,7 +46,9 @@ def command(
         draft = import_config(from_llamafactory, out.parent, given)
     else:
         draft = starter(data, out.parent, given, this_machine(), header.split(",") if header else None)
-    read_spec(draft.text(), out)
+    spec = read_spec(draft.text(), out)
+    if model and not from_llamafactory:  # the models that we choose need none
+        add_train_tokens(draft, spec, has_data=bool(data))
     _write(out, draft.text(), force)
     print(*draft.notes, *draft.shown, f"Wrote {out}. Next: finesweep run {shlex.quote(str(out))}", sep="\n")
 

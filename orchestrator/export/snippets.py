@@ -16,7 +16,7 @@ def imports(merged: bool) -> str:
 
 def loading(config: TrialConfig, result: Exported, merged: bool) -> list[str]:
     """Makes `device`, `tokenizer` and `model` from `folder`."""
-    model = config.model
+    model, facts = config.model, result.facts
     remote = ", trust_remote_code=True" * model.trust_remote_code
     options = f"dtype={_DTYPES[model.precision]}, device_map={{'': device}}{remote}"
     lines = [
@@ -24,8 +24,16 @@ def loading(config: TrialConfig, result: Exported, merged: bool) -> list[str]:
         f"tokenizer = transformers.AutoTokenizer.from_pretrained(folder{remote})",
     ]
     if merged:
-        return [*lines, f"model = transformers.AutoModelForCausalLM.from_pretrained(folder, {options})"]
-    if model.quantization != "none":
+        return [*lines, f"model = transformers.{facts.auto_class}.from_pretrained(folder, {options})"]
+    source = repr(model.name) + f", revision={model.revision!r}" * bool(model.revision)
+    if facts.expanded or facts.stored_compute:
+        key, value = ("dequantize", "True") if facts.expanded else ("bnb_4bit_compute_dtype", _DTYPES[model.precision])
+        lines += [
+            f"config = transformers.AutoConfig.from_pretrained({source}{remote})",
+            f"config.quantization_config[{key!r}] = {value}",
+        ]
+        options += ", config=config"
+    elif model.quantization != "none" and not facts.quantized:
         bits = f"load_in_8bit=True, llm_int8_threshold={model.int8_threshold}"
         if model.quantization != "int8":
             bits = (
@@ -34,9 +42,10 @@ def loading(config: TrialConfig, result: Exported, merged: bool) -> list[str]:
             )
         lines.append(f"bits = transformers.BitsAndBytesConfig({bits})")
         options += ", quantization_config=bits"
-    revision = f", revision={model.revision!r}" * bool(model.revision)
-    lines.append(f"base = transformers.AutoModelForCausalLM.from_pretrained({model.name!r}{revision}, {options})")
-    if model.quantization in ("nf4", "fp4"):
+    lines.append(f"base = transformers.{facts.auto_class}.from_pretrained({source}, {options})")
+    if facts.vocabulary > facts.tokens.stored_rows:
+        lines.append(f"base.resize_token_embeddings({facts.vocabulary})  # the adapter has the new rows")
+    if result.quantization in ("nf4", "fp4"):
         lines += [
             "for layer in base.modules():  # some CPUs would repack the weights, and round differently",
             "    layer.support_avx512bf16_for_cpu = False",

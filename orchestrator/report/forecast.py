@@ -43,6 +43,22 @@ def _show_data(console: Console, data: dict[str, Any], notices: Iterable[str]) -
     )
 
 
+def _show_adapters(console: Console, estimates: list[dict[str, Any]]) -> None:
+    say(console, "\nWhat is trained", "bold")
+    alike: dict[str, list[str]] = {}
+    for number, found in enumerate(estimates, 1):
+        parts = {
+            "adapted": [f"{layer['layer']} ×{layer['count']}" for layer in found["adapted"]],
+            "not adapted": found["not_adapted"] if found["adapted"] else [],
+            "tokens": found["train_tokens"],
+        }
+        lines = "\n".join(f"  {label}: {', '.join(names)}" for label, names in parts.items() if names) or "  a prefix"
+        corner = f" in corner {number}" * (len(estimates) > 1)
+        alike.setdefault(lines, []).append(f"{found['trained_parameters']:,} parameters{corner}")
+    for lines, counts in alike.items():
+        say(console, f"{'; '.join(counts)}\n{lines}")
+
+
 def _show_memory(console: Console, device: dict[str, Any], estimates: list[dict[str, Any]]) -> None:
     say(console, f"\nPredicted memory in GiB on {device['name']}, with {device['memory_gib']:.1f} to use", "bold")
     rows = [
@@ -75,4 +91,5 @@ def show_forecast(console: Console, forecast: dict[str, Any], notices: Iterable[
     say(console, f"Adapters will take at most {format_bytes(forecast['adapters_disk_gib'] * GIB)} of disk")
     for warning in forecast["warnings"]:
         say(console, f"Warning: {warning}", "yellow")
+    _show_adapters(console, forecast["estimates"])
     _show_memory(console, forecast["device"], forecast["estimates"])

@@ -14,6 +14,7 @@ MEMORY_KEYS = (
     "train.batch_size",
     "adapter.method",
     "adapter.targets",
+    "adapter.train_tokens",
     "adapter.rank",
     "adapter.prefix_len",
     "adapter.precision",

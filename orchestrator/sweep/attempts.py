@@ -12,7 +12,7 @@ from engine.facts import Device
 from engine.failures.modes import OUT_OF_MEMORY, Failure, Finding, Phase, TrialError
 from engine.failures.remedies import remedy_for
 from engine.planning.advice import memory_remedy
-from engine.planning.applicability import inert, unsupported
+from engine.planning.applicability import inert, model_notices, unsupported
 from engine.planning.plans import Choice, Planner
 from engine.scores import cost
 from engine.units import GIB, format_bytes, parse_seconds
@@ -80,7 +80,7 @@ class TrialRun:
         context.preflight.confirm_folders()
         trial.hardware, trial.versions = context.hardware or device.name, device.versions
         work = context.preflight.workload(self.config)
-        for notice in inert(self.config, work.facts, device, trial.params):
+        for notice in (*inert(self.config, work.facts, device, trial.params), *model_notices(work)):
             context.progress.note_once(notice)
         history = [other.attempts for other in context.trials if other is not trial]
         left = max(1, context.planned_trials - sum(other.finished for other in context.trials))
