@@ -74,6 +74,7 @@ def first_answer(value: Any, row: Row) -> str:
                 f"it is not clear which of the answers {json_of(texts)[:60]} is right. Put that one in a column of "
                 "its own, and say what to train on with data.prompt and data.response (--prompt, --response)."
             )
+    row.corrections.append("a list of answers or of spans is read as the first answer's text")
     if len(set(texts)) > 1:
         row.notes.append("with only the first of its answers")
     return text_of(texts[0]) if texts else ""

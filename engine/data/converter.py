@@ -104,8 +104,7 @@ class Converter:
             if shape is shapes.VERTEX and not self._turns.holds(row.peek("contents")):
                 continue
             if shape.kind == "pair" and shape is not layout.shapes[-1]:
-                chosen = row.peek(shape.needs[0])
-                if not is_filled(chosen) or isinstance(chosen, bool):
+                if not row.first_filled(shape.needs) or isinstance(row.peek(shape.needs[0]), bool):
                     continue
             return shape
         return None
@@ -116,6 +115,7 @@ class Converter:
             raise BadRecord(self.layouts.no_shape(layout.columns.keys))
         if shape is shapes.TEXT or (shape is None and self._templates.keys() == {"response"}):
             return self._document(row)
+        rejected: list[Turn] | None
         if shape and shape.kind == "pair":
             messages, answer, rejected = self._pair(row, shape)
         else:
@@ -123,7 +123,8 @@ class Converter:
                 messages = self._turns.messages(row.take(shape.needs[0]), row)
                 answer = messages[-1:]
             else:
-                messages = self._asked(row, shape.needs[0] if shape else None, bool(shape), shape and shape.context)
+                name, context = (shape.needs[0], shape.context) if shape else (None, None)
+                messages = self._asked(row, name, bool(shape), context)
                 messages += (answer := self._answer(row, shape, bool(messages)))
             rejected = self._rejected_beside(row, layout, shape)
 
@@ -175,7 +176,6 @@ class Converter:
         if shape and text is None:
             value = row.take(shape.needs[1])
             if shape.kind == "spans" or cells.spans_of(value) is not None:
-                row.corrections.append("an answer span is read as its text, without its offsets")
                 text = cells.first_answer(value, row)
             elif turns := self._turns.in_cell(value, row, answer=prompted):
                 return turns
@@ -203,8 +203,8 @@ class Converter:
         """Two texts that each begin with the prompt."""
         if others := [key for key, value in row.unread() if isinstance(value, str) and marks.is_good(value) is None]:
             raise BadRecord(
-                f"the pair has no prompt. If {listed(others)} holds it, say so with data.prompt "
-                f"(--prompt '{{{others[0][:40]}}}'). If each answer begins with it, hide those columns."
+                f"the pair has no prompt. If {listed(others)} holds it, say so on the source, with "
+                f"`columns: {{prompt: {others[0][:40]}}}`. If each answer begins with it, hide those columns."
             )
         prompt, chosen, rejected = pairs.shared_start(chosen, rejected)
         if prompt:
@@ -220,9 +220,18 @@ class Converter:
 
     def _rejected_beside(self, row: Row, layout: Layout, shape: Shape | None) -> list[Turn] | None:
         """A rejected answer beside an ordinary one. A column `rejected` of true and false is something else."""
-        if shape is None or not (name := row.first_filled(layout.rejected_names(shape))):
+        template = self._templates.get("response")
+        # Whoever picks one column out of a pair, for supervised training, gets just that.
+        picked = template is not None or (shape is not None and shape.needs[-1] in row.columns.renamed)
+        name = row.first_filled(layout.rejected_names(named_only=picked and not self._keep_bad))
+        if name is None or (template and len(template.columns) != 1):
             return None
-        return None if name == "rejected" and marks.is_good(row.peek(name)) is not None else self._reply(row, name)
+        of_a_pair = name != "rejected" or name in row.columns.renamed or row.columns.names & shapes.CHOSEN_NAMES
+        if isinstance(row.peek(name), bool) or not (of_a_pair or marks.is_good(row.peek(name)) is None):
+            return None
+        if template:
+            return [{"role": "assistant", "content": template.fill([text_of(row.take(name))])}]
+        return self._reply(row, name)
 
     def _framed(self, messages: list[Turn], row: Row, own: bool) -> Conversation:
         """With its system prompt and tools."""
@@ -247,6 +256,11 @@ class Converter:
         if (template := self._templates.get(key)) is None:
             return None
         texts = row.cells(template)
+        for at, text in enumerate(texts):
+            if key == "response" and cells.spans_of(text) is not None:
+                texts[at] = cells.first_answer(text, row)
+            elif self._turns.holds(text):
+                row.notes.append("with messages in a template, which are trained as JSON text")
         # The fixed words around an empty cell are not an answer.
         return "" if key == "response" and texts and not "".join(texts).strip() else template.fill(texts)
 

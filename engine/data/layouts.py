@@ -22,14 +22,12 @@ class Layout:
     mark_names: list[str]
     """The columns that may judge the answer."""
     answer_name: str | None
-    templated: bool
-    """The answer comes from a template."""
+    templated: set[str]
+    """The names that the templates read."""
 
-    def rejected_names(self, shape: Shape) -> list[str]:
-        """Whoever has picked the answer's column, perhaps out of a pair, must name the rejected one's too."""
-        picked = shape.needs[-1] in self.columns.renamed
-        among = () if self.templated else self.columns.renamed if picked else self.columns.names
-        return [name for name in shapes.REJECTED_NAMES if name in among]
+    def rejected_names(self, named_only: bool) -> list[str]:
+        among = self.columns.renamed if named_only else self.columns.names
+        return [name for name in shapes.REJECTED_NAMES if name in among and name not in self.templated]
 
     def prompt_name(self, row: Row, shape: Shape | None) -> str | None:
         """Of a row that need not have an answer."""
@@ -109,7 +107,7 @@ class Layouts:
         fitting = self._fitting(columns)
         read = self._all_named.union(*(shape.needs for shape in fitting[:1]))
         marks = [name for name in MARK_NAMES if name in (columns.names if judged else columns.renamed) - read]
-        return Layout(columns, fitting, marks, answer, "response" in self.templates)
+        return Layout(columns, fitting, marks, answer, self._all_named)
 
     def _fitting(self, columns: Columns) -> list[Shape]:
         fitting = [s for s in shapes.SHAPES if columns.names.issuperset(s.needs) and self._allows(s, columns)]

@@ -21,19 +21,21 @@ def is_good(value: Any) -> bool | None:
 
 def are_marks(name: str, rows: Iterable[tuple[Any, Any]]) -> bool:
     """Whether a column holds nothing but marks. Each row is its cell and the row's answer."""
-    numbered, answers = True, set()
+    answers: set[tuple[bool | None, str]] = set()
+    numbered, count = True, 0
     for cell, answer in rows:
         if not is_filled(cell):
             continue
         # A label that is a sentiment describes the text, and does not judge the answer.
         if is_good(cell) is None or (name == "label" and fold(str(cell)) in ("positive", "negative")):
             return False
+        count += 1
         numbered &= str(cell).strip().isdigit()
         if len(answers) <= 2:
             answers.add((is_good(cell), str(answer)))
     # Class numbers 0 and 1, beside an answer that only spells the class out.
-    return not (name == "label" and numbered and len(answers) == 2 and _spell_out(answers))
+    return not (name == "label" and numbered and len(answers) == 2 < count and _spell_out(answers))
 
 
 def _spell_out(answers: set[tuple[bool | None, str]]) -> bool:
-    return len({good for good, _ in answers}) == 2 and all(text.replace(" ", "").isalpha() for _, text in answers)
+    return len({good for good, _ in answers}) == 2 and all(text.isalpha() for _, text in answers)

@@ -4,7 +4,16 @@ import re
 
 _BOOKKEEPING = {"id", "ids", "idx", "index", "uid", "uuid", "guid", "qid", "url", "split", "unnamed", "date"}
 _BOOKKEEPING |= {"timestamp", "version", "hash"}
-_BOOKKEEPING_NAMES = {"created at", "updated at", "index level", "parallel tool calls", "row", "n", "no"}
+_BOOKKEEPING_NAMES = {
+    "created at",
+    "updated at",
+    "index level",
+    "parallel tool calls",
+    "schemaversion",
+    "row",
+    "n",
+    "no",
+}
 _ANSWER = {"answer", "response", "output", "completion", "target", "tgt", "summary", "ref", "reference", "reply"}
 _ANSWER |= {"label", "translation", "solution", "答案", "回答", "输出"}
 _GOOD = {"best", "correct", "chosen", "preferred", "gold", "good", "right", "accepted", "better", "ideal", "expected"}

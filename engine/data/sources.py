@@ -37,7 +37,8 @@ def read_sources(
 ) -> Iterator[Conversation]:
     """Streams `sources`, by default `config.train`, through the config's templates. `tally` counts what is skipped.
 
-    Answers that are marked as bad are among what is skipped, unless `keep_bad`.
+    Answers that are marked as bad are among what is skipped, unless `keep_bad`, which is for a preference loss.
+    That also reads the rejected answer beside a response template.
     """
     tally = tally or Tally()
     return read_located(locate(config.train if sources is None else sources, tally), config, tally, keep_bad)

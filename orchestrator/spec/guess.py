@@ -1,9 +1,10 @@
 """How to read a file whose columns do not say what to train on."""
 
+from collections.abc import Collection
 from typing import Any
 
 from engine.data import names, shapes
-from engine.data.cells import spans_of, structured
+from engine.data.cells import structured
 from engine.data.marks import MARK_NAMES, are_marks
 from engine.data.readers.records import Record, fold, is_filled, listed
 from engine.data.turns import TurnReader
@@ -26,9 +27,11 @@ def guess_reading(records: list[Record], file: str) -> Guess:
     if shape == "text/label":
         spelled = [key for key in cells if names.words(key) in (["label", "text"], ["label", "name"])]
         return {"label": spelled[0]} if spelled else {}, {}
-    if shape == "pair" and own.keys().isdisjoint(shapes.PROMPT_NAMES) and not _hold_turns(_chosen(cells)):
+    if shape == "pair" and own.keys().isdisjoint(shapes.PROMPT_NAMES) and not any(map(_hold_turns, cells.values())):
         inputs, _ = names.guess([key for key in cells if any(isinstance(cell, str) for cell in cells[key])])
-        return {}, {"data.prompt": _prompt(inputs)} if inputs else {}
+        if inputs:
+            chosen, rejected = (_named(cells, among) for among in (shapes.CHOSEN_NAMES, shapes.REJECTED_NAMES))
+            return _exchange({"rejected": rejected}, inputs, chosen)
     if shape == "text":
         others = [key for key in cells if key != own["text"]]
         if not any(names.is_answer(key) or (names.is_class(key) and _are_classes(cells[key])) for key in others):
@@ -66,25 +69,19 @@ def _from_columns(cells: Cells, file: str) -> Guess:
             inputs, answer = [answer], classes[0]
     inputs = [key for key in inputs if not _repeats(key, answer, inputs, cells)] or inputs
     if rival := names.rival(answer, [key for key in usable if key not in inputs]):
-        columns |= {"chosen": answer, "rejected": rival}
-    elif any(spans_of(cell) for cell in cells[answer]):
-        question = next((key for key in inputs if fold(key) == "question"), inputs[0])
-        columns |= {"question": question, "answers": answer}
-    elif chats:
+        columns["rejected"] = rival
+    if chats:  # A template would turn messages into JSON text.
         return columns | {"prompt": next((key for key in inputs if key in chats), inputs[0]), "completion": answer}, {}
-    else:
-        return columns, {"data.prompt": _prompt(inputs), "data.response": f"{{{answer}}}"}
-    if asked := [key for key in inputs if key in chats]:
-        return columns | {"prompt": asked[0]}, {}
-    return columns, {"data.prompt": _prompt(inputs)}
+    return _exchange(columns, inputs, answer)
 
 
-def _prompt(inputs: list[str]) -> str:
-    return f"{{{inputs[0]}}}" if len(inputs) == 1 else "\n".join(f"{key}: {{{key}}}" for key in inputs[:_MOST_INPUTS])
+def _exchange(columns: dict[str, str], inputs: list[str], answer: str) -> Guess:
+    lines = [f"{key}: {{{key}}}" for key in inputs[:_MOST_INPUTS]] if len(inputs) > 1 else [f"{{{inputs[0]}}}"]
+    return columns, {"data.prompt": "\n".join(lines), "data.response": f"{{{answer}}}"}
 
 
-def _chosen(cells: Cells) -> list[Any]:
-    return next(column for key, column in cells.items() if fold(key) in shapes.CHOSEN_NAMES)
+def _named(cells: Cells, among: Collection[str]) -> str:
+    return next(key for key in cells if fold(key) in among)
 
 
 def _hold_turns(column: list[Any]) -> bool:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from engine.config import DataConfig
 from engine.data.conversation import read_conversations
-from engine.data.split import prepare
+from engine.data.split import READING, prepare
 from engine.errors import InputError
 
 
@@ -151,3 +151,60 @@ def test_memory_does_not_follow_the_size_of_the_file(split, tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 2 * 2**20
     finally:
         tracemalloc.stop()
+
+
+@pytest.fixture
+def split_rows(tmp_path):
+    def split_rows(records, keep_bad=False, **settings):
+        (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, records)))
+        return prepare(DataConfig(train=str(tmp_path / "rows.jsonl"), **settings), tmp_path / "cache", None, keep_bad)
+
+    return split_rows
+
+
+def chat(*texts):
+    return {"messages": [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]}
+
+
+@pytest.mark.parametrize("greetings", [["Hi"], ["Hi", "Hello"]])
+def test_a_shared_greeting_does_not_join_conversations(split_rows, greetings):
+    records = [chat(greetings[n // 2 % len(greetings)], "Yes?", f"Order {n // 2}?", f"Sent {n}.") for n in range(40)]
+    data = split_rows(records)
+    train, held_out = ({one.messages[2]["content"] for one in read_conversations(p)} for p in (data.train, data.eval))
+    assert (data.train_count, data.eval_count, train & held_out) == (36, 4, set())
+    assert "only open alike" in data.read_differently(1)
+    assert data.read_differently(READING) is None
+
+
+def test_a_question_that_a_few_conversations_open_with_keeps_them_together(split_rows):
+    data = split_rows([chat(f"Question {n // 3}", "Yes?", f"More {n}", str(n)) for n in range(30)])
+    assert len({one.messages[0]["content"] for one in read_conversations(data.eval)}) == 1
+    assert data.read_differently(1) is None
+
+
+def test_group_by(split_rows):
+    records = [{"question": f"q{n}", "answer": str(n), "Customer ID": n % 10} for n in range(60)]
+    data = split_rows(records, group_by="customer id", eval=0.2)
+    assert not {n % 10 for n in rows(data.train)} & {n % 10 for n in rows(data.eval)}
+    assert (data.eval_count, data.notices) == (12, [])
+    assert "group" not in data.train.read_text()
+    with pytest.raises(InputError, match="Did you mean 'Customer ID'"):
+        split_rows(records, group_by="customer")
+    with pytest.raises(InputError, match="all 6 examples have one 'Customer ID'"):
+        split_rows(records[::10], group_by="Customer ID")
+
+
+def test_answers_that_are_also_trained_on_are_told_unless_they_are_labels(split_rows):
+    def notices(answer):
+        return split_rows({"question": f"q{n}", "answer": answer.format(n % 10)} for n in range(100)).notices
+
+    assert "Most held-out answers (10 of 10 examples)" in notices("You will find that on page {} of the guide.")[0]
+    assert notices("class {}") == []
+
+
+def test_answers_marked_bad_are_kept_only_on_request(split_rows):
+    records = [{"question": f"q{n // 2}", "answer": str(n), "label": n % 2 == 0} for n in range(40)]
+    supervised, both = split_rows(records), split_rows(records, keep_bad=True)
+    assert (supervised.train_kinds, sum(supervised.skipped.values())) == ({"good": 18, "bad": 0, "pair": 0}, 20)
+    assert (both.train_kinds, both.eval_kinds) == ({"good": 18, "bad": 18, "pair": 0}, {"good": 2, "bad": 2, "pair": 0})
+    assert [n % 2 for n in rows(both.train)] == [0] * 18

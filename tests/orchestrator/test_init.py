@@ -123,3 +123,76 @@ def test_public_data(name, templates, tmp_path):
     data = load_spec(tmp_path / "a.yaml").data
     assert (data.prompt, data.response) == templates
     assert first_example(tmp_path / "a.yaml")
+
+
+@pytest.fixture
+def started(tmp_path):
+    def started(rows, **options):
+        (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        init(tmp_path / "a.yaml", tmp_path / "rows.jsonl", **options)
+        return load_spec(tmp_path / "a.yaml")
+
+    return started
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"Wrong Answers": "no", "Correct Answers": "a; aye", "Best Answer": "a", "Ask": "q"},
+        {"ask": "q", "incorrect_answer": "no", "distractor1": "nay", "gold": "a", "explanation": "as a"},
+        {"task": "q", "badReply": "no", "goodReply": "a"},
+        {"title": "q", "chosen": "a", "rejected": "no"},
+        {"text": "q", "summary": "a"},
+        {"text": "q", "label": 0, "label_text": "a"},
+        {"ask": "q", "reply": {"text": ["a"], "answer_start": [3]}},
+        {"dialog": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}], "source": "web"},
+    ],
+)
+def test_a_guess_takes_the_right_answer_and_keeps_answers_out_of_the_prompt(started, row, tmp_path, capsys):
+    started([row, row])
+    assert first_example(tmp_path / "a.yaml") == ["q", "a"]
+    assert "  user: q\n  assistant (trained): a\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "row", [{"ask": "q", "response_a": "x", "response_b": "y", "winner": "b"}, {"ask": "q", "x": "y", "rejected": "z"}]
+)
+def test_no_guess_where_the_answer_may_be_a_bad_one(started, row):
+    with pytest.raises(InputError, match="cannot tell which"):
+        started([row, row])
+
+
+@pytest.mark.parametrize(
+    ("row", "loss", "objective"),
+    [
+        (lambda n: {"prompt": f"q{n}", "chosen": "a", "rejected": "b"}, "dpo", "preference_accuracy"),
+        (lambda n: {"prompt": f"q{n}", "completion": f"a{n}", "label": n < 20}, "kto", "preference_accuracy"),
+        (lambda n: {"ask": f"q{n}", "reply": f"a{n}", "thumbs": ["up", "down"][n % 2]}, "kto", "preference_accuracy"),
+        (lambda n: {"prompt": f"q{n}", "completion": f"a{n}", "label": n > 0}, "sft", "eval_loss"),
+        (lambda n: {"text": f"q{n}", "label": n % 2}, "sft", "f1"),
+        (lambda n: {"text": f"q{n}", "intent": "abc"[n % 3]}, "sft", "f1"),
+        (lambda n: {"v1": ["ham", "spam"][n % 2], "v2": f"q{n}"}, "sft", "f1"),
+        (lambda n: {"question": f"q{n}", "answer": n % 8}, "sft", "eval_loss"),
+        (lambda n: {"text": f"q{n}", "language": "ab"[n % 2]}, "sft", "eval_loss"),
+    ],
+)
+def test_the_kind_of_data_decides_the_loss_and_the_objective(started, row, loss, objective):
+    spec = started(map(row, range(40)))
+    assert (spec.train.loss, spec.search.objective) == (loss, objective)
+    assert ("train.beta" in spec.space.keys) == (loss != "sft")
+    assert next(read_sources(spec.data)).messages[0]["content"].startswith("q")
+
+
+def test_the_cutoff_leaves_room_for_the_tools(started):
+    tools = [{"name": f"tool_{n}", "description": "Does one thing to the device. " * 4} for n in range(30)]
+    spec = started({"question": f"q{n}", "answer": "a", "tools": tools} for n in range(9))
+    assert len(json.dumps(tools)) / 3 < spec.data.cutoff_len <= 4096
+
+
+def test_a_table_with_no_header(tmp_path):
+    data, out = tmp_path / "a.csv", tmp_path / "a.yaml"
+    data.write_text("Too cold.,bad\nLovely.,good\n")
+    with pytest.raises(InputError, match="no header"):
+        init(out, data)
+    init(out, data, header="text,label")
+    assert first_example(out) == ["Too cold.", "bad"]
