@@ -49,7 +49,8 @@ def system_text(value: Any, row: Row) -> str:
 
 def spans_of(value: Any) -> list[str] | None:
     """The texts of `{"text": [...], "answer_start": [...]}`, or of a list of such objects. None for other values."""
-    value = structured(value)
+    if not isinstance(value := structured(value), list | dict):
+        return None
     spans = [
         squeezed(span) if isinstance(span, dict) else {} for span in (value if isinstance(value, list) else [value])
     ]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, Self
 
 from engine.data.names import is_bookkeeping
@@ -30,8 +30,9 @@ class Columns:
         self.hidden = {name for name, theirs in self._renames.items() if not theirs and name in self._own}
         self.content = [key for key in keys if _fold(key) not in self.hidden and not is_bookkeeping(key)]
         """The keys that are worth a notice when nothing reads them."""
+        self.key = cache(self._key)
 
-    def key(self, name: str) -> str | None:
+    def _key(self, name: str) -> str | None:
         """The record's key for a name: the exact one, or else one that differs only in case or spacing."""
         name = self._renames.get(_fold(name), name)
         keys = self._own.get(_fold(name), []) if name else []

@@ -103,9 +103,9 @@ class Converter:
         for shape in layout.shapes:
             if shape is shapes.VERTEX and not self._turns.holds(row.peek("contents")):
                 continue
-            if shape.kind == "pair" and shape is not layout.shapes[-1]:
-                if not row.first_filled(shape.needs) or isinstance(row.peek(shape.needs[0]), bool):
-                    continue
+            optional = shape.kind == "pair" and shape is not layout.shapes[-1]
+            if optional and (not row.first_filled(shape.needs) or isinstance(row.peek(shape.needs[0]), bool)):
+                continue
             return shape
         return None
 
@@ -157,10 +157,11 @@ class Converter:
         """The turns before the answer. `name` is the prompt's column, and `own` reads the columns beside it too."""
         if name in shapes.CONVERSATION_NAMES and "prompt" not in self._templates:
             return self._turns.messages(row.take(name), row)
-        messages = cells.history_of(row.take("history")) if own else []
+        messages = cells.history_of(row.take("history")) if own and "history" in row.columns.names else []
         if (text := self._filled("prompt", row)) is None:
             value = row.take(name) if name else None
-            others = [other for other in dict.fromkeys((context, *shapes.CONTEXT_NAMES)) if other and other != name]
+            others = [other for other in shapes.CONTEXT_NAMES if other in row.columns.names and other != name]
+            others.sort(key=lambda other: other != context)
             if own and (turns := self._turns.in_cell(value, row)):
                 if asking := [turn for turn in turns if turn["role"] == "user"]:
                     asking[-1]["content"] = _with_context(asking[-1]["content"], row, others, None)
@@ -220,6 +221,8 @@ class Converter:
 
     def _rejected_beside(self, row: Row, layout: Layout, shape: Shape | None) -> list[Turn] | None:
         """A rejected answer beside an ordinary one. A column `rejected` of true and false is something else."""
+        if row.columns.names.isdisjoint(shapes.REJECTED_NAMES):
+            return None
         template = self._templates.get("response")
         # Whoever picks one column out of a pair, for supervised training, gets just that.
         picked = template is not None or (shape is not None and shape.needs[-1] in row.columns.renamed)
@@ -296,7 +299,7 @@ def _is_answer(message: Turn) -> bool:
 
 def _with_context(prompt: str, row: Row, among: list[str], always: str | None) -> str:
     for name in among:
-        if name in row.columns.names and (context := text_of(row.take(name))).strip():
+        if (context := text_of(row.take(name))).strip():
             if name != always and (not is_filled(context) or (len(context.split()) > 3 and context.strip() in prompt)):
                 continue
             if name != always:

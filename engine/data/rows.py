@@ -27,8 +27,7 @@ class Row:
         """Like `peek`, and the column counts as read."""
         if name not in self.columns.names:
             return None
-        self._used.add(self.columns.key(name))
-        return self.peek(name)
+        return self.take_column(name)
 
     def take_column(self, name: str) -> Any:
         """By a name that the user wrote, which may be the file's own."""
@@ -36,7 +35,10 @@ class Row:
         return self.values[key] if key else None
 
     def first_filled(self, names: Iterable[str]) -> str | None:
-        return next((name for name in names if name in self.columns.names and is_filled(self.peek(name))), None)
+        for name in names:
+            if name in self.columns.names and is_filled(self.peek(name)):
+                return name
+        return None
 
     def cells(self, template: Template) -> list[str]:
         cells = template.cells(self.values, self.columns)

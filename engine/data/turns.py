@@ -55,6 +55,8 @@ class TurnReader:
 
     def in_cell(self, value: Any, row: Row, answer: bool = False) -> list[Turn]:
         """The turns in a column that may also hold text; none if it does."""
+        if isinstance(value, str) and not value.lstrip().startswith(("[", "{")):
+            return []
         if isinstance(value, list) and value and all(isinstance(turn, dict) and "role" in turn for turn in value):
             return self.messages(value, row)
         if isinstance(value, str) and _PYTHON_TURNS.match(value):
