@@ -1,6 +1,5 @@
 """Looking at a spec's data and models before any trial is spent."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import date
@@ -17,18 +16,20 @@ from engine.data.split import PreparedData, prepare, sampled
 from engine.digests import file_digest
 from engine.errors import InputError, OutsideError
 from engine.facts import RENDERING, Counts, Device
+from engine.planning.adapted import ran_differently
 from engine.planning.workload import Workload
 from orchestrator.report.progress import Progress
 from orchestrator.search.objectives import Metric, try_metrics
 from orchestrator.spec.schema import Spec
 from orchestrator.store.identity import FOLDER_KEYS, content_of
 from orchestrator.store.records import SweepInfo
-from orchestrator.sweep import preferences
+from orchestrator.sweep import continuing, preferences
 from orchestrator.sweep.rendering import counted_remarks, refuse_other_rendering
 from orchestrator.workers.interface import Worker
 
 _DEFAULT_ANSWERS = 64
 _DEFAULT_CUTOFF = DataConfig.model_fields["cutoff_len"].default
+_TOKENS = "adapter.train_tokens"
 _WEIGHTS = ("*.safetensors", "*.bin", "*.gguf")
 
 
@@ -94,13 +95,18 @@ class Preflight:
             needed = any(objective.generated for objective in self.spec.search.objectives)
             values["generation.examples"] = _DEFAULT_ANSWERS * needed
         if config.adapter.init_from:
-            values |= _saved_adapter(Path(config.adapter.init_from))
+            values |= continuing.saved_settings(Path(config.adapter.init_from))
         flat = config.flat()
         return config.with_values(values | {key: value for key, value in execution.items() if flat[key] == "auto"})
 
     def workload(self, config: TrialConfig) -> Workload:
         found = self.models[config.model.name]
         return Workload(config, found.facts, found.train, found.held_out)
+
+    def ran_differently(self, config: TrialConfig, version: int) -> str | None:
+        """Of a trial that a release with that version of `ADAPTING` ran."""
+        found = self.models.get(config.model.name)
+        return found and ran_differently(config, found.facts, version)
 
     def notices(self) -> Iterator[str]:
         yield from self.spec.notices
@@ -174,6 +180,12 @@ def _values(spec: Spec, key: str) -> list[Any]:
     return spec.space.extremes(key) if spec.space.settings else [spec.flat()[key]]
 
 
+def _train_tokens(spec: Spec) -> tuple[str, ...]:
+    """Those of any trial."""
+    lists = [*_values(spec, _TOKENS), *(entry.get(_TOKENS, ()) for entry in spec.search.start_with)]
+    return tuple(dict.fromkeys(token for tokens in lists for token in tokens))
+
+
 def largest_sample(spec: Spec) -> int | None:
     samples = _values(spec, "data.max_train_examples")
     return None if None in samples else max(samples)
@@ -192,6 +204,7 @@ def _inspected(found: Preflight, models: list[ModelConfig], worker: Worker, prog
         progress.status(f"Reading {model.name}")
         job = protocol.Inspect(
             model=worker.put_model(model),
+            tokens=_train_tokens(found.spec),
             train=worker.put_data(_file(found.data.train, found.data.train_digest)),
             held_out=found.held_out and worker.put_data(found.held_out),
             cutoffs=sorted(_values(found.spec, "data.cutoff_len")),
@@ -206,7 +219,12 @@ def cut_as_text(found: Preflight, models: list[ModelConfig], worker: Worker, pro
     """With the held-out text cut to fit all of these models' tokenizers."""
     assert found.held_out
     there = [worker.put_model(model) for model in models]
-    job = protocol.CutText(models=there, held_out=worker.put_data(found.held_out), cutoff=found.eval_cutoff)
+    job = protocol.CutText(
+        models=there,
+        tokens=_train_tokens(found.spec),
+        held_out=worker.put_data(found.held_out),
+        cutoff=found.eval_cutoff,
+    )
     made = worker.ask(job, protocol.Made)
     worker.fetch(made.path, path := found.cache / Path(made.path).name)
     digest = file_digest(path)
@@ -224,10 +242,16 @@ def _refuse_what_cannot_train(found: Preflight) -> None:
             raise InputError(f"no held-out example keeps any answer at data.eval_cutoff_len {found.eval_cutoff}")
         if model.held_out:
             preferences.refuse_unfit_held_out(spec, model.held_out, found.eval_cutoff)
+        if _TOKENS in spec.space.keys and (added := model.facts.tokens.added):
+            raise InputError(
+                f"space: {_TOKENS} cannot be swept here, since {name} lacks {', '.join(added)}, and adding a token "
+                "changes what the trials are scored on. Give it one value"
+            )
         for values in _variants(spec, name):
             config = found.resolve(spec.trial(values))
             if config.adapter.method != "prefix":
                 model.facts.targets(config.adapter)
+            continuing.refuse_other_tokens(config.adapter, model.facts)
             _check_positions(found, config)
 
 
@@ -263,25 +287,3 @@ def describe_counts(counts: Counts) -> str:
 
 def _file(path: Path, digest: str) -> protocol.DataFile:
     return protocol.DataFile(path=str(path), digest=digest)
-
-
-def _saved_adapter(folder: Path) -> dict[str, Any]:
-    """The settings that a `peft` folder fixes."""
-    try:
-        saved = json.loads((folder / "adapter_config.json").read_bytes())
-        if not any(folder.glob("adapter_model.*")):
-            raise ValueError("it has no weights")
-        if saved["peft_type"] == "PREFIX_TUNING":
-            return {"adapter.method": "prefix", "adapter.prefix_len": saved["num_virtual_tokens"]}
-        if saved["peft_type"] != "LORA" or saved.get("modules_to_save"):
-            raise ValueError("only LoRA, DoRA and prefix adapters, with no modules_to_save, can be continued")
-        targets = saved["target_modules"]
-        return {
-            "adapter.method": "dora" if saved.get("use_dora") else "lora",
-            "adapter.targets": "all" if isinstance(targets, str) else sorted({t.rpartition(".")[2] for t in targets}),
-            "adapter.rank": saved["r"],
-            "adapter.alpha": saved["lora_alpha"],
-            "adapter.rslora": saved.get("use_rslora", False),
-        }
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"adapter.init_from: {folder} is not an adapter that we can continue: {error}") from error

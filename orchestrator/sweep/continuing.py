@@ -1,0 +1,44 @@
+"""What the `peft` folder of `adapter.init_from` fixes, and what it demands of the spec."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from engine.config import AdapterConfig
+from engine.errors import InputError
+from engine.facts import ModelFacts
+
+
+def saved_settings(folder: Path) -> dict[str, Any]:
+    try:
+        saved = json.loads((folder / "adapter_config.json").read_bytes())
+        if not any(folder.glob("adapter_model.*")):
+            raise ValueError("it has no weights")
+        if saved["peft_type"] == "PREFIX_TUNING":
+            return {"adapter.method": "prefix", "adapter.prefix_len": saved["num_virtual_tokens"]}
+        if saved["peft_type"] != "LORA" or saved.get("modules_to_save"):
+            raise ValueError("only LoRA, DoRA and prefix adapters, with no modules_to_save, can be continued")
+        modules, experts = saved["target_modules"] or [], ["experts"] * bool(saved.get("target_parameters"))
+        names = ["all"] if isinstance(modules, str) else sorted({name.rpartition(".")[2] for name in modules})
+        return {
+            "adapter.method": "dora" if saved.get("use_dora") else "lora",
+            "adapter.targets": "all" if names + experts == ["all"] else names + experts,
+            "adapter.rank": saved["r"],
+            "adapter.alpha": saved["lora_alpha"],
+            "adapter.rslora": saved.get("use_rslora", False),
+        }
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"adapter.init_from: {folder} is not an adapter that we can continue: {error}") from error
+
+
+def refuse_other_tokens(adapter: AdapterConfig, facts: ModelFacts) -> None:
+    """The folder knows its tokens only by number, so the spec has to name them."""
+    if not adapter.init_from:
+        return
+    saved = json.loads(Path(adapter.init_from, "adapter_config.json").read_bytes()).get("trainable_token_indices") or []
+    rows = sorted({row for part in (saved.values() if isinstance(saved, dict) else [saved]) for row in part})
+    if rows != (asked := facts.tokens.trained_rows(adapter)):
+        raise InputError(
+            f"adapter.train_tokens: must be those of adapter.init_from, in their order. It has the token numbers "
+            f"{rows}, and the spec's are {asked}. An export's spec.yaml lists them"
+        )
