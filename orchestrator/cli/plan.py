@@ -33,7 +33,7 @@ def command(
         card = None if memory is None else imagined_card(parse_bytes(memory))
     except ValueError as error:
         raise InputError(f"--memory: {error}") from None
-    metrics = load_metrics(spec.search.objectives, spec.folder)
+    metrics = load_metrics(spec.search.objectives, spec.modules)
     with temporary_pool([device], cache) as (pool, _), Progress(make_console(stderr=True)) as progress:
         preflight = run_preflight(
             spec, pool.first(), cache, progress, precision=card.default_precision if card else None

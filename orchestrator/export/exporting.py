@@ -77,7 +77,7 @@ class _Draft:
         self.notes += self.agreements[-1].notes(remedy)
 
     def add_card(self, stored: StoredSweep, target: Path, merged: bool) -> None:
-        spec = dump_trial(self.chosen.config, self.name, stored.objectives)
+        spec = dump_trial(self.chosen.config, self.name, stored.objectives, stored.folder)
         (self.files / "spec.yaml").write_text(spec, encoding="utf-8")
         adapter = None if merged else _read(self.files / "adapter_config.json")
         contents = Contents(adapter, self.converted.file.name if self.converted else None)

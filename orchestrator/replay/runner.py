@@ -175,7 +175,7 @@ class _Outbox:
         stored, key = self._stored, uuid.uuid4().hex
         recorder = Recorder(self._folder / f"{self._prefix}-{key}")
         write_whole(recorder.files.folder / _RECORD, trial.model_dump_json())
-        recorder.begin(trial, stored.name, stored.id, key, stored.objectives)
+        recorder.begin(trial, stored.name, stored.id, key, stored.objectives, stored.folder)
         writer.follow(recorder.files)
         try:
             yield recorder

@@ -11,7 +11,8 @@ def absolute(key: str, value: Any, folder: Path) -> Any:
     """The JSON value of a setting, with any paths in it read relative to `folder`."""
     if key in ("data.train", "data.test", "data.retain") or (key == "data.eval" and value != "none"):
         return _sources(value, folder)
-    if isinstance(value, str) and (key == "adapter.init_from" or (key == "model.name" and _is_path(value, folder))):
+    always = key in ("adapter.init_from", "search.modules")
+    if isinstance(value, str) and (always or (key == "model.name" and _is_path(value, folder))):
         return _joined(folder, value)
     if key == "model.chat_template" and isinstance(value, str) and not is_template_text(value):
         is_file = value.endswith((".jinja", ".j2")) or os.path.isfile(os.path.join(folder, value))

@@ -106,6 +106,8 @@ class SearchConfig(Section):
     """Stops trials that lag behind. There is no pruning with several objectives."""
     objective: Objectives = "eval_loss"
     """What ranks the trials: by default `preference_accuracy` under a preference loss. A list gives a Pareto front."""
+    modules: str | None = None
+    """The folder in which a `module:function` objective is looked for. The default is the spec's."""
     start_with: tuple[dict[str, Any], ...] = ()
     """Known settings: tried first, never pruned, and marked in the ranking."""
 
@@ -160,6 +162,10 @@ class Spec(TrialConfig):
     def prefers(self) -> bool:
         """Whether it trains or scores on bad answers, which must then be read."""
         return self.losses != ["sft"] or any(o.name == "preference_accuracy" for o in self.search.objectives)
+
+    @property
+    def modules(self) -> Path:
+        return self.folder / (self.search.modules or "")
 
     def trial(self, params: Mapping[str, Any]) -> TrialConfig:
         return self.with_values({key: absolute(key, value, self.folder) for key, value in params.items()})

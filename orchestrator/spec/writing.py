@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -23,12 +24,16 @@ def dump_yaml(tree: Any, flow: bool = False) -> str:
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30, default_flow_style=flow)
 
 
-def dump_trial(config: TrialConfig, name: str, objectives: Iterable[Objective] = ()) -> str:
+def dump_trial(
+    config: TrialConfig, name: str, objectives: Iterable[Objective] = (), modules: Path | None = None
+) -> str:
     """Defaults are written too, so that the trial stays the same when they change."""
     tree = {"name": name} | config.model_dump(mode="json", include=set(TrialConfig.model_fields), exclude_none=True)
     listed = [objective.model_dump(exclude_none=True) for objective in objectives]
     if listed and config.data.eval != "none":
         tree["search"] = {"objective": listed}
+        if modules and any(":" in objective["name"] for objective in listed):
+            tree["search"]["modules"] = str(modules)
     return dump_yaml({key: value for key, value in tree.items() if value != {}})
 
 

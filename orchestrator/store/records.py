@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from datetime import date
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -46,6 +47,8 @@ class SweepInfo(BaseModel):
     """The version of the readers that gave these digests."""
     execution: dict[str, Any] = {}
     """The one plan of a sweep whose objective is memory or speed."""
+    modules: Path | None = None
+    """Where the last run looked for an objective's module."""
     tracking_uri: str | None = None
     """Without credentials."""
     seconds: float = 0.0

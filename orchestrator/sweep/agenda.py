@@ -141,7 +141,7 @@ class Agenda:
     def _recorder(self, trial: Trial) -> Recorder:
         info = self.info
         recorder = Recorder(self._store.trial(info.name, trial.number))
-        recorder.begin(trial, info.name, info.id, f"{info.id}-{trial.number}", info.objectives)
+        recorder.begin(trial, info.name, info.id, f"{info.id}-{trial.number}", info.objectives, info.modules)
         return recorder
 
     def begin(self, trial: Trial) -> Recorder:

@@ -57,12 +57,20 @@ class Recorder:
             self.state = event.tags.get("trial.state", self.state)
             self._last_steps |= dict.fromkeys(event.metrics, event.step)
 
-    def begin(self, trial: Trial, sweep: str, sweep_id: str, key: str, objectives: Sequence[Objective]) -> None:
+    def begin(
+        self,
+        trial: Trial,
+        sweep: str,
+        sweep_id: str,
+        key: str,
+        objectives: Sequence[Objective],
+        modules: Path | None = None,
+    ) -> None:
         """`key` is unique to this run, so that it can be found again if a crash loses its id."""
         if self.state:
             return
         name = f"{sweep[:150]}-trial-{trial.number}"
-        write_whole(self.files.artifacts / "spec.yaml", dump_trial(trial.config, name, objectives))
+        write_whole(self.files.artifacts / "spec.yaml", dump_trial(trial.config, name, objectives, modules))
         kind = "trial" if trial.replay is None else "replay"
         tags = {
             "mlflow.runName": _run_name(trial),

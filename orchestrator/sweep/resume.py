@@ -50,6 +50,7 @@ def settle(preflight: Preflight, store: Store, tracking: Tracking, earlier: Swee
         rendering=preflight.rendering,
         day=preflight.day,
         execution=earlier.execution if earlier else _one_plan(preflight),
+        modules=spec.modules,
         tracking_uri=tracking.address,
     )
     if earlier:

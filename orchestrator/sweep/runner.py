@@ -33,7 +33,7 @@ def run_sweep(
     retry_failed: bool = False,
 ) -> None:
     tracking = Tracking(store, default_uri(spec.tracking.uri))
-    metrics = load_metrics(spec.search.objectives, spec.folder)
+    metrics = load_metrics(spec.search.objectives, spec.modules)
     store.refuse_taken_folder(spec.name)
     with store.own(spec.name), _pool(store, spec.name, devices, cluster, progress) as pool:
         earlier = store.find(spec.name)

@@ -23,16 +23,19 @@ class StoredSweep:
     def __init__(self, sweep: str, store: Store, tracking_uri: str | None = None) -> None:
         """`sweep` is a name or a spec file. An explicit `tracking_uri` is read in place of the store."""
         self.store, self.name, self.folder, spec_uri = store, sweep, Path.cwd(), None
+        """`folder` is where an objective's module is looked for."""
         self.spec: Spec | None = None
         if sweep not in store.names() and (sweep.endswith((".yaml", ".yml")) or Path(sweep).is_file()):
             spec = self.spec = load_spec(sweep)
-            self.name, self.folder, spec_uri = spec.name, spec.folder, spec.tracking.uri
+            self.name, self.folder, spec_uri = spec.name, spec.modules, spec.tracking.uri
         self.info = None if tracking_uri else store.find(self.name)
         self.tracking = Tracking(store, default_uri(tracking_uri, spec_uri))
         if self.info and self.info.tracking_uri != self.tracking.address:
             self.tracking = Tracking(store, self.info.tracking_uri)
         if not self.info and not self.tracking.address:
             self.info = store.info(self.name)
+        if not self.spec and self.info and self.info.modules and self.info.modules.is_dir():
+            self.folder = self.info.modules
         found = self.info or runs.read_sweep_tag(self.tracking, self.name)
         self.id, self.objectives = found.id, found.objectives
         self.held_out_digest, self.revisions, self.reading = found.held_out_digest, found.revisions, found.reading

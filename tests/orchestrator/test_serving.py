@@ -163,3 +163,16 @@ def test_the_card_asks_a_real_question_and_gives_vllms_command(trained, tmp_path
     assert command[command.index("--max-lora-rank") + 1] == "8"
     assert all(os.path.exists(part.rpartition("=")[2]) for part in command if "/" in part)
     assert not json.loads((tmp_path / "out" / "adapter_config.json").read_text())["use_rslora"]
+
+
+def test_a_written_spec_finds_a_custom_metric(sweeps, warm_pool, monkeypatch, tmp_path_factory):
+    monkeypatch.setattr(temporary, "LocalPool", lambda *_: warm_pool)
+    (sweeps.folder / "my_counts.py").write_text("def rows(answers, references):\n    return len(answers)\n")
+    (trial,) = sweeps.run({"search.objective": "my_counts:rows", "generation.max_new_tokens": 2})
+    out = tmp_path_factory.mktemp("elsewhere")
+    exported(sweeps, out)
+    # The run put its folder on the path, which would hide the fault.
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder != str(sweeps.folder)])
+    for file in (sweeps.adapter(trial).parent / "spec.yaml", out / "spec.yaml"):
+        (again,) = finesweep.run(file, sweeps.store.root, restart=True)
+        assert again["metrics"]["my_counts:rows"] == 8
