@@ -1,17 +1,22 @@
 """Models, data and specs for the benchmarks, none of which needs a network."""
 
 import json
+import os
 import random
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from engine.config import nest
 from orchestrator.spec.writing import dump_yaml
@@ -107,6 +112,32 @@ def sweep(folder: Path, name: str, settings: Mapping[str, Any]) -> tuple[list[Tr
     if not (trials := read_trials(Store(folder / "mlruns"), name)):
         sys.exit((done.stdout + done.stderr).decode())
     return trials, seconds
+
+
+@dataclass
+class Usage:
+    peak_bytes: int = 0
+    cpu_seconds: float = 0.0
+
+
+@contextmanager
+def usage() -> Iterator[Usage]:
+    """Of all the processes that are started inside, together. Resident memory is sampled 20 times a second."""
+    used, ended, before = Usage(), threading.Event(), os.times()
+
+    def watch() -> None:
+        while not ended.wait(0.05):
+            with suppress(psutil.NoSuchProcess):
+                now = sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
+                used.peak_bytes = max(used.peak_bytes, now)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield used
+    finally:
+        ended.set()
+        after = os.times()
+        used.cpu_seconds = after.children_user + after.children_system - before.children_user - before.children_system
 
 
 def spans(folder: Path, name: str, trials: list[Trial]) -> list[tuple[float, float]]:

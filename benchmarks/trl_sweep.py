@@ -1,4 +1,4 @@
-"""The other side of `versus_trl`: TRL's `SFTTrainer` inside Optuna, at its fastest settings.
+"""The other side of `versus_trl`: TRL's `SFTTrainer` or `DPOTrainer` inside Optuna, at its fastest settings.
 
 It is handed tokenized examples, and it tracks and saves nothing, all of which favours it.
 """
@@ -29,10 +29,41 @@ class Clock(transformers.TrainerCallback):
         self.seconds += time.perf_counter() - self.began
 
 
-def train(job: dict[str, Any], rank: int, lr: float) -> dict[str, float]:
+def _supervised(base: Any, lora: Any, job: dict[str, Any], _: float, settings: dict[str, Any]) -> Any:
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
+    return SFTTrainer(
+        peft.get_peft_model(base, lora),
+        SFTConfig(**settings, dataset_kwargs={"skip_prepare_dataset": True}),
+        train_dataset=Dataset.from_list(job["train"]),
+        eval_dataset=Dataset.from_list(job["held_out"]),
+    )
+
+
+def _dpo(base: Any, lora: Any, job: dict[str, Any], beta: float, settings: dict[str, Any]) -> Any:
+    """The data lies on disk, where TRL keeps the reference's log-probabilities for trials of the same rank."""
+    from datasets import Dataset
+    from trl import DPOConfig, DPOTrainer
+
+    class Tokenized(DPOTrainer):
+        def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+            return dataset
+
+    train, held_out = (Path(settings["output_dir"]) / name for name in ("train", "held_out"))
+    for folder in (train, held_out):
+        if not folder.exists():
+            Dataset.from_list(job[folder.name]).save_to_disk(folder)
+    return Tokenized(
+        base,
+        args=DPOConfig(**settings, beta=beta, precompute_ref_log_probs=True),
+        train_dataset=Dataset.load_from_disk(train),
+        eval_dataset=Dataset.load_from_disk(held_out),
+        peft_config=lora,
+    )
+
+
+def train(job: dict[str, Any], rank: int, lr: float, beta: float) -> dict[str, float]:
     began, cuda = time.time(), torch.cuda.is_available()
     dtype = torch.bfloat16 if cuda else torch.float32
     options: dict[str, Any] = {"dtype": dtype, "device_map": {"": "cuda" if cuda else "cpu"}}
@@ -43,48 +74,45 @@ def train(job: dict[str, Any], rank: int, lr: float) -> dict[str, float]:
     base = transformers.AutoModelForCausalLM.from_pretrained(job["model"], **options)
     torch.manual_seed(0)
     lora = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
-    settings = SFTConfig(
-        output_dir=str(Path(sys.argv[1]).parent),
-        max_steps=job["steps"],
-        per_device_train_batch_size=job["batch"],
-        per_device_eval_batch_size=job["batch"] * (4 if cuda else 1),
-        train_sampling_strategy="sequential",
-        learning_rate=lr,
-        lr_scheduler_type="cosine",
-        bf16=cuda,
-        use_cpu=not cuda,
-        gradient_checkpointing=False,
-        eval_strategy="steps",
-        eval_steps=job["eval_every"],
-        logging_steps=job["eval_every"],
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        dataset_kwargs={"skip_prepare_dataset": True},
-    )
-    clock, held_out = Clock(), Dataset.from_list(job["held_out"])
-    trainer = SFTTrainer(
-        peft.get_peft_model(base, lora),
-        settings,
-        train_dataset=Dataset.from_list(job["train"]),
-        eval_dataset=held_out,
-        callbacks=[clock],
-    )
-    trainer.train()
-    loss = min(entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry)
-    return {"eval_loss": loss, "began": began, "ended": time.time(), "train_seconds": clock.seconds}
+    settings = {
+        "output_dir": str(Path(sys.argv[1]).parent),
+        "max_steps": job["steps"],
+        "per_device_train_batch_size": job["batch"],
+        "per_device_eval_batch_size": job["batch"] * (4 if cuda else 1),
+        "train_sampling_strategy": "sequential",
+        "learning_rate": lr,
+        "lr_scheduler_type": "cosine",
+        "bf16": cuda,
+        "use_cpu": not cuda,
+        "gradient_checkpointing": False,
+        "eval_strategy": "steps",
+        "eval_steps": job["eval_every"],
+        "logging_steps": job["eval_every"],
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    clock, trainer = Clock(), {"sft": _supervised, "dpo": _dpo}[job["loss"]](base, lora, job, beta, settings)
+    trainer.add_callback(clock)
+    found = {"train_loss": trainer.train().training_loss, "began": began, "train_seconds": clock.seconds}
+    best = min((entry for entry in trainer.state.log_history if "eval_loss" in entry), key=lambda e: e["eval_loss"])
+    if job["loss"] == "dpo":
+        found["preference_accuracy"] = best["eval_rewards/accuracies"]
+        found["reward_margin"] = best["eval_rewards/margins"] / beta
+    return found | {"eval_loss": best["eval_loss"], "ended": time.time()}
 
 
 def main() -> None:
     job, results = json.loads(Path(sys.argv[1]).read_bytes()), []
 
     def objective(trial: optuna.Trial) -> float:
-        results.append(train(job, trial.suggest_int("rank", 1, 256), trial.suggest_float("lr", 0, 1)))
+        lr, beta = (trial.suggest_float(name, 0, 1) for name in ("lr", "beta"))
+        results.append(train(job, trial.suggest_int("rank", 1, 256), lr, beta))
         return results[-1]["eval_loss"]
 
     study = optuna.create_study(pruner=optuna.pruners.NopPruner())
-    for rank, lr in job["trials"]:
-        study.enqueue_trial({"rank": rank, "lr": lr})
+    for rank, lr, beta in job["trials"]:
+        study.enqueue_trial({"rank": rank, "lr": lr, "beta": beta})
     study.optimize(objective, n_trials=len(job["trials"]), gc_after_trial=True)
     Path(sys.argv[2]).write_text(json.dumps(results), encoding="utf-8")
 

@@ -6,18 +6,23 @@ import os
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 import orchestrator
-from benchmarks.materials import GRID, SMOL, header, pairs, random_model, row, spans, sweep, workplace
+from benchmarks.materials import GRID, SMOL, header, pairs, random_model, row, spans, sweep, usage, workplace
 from engine.data.batches import Order
 from engine.data.cutting import ANSWER, Example
 from engine.data.split import prepare
 from engine.protocol import DataFile
+from engine.units import GIB
+from orchestrator.store.records import Trial, ranked
+from orchestrator.store.store import Store
+from orchestrator.store.trial_files import TrialFiles
 
 
 @dataclass(frozen=True)
@@ -29,10 +34,17 @@ class Case:
     rates: tuple[float, ...]
     quantization: str = "none"
     held_out: int = 32
+    loss: str = "sft"
+    betas: tuple[float, ...] = ()
+    data: Path | None = None
 
 
+_PAIRS = Path(__file__).parent.parent / "experiments" / "data" / "support.jsonl"
+# What each side's trials are compared on. Under DPO, TRL's `eval_loss` is not a cross-entropy.
+_RESULTS = {"sft": ("eval_loss",), "dpo": ("train_loss", "preference_accuracy", "reward_margin")}
 CASES = {
     "cpu": Case("135M", 12, 4, (8, 16), (5e-4, 2e-3)),
+    "cpu-dpo": Case("135M", 14, 4, (8,), (1e-4, 4e-4), held_out=24, loss="dpo", betas=(0.1, 0.3), data=_PAIRS),
     "gpu-1b": Case("1B", 200, 4, (8, 16), (1e-4, 2e-4, 4e-4)),
     "gpu-8b": Case("8B", 100, 4, (16,), (1e-4, 2e-4, 4e-4)),
     "gpu-8b-batch-16": Case("8B", 50, 16, (16,), (1e-4, 2e-4, 4e-4)),
@@ -41,6 +53,10 @@ CASES = {
 
 
 def _features(example: Example) -> dict[str, list[int]]:
+    if example.rejected:
+        parts = {"prompt_ids": example.ids[example.kinds < ANSWER], "chosen_ids": example.ids[example.kinds >= ANSWER]}
+        parts["rejected_ids"] = example.rejected.ids[example.rejected.kinds >= ANSWER]
+        return {name: ids.tolist() for name, ids in parts.items()}
     return {"input_ids": example.ids.tolist(), "labels": np.where(example.kinds >= ANSWER, example.ids, -100).tolist()}
 
 
@@ -50,11 +66,12 @@ def _batches(folder: Path, case: Case) -> dict[str, Any]:
     from engine.model.loading import load_outline
 
     spec, cache = orchestrator.load_spec(folder / "ours.yaml"), folder / "mlruns" / "cache"
-    data, outline = prepare(spec.data, cache), load_outline(spec.model)
+    data, outline = prepare(spec.data, cache, keep_bad=spec.prefers), load_outline(spec.model)
 
     def examples(path: Path | None, digest: str) -> Examples:
         file = DataFile(path=str(path), digest=digest)
-        return Examples(tokenize(file, outline.chat, outline.vocabulary_digest, cache, print), spec.data.cutoff_len)
+        tokens = tokenize(file, outline.chat, outline.vocabulary_digest, cache, print)
+        return Examples(tokens, spec.data.cutoff_len, spec.train.takes)
 
     train, held_out = examples(data.train, data.train_digest), examples(data.eval, data.eval_digest)
     order = Order(len(train), case.batch, spec.seed)
@@ -64,13 +81,18 @@ def _batches(folder: Path, case: Case) -> dict[str, Any]:
     }
 
 
-def _summary(results: list[dict[str, float]], began: float, seconds: float) -> dict[str, float]:
+def _summary(results: list[dict[str, float]], best: int, began: float, seconds: float) -> dict[str, float]:
     return {
         "In all, start-up and compilation included": seconds,
-        "Until the best trial has ended": min(results, key=lambda found: found["eval_loss"])["ended"] - began,
+        "Until the best trial has ended": results[best]["ended"] - began,
         "The last trial, warm": results[-1]["ended"] - results[-2]["ended"],
         "Its training steps alone": results[-1]["train_seconds"],
     }
+
+
+def _mean_train_loss(folder: Path, trial: Trial) -> float:
+    events = TrialFiles(Store(folder / "mlruns").trial("ours", trial.number)).journal.events()
+    return fmean(event.metrics["train_loss"] for event, _ in events if "train_loss" in event.metrics)
 
 
 def compare(folder: Path, case: Case, model: str, data: str) -> None:
@@ -85,31 +107,46 @@ def compare(folder: Path, case: Case, model: str, data: str) -> None:
         "space.adapter.rank": list(case.ranks),
         "space.optimizer.lr": list(case.rates),
     }
+    if case.betas:
+        settings |= {"train.loss": case.loss, "space.train.beta": list(case.betas), "data.eval": 0.3}
     began = time.time()
-    trials, seconds = sweep(folder, "ours", GRID | settings)
+    with usage() as our_usage:
+        trials, seconds = sweep(folder, "ours", GRID | settings)
     if failed := [trial.failure for trial in trials if trial.failure]:
         sys.exit(str(failed[0]))
-    ours = [t.metrics | {"ended": end} for t, (_, end) in zip(trials, spans(folder, "ours", trials), strict=True)]
-    our_times = _summary(ours, began, seconds)
+    ours = [
+        trial.metrics | {"ended": end, "train_loss": _mean_train_loss(folder, trial)}
+        for trial, (_, end) in zip(trials, spans(folder, "ours", trials), strict=True)
+    ]
+    best = ranked(trials, orchestrator.load_spec(folder / "ours.yaml").search.objectives)[0].number
+    our_times = _summary(ours, best, began, seconds)
 
-    points = [(trial.config.adapter.rank, trial.config.optimizer.lr) for trial in trials]
+    points = [(trial.config.adapter.rank, trial.config.optimizer.lr, trial.config.train.beta) for trial in trials]
     job = vars(case) | _batches(folder, case) | {"model": model, "trials": points, "eval_every": case.steps}
-    (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
+    (folder / "job.json").write_text(json.dumps(job, default=str), encoding="utf-8")
     began = time.time()
     command = [sys.executable, "-m", "benchmarks.trl_sweep", str(folder / "job.json"), str(folder / "trl.json")]
-    if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+    with usage() as their_usage:
+        done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
         sys.exit(done.stderr)
     theirs = json.loads((folder / "trl.json").read_bytes())
-    their_times = _summary(theirs, began, time.time() - began)
+    their_times = _summary(theirs, best, began, time.time() - began)
 
     print(f"{trials[0].hardware}; finesweep's plan: {trials[-1].attempts[-1].plan}\n")
-    header("Time", "finesweep", "TRL + Optuna", "Ratio")
+    header("", "finesweep", "TRL + Optuna", "Ratio")
     for what, own in our_times.items():
         row(what, f"{own:.1f} s", f"{their_times[what]:.1f} s", f"{their_times[what] / own:.2f}×")
+    for what, own, their, unit in (
+        ("CPU time", our_usage.cpu_seconds, their_usage.cpu_seconds, "s"),
+        ("Peak RAM, all processes", our_usage.peak_bytes / GIB, their_usage.peak_bytes / GIB, "GiB"),
+    ):
+        row(what, f"{own:.2f} {unit}", f"{their:.2f} {unit}", f"{their / own:.2f}×")
     print()
-    header("Rank", "Learning rate", "finesweep's final loss", "TRL's")
-    for point, own_result, their_result in zip(points, ours, theirs, strict=True):
-        row(*point, f"{own_result['eval_loss']:.4f}", f"{their_result['eval_loss']:.4f}")
+    varied, names = ("Rank", "Learning rate", "Beta")[: 2 + bool(case.betas)], _RESULTS[case.loss]
+    header(*varied, *(column for name in names for column in (f"finesweep's {name}", "TRL's")))
+    for point, *results in zip(points, ours, theirs, strict=True):
+        row(*point[: len(varied)], *(f"{found[name]:.4f}" for name in names for found in results))
     inside = ours[-1]["train_seconds"] + ours[-1]["eval_seconds"]
     print(f"\nOutside training and evaluation, the last trial took {our_times['The last trial, warm'] - inside:.2f} s")
 
@@ -118,13 +155,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=CASES)
     parser.add_argument("--data", type=Path, help=f"train {SMOL} on this file, not random weights on made-up text")
+    parser.add_argument("--steps", type=int, help="in each trial, in place of the case's own")
+    parser.add_argument("--held-out", type=int, help="examples, in place of the case's own")
     arguments = parser.parse_args()
-    case = CASES[arguments.case]
+    case = replace(CASES[arguments.case], **{k: v for k, v in vars(arguments).items() if v and k != "case"})
     # Either side would spread over every card that it can see.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     with workplace() as folder:
-        if arguments.data:
-            compare(folder, case, SMOL, str(arguments.data.resolve()))
+        if case.data:
+            compare(folder, case, SMOL, str(case.data.resolve()))
         else:
             compare(folder, case, random_model(folder, case.shape), pairs(folder / "data.jsonl", 2000))
 

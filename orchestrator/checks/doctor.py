@@ -21,7 +21,7 @@ from orchestrator.sweep.events import Recorder
 from orchestrator.sweep.preflight import run_preflight
 from orchestrator.workers.interface import Worker
 
-_TRIED_KEYS = ("model.name", "model.precision", "model.quantization", "adapter.method", "optimizer.name")
+_TRIED_KEYS = ("model.name", "model.precision", "model.quantization", "adapter.method", "optimizer.name", "train.loss")
 # Enough for a gradient that is always zero to be noticed.
 _TINY_STEPS = 6
 _SHORT = {"generation.examples": 1, "generation.max_new_tokens": 2}
@@ -45,7 +45,8 @@ def tiny_spec(worker: Worker, folder: Path) -> Spec:
 def try_out(spec: Spec, steps: int | None, worker: Worker, folder: Path, cache: Path) -> Iterator[Trial]:
     """A short trial for each kind of model, adapter and optimizer in the space."""
     quiet = Progress(Console(quiet=True))
-    data = spec.data.model_copy(update={"max_eval_examples": 4})
+    # Among thumbs, it takes more to have both a good and a bad answer.
+    data = spec.data.model_copy(update={"max_eval_examples": 32 if spec.prefers else 4})
     preflight = run_preflight(spec.model_copy(update={"data": data}), worker, cache, quiet)
     preflight.refuse_missing_weights()
     points: dict[str, dict[str, Any]] = {}

@@ -7,18 +7,18 @@ from orchestrator.store.records import Trial
 
 _FEWEST_FAILURES = 3
 _MODEL = ("model.name", "model.precision", "model.quantization", "adapter.method", "adapter.init_from")
-_SIZE = (*_MODEL, "adapter.", "data.", "train.batch_size", "execution.", "optimizer.name")
+_SIZE = (*_MODEL, "adapter.", "data.", "train.batch_size", "train.loss", "execution.", "optimizer.name")
 _KERNELS = (*_MODEL, "model.", "adapter.precision", "adapter.targets", "optimizer.name", "execution.")
 # The settings that can change whether a trial fails in a given way. For other modes, any can.
 _CAUSES = {
     "oom_device": _SIZE,
     "oom_host": _SIZE,
     "timeout": (*_SIZE, "train."),
-    "unsupported": _KERNELS,
+    "unsupported": (*_KERNELS, "train.loss", "train.batch_size"),
     "dtype_mismatch": _KERNELS,
     "device_mismatch": _KERNELS,
     "bad_config": (*_MODEL, "adapter.targets"),
-    "bad_data": (*_MODEL, "data."),
+    "bad_data": (*_MODEL, "data.", "train.loss"),
     "no_gradient": (*_MODEL, "adapter."),
 }
 

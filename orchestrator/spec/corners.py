@@ -12,6 +12,7 @@ MEMORY_KEYS = (
     "model.quantization",
     "data.cutoff_len",
     "train.batch_size",
+    "train.loss",
     "adapter.method",
     "adapter.targets",
     "adapter.train_tokens",

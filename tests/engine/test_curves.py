@@ -76,3 +76,32 @@ def test_the_evidence_says_where_and_how_far():
     watch = CurveWatch()
     findings = [watch.add(step, loss, 1.0) for step, loss in enumerate([2, 15, 15, 15, 15, 15], 1)]
     assert findings[-1].evidence == "The loss rose from about 2 to 15, and stayed high from step 2 on."
+
+
+def preference_finding(losses, norms=None, swing=1.0):
+    watch = CurveWatch(preference_swing=swing)
+    found = (watch.add(step, *pair) for step, pair in enumerate(zip(losses, norms or [1.0] * len(losses), strict=True)))
+    return next((finding.mode for finding in found if finding), None)
+
+
+@pytest.mark.parametrize(
+    ("losses", "norms"),
+    [
+        ([math.log(2), 0.4] + [0.0] * 30, [5.0, 3.0] + [0.0] * 30),  # every margin is wide at once
+        ([0.5] * 40, [1.0] * 5 + [0.0] * 35),  # KTO, with every answer far below the baseline
+        ([math.log(2)] + [1e-4] * 30 + [1.5] * 30, None),  # harder pairs after easy ones
+    ],
+)
+def test_what_ends_a_supervised_run_is_ordinary_under_a_preference_loss(losses, norms):
+    assert first_finding(losses, norms)
+    assert preference_finding(losses, norms) is None
+
+
+def test_a_preference_loss_still_fails_when_it_blows_up_or_never_has_a_gradient():
+    assert preference_finding([math.log(2), *noisy([25] * 11, 0.15, 0)]) == "divergence"
+    assert preference_finding([math.log(2)] * 12, [0.0] * 12) == "no_gradient"
+
+
+def test_a_larger_beta_may_lose_more_on_a_pair():
+    losses = [math.log(2)] * 16 + [4.0] * 30
+    assert (preference_finding(losses), preference_finding(losses, swing=5.0)) == ("divergence", None)
