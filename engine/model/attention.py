@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -126,19 +126,29 @@ _stock_sdpa.use_gqa_in_sdpa = _keeps_groups  # type: ignore[attr-defined]
 
 
 @contextmanager
-def _implementation(model: Any, name: str) -> Iterator[None]:
-    config = model.config.get_text_config()
-    stock, config._attn_implementation = config._attn_implementation, name
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    stock = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        config._attn_implementation = stock
+        setattr(owner, name, stock)
 
 
-def packed_attention(model: Any) -> Any:
+def _implementation(model: Any, name: str) -> AbstractContextManager[None]:
+    return _replaced(model.config.get_text_config(), "_attn_implementation", name)
+
+
+def packed_attention(model: Any) -> AbstractContextManager[None]:
     """A context in which the model takes `example_bounds`."""
     stock = model.config.get_text_config()._attn_implementation
     return _implementation(model, _NAME_UNCAPPED if stock == "sdpa" else _NAME)
+
+
+def padded_attention() -> AbstractContextManager[None]:
+    """A padded row is one example. Left alone, `transformers` waits for the device in every pass to find that out."""
+    masks = importlib.import_module("transformers.masking_utils")
+    return _replaced(masks, "find_packed_sequence_indices", lambda _: None)
 
 
 @torch.no_grad()

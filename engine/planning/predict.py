@@ -108,6 +108,8 @@ def _activations(config: TrialConfig, facts: ModelFacts, device: Device, plan: P
     """What the forward pass keeps, and what the backward pass of one block needs beside it."""
     element, tokens = _element(config), size.tokens
     hidden, query, key, mlp = (element * w for w in (facts.hidden, facts.query_width, facts.key_width, facts.mlp_width))
+    if device.backend != "cpu" and not (plan.packed and facts.takes_flash_attention(device, element == 2)):
+        key = query  # grouped heads are repeated
     attention = 2 * query + 2 * key + _adapter_inputs(config, facts, device, plan, "attention")
     if facts.softcaps_attention or device.backend == "mps":
         attention += facts.heads * 8 * (min(size.longest, ATTENTION_BLOCK) if plan.packed else size.longest)

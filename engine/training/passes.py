@@ -15,7 +15,7 @@ from engine.data.cutting import GOOD, Example
 from engine.data.tokens import Examples
 from engine.model import patches
 from engine.model.adapters import Adapter
-from engine.model.attention import packed_attention
+from engine.model.attention import packed_attention, padded_attention
 from engine.model.base import Base
 from engine.protocol import Plan
 from engine.training.graphs import Graphs
@@ -77,8 +77,7 @@ def log_probabilities(
 def arranged(base: Base, plan: Plan) -> Iterator[None]:
     """What a plan changes in both training and evaluation."""
     with ExitStack() as changes:
-        if plan.packed:
-            changes.enter_context(packed_attention(base.model))
+        changes.enter_context(packed_attention(base.model) if plan.packed else padded_attention())
         if plan.checkpointing == "offload":
             changes.enter_context(patches.tiled(base.model, reentrant=base.int8))
         yield
