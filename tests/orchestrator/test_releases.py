@@ -107,3 +107,20 @@ def test_a_setting_that_is_added_counts_only_away_from_its_default(release, monk
     changed = stored.info.model_copy(update={"settings": identity.learned_settings(other)})
     with pytest.raises(InputError, match=r"train\.novelty: 7 before, 8 now"):
         identity.refuse_changes(stored.info, changed)
+
+
+def test_a_file_that_is_read_differently_now_is_given_as_the_reason(release):
+    # The first release passed over this column, so the stored sweep is just what it made of such a file.
+    data = Store(".").root / "data.jsonl"
+    rows = [json.loads(line) | {"label": number % 3 > 0} for number, line in enumerate(data.read_text().splitlines())]
+    data.write_text("\n".join(map(json.dumps, rows)))
+    reason = "finesweep reads this data differently now .*marked as bad"
+    with pytest.raises(InputError, match=reason) as refusal:
+        orchestrator.run("old.yaml")
+    assert "the data's content" not in str(refusal.value)
+    with pytest.raises(InputError, match=reason):
+        command("replay", "old", "--set", "model.name=./model", "--set", "data.train=data.jsonl")
+    assert_holds(json.loads(command("trials", "old", "--json")), release["trials"])
+    command("report", "old", "--out", "report.html")
+    printed = command("export", "old", "--out", "adapter", "--set", "model.name=./model")
+    assert f"scores {release['trials'][0]['metrics']['eval_loss']:.4f} on the held-out data" in printed
