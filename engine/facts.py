@@ -127,7 +127,7 @@ class ModelFacts(BaseModel, frozen=True):
     expanded: str | None = None
     """The checkpoint's own format, if it is expanded to `model.precision` on loading."""
     stored_compute: str | None = None
-    """The type that a 4-bit checkpoint asks to compute in, which `model.precision` overrides."""
+    """The type of a quantized checkpoint's other weights, which `model.precision` overrides."""
     packable: bool
     takes_prefix: bool = True
     mixture: bool = False

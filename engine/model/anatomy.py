@@ -180,7 +180,7 @@ def describe(model: Any, revision: str | None) -> ModelFacts:
         expanded=stored if expanded else None,
         stored_compute=checkpoint.stored_compute(model.config),
         packable=_is_packable(model, config, layers),
-        takes_prefix=_only_attends(model, config),
+        takes_prefix=_only_attends(model, config) and not getattr(config, "kv_lora_rank", None),
         mixture=bool(routed or getattr(config, "num_experts_per_tok", None)),
         softcaps_attention=bool(getattr(config, "attn_logit_softcapping", None)),
         length_dependent=rope.get("rope_type") in ("dynamic", "longrope"),

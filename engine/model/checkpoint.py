@@ -87,8 +87,7 @@ def stored_format(config: Any) -> str | None:
 
 
 def stored_compute(config: Any) -> str | None:
-    settings = stored_quantization(config)
-    return settings.get("bnb_4bit_compute_dtype", "float32") if settings.get("load_in_4bit") else None
+    return str(config.dtype).removeprefix("torch.") if config.dtype and stored_format(config) else None
 
 
 def refuse_untrainable_format(name: str, config: Any) -> None:
@@ -115,6 +114,16 @@ def follow_precision(config: Any, dtype: torch.dtype) -> None:
         settings["bnb_4bit_compute_dtype"] = str(dtype).removeprefix("torch.")
     elif stored_format(config) in EXPANDED_FORMATS:
         settings["dequantize"] = True
+
+
+def cast_unquantized(model: Any, dtype: torch.dtype) -> None:
+    """`transformers` leaves a quantized checkpoint's other weights in their stored type, whatever `dtype` says."""
+    sensitive = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for name, parameter in model.named_parameters():
+        if state := getattr(parameter, "quant_state", None):
+            state.dtype = dtype
+        elif parameter.is_floating_point() and not any(part in name for part in sensitive):
+            parameter.data = parameter.data.to(dtype)
 
 
 def generation_settings(model: ModelConfig, config: Any) -> dict[str, Any]:

@@ -101,6 +101,8 @@ def load_weights(model: ModelConfig, facts: ModelFacts, device: torch.device) ->
     auto = getattr(transformers, facts.auto_class)
     loaded, report = auto.from_pretrained(model.name, output_loading_info=True, **options)
     _refuse_random_weights(model.name, loaded, report["missing_keys"])
+    if facts.quantized in ("int8", "nf4", "fp4") or facts.expanded:
+        checkpoint.cast_unquantized(loaded, DTYPES[model.precision])
     vocabulary.grow(loaded, facts.tokens.rows)
     for module in loaded.modules():
         if isinstance(module, bitsandbytes.nn.Linear4bit):

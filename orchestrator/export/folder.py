@@ -36,9 +36,11 @@ def refuse_overwriting(out: Path, force: bool) -> None:
             raise InputError(f"--out: {out} holds an earlier export; name a new folder, or replace it with --force")
 
 
-def _agrees(loss: float, expected: float, winner: Winner) -> bool:
-    model = winner.config.model
-    exact = model.precision == "fp32" and model.quantization != "int8"
+def _agrees(loss: float, expected: float, winner: Winner, result: protocol.Exported) -> bool:
+    # The first release let a quantized checkpoint compute in its stored type.
+    exact = (
+        winner.config.model.precision == "fp32" and result.quantization != "int8" and not result.facts.stored_compute
+    )
     return abs(loss - expected) <= (_FP32_TOLERANCE if exact else _ROUNDED_TOLERANCE) * max(1, expected)
 
 
@@ -61,14 +63,14 @@ def checked(stored: StoredSweep, winner: Winner, merged: bool, questions: int) -
     expected = winner.trial.metrics["eval_loss"] if result.expected_loss is None else result.expected_loss
     scored = "the held-out data" if held_out else "the examples saved with it"
     check = f"Reloaded with peft, the adapter scores {result.loss:.4f} on {scored}; training recorded {expected:.4f}."
-    if not _agrees(result.loss, expected, winner):
+    if not _agrees(result.loss, expected, winner, result):
         raise FinesweepError(f"{check} Nothing was exported. Has the base model changed since the sweep?")
     notes = [Note(check)]
     if changed:
         notes.append(Note(f"the held-out data is not scored again for this older sweep: {changed}.", True))
     if result.merged_loss is not None:
         notes.append(Note(f"The merged model scores {result.merged_loss:.4f}."))
-        if not _agrees(result.merged_loss, result.loss, winner):
+        if not _agrees(result.merged_loss, result.loss, winner, result):
             why = f"merging rounds it to {config.model.precision}"
             if result.quantization not in ("none", "nf4", "fp4"):
                 why = f"the base computed in {result.quantization}, and the merged model does not"

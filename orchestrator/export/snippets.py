@@ -26,7 +26,7 @@ def loading(config: TrialConfig, result: Exported, merged: bool) -> list[str]:
     if merged:
         return [*lines, f"model = transformers.{facts.auto_class}.from_pretrained(folder, {options})"]
     source = repr(model.name) + f", revision={model.revision!r}" * bool(model.revision)
-    if facts.expanded or facts.stored_compute:
+    if facts.expanded or facts.quantized in ("nf4", "fp4"):
         key, value = ("dequantize", "True") if facts.expanded else ("bnb_4bit_compute_dtype", _DTYPES[model.precision])
         lines += [
             f"config = transformers.AutoConfig.from_pretrained({source}{remote})",
@@ -43,6 +43,14 @@ def loading(config: TrialConfig, result: Exported, merged: bool) -> list[str]:
         lines.append(f"bits = transformers.BitsAndBytesConfig({bits})")
         options += ", quantization_config=bits"
     lines.append(f"base = transformers.{facts.auto_class}.from_pretrained({source}, {options})")
+    if facts.stored_compute and f"torch.{facts.stored_compute}" != (dtype := _DTYPES[model.precision]):
+        lines += [
+            "for weight in base.parameters():  # a quantized checkpoint keeps its stored type, whatever dtype says",
+            "    if getattr(weight, 'quant_state', None):",
+            f"        weight.quant_state.dtype = {dtype}",
+            "    elif weight.is_floating_point():",
+            f"        weight.data = weight.data.to({dtype})",
+        ]
     if facts.vocabulary > facts.tokens.stored_rows:
         lines.append(f"base.resize_token_embeddings({facts.vocabulary})  # the adapter has the new rows")
     if result.quantization in ("nf4", "fp4"):

@@ -136,3 +136,18 @@ def save_family(folder, kind, dtype=torch.float32, **changes):
     auto_class(kind).from_config(family_config(kind, **changes), dtype=dtype).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def save_quantized(folder, kind):
+    """As the Hub's 4-bit and 8-bit copies are: all else in bf16."""
+    bits = transformers.BitsAndBytesConfig(
+        load_in_8bit=kind == "int8",
+        load_in_4bit=kind != "int8",
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=torch.bfloat16,
+    )
+    options = {"quantization_config": bits, "dtype": torch.bfloat16, "device_map": "cpu"}
+    original = save_family(folder / "original", "qwen2")
+    transformers.AutoModelForCausalLM.from_pretrained(original, **options).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder

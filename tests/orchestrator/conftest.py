@@ -6,13 +6,17 @@ from pathlib import Path
 
 import pytest
 from rich.console import Console
+from typer.testing import CliRunner
 
 import orchestrator
+from orchestrator.cli import app
+from orchestrator.replay import runner as replay_runner
 from orchestrator.report.progress import Progress
 from orchestrator.store.ledger import open_storage, read_trials
 from orchestrator.store.store import Store
 from orchestrator.sweep import runner as sweep_module
 from orchestrator.tracking.connection import Tracking
+from orchestrator.workers import temporary
 from orchestrator.workers.local import LocalPool
 from tests.support import write_spec
 
@@ -79,3 +83,12 @@ def sweeps(tmp_path, basics, warm_pool, empty_store, monkeypatch):
     monkeypatch.setattr(sweep_module, "_pool", lambda *_: warm_pool)
     shutil.copytree(empty_store, tmp_path / "mlruns")
     return Sweeps(tmp_path, Store(tmp_path / "mlruns"), basics)
+
+
+@pytest.fixture
+def command(sweeps, warm_pool, monkeypatch):
+    """Runs a command in this process, beside the sweeps, and returns what it printed."""
+    for module in (temporary, replay_runner):
+        monkeypatch.setattr(module, "LocalPool", lambda *_: warm_pool)
+    monkeypatch.chdir(sweeps.folder)
+    return lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout

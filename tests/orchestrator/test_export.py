@@ -7,26 +7,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 import orchestrator
 from engine.config import DataConfig
 from engine.errors import FinesweepError, InputError
 from engine.model.libraries import transformers
 from engine.model.tiny import save_random_model
-from orchestrator.cli import app
 from orchestrator.export.prompts import messages_for
-from orchestrator.workers import temporary
 from tests.support import write_spec
 
 GRID = {"search.sampler": "grid", "search.pruner": "none"}
-
-
-@pytest.fixture
-def command(sweeps, warm_pool, monkeypatch):
-    monkeypatch.setattr(temporary, "LocalPool", lambda *_: warm_pool)
-    monkeypatch.chdir(sweeps.folder)
-    return lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
 
 
 def run_card(folder):
