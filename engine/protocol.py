@@ -52,6 +52,26 @@ class Answer(Value):
     answer: str
 
 
+class Reply(Value):
+    text: str = ""
+    ended: bool = True
+    """The model ended it, and no limit did."""
+    problem: str | None = None
+    """Why the prompt could not be answered."""
+
+
+class ExampleLoss(Value):
+    conversation: int
+    """Its place among the file's conversations that are not marked bad, or -1."""
+    tokens: int
+    size: float
+    """The bytes of the good answer, whose tokens and summed losses these are."""
+    base: float
+    adapter: float
+    good_reward: float | None
+    bad_reward: float | None
+
+
 class TemplateFacts(Value):
     chosen: str | None
     """The text that `model.chat_template` stands for."""
@@ -118,6 +138,9 @@ class Train(Message):
     checkpoint: str | None = None
     best_by: Followed = "eval_loss"
     """What picks the evaluation that is the trial's result."""
+    retain: DataFile | None = None
+    base_answers: bool = False
+    """The base model answers the held-out prompts too."""
 
 
 class Verdict(Message):
@@ -139,6 +162,29 @@ class Generate(Message):
     config: TrialConfig
     adapter: str
     messages: list[dict[str, Any]]
+
+
+class Assess(Message):
+    """Scores a file with the base model, and then with an adapter."""
+
+    config: TrialConfig
+    adapter: str
+    data: DataFile
+    batch_size: int
+    answers: int | None
+    """Both answer this many of the first prompts, or all."""
+    hardest: int
+    """The adapter also answers this many, those with its highest loss."""
+    preferences: bool
+
+
+class Predict(Message):
+    config: TrialConfig
+    adapter: str
+    questions: str
+    """A file of conversations that lack their last answer."""
+    skip: int
+    batch_size: int
 
 
 class MakeTinyModel(Message):
@@ -174,6 +220,12 @@ class Stepped(Message):
 class Evaluated(Message):
     step: int
     metrics: dict[str, float]
+
+
+class Replied(Message):
+    """To the next questions, in their order."""
+
+    replies: list[Reply]
 
 
 class Checkpointed(Message):
@@ -222,6 +274,7 @@ class Trained(Result):
     metrics: dict[str, float]
     adapter: str | None = None
     answers: list[Answer] = []
+    base_answers: list[Answer] = []
 
 
 class Exported(Result):
@@ -242,6 +295,20 @@ class Exported(Result):
 class Generated(Result):
     base: str
     adapter: str
+
+
+class Assessed(Result):
+    cutoff: int
+    counts: Counts
+    unrendered: dict[str, int]
+    losses: list[ExampleLoss]
+    replies: dict[int, Reply]
+    """By conversation."""
+    base_replies: dict[int, Reply]
+
+
+class Predicted(Result):
+    pass
 
 
 class Failed(Result):

@@ -4,7 +4,19 @@ from finesweep._neighbours import importing_our_packages
 
 with importing_our_packages():
     from engine.errors import DiskFullError, FinesweepError, InputError, OutsideError
+    from orchestrator import evaluate, final, load_spec, predict, run, trials
     from orchestrator import export_trial as export
-    from orchestrator import load_spec, run, trials
 
-__all__ = ["DiskFullError", "FinesweepError", "InputError", "OutsideError", "export", "load_spec", "run", "trials"]
+__all__ = [
+    "DiskFullError",
+    "FinesweepError",
+    "InputError",
+    "OutsideError",
+    "evaluate",
+    "export",
+    "final",
+    "load_spec",
+    "predict",
+    "run",
+    "trials",
+]

@@ -3,7 +3,8 @@
 These are the functions of `finesweep`. They import what they need when called, so the command starts quickly.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +12,12 @@ from engine.errors import FinesweepError, InputError
 from orchestrator.hosting import hosted
 
 if TYPE_CHECKING:
+    from orchestrator.report.progress import Progress
     from orchestrator.spec.schema import Spec
+    from orchestrator.sweep.stored import StoredSweep
+    from orchestrator.use.evaluation import Metrics
 
-__all__ = ["FinesweepError", "InputError", "export_trial", "load_spec", "run", "trials"]
+__all__ = ["FinesweepError", "InputError", "evaluate", "export_trial", "final", "load_spec", "predict", "run", "trials"]
 
 
 @hosted
@@ -56,6 +60,67 @@ def trials(sweep: str | Path, store: str | Path = "mlruns", *, tracking: str | N
     return [trial.public() for trial in StoredSweep(str(sweep), Store(store), tracking).trials]
 
 
+@hosted
+def evaluate(
+    sweep: str | Path,
+    data: str | Path,
+    store: str | Path = "mlruns",
+    *,
+    metrics: "Metrics" = (),
+    trial: int | None = None,
+    overrides: Mapping[str, Any] | Sequence[str] = (),
+    device: str = "auto",
+    tracking: str | None = None,
+) -> dict[str, Any]:
+    """Scores the best adapter and its base on a file, and returns what `finesweep evaluate --json` prints.
+
+    A metric is a name, or a function of (answers, references). A mapping gives names to functions.
+    """
+    from orchestrator.use import evaluation
+
+    with _opened(sweep, store, tracking) as (stored, progress):
+        return evaluation.evaluate(stored, data, metrics, trial, overrides, device, progress).public()
+
+
+@hosted
+def predict(
+    sweep: str | Path,
+    file: str | Path,
+    out: str | Path,
+    store: str | Path = "mlruns",
+    *,
+    trial: int | None = None,
+    force: bool = False,
+    overrides: Mapping[str, Any] | Sequence[str] = (),
+    device: str = "auto",
+    tracking: str | None = None,
+) -> dict[str, Any]:
+    """Writes each row of `file` to `out` with its answer, and returns the counts of rows."""
+    from orchestrator.use import prediction
+
+    with _opened(sweep, store, tracking) as (stored, progress):
+        return vars(prediction.predict(stored, file, Path(out), trial, overrides, force, device, progress))
+
+
+@hosted
+def final(
+    sweep: str | Path,
+    store: str | Path = "mlruns",
+    *,
+    trial: int | None = None,
+    overrides: Mapping[str, Any] | Sequence[str] = (),
+    restart: bool = False,
+    device: str = "auto",
+    tracking: str | None = None,
+) -> list[dict[str, Any]]:
+    """Trains the winning settings on all of `data.train`, as the sweep `NAME-final`, and returns its one trial."""
+    from orchestrator.use.final import final_spec
+
+    with _opened(sweep, store, tracking) as (stored, progress):
+        spec = final_spec(stored, trial, overrides, progress)
+    return run(spec, store, devices=[device], restart=restart)
+
+
 # This is `finesweep.export`. Here, that name is the package's.
 @hosted
 def export_trial(
@@ -75,11 +140,18 @@ def export_trial(
 ) -> dict[str, Any]:
     """Writes the best trial to the folder `out`, as `finesweep export` does, and returns what its checks found."""
     from orchestrator.export.exporting import Request, export
+
+    request = Request(Path(out), trial, merged, gguf, check_ollama, register, force, overrides, device)
+    with _opened(sweep, store, tracking) as (stored, progress):
+        return export(stored, request, progress)
+
+
+@contextmanager
+def _opened(sweep: str | Path, store: str | Path, tracking: str | None) -> Iterator[tuple["StoredSweep", "Progress"]]:
     from orchestrator.report.progress import Progress
     from orchestrator.report.text import make_console
     from orchestrator.store.store import Store
     from orchestrator.sweep.stored import StoredSweep
 
-    request = Request(Path(out), trial, merged, gguf, check_ollama, register, force, overrides, device)
     with Progress(make_console()) as progress:
-        return export(StoredSweep(str(sweep), Store(store), tracking), request, progress)
+        yield StoredSweep(str(sweep), Store(store), tracking), progress

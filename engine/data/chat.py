@@ -99,11 +99,11 @@ class Chat:
         tried = forms(Conversation(messages, list(tools)), [], self.template)
         return _first_taken(tried, lambda form: self._writer.prompt(form.messages, form.tools))
 
-    def prompt_ids(self, messages: list[Turn], plain: bool = False) -> list[int]:
+    def prompt_ids(self, messages: list[Turn], plain: bool = False, tools: Sequence[dict[str, Any]] = ()) -> list[int]:
         """What the model is given to answer these messages, or to continue plain text."""
         if plain:
             return self.document_start + self._encoder.ids(messages[-1]["content"])
-        return self._encoder.ids(self.prompt_text(messages))
+        return self._encoder.ids(self.prompt_text(messages, tools))
 
     def tokenize(self, texts: Sequence[Rendered]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each text's token ids, and their kinds."""

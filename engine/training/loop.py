@@ -16,7 +16,7 @@ from engine.model.adapters import Adapter, adapted
 from engine.model.base import Base
 from engine.protocol import Checkpointed, Evaluated, Started, Stepped, Train, Trained, Verdict
 from engine.training import nonfinite, reference_examples
-from engine.training.evaluation import answer_held_out
+from engine.training.extras import Extras
 from engine.training.graphs import Graphs
 from engine.training.losses import LOSSES, swing
 from engine.training.passes import Anchor, Passes
@@ -50,10 +50,11 @@ def train(job: Train, bench: Workbench) -> Trained:
         base.spare_buffers.clear()  # and with them, the last trial's graphs
     scorer = Scorer(job, bench, base, held_out) if held_out else None
     base_scores = scorer.of_base() if scorer else {}
+    extras = Extras(job, bench, base)
     with adapted(base.model, outline.facts, config, base.spare_buffers) as adapter:
         if scorer:
             base_scores = base_scores | scorer.of_reference(adapter.model)
-        return Training(job, bench, base, adapter, examples, scorer).run(base_scores)
+        return Training(job, bench, base, adapter, examples, scorer).run(base_scores | extras.base_scores, extras)
 
 
 class Training:
@@ -89,7 +90,7 @@ class Training:
             kept[key] = Graphs(self.meter)
         return Passes(self.base, self.adapter, self.plan, kept.get(key), self.config.train)
 
-    def run(self, base_scores: dict[str, float]) -> Trained:
+    def run(self, base_scores: dict[str, float], extras: Extras) -> Trained:
         totals = self.state.totals
         self.channel.send(
             Started(steps=self.steps, first_step=totals.step + 1, counts=self.examples.counts, metrics=base_scores)
@@ -107,7 +108,7 @@ class Training:
                 raise nonfinite.in_update(self.state)
             if self.scorer and not self._evaluate(self.scorer):
                 return Trained(state="pruned", metrics=self._metrics())
-        return self._finish()
+        return self._finish(extras)
 
     def _step(self, step: int) -> None:
         self.channel.enter("train", step)
@@ -208,15 +209,11 @@ class Training:
         }
         return metrics | ({"fp16_overflows": totals.overflows} if self.state.scales_loss else {})
 
-    def _finish(self) -> Trained:
+    def _finish(self, extras: Extras) -> Trained:
         if self.state.best_weights is not None:
             self.adapter.weights.copy_(self.state.best_weights)
-        began, answers = time.perf_counter(), []
-        if self.job.held_out and self.config.generation.examples:
-            held_out = Path(self.job.held_out.path)
-            answers = answer_held_out(
-                self.adapter.model, self.base, self.plan, self.config, held_out, self.channel.beat
-            )
+        began = time.perf_counter()
+        answers, scores = extras.answers(self.adapter.model), extras.scores(self.adapter.model)
         source = self.scorer.examples if self.scorer else self.examples
         scored = reference_examples.take(self.adapter.model, self.base, self.plan, source.good())
         self.state.totals.eval_seconds += time.perf_counter() - began
@@ -224,7 +221,13 @@ class Training:
         folder = self.bench.output()
         self.adapter.save(folder)
         (folder / reference_examples.FILE).write_text(scored, encoding="utf-8")
-        return Trained(state="complete", metrics=self._metrics(), adapter=str(folder), answers=answers)
+        return Trained(
+            state="complete",
+            metrics=self._metrics() | scores,
+            adapter=str(folder),
+            answers=answers,
+            base_answers=extras.base_answers,
+        )
 
 
 def _norm(gradients: torch.Tensor) -> torch.Tensor:

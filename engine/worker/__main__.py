@@ -54,7 +54,7 @@ def _serve(channel: Channel, device: str, scratch: Path, cache: Path) -> None:
     # Imported here, once the channel is listening, so that a worker orphaned during these seconds still exits.
     from engine.export.job import export
     from engine.training.loop import train
-    from engine.worker import hardware, jobs, rendering_jobs
+    from engine.worker import answer_jobs, hardware, jobs, rendering_jobs
     from engine.worker.workbench import Workbench
 
     handlers: dict[type, Callable[[Any, Workbench], protocol.Result]] = {
@@ -65,7 +65,9 @@ def _serve(channel: Channel, device: str, scratch: Path, cache: Path) -> None:
         protocol.Show: rendering_jobs.show,
         protocol.CutText: jobs.cut_text,
         protocol.Export: export,
-        protocol.Generate: jobs.generate,
+        protocol.Generate: answer_jobs.generate,
+        protocol.Assess: answer_jobs.assess,
+        protocol.Predict: answer_jobs.predict,
         protocol.MakeTinyModel: jobs.make_tiny_model,
     }
     bench = Workbench(hardware.choose(device), channel, scratch, cache)

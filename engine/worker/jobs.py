@@ -1,4 +1,4 @@
-"""The jobs that are not training: looking at a model and data, and answering a prompt."""
+"""The jobs that look at a model and data."""
 
 from itertools import groupby
 from pathlib import Path
@@ -8,11 +8,8 @@ from engine.data.common_text import fit_text
 from engine.data.conversation import read_conversations
 from engine.data.cutting import ANSWER, Example
 from engine.data.tokens import Examples
-from engine.errors import InputError
-from engine.export.check import load_adapter
 from engine.model.loading import Outline
 from engine.model.tiny import save_random_model
-from engine.training import evaluation, reference_examples
 from engine.worker.rendering_jobs import template_facts
 from engine.worker.workbench import Workbench
 
@@ -60,18 +57,3 @@ def cut_text(job: protocol.CutText, bench: Workbench) -> protocol.Made:
 
 def make_tiny_model(_: protocol.MakeTinyModel, bench: Workbench) -> protocol.Made:
     return protocol.Made(path=str(save_random_model(bench.output())))
-
-
-def generate(job: protocol.Generate, bench: Workbench) -> protocol.Generated:
-    base = bench.fresh_base(job.config.model)
-    saved, _ = reference_examples.load(Path(job.adapter))
-    prompt = base.outline.chat.prompt_ids(job.messages, is_plain(saved[0]))
-    if not prompt:
-        raise InputError("the prompt is empty")
-    if (positions := base.outline.facts.positions) and len(prompt) >= positions:
-        raise InputError(f"the prompt has {len(prompt):,} tokens, and the model only {positions:,} positions")
-    bench.channel.enter("eval")
-    (before,) = evaluation.generate(base.model, base, [prompt], job.config.generation.max_new_tokens)
-    tuned = load_adapter(base.model, Path(job.adapter))
-    (after,) = evaluation.generate(tuned, base, [prompt], job.config.generation.max_new_tokens)
-    return protocol.Generated(base=before, adapter=after)

@@ -13,7 +13,7 @@ from engine.errors import FinesweepError
 
 COMMANDS = (
     *("init", "data", "plan", "doctor", "run", "trials", "ui", "report"),
-    *("export", "generate", "replay", "compare", "diagnose", "clean"),
+    *("evaluate", "generate", "predict", "final", "export", "replay", "compare", "diagnose", "clean"),
 )
 
 app = typer.Typer(

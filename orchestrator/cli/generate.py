@@ -11,6 +11,9 @@ def command(
     sweep: options.Sweep,
     prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="It goes into the sweep's template.")] = None,
     field: Annotated[list[str] | None, typer.Option(metavar="COLUMN=VALUE", help="Fill a template's column.")] = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="PROMPT is the whole turn, with no template or system prompt.")
+    ] = False,
     number: options.TrialNumber = None,
     as_json: options.Json = False,
     overrides: options.Overrides = None,
@@ -30,7 +33,7 @@ def command(
     stored = StoredSweep(sweep, Store(store), tracking)
     trial = stored.winner(number)
     config = winner.config_here(stored, trial, overrides or ())
-    messages = messages_for(config.data, prompt, field or ())
+    messages = messages_for(config.data, prompt, field or (), raw)
     with Progress(make_console(stderr=True)) as progress, winner.opened(stored, trial, config, device, None) as chosen:
         progress.status("Generating")
         job = protocol.Generate(config=config, adapter=str(chosen.adapter), messages=messages)

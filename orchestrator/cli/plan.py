@@ -25,6 +25,7 @@ def command(
     from orchestrator.search.objectives import load_metrics
     from orchestrator.spec.loading import load_spec
     from orchestrator.store.store import Store
+    from orchestrator.sweep.closing import Closing
     from orchestrator.sweep.preflight import run_preflight
     from orchestrator.workers.temporary import temporary_pool
 
@@ -39,6 +40,8 @@ def command(
             spec, pool.first(), cache, progress, precision=card.default_precision if card else None
         )
         preflight.refuse_failing_metrics(metrics)
+        for notice in Closing(preflight, metrics, progress).notices():
+            progress.note(notice)
         found = forecast(preflight, card or preflight.device)
     if as_json:
         print_json(found)

@@ -1,10 +1,15 @@
 """`finesweep run`."""
 
-from typing import Annotated
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from orchestrator.cli import options
+
+if TYPE_CHECKING:
+    from orchestrator.spec.schema import Spec
 
 
 def command(
@@ -25,29 +30,43 @@ def command(
     from orchestrator.spec.loading import load_spec
 
     spec = load_spec(spec_file, overrides or ())
+    run_and_show(spec, store, options.device_names(devices), cluster, hardware, restart, retry_failed)
 
+
+def run_and_show(
+    spec: "Spec",
+    store: Path,
+    devices: Sequence[str],
+    cluster: str | None = None,
+    hardware: str | None = None,
+    restart: bool = False,
+    retry_failed: bool = False,
+) -> None:
     from engine.errors import FinesweepError
+    from orchestrator.report.judgements import show_closing
     from orchestrator.report.progress import Progress
     from orchestrator.report.ranking import show_failures, show_ranking
     from orchestrator.report.text import make_console, say
-    from orchestrator.store.ledger import read_trials
     from orchestrator.store.records import ranked
     from orchestrator.store.store import Store
     from orchestrator.sweep.runner import run_sweep
+    from orchestrator.sweep.stored import StoredSweep
 
     console, opened = make_console(), Store(store)
     try:
         with Progress(console) as progress:
-            run_sweep(spec, opened, progress, options.device_names(devices), cluster, hardware, restart, retry_failed)
+            run_sweep(spec, opened, progress, devices, cluster, hardware, restart, retry_failed)
     except KeyboardInterrupt:
         say(console, f"Stopped. To resume, run it again{' without --restart' * restart}.")
         raise
-    trials = read_trials(opened, spec.name)
+    stored = StoredSweep(spec.name, opened)
+    trials = stored.trials
     say(console)
     show_ranking(console, trials, spec.search.objectives)
     show_failures(console, trials)
     if not ranked(trials, spec.search.objectives):
         raise FinesweepError("no trial completed")
+    show_closing(console, stored.judgements(stored.winner()))
     say(console, f"\nExport the best adapter:  {options.command_line('export', spec.name, store, '--out', 'adapter')}")
     say(
         console, f"See the curves:           {options.command_line('report', spec.name, store, '--out', 'report.html')}"

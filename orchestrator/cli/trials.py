@@ -22,8 +22,10 @@ def command(
     tracking: options.TrackingUri = None,
 ) -> None:
     """Show a sweep's ranking, also while it runs. With no sweep, list the sweeps."""
+    from orchestrator.report.judgements import show_closing
     from orchestrator.report.ranking import show_failures, show_ranking, write_csv
     from orchestrator.report.text import make_console, print_json, say, show_table
+    from orchestrator.store.records import ranked
     from orchestrator.store.store import Store
     from orchestrator.sweep.stored import StoredSweep
 
@@ -39,6 +41,8 @@ def command(
         else:
             show_ranking(console, stored.trials, stored.objectives)
             show_failures(console, stored.trials)
+            for best in ranked(stored.trials, stored.objectives)[:1]:
+                show_closing(console, stored.judgements(best))
         return
     sweeps = _sweeps(Store(store), tracking)
     if as_json:

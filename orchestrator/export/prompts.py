@@ -21,8 +21,12 @@ def _cells(fields: Sequence[str], columns: Sequence[str]) -> dict[str, str]:
     return cells
 
 
-def messages_for(data: DataConfig, prompt: str | None, fields: Sequence[str]) -> list[Turn]:
+def messages_for(data: DataConfig, prompt: str | None, fields: Sequence[str], raw: bool = False) -> list[Turn]:
     """`prompt` fills the one column that `fields` leave open. Where there is no such column, it is the whole turn."""
+    if raw:
+        if prompt is None or fields:
+            raise InputError("--raw uses no template, so it takes a PROMPT and no --field")
+        return [{"role": "user", "content": prompt}]
     given = {"system": (data.system, "data.system"), "user": (data.prompt, "data.prompt")}
     templates = {role: Template.parse(text, key) for role, (text, key) in given.items() if text is not None}
     cells = _cells(fields, list(dict.fromkeys(c for template in templates.values() for c in template.columns)))

@@ -1,6 +1,6 @@
 """A finished trial's adapter and settings, made ready for a worker on this machine."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,10 +26,11 @@ class Winner:
     scratch: Path
 
 
-def config_here(stored: StoredSweep, trial: Trial, overrides: Overrides) -> TrialConfig:
-    changes = parse_overrides(overrides)
-    if fixed := [key for key in changes if key not in _MAY_BE_SET]:
-        raise InputError(f"--set: {fixed[0]} cannot change after training; only {', '.join(_MAY_BE_SET)} can")
+def config_here(stored: StoredSweep, trial: Trial, overrides: Overrides, also: Sequence[str] = ()) -> TrialConfig:
+    """`also` are further keys that the command lets a user set."""
+    changes, allowed = parse_overrides(overrides), (*_MAY_BE_SET, *also)
+    if fixed := [key for key in changes if key not in allowed]:
+        raise InputError(f"--set: {fixed[0]} cannot change after training; only {', '.join(allowed)} can")
     stored.refuse_unasked_code(trial, changes)
     config = trial.config.with_values(changes)
     if (folder := Path(config.model.name)).is_absolute() and not folder.is_dir():

@@ -16,7 +16,7 @@ from engine.errors import InputError
 from orchestrator.report.progress import Progress
 from orchestrator.spec.loading import parse_overrides
 from orchestrator.spec.overrides import Overrides
-from orchestrator.spec.paths import absolute
+from orchestrator.spec.paths import absolute, keeping_options
 from orchestrator.spec.schema import Spec
 from orchestrator.spec.settings import why_unsweepable
 from orchestrator.spec.values import own_reasons
@@ -53,7 +53,7 @@ class Reproduction:
         self.original, self._stored, self._progress = original, stored, progress
         before = original.config.flat()
         stored.refuse_unasked_code(original, given)
-        values = {key: _keeping_options(value, before[key]) for key, value in given.items()}
+        values = {key: keeping_options(value, before[key]) for key, value in given.items()}
         self._refuse_other_data(_changed(original.config, {k: v for k, v in values.items() if may_change(k)}))
         moved = self._moved_folders({key: values[key] for key in FOLDER_KEYS if key in values})
         self._changed_keys = [key for key in values if key not in (*DATA_LOCATION_KEYS, TRUST, *moved)]
@@ -113,6 +113,8 @@ class Reproduction:
             spec, worker, stored.store.cache, self._progress, keep_bad=self._keep_bad, rendering=self.original.rendering
         )
         preflight.refuse_missing_weights()
+        if preflight.retain and stored.retain_digest not in (None, preflight.retain.file.digest):
+            raise InputError("data.retain is not what the sweep scored. Pass --set data.retain=PATH, or =null")
         if preflight.held_out and stored.held_out_digest not in (None, preflight.held_out.digest):
             return self._with_common_text(preflight, worker)
         return preflight
@@ -167,13 +169,6 @@ class Reproduction:
             replay=changes,
             replay_of=original.config_digest,
         )
-
-
-def _keeping_options(value: Any, before: Any) -> Any:
-    """A new path for a data file keeps the columns and roles that it was read with."""
-    if isinstance(value, str) and value != "none" and isinstance(before, dict) and "path" in before:
-        return before | {"path": value}
-    return value
 
 
 def _changed(config: TrialConfig, values: Mapping[str, Any]) -> TrialConfig:

@@ -13,7 +13,6 @@ from engine.errors import FinesweepError, InputError
 from orchestrator.replay.reproduction import Reproduction
 from orchestrator.report.progress import Progress
 from orchestrator.report.ranking import in_rank_order
-from orchestrator.search.objectives import Metric, load_metrics
 from orchestrator.store.records import Trial, ranked
 from orchestrator.store.store import write_whole
 from orchestrator.store.trial_files import TrialFiles
@@ -67,7 +66,7 @@ def run_replays(
         writing(stored.tracking, name, {}, progress) as writer,
     ):
         outbox.take_over(writer)
-        metrics = _trusted_metrics(stored, progress)
+        metrics = stored.trusted_metrics(progress.note_once)
         reproductions = [Reproduction(original, changes, stored, progress) for original in originals]
         planned = [
             (reproduction.trial(preflight, seed), preflight)
@@ -95,25 +94,6 @@ def _worker(stored: StoredSweep, device: str) -> Iterator[Worker]:
             yield pool.first()
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _trusted_metrics(stored: StoredSweep, progress: Progress) -> dict[str, Metric]:
-    """Whoever can write to a server could name any function there, so only this machine's word counts."""
-    named_here = [objective.name for objective in stored.spec.search.objectives] if stored.spec else []
-    metrics: dict[str, Metric] = {}
-    for objective in stored.objectives:
-        if ":" not in objective.name or objective.name in named_here:
-            metrics |= load_metrics([objective], stored.folder)
-            continue
-        reason = "a function that only the server names is not imported"
-        if stored.info:
-            try:
-                metrics |= load_metrics([objective], stored.folder)
-                continue
-            except InputError as error:
-                reason = str(error)
-        progress.note_once(f"{objective.name} is not scored ({reason}). To score it, give the spec file as SWEEP")
-    return metrics
 
 
 def _checked(

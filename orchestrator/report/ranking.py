@@ -8,7 +8,8 @@ from rich.console import Console
 
 from orchestrator.report.comparison import loss_metric
 from orchestrator.report.failures import group_failures
-from orchestrator.report.text import figure, say, show_table
+from orchestrator.report.summary import shortfalls, summary
+from orchestrator.report.text import figure, say, show_table, spreadsheet_text
 from orchestrator.spec.schema import Objective
 from orchestrator.spec.space import distinct
 from orchestrator.spec.writing import as_text, short
@@ -28,7 +29,7 @@ def in_rank_order(trials: Sequence[Trial], objectives: Sequence[Objective]) -> l
 def shown_metrics(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[str]:
     """The objectives, the loss and the costs, less those that no trial has."""
     loss = loss_metric(objectives)
-    names = distinct([*(objective.name for objective in objectives), *_PREFERENCE, loss, *HEADERS])
+    names = distinct([*(objective.name for objective in objectives), *_PREFERENCE, loss, "retain_loss", *HEADERS])
     return [name for name in names if any(name in trial.metrics for trial in trials)]
 
 
@@ -61,19 +62,10 @@ def show_ranking(console: Console, trials: Sequence[Trial], objectives: Sequence
     for trial in in_rank_order(trials, objectives):
         if trial.warning:
             say(console, f"! Trial {trial.number}: {trial.warning}", "yellow")
-    if (best := ranked(trials, objectives)) and objectives[0].name == "preference_accuracy":
-        if scores := [f"{name} {best[0].metrics[name]:.4f}" for name in _PREFERENCE if name in best[0].metrics]:
-            say(console, f"\nBest: trial {best[0].number}, {', '.join(scores)}", "bold")
-    elif best:
-        name = loss_metric(objectives)
-        own, base = best[0].metrics.get(name), best[0].metrics.get(f"base_{name}")
-        if own is not None and base:
-            change = f"{abs(1 - own / base):.1%} {'under' if own <= base else 'over'}"
-            say(
-                console,
-                f"\nBest: trial {best[0].number}, {name} {own:.4f}, {change} the base model's {base:.4f}",
-                "bold",
-            )
+    if (best := ranked(trials, objectives)) and (line := summary(best[0], objectives)):
+        say(console, f"\n{line}", "bold")
+        for shortfall in shortfalls(best[0], objectives):
+            say(console, shortfall, "bold yellow")
 
 
 def show_failures(console: Console, trials: Sequence[Trial]) -> None:
@@ -87,11 +79,9 @@ def show_failures(console: Console, trials: Sequence[Trial]) -> None:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
     if value is None or (isinstance(value, int | float) and not isinstance(value, bool)):
         return value
-    text = as_text(value)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
+    return spreadsheet_text(as_text(value))
 
 
 def write_csv(file: TextIO, trials: Sequence[Trial]) -> None:

@@ -30,6 +30,11 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
+def spreadsheet_text(text: str) -> str:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
+
+
 def say(console: Console, text: str = "", style: str = "") -> None:
     console.print(Text(printable(text), style=style), soft_wrap=True)
 

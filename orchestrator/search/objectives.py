@@ -6,18 +6,22 @@ import math
 import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from engine.errors import FinesweepError, InputError
 from engine.failures.modes import TrialError
 from engine.protocol import Answer
+from orchestrator.search import labels
 from orchestrator.spec.schema import Objective
 
 Metric = Callable[[list[str], list[str]], float]
 """Takes the generated answers and their references."""
 
+_CLASSIFYING: dict[str, Metric] = {"accuracy": labels.accuracy, "f1": labels.f1}
 # Scripts that are written without spaces: each character counts as a word.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\u0e00-\u0e7f"
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:(?![{_UNSPACED}])[\w\u0300-\u036f\u0900-\u0dff])+")
@@ -53,11 +57,15 @@ def rouge_l(answers: list[str], references: list[str]) -> float:
     return fmean(scorer.score(r, a)["rougeL"].fmeasure for a, r in zip(answers, references, strict=True))
 
 
-def bleu(answers: list[str], references: list[str]) -> float:
+def bleu_scorer(references: list[str]) -> Any:
     from sacrebleu.metrics import BLEU
 
     chinese = re.search("[\u3400-\u9fff]", "".join(references))
-    return BLEU(tokenize="zh" if chinese else "13a", force=True).corpus_score(answers, [references]).score
+    return BLEU(tokenize="zh" if chinese else "13a", force=True)
+
+
+def bleu(answers: list[str], references: list[str]) -> float:
+    return bleu_scorer(references).corpus_score(answers, [references]).score
 
 
 def _users_function(name: str, folder: Path) -> Metric:
@@ -90,16 +98,17 @@ def load_metrics(objectives: Sequence[Objective], folder: Path) -> dict[str, Met
             "exact_match": partial(exact_match, pattern=objective.pattern),
             "rouge_l": rouge_l,
             "bleu": bleu,
+            **_CLASSIFYING,
         }
         metrics[objective.name] = built_in.get(objective.name) or _users_function(objective.name, folder)
-    return metrics
+    return metrics | (_CLASSIFYING if metrics.keys() & _CLASSIFYING.keys() else {})  # either alone can mislead
 
 
 class MetricError(FinesweepError):
     """A metric raised, or gave no finite number."""
 
 
-def _score(name: str, metric: Metric, answers: list[str], references: list[str]) -> float:
+def score_of(name: str, metric: Metric, answers: list[str], references: list[str]) -> float:
     try:
         if not math.isfinite(score := float(metric(answers, references))):
             raise ValueError(f"it returned {score}")
@@ -111,22 +120,35 @@ def _score(name: str, metric: Metric, answers: list[str], references: list[str])
     return score
 
 
-def try_metrics(metrics: dict[str, Metric], references: list[str]) -> None:
+def try_metrics(metrics: dict[str, Metric], references: list[str], where: str = "search.objective") -> None:
     """Refuses a function that can score neither right answers nor wrong ones. Either alone may be a special case."""
     for name, metric in metrics.items():
         try:
-            _score(name, metric, list(references), list(references))
+            score_of(name, metric, list(references), list(references))
         except MetricError:
             try:
-                _score(name, metric, [*references[1:], f"{references[0]} 1"], list(references))
+                score_of(name, metric, [*references[1:], f"{references[0]} 1"], list(references))
             except MetricError as error:
-                raise InputError(f"search.objective: tried on the held-out data, {error}") from None
+                raise InputError(f"{where}: tried on the held-out data, {error}") from None
 
 
 def score_answers(metrics: dict[str, Metric], answers: Sequence[Answer]) -> dict[str, float]:
     if metrics and not answers:
         raise TrialError("bad_data", f"no held-out example has a prompt to answer, so there is no {min(metrics)}")
     return {
-        name: _score(name, metric, [a.answer for a in answers], [a.reference for a in answers])
+        name: score_of(name, metric, [a.answer for a in answers], [a.reference for a in answers])
         for name, metric in metrics.items()
     }
+
+
+def baselines(metrics: dict[str, Metric], base: Sequence[Answer]) -> dict[str, float]:
+    """The scores of the base model's answers and, for labels, of always giving the commonest."""
+    references, scores = [answer.reference for answer in base], {}
+    rivals = {"base": [answer.answer for answer in base]} if base else {}
+    if base and labels.are_labels(references, metrics):
+        rivals["majority"] = [labels.commonest(references)] * len(references)
+    for name, metric in metrics.items():
+        for rival, answers in rivals.items():
+            with suppress(MetricError):  # a user's function may take only answers of the trained form
+                scores[f"{rival}_{name}"] = score_of(name, metric, list(answers), list(references))
+    return scores

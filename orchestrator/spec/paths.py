@@ -20,6 +20,16 @@ def absolute(key: str, value: Any, folder: Path) -> Any:
     return value
 
 
+def keeping_options(value: Any, before: Any) -> Any:
+    """A new path for a data file keeps the columns and roles that it was read with, and so does each of a list."""
+    if isinstance(before, dict) and "path" in before:
+        if isinstance(value, list):
+            return [keeping_options(item, before) for item in value]
+        if isinstance(value, str) and value != "none":
+            return before | {"path": value}
+    return value
+
+
 def _joined(folder: Path, path: str) -> str:
     return os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
 

@@ -32,6 +32,10 @@ def may_change(key: str) -> bool:
     return key.startswith(("execution.", "limits.")) or key in (*DATA_LOCATION_KEYS, "model.trust_remote_code")
 
 
+def data_locations(config: TrialConfig) -> dict[str, Any]:
+    return {key: value for key, value in config.flat().items() if key in DATA_LOCATION_KEYS}
+
+
 def content_of(name: str | None) -> str | None:
     """A Hub id stands for itself. A folder is known by what is in it."""
     if not name or not Path(name).is_absolute() or not Path(name).is_dir():
@@ -87,6 +91,8 @@ def refuse_changes(old: SweepInfo, new: SweepInfo, reread: str | None = None) ->
         differences.append(reread or changed)
     elif old.held_out_digest != new.held_out_digest:
         differences.append("the held-out text, which would have to be cut differently for these tokenizers")
+    if old.retain_digest and new.retain_digest not in (None, old.retain_digest):
+        differences.append("the content of data.retain, on which the old trials' retain_loss was scored")
     if differences:
         raise InputError(
             f"the sweep {old.name!r} exists, and new trials could not be compared with its old ones:\n"

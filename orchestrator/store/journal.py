@@ -15,6 +15,8 @@ class Event(Value):
     params: dict[str, str] = {}
     tags: dict[str, str] = {}
     status: str | None = None
+    folder: str | None = None
+    """A folder of artifacts that has changed since the run ended."""
 
 
 def metric_key(name: str) -> str:

@@ -39,6 +39,9 @@ class SweepInfo(BaseModel):
     data_sample: int | None
     """The `max_train_examples` that `data_digest` is for."""
     held_out_digest: str | None
+    retain_digest: str | None = None
+    locations: dict[str, Any] = {}
+    """Where the last run found the data. They identify nothing."""
     rendering: int = 1
     """The version of the rendering whose tokens all of its trials have."""
     day: date | None = None

@@ -158,14 +158,14 @@ class Store:
         write_whole(self.sweep(info.name) / "sweep.json", info.model_dump_json(indent=1))
 
     @contextmanager
-    def own(self, name: str, activity: str = "run") -> Iterator[None]:
+    def own(self, name: str, activity: str = "run", called: str | None = None) -> Iterator[None]:
         """One process owns a sweep. The system drops the lock however that process ends."""
         self.create()
         lock = self._locked(f"{activity}-{name}")
         try:
             lock.acquire(timeout=1)  # `is_running` holds it for an instant
         except Timeout:
-            raise InputError(f"a {activity} of {name!r} is already running in another process") from None
+            raise InputError(f"a {activity} of {called or name!r} is already running in another process") from None
         try:
             yield
         finally:

@@ -10,7 +10,7 @@ from engine.protocol import Answer
 from orchestrator.store.journal import Journal
 from orchestrator.store.store import write_whole
 
-ANSWERS = "answers.json"
+ANSWERS, BASE_ANSWERS = "answers.json", "base_answers.json"
 
 
 class Cursor(BaseModel):
@@ -40,10 +40,10 @@ class TrialFiles:
         with (self.artifacts / "log.txt").open("a", encoding="utf-8") as file:
             file.write(text)
 
-    def keep_answers(self, answers: Sequence[Answer]) -> None:
+    def keep_answers(self, answers: Sequence[Answer], name: str = ANSWERS) -> None:
         """In the format of MLflow's tables."""
         table = {"columns": list(Answer.model_fields), "data": [list(a.model_dump().values()) for a in answers]}
-        write_whole(self.artifacts / ANSWERS, json.dumps(table, ensure_ascii=False))
+        write_whole(self.artifacts / name, json.dumps(table, ensure_ascii=False))
 
 
 def read_answers(path: Path | None) -> list[Answer]:

@@ -17,12 +17,12 @@ from engine.planning.plans import Choice, Planner
 from engine.scores import cost
 from engine.units import GIB, format_bytes, parse_seconds
 from orchestrator.report.progress import Progress
-from orchestrator.search.objectives import Metric, MetricError, score_answers
+from orchestrator.search.objectives import Metric, MetricError, baselines, score_answers
 from orchestrator.spec.schema import followed
 from orchestrator.spec.secrets import without_secrets
 from orchestrator.store.identity import FOLDER_KEYS
 from orchestrator.store.records import Trial
-from orchestrator.store.trial_files import ANSWERS, read_answers
+from orchestrator.store.trial_files import ANSWERS, BASE_ANSWERS, read_answers
 from orchestrator.sweep.events import Recorder
 from orchestrator.sweep.preflight import Preflight
 from orchestrator.workers.interface import Worker, WorkerLostError
@@ -137,6 +137,8 @@ class TrialRun:
             train=worker.put_data(preflight.train_file(self.config)),
             held_out=preflight.held_out and worker.put_data(preflight.held_out),
             checkpoint=worker.put(checkpoint) if checkpoint.exists() else None,
+            retain=worker.put_data(preflight.retain.file) if preflight.retain else None,
+            base_answers=bool(self.context.metrics),
             best_by=followed(preflight.spec.search.objectives, [self.config.train.loss]),
         )
 
@@ -209,15 +211,18 @@ class TrialRun:
             return
         if result.answers:
             self.files.keep_answers(result.answers)
+        if result.base_answers:
+            self.files.keep_answers(result.base_answers, BASE_ANSWERS)
         shutil.rmtree(self.files.adapter, ignore_errors=True)  # from an attempt that was killed at this point
         self.worker.fetch(result.adapter, self.files.adapter)
         trial.trained = True
         self._score()
 
     def _score(self) -> None:
-        trial = self.trial
+        trial, metrics = self.trial, self.context.metrics if self.context.preflight.held_out else {}
         try:
-            trial.metrics |= score_answers(self.context.metrics, read_answers(self.files.artifacts / ANSWERS))
+            trial.metrics |= score_answers(metrics, read_answers(self.files.artifacts / ANSWERS))
+            trial.metrics |= baselines(metrics, read_answers(self.files.artifacts / BASE_ANSWERS))
         except TrialError as error:
             return self._fail(error.finding, "eval", trial.total_steps)
         except MetricError as error:

@@ -18,9 +18,10 @@ from engine.errors import InputError, OutsideError
 from engine.facts import RENDERING, Counts, Device
 from engine.planning.adapted import ran_differently
 from engine.planning.workload import Workload
+from orchestrator.judge.files import Sample, read_retain
 from orchestrator.report.progress import Progress
 from orchestrator.search.objectives import Metric, try_metrics
-from orchestrator.spec.schema import Spec
+from orchestrator.spec.schema import CLASSIFYING, Spec
 from orchestrator.store.identity import FOLDER_KEYS, content_of
 from orchestrator.store.records import SweepInfo
 from orchestrator.sweep import continuing, preferences
@@ -53,6 +54,7 @@ class Preflight:
     rendering: int
     day: date | None
     """What a chat template prints as today."""
+    retain: Sample | None = None
     _samples: dict[int | None, PreparedData] = field(default_factory=dict)
 
     def prepared(self, sample: int | None) -> PreparedData:
@@ -93,7 +95,9 @@ class Preflight:
             values["model.precision"] = self.precision
         if config.generation.examples is None:
             needed = any(objective.generated for objective in self.spec.search.objectives)
-            values["generation.examples"] = _DEFAULT_ANSWERS * needed
+            # Labels are quick to generate, and a rare class needs every row that it has.
+            classifies = any(objective.name in CLASSIFYING for objective in self.spec.search.objectives)
+            values["generation.examples"] = self.data.eval_count if classifies else _DEFAULT_ANSWERS * needed
         if config.adapter.init_from:
             values |= continuing.saved_settings(Path(config.adapter.init_from))
         flat = config.flat()
@@ -146,6 +150,7 @@ def run_preflight(
     pool = prepare(config, cache, lambda done: progress.count("Reading", done), keep_bad)
     preferences.refuse_unfit_training(spec, pool)
     data = sampled(pool, largest_sample(spec), spec.data.seed)
+    retain = read_retain(spec.data, cache, progress)
     progress.status("Starting a worker")
     device = worker.ready()
     precision = earlier.precision if earlier else precision or device.default_precision
@@ -161,10 +166,16 @@ def run_preflight(
     folders = (spec.trial({key: value}).flat()[key] for key in FOLDER_KEYS for value in _values(spec, key))
     contents = {name: content_of(name) for name in folders if name}
     found = Preflight(spec, device, precision, cutoff, cache, pool, data, held_out, {}, contents, rendering, day)
-    found = _inspected(found, models, worker, progress)
+    found = _inspected(replace(found, retain=retain), models, worker, progress)
     files = [_file(data.train, data.train_digest), *filter(None, [held_out])]
     refuse_other_rendering(rendering, models, files, worker)
-    if held_out and len({model.vocabulary_digest for model in found.models.values()}) > 1:
+    differ = len({model.vocabulary_digest for model in found.models.values()}) > 1
+    if differ and any(objective.name == "retain_loss" for objective in spec.search.objectives):
+        raise InputError(
+            "the models in model.name have different tokenizers or chat templates, so their retain_loss, which is a "
+            "loss per token, cannot be compared. Take it out of search.objective"
+        )
+    if held_out and differ:
         if any(objective.name == "eval_loss" for objective in spec.search.objectives):
             raise InputError(
                 "the models in model.name have different tokenizers or chat templates, so their eval_loss, which is "

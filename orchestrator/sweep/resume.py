@@ -47,6 +47,8 @@ def settle(preflight: Preflight, store: Store, tracking: Tracking, earlier: Swee
         data_sample=sample,
         reading=READING,
         held_out_digest=preflight.held_out and preflight.held_out.digest,
+        retain_digest=preflight.retain.file.digest if preflight.retain else earlier.retain_digest if earlier else None,
+        locations=identity.data_locations(spec),
         rendering=preflight.rendering,
         day=preflight.day,
         execution=earlier.execution if earlier else _one_plan(preflight),

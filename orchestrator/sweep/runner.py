@@ -11,6 +11,7 @@ from orchestrator.store.records import SweepInfo
 from orchestrator.store.store import Store
 from orchestrator.sweep import resume
 from orchestrator.sweep.agenda import Agenda
+from orchestrator.sweep.closing import Closing
 from orchestrator.sweep.loop import Loop
 from orchestrator.sweep.preflight import Preflight, run_preflight
 from orchestrator.sweep.tracking import try_server, writing
@@ -44,19 +45,21 @@ def run_sweep(
         preflight = _preflight(spec, pool, store, progress, None if restart else earlier)
         preflight.refuse_missing_weights()
         preflight.refuse_failing_metrics(metrics)
+        closing = Closing(preflight, metrics, progress)
         for worker in pool.workers() if devices else ():
             worker.ready()  # a device that does not exist is bad input
         if restart and earlier:
             progress.note(f"The old sweep is now called {resume.set_aside(earlier, store, tracking)}")
             earlier = None
         info = resume.settle(preflight, store, tracking, earlier)
-        for notice in preflight.notices():
+        for notice in (*preflight.notices(), *closing.notices()):
             progress.note(notice)
         with writing(tracking, info.name, experiment_tags(info), progress) as writer:
             agenda = Agenda(info, store, writer, preflight, progress)
             if retry_failed:
                 agenda.retry_failed()
             Loop(agenda, pool, agenda.context(metrics, hardware)).run()
+            closing.run(info, agenda.trials, store, pool, writer)
 
 
 def _pool(store: Store, name: str, devices: Sequence[str], cluster: str | None, progress: Progress) -> Pool:

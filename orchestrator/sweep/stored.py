@@ -1,14 +1,18 @@
 """A stored sweep, for the commands that read one: from the store where it is there, else from MLflow."""
 
 import tempfile
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from engine.errors import FinesweepError, InputError
 from engine.protocol import Answer
+from orchestrator.search.objectives import Metric, load_metrics
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.schema import Spec
+from orchestrator.store.identity import data_locations
+from orchestrator.store.judgements import JUDGEMENTS, Judgement, read_judgements
 from orchestrator.store.ledger import read_trials
 from orchestrator.store.records import Trial, ranked
 from orchestrator.store.store import Store
@@ -39,6 +43,7 @@ class StoredSweep:
         found = self.info or runs.read_sweep_tag(self.tracking, self.name)
         self.id, self.objectives = found.id, found.objectives
         self.held_out_digest, self.revisions, self.reading = found.held_out_digest, found.revisions, found.reading
+        self.retain_digest = found.retain_digest
 
     @cached_property
     def runs(self) -> list[tuple[str, Trial]]:
@@ -86,6 +91,28 @@ class StoredSweep:
                 f"If you trust that model, pass --set {TRUST}=true"
             )
 
+    def trusted_metrics(self, note: Callable[[str], None]) -> dict[str, Metric]:
+        """Whoever can write to a server could name any function there, so only this machine's word counts."""
+        named_here = [objective.name for objective in self.spec.search.objectives] if self.spec else []
+        metrics: dict[str, Metric] = {}
+        for objective in self.objectives:
+            if ":" not in objective.name or objective.name in named_here:
+                metrics |= load_metrics([objective], self.folder)
+                continue
+            reason = "a function that only the server names is not imported"
+            if self.info:
+                try:
+                    metrics |= load_metrics([objective], self.folder)
+                    continue
+                except InputError as error:
+                    reason = str(error)
+            note(f"{objective.name} is not scored ({reason}). To score it, give the spec file as SWEEP")
+        return metrics
+
+    def locations(self) -> dict[str, Any]:
+        """Where the data lay at the last word on it, which a trial's own settings may be older than."""
+        return data_locations(self.spec) if self.spec else self.info.locations if self.info else {}
+
     def files(self, trial: Trial) -> TrialFiles | None:
         return TrialFiles(self.store.trial(self.name, trial.number)) if self.info and trial.replay is None else None
 
@@ -104,6 +131,11 @@ class StoredSweep:
     def answers(self, trial: Trial) -> list[Answer]:
         with tempfile.TemporaryDirectory() as folder:
             return read_answers(self.artifact(trial, ANSWERS, Path(folder)))
+
+    def judgements(self, trial: Trial) -> list[Judgement]:
+        """Of the held-out classes, `data.test` and `data.retain`, then of each file that was evaluated."""
+        with tempfile.TemporaryDirectory() as folder:
+            return read_judgements(self.artifact(trial, JUDGEMENTS, Path(folder)))
 
     def curve(self, trial: Trial, metric: str) -> list[tuple[int, float]]:
         """A metric by step, without the result that is logged after its last step."""

@@ -27,6 +27,7 @@ class SweepTag(BaseModel):
     objectives: tuple[Objective, ...]
     reading: int = 1
     held_out_digest: str | None = None
+    retain_digest: str | None = None
     revisions: dict[str, str | None] = {}
     """Every model of the sweep: with these, a replay can cut the held-out text as the sweep did."""
 

@@ -152,6 +152,9 @@ class Writer:
             last = next((event for event in reversed(events) if event.status), None)
             if last and last.status != "RUNNING":  # first, so that a run that says it is complete has its adapter
                 cursor.artifacts_owed = not self._upload(files.artifacts, cursor.run_id)
+            else:
+                for folder in {event.folder for event in events if event.folder}:
+                    cursor.artifacts_owed |= not self._upload(files.artifacts, cursor.run_id, folder)
             self._log(cursor.run_id, events, last)
             # A crash before this line sends the batch again, and MLflow drops the exact repeats.
             cursor.offset = batch[-1][1]
@@ -181,15 +184,16 @@ class Writer:
         elif last:
             client.set_terminated(run_id, last.status, last.time)
 
-    def _upload(self, artifacts: Path, run_id: str) -> bool:
+    def _upload(self, artifacts: Path, run_id: str, only: str = "") -> bool:
         """False if it failed. Files often go elsewhere than the metrics do, and must not hold those up."""
         client = self._tracking.client
         location = urlparse(client.get_run(run_id).info.artifact_uri)
         try:
             if location.scheme == "file" and not self._tracking.address:
-                shutil.copytree(artifacts, url2pathname(location.path), copy_function=_link, dirs_exist_ok=True)
+                there = Path(url2pathname(location.path), only)
+                shutil.copytree(artifacts / only, there, copy_function=_link, dirs_exist_ok=True)
             else:
-                client.log_artifacts(run_id, str(artifacts))
+                client.log_artifacts(run_id, str(artifacts / only), only or None)
         except Exception as error:
             client.get_run(run_id)  # raises if this is an outage of the whole server
             cause = self._tracking.explain(error).replace(run_id, "RUN")

@@ -12,6 +12,7 @@ from engine import protocol
 from engine.config import ModelConfig, TrialConfig
 from engine.errors import FinesweepError, InputError
 from engine.facts import Device
+from engine.failures.modes import OUT_OF_MEMORY
 from engine.failures.remedies import remedy_for
 
 POLL_SECONDS = 0.1
@@ -24,6 +25,10 @@ class StoppedError(Exception):
 
 class WorkerLostError(FinesweepError):
     """The worker died while starting, or its machine has left."""
+
+
+class OutOfMemoryError(FinesweepError):
+    """A job that is not a trial ran out of memory."""
 
 
 class Worker(ABC):
@@ -107,16 +112,25 @@ class Worker(ABC):
             if isinstance(message, protocol.Result):
                 return
 
-    def ask(self, job: protocol.Message, kind: type[R], progress: Callable[[int], None] = lambda _: None) -> R:
+    def ask(
+        self,
+        job: protocol.Message,
+        kind: type[R],
+        progress: Callable[[int], None] = lambda _: None,
+        listen: Callable[[protocol.Message], None] = lambda _: None,
+    ) -> R:
         """Runs a job that is not a trial, and raises if it fails."""
         for message in self.submit(job):
             if isinstance(message, protocol.Position) and message.done:
                 progress(message.done)
+            if message:
+                listen(message)
         if isinstance(message, protocol.Failed):
             finding = message.finding
             if message.cause == "input":
                 raise InputError(finding.evidence)
             error = WorkerLostError if message.cause == "lost" else FinesweepError
+            error = OutOfMemoryError if finding.mode in OUT_OF_MEMORY else error
             raise error(f"{finding.mode}: {finding.evidence}\n{remedy_for(finding, None)}")
         assert isinstance(message, kind)
         return message
@@ -137,7 +151,7 @@ class Worker(ABC):
 
 def _spoils_process(failed: protocol.Failed) -> bool:
     """After running out of memory a process has less room, and after a library's error its model may be broken."""
-    return failed.cause not in ("input", "trial", "fast_path") or failed.finding.mode in ("oom_device", "oom_host")
+    return failed.cause not in ("input", "trial", "fast_path") or failed.finding.mode in OUT_OF_MEMORY
 
 
 class Pool(ABC):

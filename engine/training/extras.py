@@ -1,0 +1,56 @@
+"""What a trial is asked only once, when it has finished: answers, and the loss on what it should retain.
+
+The base model's side of each is worked out once for all the trials on it.
+"""
+
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from engine.data.tokens import Examples
+from engine.failures.modes import TrialError
+from engine.model.base import Base
+from engine.protocol import Answer, Train
+from engine.training.evaluation import answer_held_out, score
+from engine.worker.workbench import Workbench
+
+T = TypeVar("T")
+
+
+class Extras:
+    def __init__(self, job: Train, bench: Workbench, base: Base) -> None:
+        """Comes before the adapter is put on the base."""
+        self._job, self._bench, self._base = job, bench, base
+        self._cutoff = job.config.data.eval_cutoff_len or job.config.data.cutoff_len
+        self._retain = Examples(bench.tokens(job.retain, base.outline), self._cutoff) if job.retain else None
+        if self._retain is not None and not len(self._retain):
+            raise TrialError("bad_data", f"no example of data.retain keeps any answer at {self._cutoff} tokens")
+        self.base_scores: dict[str, float] = {}
+        self.base_answers: list[Answer] = []
+        if job.retain:
+            self.base_scores = {"base_retain_loss": self._once(job.retain, self.scores)["retain_loss"]}
+        if job.base_answers:
+            self.base_answers = self._once((job.held_out, job.config.generation), self.answers)
+
+    def _once(self, what: Hashable, work: Callable[[Any], T]) -> T:
+        base, job = self._base, self._job
+        key = (work.__name__, what, self._cutoff, job.plan.packed, base.int8 and job.config.model.int8_threshold)
+        if key not in base.scores:
+            self._bench.channel.enter("eval")
+            base.scores[key] = work(base.model)
+        return base.scores[key]
+
+    def scores(self, model: Any) -> dict[str, float]:
+        if not self._retain:
+            return {}
+        nats, tokens = score(model, self._base, self._job.plan, self._retain, self._bench.channel.beat)
+        if not nats < float("inf"):
+            raise TrialError("nonfinite", f"in the forward pass, the loss on data.retain was {nats}")
+        return {"retain_loss": nats / tokens}
+
+    def answers(self, model: Any) -> list[Answer]:
+        job = self._job
+        if not (job.held_out and job.config.generation.examples):
+            return []
+        held_out = Path(job.held_out.path)
+        return answer_held_out(model, self._base, job.plan, job.config, held_out, self._bench.channel.beat)

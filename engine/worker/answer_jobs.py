@@ -1,0 +1,185 @@
+"""The jobs that use a finished adapter: scoring a file with it, and answering prompts."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from engine import protocol
+from engine.config import TrialConfig
+from engine.data.chat import UnrenderableError
+from engine.data.conversation import Conversation, read_conversations
+from engine.data.cutting import ANSWER, BAD, GOOD
+from engine.data.tokens import Examples
+from engine.errors import InputError
+from engine.export.check import load_adapter
+from engine.model.base import Base
+from engine.training import evaluation, reference_examples
+from engine.training.evaluation import Prompt
+from engine.worker.jobs import is_plain
+from engine.worker.workbench import Workbench
+
+T = TypeVar("T")
+_TOKENS_AN_EXAMPLE = 512
+_BATCHES_A_WINDOW = 4
+
+
+def _batches(items: Sequence[T], length: Callable[[T], int], size: int) -> Iterator[list[T]]:
+    """Items of like length together, and fewer of them where they are long."""
+    batch: list[T] = []
+    for item in sorted(items, key=length):
+        if batch and (len(batch) + 1) * max(length(item), _TOKENS_AN_EXAMPLE) > size * _TOKENS_AN_EXAMPLE:
+            yield batch
+            batch = []
+        batch.append(item)
+    yield from [batch] if batch else ()
+
+
+def _prefix(config: TrialConfig) -> int:
+    return config.adapter.prefix_len * (config.adapter.method == "prefix")
+
+
+def _loaded(config: TrialConfig, bench: Workbench) -> Base:
+    bench.channel.enter("load")
+    bench.meter.cap(config.limits.memory_bytes)
+    base = bench.fresh_base(config.model)
+    bench.channel.enter("eval")
+    return base
+
+
+class _Assessment:
+    def __init__(self, job: protocol.Assess, bench: Workbench) -> None:
+        self.job, self.bench, self.done = job, bench, 0
+        data, outline = job.config.data, bench.outline(job.config.model)
+        self.tokens, self.chat = bench.tokens(job.data, outline), outline.chat
+        self.cutoff = data.eval_cutoff_len or data.cutoff_len
+        if outline.facts.positions:
+            self.cutoff = min(self.cutoff, outline.facts.positions - _prefix(job.config))
+        self.examples = Examples(self.tokens, self.cutoff, "all" if job.preferences else "good")
+
+    def _advance(self, count: int) -> None:
+        self.done += count
+        self.bench.channel.beat(self.done)
+
+    def score(self, model: Any, base: Base) -> tuple[np.ndarray, np.ndarray]:
+        found, tokens = np.zeros((2, len(self.examples), 2))
+        for batch in _batches(range(len(self.examples)), lambda at: self.examples.lengths[at], self.job.batch_size):
+            plan = protocol.Plan(micro_batch_size=len(batch), checkpointing="offload")
+            examples = [self.examples[at] for at in batch]
+            found[batch], tokens[batch] = evaluation.score_each(model, base, plan, examples, lambda: None)
+            self._advance(len(batch))
+        return found, tokens
+
+    def prompts(self, among: Callable[[int], bool], most: int | None) -> dict[int, Prompt]:
+        conversations = ((at, c) for at, c in enumerate(read_conversations(Path(self.job.data.path))) if among(at))
+        prompts = ((at, evaluation.scored_prompt(self.chat, c, self.cutoff)) for at, c in conversations)
+        return dict(islice(((at, prompt) for at, prompt in prompts if prompt), most))
+
+    def answer(self, model: Any, base: Base, prompts: dict[int, Prompt]) -> dict[int, protocol.Reply]:
+        replies = _answer(model, base, [*prompts.values()], self.job.config, self.job.batch_size, self._advance)
+        return dict(zip(prompts, replies, strict=True))
+
+    def sizes(self) -> list[float]:
+        """Each good answer's share of the exact number of bytes."""
+        tokenizer, examples = self.chat.tokenizer, (self.examples[at] for at in range(len(self.examples)))
+        sizes = [0 if e.bad else len(tokenizer.decode(e.ids[e.kinds == ANSWER]).encode()) for e in examples]
+        scale = self.examples.good().answer_bytes(tokenizer) / max(sum(sizes), 1)
+        return [size * scale for size in sizes]
+
+
+def assess(job: protocol.Assess, bench: Workbench) -> protocol.Assessed:
+    work, config = _Assessment(job, bench), job.config
+    examples, described = work.examples, work.tokens.describe()
+    if not len(examples.good()):
+        why = "; ".join(described.unrendered) or f"none keeps any of its answer within {work.cutoff:,} tokens"
+        raise InputError(f"no example can be scored: {why}")
+    base = _loaded(config, bench)
+    before, tokens = work.score(base.model, base)
+    prompts = work.prompts(lambda _: True, job.answers)
+    base_replies, reference = work.answer(base.model, base, prompts), before
+    if config.adapter.init_from and tokens[:, BAD].any():
+        reference, _ = work.score(load_adapter(base.model, Path(config.adapter.init_from)), base)
+        del base
+        base = _loaded(config, bench)
+    model = load_adapter(base.model, Path(job.adapter))
+    after, _ = work.score(model, base)
+    if job.hardest:
+        losses = -after[:, GOOD] / np.maximum(tokens[:, GOOD], 1)
+        hardest = [at for at in dict.fromkeys(examples.conversations[np.argsort(-losses)].tolist()) if at >= 0]
+        prompts |= work.prompts(set(hardest[: job.hardest]).__contains__, None)
+    scored = zip(examples.conversations.tolist(), tokens, work.sizes(), before, after, after - reference, strict=True)
+    return protocol.Assessed(
+        cutoff=work.cutoff,
+        counts=examples.good().counts,
+        unrendered=described.unrendered,
+        losses=[
+            protocol.ExampleLoss(
+                conversation=at,
+                tokens=int(counts[GOOD]),
+                size=size,
+                base=-was[GOOD],
+                adapter=-now[GOOD],
+                good_reward=rewards[GOOD] if counts[GOOD] else None,
+                bad_reward=rewards[BAD] if counts[BAD] else None,
+            )
+            for at, counts, size, was, now, rewards in scored
+        ],
+        replies=work.answer(model, base, prompts),
+        base_replies=base_replies,
+    )
+
+
+def _answer(
+    model: Any, base: Base, prompts: Sequence[Prompt], config: TrialConfig, size: int, advance: Callable[[int], None]
+) -> list[protocol.Reply]:
+    found: dict[Prompt, tuple[str, bool]] = {}
+    for batch in _batches(sorted(set(prompts)), len, size):
+        found |= evaluation.answer_all(model, base, batch, size, config.generation.max_new_tokens, lambda _: None)
+        advance(len(batch))
+    return [protocol.Reply(text=found[prompt][0], ended=found[prompt][1]) for prompt in prompts]
+
+
+def _was_trained_plain(adapter: str) -> bool:
+    saved, _ = reference_examples.load(Path(adapter))
+    return is_plain(saved[0])
+
+
+def _whole_prompt(conversation: Conversation, plain: bool, base: Base, config: TrialConfig) -> Prompt:
+    try:
+        prompt = base.outline.chat.prompt_ids(conversation.messages, plain, conversation.tools)
+    except UnrenderableError as error:
+        raise InputError(str(error)) from None
+    if not prompt:
+        raise InputError("the prompt is empty")
+    if (positions := base.outline.facts.positions) and len(prompt) + _prefix(config) >= positions:
+        raise InputError(f"the prompt has {len(prompt):,} tokens, and the model only {positions:,} positions")
+    return tuple(prompt)
+
+
+def generate(job: protocol.Generate, bench: Workbench) -> protocol.Generated:
+    base, most = bench.fresh_base(job.config.model), job.config.generation.max_new_tokens
+    prompt = _whole_prompt(Conversation(job.messages), _was_trained_plain(job.adapter), base, job.config)
+    bench.channel.enter("eval")
+    (before,) = evaluation.generate(base.model, base, [prompt], most)
+    (after,) = evaluation.generate(load_adapter(base.model, Path(job.adapter)), base, [prompt], most)
+    return protocol.Generated(base=before, adapter=after)
+
+
+def predict(job: protocol.Predict, bench: Workbench) -> protocol.Predicted:
+    """Holds a few batches at a time: enough to put prompts of like length together."""
+    config, plain, base = job.config, _was_trained_plain(job.adapter), _loaded(job.config, bench)
+    model = load_adapter(base.model, Path(job.adapter))
+    conversations = islice(read_conversations(Path(job.questions)), job.skip, None)
+    while window := list(islice(conversations, job.batch_size * _BATCHES_A_WINDOW)):
+        prompts, replies = {}, {}
+        for at, conversation in enumerate(window):
+            try:
+                prompts[at] = _whole_prompt(conversation, plain, base, config)
+            except InputError as error:
+                replies[at] = protocol.Reply(problem=str(error))
+        answers = _answer(model, base, [*prompts.values()], config, job.batch_size, lambda _: bench.channel.beat())
+        replies |= zip(prompts, answers, strict=True)
+        bench.channel.send(protocol.Replied(replies=[replies[at] for at in range(len(window))]))
+    return protocol.Predicted()

@@ -1,0 +1,156 @@
+"""Reading a file that a sweep was not trained on, and finding what it shares with the one that it was."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Self
+
+from engine.config import DataConfig, FileSource, HubSource, Sources
+from engine.data.chat import answer_text
+from engine.data.columns import Template
+from engine.data.conversation import Conversation, read_conversations
+from engine.data.readers.containers import container_of, read_records
+from engine.data.readers.records import Tally, counted, fold, listed
+from engine.data.shapes import recognise
+from engine.data.sources import locate
+from engine.data.split import HELD_OUT_CAP, prepare
+from engine.errors import InputError
+from engine.protocol import DataFile
+from orchestrator.report.progress import Progress
+from orchestrator.search.labels import MOST_LABELS
+
+TEMPLATES = ("prompt", "response", "system")
+_RECORDS_FOR_COLUMNS = 100
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Conversations to score, and what reading them showed."""
+
+    name: str
+    file: DataFile
+    notices: Sequence[str] = ()
+    has_bad_answers: bool = False
+
+    def references(self) -> list[str]:
+        return [answer_text(c.messages[-1]) for c in read_conversations(Path(self.file.path)) if len(c.messages) > 1]
+
+
+def reading(data: DataConfig, sources: Sources, templates: Sequence[str] = TEMPLATES) -> tuple[DataConfig, list[str]]:
+    """Settings that read all of `sources`: through these of the sweep's templates if it has their columns.
+
+    Also a notice, if it has not.
+    """
+    texts = {key: text for key in templates if (text := getattr(data, key)) is not None}
+    first = sources[0] if isinstance(sources, tuple) else sources
+    if isinstance(first, HubSource):
+        return _whole(data, sources, **texts), []
+    source = FileSource(path=first) if isinstance(first, str) else first
+    needed = [name for key, text in texts.items() for name in Template.parse(text, f"data.{key}").columns]
+    columns = set(map(fold, source.header or _columns(source, needed, data.encoding)))
+    if isinstance(sources, str):
+        sources = source = _like_training_file(source, columns, data)
+    columns |= {fold(name) for name, theirs in source.columns.items() if fold(theirs) in columns}
+    if missing := [name for name in dict.fromkeys(needed) if fold(name) not in columns]:
+        notice = f"{Path(source.path).name} is read by its own shape: it lacks the templates' {listed(missing)}"
+        return _whole(data, sources), [notice]
+    return _whole(data, sources, **texts), []
+
+
+def _columns(source: FileSource, needed: Sequence[str], encoding: str) -> list[str]:
+    """Those of the first rows, bad ones or not. A line of text can fill a template that has one column."""
+    tally = Tally()
+    path = locate(source, tally)[0].files[0]
+    if container_of(path) == "text":
+        return list(needed) if len(set(needed)) == 1 else []
+
+    def is_header(cells: Sequence[str]) -> bool:
+        return bool(recognise(cells) or (needed and {*map(fold, cells)} >= {*map(fold, needed)}))
+
+    records = islice(read_records(path, encoding, is_header, tally), _RECORDS_FOR_COLUMNS)
+    return [key for record in records for key in record.values]
+
+
+def _whole(data: DataConfig, sources: Sources, **templates: str) -> DataConfig:
+    return DataConfig.model_validate({"train": sources, "eval": "none", "encoding": data.encoding} | templates)
+
+
+def _like_training_file(source: FileSource, columns: set[str], data: DataConfig) -> FileSource:
+    """A bare path takes the column names and roles of the training source that it resembles most."""
+    given = [s for s in (data.train if isinstance(data.train, tuple) else (data.train,)) if not isinstance(s, str)]
+
+    def fitting(names: dict[str, str]) -> dict[str, str]:
+        # `from` and `value` name the keys of a turn, which are no columns.
+        return {n: theirs for n, theirs in names.items() if fold(theirs or n) in columns or n in ("from", "value")}
+
+    if (like := max(given, key=lambda other: len(fitting(other.columns)), default=None)) is None:
+        return source
+    return source.model_copy(update={"columns": fitting(like.columns), "roles": like.roles})
+
+
+def _read(name: str, config: DataConfig, keep_bad: bool, cache: Path, progress: Progress) -> Sample:
+    found = prepare(config, cache, lambda done: progress.count(f"Reading {name}", done), keep_bad)
+    progress.status(None)
+    file = DataFile(path=str(found.train), digest=found.train_digest)
+    notices, examples = list(found.notices), sum(found.train_kinds.values())
+    if examples > found.train_count:
+        notices.append(f"{found.train_count:,} of {examples:,} are scored; a larger data.max_eval_examples raises that")
+    return Sample(name, file, notices, examples > found.train_kinds.get("good", 0))
+
+
+def read_whole(
+    name: str, data: DataConfig, sources: Sources, keep_bad: bool, cache: Path, progress: Progress
+) -> Sample:
+    config, notices = reading(data, sources)
+    try:
+        sample = _read(name, config, keep_bad, cache, progress)
+    except InputError as error:
+        raise InputError("\n".join([*notices, str(error)])) from None
+    return replace(sample, notices=[*notices, *sample.notices])
+
+
+def read_retain(data: DataConfig, cache: Path, progress: Progress) -> Sample | None:
+    """Every trial scores it, so it is capped as a held-out share is."""
+    if data.retain is None:
+        return None
+    sampling = {"max_train_examples": max(HELD_OUT_CAP, data.max_eval_examples or 0), "seed": data.seed}
+    try:
+        return _read("data.retain", _whole(data, data.retain).model_copy(update=sampling), False, cache, progress)
+    except InputError as error:
+        raise InputError(f"data.retain, which is read without the templates: {error}") from None
+
+
+def prompt_key(conversation: Conversation) -> bytes:
+    """The same for prompts that differ only in case, spacing or the system prompt. Plain text is its own prompt."""
+    turns = conversation.messages if conversation.plain else conversation.messages[:-1]
+    text = "\0".join(fold(turn["content"]) for turn in turns if turn["role"] != "system")
+    return hashlib.blake2b(text.encode(), digest_size=8).digest()
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What training has seen of a file."""
+
+    overlap: int
+    total: int
+    labels: set[str]
+    """The training answers, if they are few enough to be labels."""
+
+    @classmethod
+    def between(cls, train: Path, other: Path) -> Self:
+        keys = [prompt_key(conversation) for conversation in read_conversations(other)]
+        unseen, labels = set(keys), set[str]()
+        for conversation in read_conversations(train):
+            unseen.discard(prompt_key(conversation))
+            if len(labels) <= MOST_LABELS:
+                labels.add(answer_text(conversation.messages[-1]).strip())
+        return cls(sum(key not in unseen for key in keys), len(keys), labels if len(labels) <= MOST_LABELS else set())
+
+    def notices(self, name: str) -> list[str]:
+        text = (
+            f"{name} overlaps the training data: the prompt of {self.overlap:,} of {counted(self.total, 'example')} "
+            "is also trained on, so its scores look better than they are"
+        )
+        return [text] * bool(self.overlap)

@@ -1,0 +1,111 @@
+"""How one adapter did on one file, beside its base model. It is kept with the trial, and never ranks it."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal
+
+from engine.protocol import Value
+from orchestrator.store.store import write_whole
+from orchestrator.store.trial_files import TrialFiles
+
+JUDGEMENTS = "judgements"
+WORST_SHOWN = 5
+Kind = Literal["held_out", "test", "retain", "file"]
+Interval = tuple[float, float]
+"""95%, by the bootstrap."""
+
+
+class Score(Value):
+    adapter: float
+    base: float | None
+    interval: Interval | None = None
+    """Of the adapter's score."""
+    difference_interval: Interval | None = None
+    """Of the adapter's score less the base's, on the same rows."""
+    majority: float | None = None
+    """The score of always giving the commonest label."""
+    majority_difference_interval: Interval | None = None
+    direction: Literal["minimize", "maximize"] = "maximize"
+
+    def beats(self, other: float) -> bool:
+        return self.adapter > other if self.direction == "maximize" else self.adapter < other
+
+
+class Classification(Value):
+    labels: list[str]
+    confusion: list[list[int]]
+    """A row for each right label, and a column for each answered one. The last column is for no label."""
+    no_label: int
+    base_no_label: int | None
+    majority_label: str
+
+
+class Exchange(Value):
+    prompt: str
+    reference: str
+    answer: str
+    base: str | None = None
+    """The base model's answer."""
+
+
+class Judgement(Value):
+    kind: Kind
+    """`file` is `finesweep evaluate`. The others end a sweep."""
+    trial: int
+    source: str
+    """The file's name, or the key that gave it."""
+    data_digest: str
+    examples: int
+    metrics: dict[str, Score]
+    classification: Classification | None = None
+    overlap: int | None = None
+    """How many examples have a prompt that was trained on. None if that is not known."""
+    worst: list[Exchange] = []
+    answers: list[Exchange] = []
+    """Every answer that was generated, in the file's order."""
+    notices: list[str] = []
+
+    @property
+    def key(self) -> str:
+        """Another judgement of the same kind replaces this one, or for `file`, another of the same content."""
+        if self.kind != "file":
+            return self.kind
+        return f"{_plain(Path(self.source).stem)[:60]}-{self.data_digest[:8]}"
+
+    def flat_metrics(self) -> dict[str, float]:
+        """Under names that no ranking column has."""
+        prefix = f"evaluate/{self.key}/" if self.kind == "file" else f"{self.kind}/"
+        values: dict[str, float | None] = {}
+        for name, score in ((_plain(name), score) for name, score in self.metrics.items()):
+            low, high = score.interval or (None, None)
+            values |= {name: score.adapter, f"{name}_low": low, f"{name}_high": high}
+            values |= {f"base_{name}": score.base, f"majority_{name}": score.majority}
+        values |= {"examples": self.examples, "overlap": self.overlap}
+        values["no_label"] = self.classification.no_label if self.classification else None
+        return {prefix + name: value for name, value in values.items() if value is not None}
+
+    def public(self) -> dict[str, Any]:
+        """As `evaluate --json` prints it."""
+        return self.model_dump(mode="json", exclude={"kind", "answers"})
+
+
+def _plain(name: str) -> str:
+    """MLflow takes few signs in a key."""
+    return re.sub(r"[^\w-]+", "_", name).strip("_")[:100] or hashlib.sha256(name.encode()).hexdigest()[:8]
+
+
+def keep(files: TrialFiles, judgement: Judgement) -> None:
+    """In the trial's artifacts, and in its journal, which takes it to MLflow."""
+    (files.artifacts / JUDGEMENTS).mkdir(parents=True, exist_ok=True)
+    write_whole(files.artifacts / JUDGEMENTS / f"{judgement.key}.json", judgement.model_dump_json())
+    files.journal.append(metrics=judgement.flat_metrics(), folder=JUDGEMENTS)
+
+
+def read_judgements(folder: Path | None) -> list[Judgement]:
+    paths: Iterable[Path] = sorted(folder.glob("[!.]*.json")) if folder else ()
+    order = ("held_out", "test", "retain", "file")
+    return sorted(
+        (Judgement.model_validate_json(path.read_bytes()) for path in paths), key=lambda j: order.index(j.kind)
+    )

@@ -1,0 +1,1 @@
+"""What is done with a finished sweep's winner: `evaluate`, `predict` and `final`."""

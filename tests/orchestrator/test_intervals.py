@@ -1,0 +1,93 @@
+"""Metrics against scikit-learn and sacrebleu, and intervals against scipy."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from sklearn import metrics
+
+from orchestrator.judge import intervals, scores
+from orchestrator.judge.scores import Wanted
+from orchestrator.search import labels, objectives
+from orchestrator.store.judgements import Exchange
+
+ROWS = st.lists(st.tuples(st.sampled_from(["a", "b", "c", "d", "what?"]), st.sampled_from("abc")), min_size=1)
+
+
+def exchanges(answers, references, base=None):
+    rows = zip(answers, references, base or answers, strict=True)
+    return [Exchange(prompt=str(at), answer=a, reference=r, base=b) for at, (a, r, b) in enumerate(rows)]
+
+
+@given(ROWS)
+@pytest.mark.filterwarnings("ignore:A single label")
+def test_classification_agrees_with_scikit_learn(rows):
+    answers, references = map(list, zip(*rows, strict=True))
+    present = sorted(set(references))
+    assert labels.accuracy(answers, references) == pytest.approx(metrics.accuracy_score(references, answers))
+    expected = metrics.f1_score(references, answers, labels=present, average="macro")
+    assert labels.f1(answers, references) == pytest.approx(expected)
+    found = scores.classify(exchanges(answers, references), "abcd")
+    assert found.confusion == metrics.confusion_matrix(references, answers, labels=[*"abcd", "what?"])[:4].tolist()
+    assert found.no_label == answers.count("what?")
+
+
+def test_an_answer_names_a_label_apart_from_case_and_a_full_stop_unless_labels_differ_so():
+    assert labels.accuracy([" Yes.\n", "NO", "yes, it is", "not no"], ["yes", "no", "yes", "no"]) == 0.5
+    assert labels.accuracy(["a", "A", "A", "C"], ["a", "A", "a", "C#"]) == 0.5
+
+
+@pytest.mark.parametrize(
+    "metric", [objectives.exact_match, objectives.rouge_l, objectives.bleu, labels.accuracy, labels.f1]
+)
+def test_a_quick_statistic_is_the_metric_on_the_resampled_rows(metric):
+    random = np.random.default_rng(0)
+    sentences = ["the cat sat on the mat", "the cat sat on a hat today", "a dog", "the dog sat on the mat", ""]
+    answers, references = (random.choice(sentences[:last], 30).tolist() for last in (5, 4))
+    quick, called = (intervals.statistic_of(m, answers, references) for m in (metric, lambda a, r: metric(a, r)))
+    for weights in random.poisson(0.6, (8, 30)):
+        assert quick(weights) == pytest.approx(called(weights))
+
+
+def test_intervals_agree_with_scipy_and_differences_are_paired():
+    random = np.random.default_rng(1)
+    right = random.choice(["a", "b", "c"], 300, p=[0.6, 0.3, 0.1])
+    base = np.where(random.random(300) < 0.6, right, "a")
+    own = np.where(random.random(300) < 0.3, right, base)
+    rows, wanted = exchanges(own.tolist(), right.tolist(), base.tolist()), Wanted({"f1": labels.f1})
+    found = scores.answer_scores(wanted, rows, range(300), [])["f1"]
+
+    def f1(answers, references):
+        each = [
+            2 * ((answers == c) & (references == c)).sum(-1) / ((answers == c).sum(-1) + (references == c).sum(-1))
+            for c in range(3)
+        ]
+        return np.mean(each, axis=0)
+
+    def scipys(statistic):
+        data = [np.searchsorted(["a", "b", "c"], column) for column in (own, base, right)]
+        return stats.bootstrap(data, statistic, paired=True, method="percentile", rng=2).confidence_interval
+
+    assert found.interval == pytest.approx(scipys(lambda o, b, r, axis: f1(o, r)), abs=0.01)
+    assert found.difference_interval == pytest.approx(scipys(lambda o, b, r, axis: f1(o, r) - f1(b, r)), abs=0.01)
+    assert found.majority == pytest.approx(metrics.f1_score(right, ["a"] * 300, average="macro"))
+
+
+def test_repeating_a_prompt_does_not_narrow_the_interval():
+    answers, wanted = ["a", "b"] * 20, Wanted({"accuracy": labels.accuracy})
+    once, tenfold = (
+        scores.answer_scores(wanted, exchanges(answers * n, ["a"] * 40 * n), [*range(40)] * n, [])["accuracy"]
+        for n in (1, 10)
+    )
+    assert tenfold.interval == pytest.approx(once.interval)
+
+
+def test_a_metric_that_fails_on_the_base_or_on_a_resample_still_scores_the_adapter():
+    def mean(answers, references):
+        assert len(set(answers)) == len(answers)
+        return np.mean([int(answer) for answer in answers])
+
+    notices, rows = [], exchanges(["1", "2", "6"], ["1", "2", "3"], ["x", "y", "z"])
+    found = scores.answer_scores(Wanted({"mean": mean}), rows, range(3), notices)["mean"]
+    assert (found.adapter, found.base, found.interval, len(notices)) == (3, None, None, 2)
