@@ -113,6 +113,12 @@ class Reproduction:
             spec, worker, stored.store.cache, self._progress, keep_bad=self._keep_bad, rendering=self.original.rendering
         )
         preflight.refuse_missing_weights()
+        original = self.original.config.with_values({"model.name": self.config.model.name})
+        if "model.name" not in self._changed_keys and (why := preflight.ran_differently(original, stored.adapting)):
+            raise InputError(
+                f"trial {self.original.number} cannot be replayed: when an earlier release ran it, {why}. Its results "
+                "and adapter still stand. To train as this release does, run the spec under another name"
+            )
         if preflight.retain and stored.retain_digest not in (None, preflight.retain.file.digest):
             raise InputError("data.retain is not what the sweep scored. Pass --set data.retain=PATH, or =null")
         if preflight.held_out and stored.held_out_digest not in (None, preflight.held_out.digest):

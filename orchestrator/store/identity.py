@@ -94,8 +94,12 @@ def refuse_changes(old: SweepInfo, new: SweepInfo, reread: str | None = None) ->
     if old.retain_digest and new.retain_digest not in (None, old.retain_digest):
         differences.append("the content of data.retain, on which the old trials' retain_loss was scored")
     if differences:
-        raise InputError(
-            f"the sweep {old.name!r} exists, and new trials could not be compared with its old ones:\n"
-            + "".join(f"  {difference}\n" for difference in differences)
-            + "Give the spec another name (--set name=NEW), or pass --restart, which sets the old sweep aside."
-        )
+        raise incomparable(old, differences)
+
+
+def incomparable(old: SweepInfo, differences: list[str]) -> InputError:
+    return InputError(
+        f"the sweep {old.name!r} exists, and new trials could not be compared with its old ones:\n"
+        + "".join(f"  {difference}\n" for difference in differences)
+        + "Give the spec another name (--set name=NEW), or pass --restart, which sets the old sweep aside."
+    )

@@ -46,6 +46,8 @@ class SweepInfo(BaseModel):
     """The version of the rendering whose tokens all of its trials have."""
     day: date | None = None
     """What its chat templates print as today."""
+    adapting: int = 1
+    """The version of how its settings became adapted layers."""
     reading: int = 1
     """The version of the readers that gave these digests."""
     execution: dict[str, Any] = {}

@@ -7,10 +7,11 @@ from typing import Any
 
 from engine.config import TrialConfig
 from engine.data.split import READING
+from engine.planning.adapted import ADAPTING
 from engine.planning.plans import Planner
 from orchestrator.spec.corners import corners
 from orchestrator.store import identity
-from orchestrator.store.ledger import copy_study, delete_study
+from orchestrator.store.ledger import copy_study, delete_study, read_trials
 from orchestrator.store.records import SweepInfo, Trial
 from orchestrator.store.store import Store
 from orchestrator.sweep.preflight import Preflight, largest_sample
@@ -46,6 +47,7 @@ def settle(preflight: Preflight, store: Store, tracking: Tracking, earlier: Swee
         data_digest=preflight.prepared(sample).digest,
         data_sample=sample,
         reading=READING,
+        adapting=ADAPTING,
         held_out_digest=preflight.held_out and preflight.held_out.digest,
         retain_digest=preflight.retain.file.digest if preflight.retain else earlier.retain_digest if earlier else None,
         locations=identity.data_locations(spec),
@@ -57,6 +59,7 @@ def settle(preflight: Preflight, store: Store, tracking: Tracking, earlier: Swee
     )
     if earlier:
         identity.refuse_changes(earlier, info, preflight.data.read_differently(earlier.reading))
+        _refuse_other_layers(preflight, earlier, store)
         info.swept = list(dict.fromkeys(earlier.swept + info.swept))
         info.revisions, info.contents = earlier.revisions | info.revisions, earlier.contents | info.contents
         info.seconds = earlier.seconds
@@ -69,6 +72,17 @@ def settle(preflight: Preflight, store: Store, tracking: Tracking, earlier: Swee
             shutil.copyfile(Path(preflight.held_out.path), store.sweep(spec.name) / HELD_OUT)
     store.save(info)
     return info
+
+
+def _refuse_other_layers(preflight: Preflight, earlier: SweepInfo, store: Store) -> None:
+    for trial in read_trials(store, earlier.name) if earlier.adapting < ADAPTING else ():
+        config = (
+            trial.config
+            if len(preflight.models) > 1
+            else trial.config.with_values({"model.name": next(iter(preflight.models))})
+        )
+        if trial.state != "failed" and (why := preflight.ran_differently(config, earlier.adapting)):
+            raise identity.incomparable(earlier, [f"when an earlier release ran trial {trial.number}, {why}"])
 
 
 def _one_plan(preflight: Preflight) -> dict[str, Any]:

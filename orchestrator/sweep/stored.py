@@ -41,7 +41,7 @@ class StoredSweep:
         if not self.spec and self.info and self.info.modules and self.info.modules.is_dir():
             self.folder = self.info.modules
         found = self.info or runs.read_sweep_tag(self.tracking, self.name)
-        self.id, self.objectives = found.id, found.objectives
+        self.id, self.objectives, self.adapting = found.id, found.objectives, found.adapting
         self.held_out_digest, self.revisions, self.reading = found.held_out_digest, found.revisions, found.reading
         self.retain_digest = found.retain_digest
 

@@ -26,6 +26,7 @@ class SweepTag(BaseModel):
     id: str
     objectives: tuple[Objective, ...]
     reading: int = 1
+    adapting: int = 1
     held_out_digest: str | None = None
     retain_digest: str | None = None
     revisions: dict[str, str | None] = {}
