@@ -76,14 +76,11 @@ def _stretches(rendered: Rendered) -> list[str]:
 
 def _lines(conversation: Conversation, chat: Chat, notices: Counter[str]) -> Iterator[dict[str, Any]]:
     try:
-        texts = chat.render(conversation)
-        other = conversation.rejected and replace(
-            conversation, messages=[*conversation.messages[:-1], conversation.rejected]
-        )
-        rejected = chat.render(other, last_turn_only=True) if other else []
+        texts, *others = (chat.render(side, last_turn_only=bool(conversation.rejected)) for side in conversation.sides)
     except UnrenderableError as error:
         notices[f"skipped, since {error}"] += 1
         return
+    rejected = others[0] if others else []
     notices.update({remark for text in (*texts, *rejected) for remark in text.remarks})
     marks: dict[str, Any] = {"bad": True} if conversation.bad else {}
     marks |= {"rejected": _stretches(rejected[0])} if rejected else {}

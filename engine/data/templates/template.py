@@ -14,7 +14,7 @@ _OFFERED = {"name": "OFFERED", "description": "d", "parameters": {"type": "objec
 _TOOLS = [{"type": "function", "function": _OFFERED}]
 
 
-class UnrenderableError(Exception):
+class UnrenderableError(InputError):
     """The chat template cannot take this record."""
 
 
