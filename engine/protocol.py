@@ -127,6 +127,7 @@ class Show(Message):
     """Writes each example of a file of conversations as text. Reads only the model's tokenizer."""
 
     model: ModelConfig
+    tokens: tuple[str, ...] = ()
     data: str
 
 

@@ -5,6 +5,7 @@ token cache, an export, and any program that serves it.
 """
 
 import json
+import os
 import re
 from datetime import date
 from pathlib import Path
@@ -24,8 +25,10 @@ def chosen_template(model: ModelConfig) -> str | None:
     name = model.chat_template
     if not name or is_template_text(name):
         return name
-    if Path(name).is_file():
+    if os.path.isfile(name):
         return _read(Path(name))
+    if os.path.isabs(name) and not os.path.isdir(name):
+        raise InputError(f"model.chat_template: there is no file or folder {name}")
     try:
         found = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False).chat_template
     except Exception as error:  # the Hub and odd tokenizers can raise anything

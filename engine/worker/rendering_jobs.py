@@ -17,6 +17,7 @@ from engine.data.templates.first_rendering import FirstChat
 from engine.errors import InputError
 from engine.model.chat_settings import chosen_template, prints_date, set_template, unread_options
 from engine.model.libraries import transformers
+from engine.model.vocabulary import add_tokens
 from engine.worker.workbench import Workbench
 
 _ANOTHER_DAY = date(2001, 2, 3)
@@ -49,7 +50,7 @@ def compare_rendering(job: protocol.CompareRendering, bench: Workbench) -> proto
     return protocol.Compared(difference=f"its chat template {why}")
 
 
-def _chat(model: ModelConfig) -> Chat:
+def _chat(model: ModelConfig, tokens: tuple[str, ...]) -> Chat:
     """Needs only the tokenizer's files."""
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -60,6 +61,7 @@ def _chat(model: ModelConfig) -> Chat:
         raise InputError(f"--model: cannot load a tokenizer from {model.name}: {reason}") from error
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise InputError(f"--model: {model.name} has no tokenizer files")
+    add_tokens(tokenizer, tokens)
     set_template(tokenizer, model)
     return Chat(tokenizer)
 
@@ -88,7 +90,7 @@ def _lines(conversation: Conversation, chat: Chat, notices: Counter[str]) -> Ite
 
 
 def show(job: protocol.Show, bench: Workbench) -> protocol.Shown:
-    chat, path, counted = _chat(job.model), bench.output(), Counter[str]()
+    chat, path, counted = _chat(job.model, job.tokens), bench.output(), Counter[str]()
     bench.channel.enter("data")
     with path.open("w", encoding="utf-8", newline="\n") as file:
         for conversation in read_conversations(Path(job.data), keep_bad=True):

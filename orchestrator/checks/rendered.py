@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from engine import protocol
-from engine.config import ModelConfig
+from engine.config import ModelConfig, nest
 from engine.data.conversation import Conversation
 from engine.errors import InputError
 from orchestrator.spec.loading import parse_overrides
@@ -12,17 +12,20 @@ from orchestrator.spec.paths import absolute
 from orchestrator.sweep.rendering import counted_remarks
 from orchestrator.workers.temporary import temporary_pool
 
-_KEYS = ("chat_template", "template_options", "template_date", "revision", "trust_remote_code")
+_KEYS = (
+    *("model.chat_template", "model.template_options", "model.template_date"),
+    *("model.revision", "model.trust_remote_code", "adapter.train_tokens"),
+)
 
 
 def model_named(name: str, overrides: list[str]) -> ModelConfig:
     changes = parse_overrides(overrides)
-    if other := [key for key in changes if key not in [f"model.{name}" for name in _KEYS]]:
-        raise InputError(f"--set {other[0]}: only these keys of `model` decide the text: {', '.join(_KEYS)}")
+    if other := [key for key in changes if key not in _KEYS]:
+        raise InputError(f"--set {other[0]}: only these keys decide the text: {', '.join(_KEYS)}")
     if not name.strip():
         raise InputError("--model: give a Hub id or a folder")
-    settings = {key.removeprefix("model."): value for key, value in changes.items()}
-    return ModelConfig(name=absolute("model.name", name, Path.cwd()), **settings)
+    tokens = changes.pop("adapter.train_tokens", ())
+    return ModelConfig(name=absolute("model.name", name, Path.cwd()), tokens=tokens, **nest(changes).get("model", {}))
 
 
 def rendered_lines(conversations: Iterable[Conversation], model: ModelConfig, notices: list[str]) -> Iterator[bytes]:
@@ -30,7 +33,8 @@ def rendered_lines(conversations: Iterable[Conversation], model: ModelConfig, no
     with temporary_pool(["cpu"]) as (pool, scratch):
         with (scratch / "data").open("w", encoding="utf-8", newline="\n") as file:
             file.writelines(f"{conversation.to_json()}\n" for conversation in conversations)
-        shown = pool.first().ask(protocol.Show(model=model, data=str(scratch / "data")), protocol.Shown)
+        job = protocol.Show(model=model, tokens=model.tokens, data=str(scratch / "data"))
+        shown = pool.first().ask(job, protocol.Shown)
         notices += [*shown.notices, *counted_remarks(shown.remarks)]
         pool.first().fetch(shown.path, scratch / "shown")
         with (scratch / "shown").open("rb") as lines:

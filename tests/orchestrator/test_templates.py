@@ -91,6 +91,14 @@ def test_data_prints_what_is_trained_in_a_borrowed_template(sweeps, command, tin
     assert json.loads(borrowed.stdout.splitlines()[0])["trained"] == ["\nhm\n</think>\n\na<end>"]
     assert "not trained" not in borrowed.stderr
 
+    (sweeps.folder / "new.jinja").write_text(PLAIN.replace("<end>", "<|stop|>"), encoding="utf-8")
+    for tokens, trained in (("[]", "a<|stop|><end>"), ("['<|stop|>']", "a<|stop|>")):
+        settings = ("--set", "model.chat_template=new.jinja", "--set", f"adapter.train_tokens={tokens}")
+        shown = command("data", data, "--model", tiny, *settings)
+        assert json.loads(shown.stdout.splitlines()[0])["trained"] == [trained]
+    with pytest.raises(InputError, match="there is no file"):
+        command("data", data, "--model", tiny, "--set", "model.chat_template=gone.jinja")
+
 
 def test_reasoning_that_is_left_out_is_counted_once_over_both_sides_of_the_split(sweeps):
     sweeps.run({"data.train": str(write_reasoning(sweeps.folder / "r.jsonl")), "train.steps": 1})
