@@ -1,5 +1,6 @@
 """What a worker finds out about its device, a model and tokenized data, in a form that needs no torch."""
 
+import math
 from typing import Literal
 
 from pydantic import BaseModel
@@ -137,6 +138,14 @@ class ModelFacts(BaseModel, frozen=True):
 
     def quantization(self, config: TrialConfig) -> str:
         return "none" if self.expanded else self.quantized or config.model.quantization
+
+    def longest_input(self, config: TrialConfig) -> float:
+        """In tokens. A prefix takes some of the positions."""
+        return (self.positions or math.inf) - config.adapter.prefix_len * (config.adapter.method == "prefix")
+
+    def scoring_cutoff(self, config: TrialConfig) -> int:
+        """For data whose lengths nobody has checked against the model."""
+        return int(min(config.data.eval_cutoff_len or config.data.cutoff_len, self.longest_input(config)))
 
     def takes_flash_attention(self, device: Device, half: bool) -> bool:
         widest = max((max(pair) for pair in self.head_widths), default=self.query_width // self.heads)

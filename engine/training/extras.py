@@ -3,6 +3,7 @@
 The base model's side of each is worked out once for all the trials on it.
 """
 
+import math
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,7 +22,7 @@ class Extras:
     def __init__(self, job: Train, bench: Workbench, base: Base) -> None:
         """Comes before the adapter is put on the base."""
         self._job, self._bench, self._base = job, bench, base
-        self._cutoff = job.config.data.eval_cutoff_len or job.config.data.cutoff_len
+        self._cutoff = base.outline.facts.scoring_cutoff(job.config)
         self._retain = Examples(bench.tokens(job.retain, base.outline), self._cutoff) if job.retain else None
         if self._retain is not None and not len(self._retain):
             raise TrialError("bad_data", f"no example of data.retain keeps any answer at {self._cutoff} tokens")
@@ -44,7 +45,7 @@ class Extras:
         if not self._retain:
             return {}
         nats, tokens = score(model, self._base, self._job.plan, self._retain, self._bench.channel.beat)
-        if not nats < float("inf"):
+        if not math.isfinite(nats):
             raise TrialError("nonfinite", f"in the forward pass, the loss on data.retain was {nats}")
         return {"retain_loss": nats / tokens}
 

@@ -37,10 +37,6 @@ def _batches(items: Sequence[T], length: Callable[[T], int], size: int) -> Itera
     yield from [batch] if batch else ()
 
 
-def _prefix(config: TrialConfig) -> int:
-    return config.adapter.prefix_len * (config.adapter.method == "prefix")
-
-
 def _loaded(config: TrialConfig, bench: Workbench) -> Base:
     bench.channel.enter("load")
     bench.meter.cap(config.limits.memory_bytes)
@@ -52,11 +48,9 @@ def _loaded(config: TrialConfig, bench: Workbench) -> Base:
 class _Assessment:
     def __init__(self, job: protocol.Assess, bench: Workbench) -> None:
         self.job, self.bench, self.done = job, bench, 0
-        data, outline = job.config.data, bench.outline(job.config.model)
+        outline = bench.outline(job.config.model)
         self.tokens, self.chat = bench.tokens(job.data, outline), outline.chat
-        self.cutoff = data.eval_cutoff_len or data.cutoff_len
-        if outline.facts.positions:
-            self.cutoff = min(self.cutoff, outline.facts.positions - _prefix(job.config))
+        self.cutoff = outline.facts.scoring_cutoff(job.config)
         self.examples = Examples(self.tokens, self.cutoff, "all" if job.preferences else "good")
 
     def _advance(self, count: int) -> None:
@@ -153,7 +147,7 @@ def _whole_prompt(conversation: Conversation, plain: bool, base: Base, config: T
         raise InputError(str(error)) from None
     if not prompt:
         raise InputError("the prompt is empty")
-    if (positions := base.outline.facts.positions) and len(prompt) + _prefix(config) >= positions:
+    if len(prompt) >= (positions := base.outline.facts.longest_input(config)):
         raise InputError(f"the prompt has {len(prompt):,} tokens, and the model only {positions:,} positions")
     return tuple(prompt)
 

@@ -21,7 +21,6 @@ from engine.protocol import DataFile
 from orchestrator.report.progress import Progress
 from orchestrator.search.labels import MOST_LABELS
 
-TEMPLATES = ("prompt", "response", "system")
 _RECORDS_FOR_COLUMNS = 100
 
 
@@ -38,33 +37,34 @@ class Sample:
         return [answer_text(c.messages[-1]) for c in read_conversations(Path(self.file.path)) if len(c.messages) > 1]
 
 
-def reading(data: DataConfig, sources: Sources, templates: Sequence[str] = TEMPLATES) -> tuple[DataConfig, list[str]]:
-    """Settings that read all of `sources`: through these of the sweep's templates if it has their columns.
+def reading(data: DataConfig, sources: Sources, answered: bool = True) -> tuple[DataConfig, list[str]]:
+    """Settings that read all of `sources`: through the sweep's templates if it has their columns, else with a notice.
 
-    Also a notice, if it has not.
+    A file that is not `answered` needs no columns for `data.response`.
     """
-    texts = {key: text for key in templates if (text := getattr(data, key)) is not None}
+    texts = {key: text for key in ("prompt", "response", "system") if (text := getattr(data, key)) is not None}
     first = sources[0] if isinstance(sources, tuple) else sources
     if isinstance(first, HubSource):
         return _whole(data, sources, **texts), []
     source = FileSource(path=first) if isinstance(first, str) else first
-    needed = [name for key, text in texts.items() for name in Template.parse(text, f"data.{key}").columns]
-    columns = set(map(fold, source.header or _columns(source, needed, data.encoding)))
+    templates = (Template.parse(text, f"data.{key}") for key, text in texts.items() if answered or key != "response")
+    needed = list(dict.fromkeys(name for template in templates for name in template.columns))
+    columns = set(map(fold, source.header or _columns(source, needed, data.encoding, answered)))
     if isinstance(sources, str):
         sources = source = _like_training_file(source, columns, data)
     columns |= {fold(name) for name, theirs in source.columns.items() if fold(theirs) in columns}
-    if missing := [name for name in dict.fromkeys(needed) if fold(name) not in columns]:
-        notice = f"{Path(source.path).name} is read by its own shape: it lacks the templates' {listed(missing)}"
-        return _whole(data, sources), [notice]
+    if missing := [name for name in needed if fold(name) not in columns]:
+        lacks = f"{Path(source.path).name} lacks the templates' {listed(missing)}"
+        return _whole(data, sources), [f"{lacks}, so it is read by its own shape, without any of the sweep's templates"]
     return _whole(data, sources, **texts), []
 
 
-def _columns(source: FileSource, needed: Sequence[str], encoding: str) -> list[str]:
-    """Those of the first rows, bad ones or not. A line of text can fill a template that has one column."""
+def _columns(source: FileSource, needed: Sequence[str], encoding: str, answered: bool) -> list[str]:
+    """Those of the first rows, bad ones or not. A line of text can fill a prompt that has one column."""
     tally = Tally()
     path = locate(source, tally)[0].files[0]
     if container_of(path) == "text":
-        return list(needed) if len(set(needed)) == 1 else []
+        return list(needed) if len(needed) == 1 and not answered else []
 
     def is_header(cells: Sequence[str]) -> bool:
         return bool(recognise(cells) or (needed and {*map(fold, cells)} >= {*map(fold, needed)}))

@@ -27,6 +27,7 @@ from orchestrator.tracking.writer import Writer
 from orchestrator.use.training_data import find_training_data
 
 Metrics = str | Metric | Sequence[str | Metric] | Mapping[str, Metric]
+_TRIED_ON = 64
 _OF_A_FILE = ("eval_loss", "eval_bits_per_byte", "preference_accuracy")
 
 
@@ -107,7 +108,7 @@ def _refuse_unfit(sample: Sample, wanted: Wanted) -> None:
     if wanted.on_answers:
         if not (references := sample.references()):
             raise InputError(f"--metric: {min(wanted.on_answers)} needs prompts, and {sample.name} is plain text")
-        try_metrics(dict(wanted.on_answers), references, "--metric")
+        try_metrics(dict(wanted.on_answers), references[:_TRIED_ON], "--metric")
 
 
 def _keep(stored: StoredSweep, trial: Trial, judgement: Judgement, scratch: Path, progress: Progress) -> None:

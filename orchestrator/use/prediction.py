@@ -57,7 +57,7 @@ def predict(
     out, trial = out.expanduser().resolve(), stored.winner(number)
     make_format = format_of(out)
     config = winner.config_here(stored, trial, overrides, also=("data.encoding",))
-    data, notices = reading(config.data, os.path.abspath(os.path.expanduser(file)), ("prompt", "system"))
+    data, notices = reading(config.data, os.path.abspath(os.path.expanduser(file)), answered=False)
     contents = _contents(data, out)
     # The job is known by what decides its answers, never by where the input or the model lies.
     job = [stored.id, trial.number, trial.config_digest, config.generation.max_new_tokens, data.encoding, contents]

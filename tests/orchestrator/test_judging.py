@@ -201,6 +201,29 @@ def test_evaluate_scores_a_whole_file_with_any_metric_outside_the_ranking(stored
     assert logged[f"evaluate/general-{found['data_digest'][:8]}/lambda"] == 6
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"adapter.method": "prefix", "model.quantization": "int8"},
+        {"adapter.method": "dora", "model.quantization": "nf4", "data.cutoff_len": 32},
+        {"adapter.train_tokens": ["<end>"], "adapter.rslora": True},
+        {"data.train": "story.txt", "data.eval": "story.txt", "data.cutoff_len": 32, "search.objective": "eval_loss"},
+    ],
+)
+def test_evaluating_the_held_out_file_gives_what_the_trial_scored(stored, tiny, settings):
+    Path("story.txt").write_text("".join(f"Chapter {n}. And then there were {n * n}.\n\n" for n in range(6)))
+    given = {"model.name": str(tiny), "data.train": "general.jsonl", "data.eval": "general.jsonl", "train.steps": 2}
+    given |= {"optimizer.lr": 0.01, "generation.max_new_tokens": 2, "search.objective": "bleu"} | settings
+    (trial,) = finesweep.run(write_spec(Path("kinds.yaml"), given))
+    for name, score in finesweep.evaluate("kinds", given["data.eval"])["metrics"].items():
+        recorded = trial["metrics"][name], trial["metrics"][f"base_{name}"]
+        assert (score["adapter"], score["base"]) == pytest.approx(recorded, abs=1e-4)
+        assert score["interval"][0] <= score["adapter"] <= score["interval"][1]
+    kinds = StoredSweep("kinds", stored.store)
+    if ranked_by := kinds.answers(kinds.winner()):
+        assert [e.answer for e in kinds.judgements(kinds.winner())[0].answers] == [a.answer for a in ranked_by]
+
+
 def test_with_only_the_loss_the_worst_answers_are_those_of_the_hardest_rows(stored):
     printed = command("evaluate", "sort", "--data", "test.csv", "--metric", "eval_loss").stdout
     assert "prompt   Is 7 gggggg \n  right    b\n  adapter  g" in printed
@@ -248,7 +271,9 @@ def test_generate_raw_skips_the_templates_and_the_system_prompt(stored, stock):
 
 
 def test_predict_answers_in_order_and_a_bad_row_costs_no_other(stored, stock):
-    rows = [{"id": n, "thing": f"{'9' * (n % 7)} {COLOURS[n % 4]}", "answer": "mine"} for n in range(70)]
+    rows = [
+        {"id": n, "thing": f"{'9' * (n % 7)} {COLOURS[n % 4]}", "answer": "mine", "system": "No"} for n in range(70)
+    ]
     lines = list(map(json.dumps, rows))
     bad = {0: '{"thing": "cut', 9: '{"id": 9}', 30: json.dumps({"thing": "x" * 40_000}), 69: "oops"}
     Path("in.jsonl").write_text("".join(f"{bad.get(at, line)}\n" for at, line in enumerate(lines)))
@@ -260,7 +285,7 @@ def test_predict_answers_in_order_and_a_bad_row_costs_no_other(stored, stock):
             assert row["answer"] is None and f"line {at + 1}: {row['error']}" in "".join(done["problems"])
         else:
             thing = rows[at]["thing"]
-            assert row == {"id": at, "thing": thing, "given_answer": "mine", "answer": answers[thing]}
+            assert row == {"id": at, "thing": thing, "given_answer": "mine", "system": "No", "answer": answers[thing]}
 
 
 @pytest.mark.parametrize("out", ["out.csv", "out.jsonl"])
