@@ -14,7 +14,9 @@ from sklearn import metrics
 from typer.testing import CliRunner
 
 import finesweep
+from engine import protocol
 from engine.errors import InputError
+from engine.failures.modes import Finding
 from engine.model.libraries import peft, transformers
 from engine.model.tiny import save_random_model
 from orchestrator.cli import app
@@ -270,7 +272,25 @@ def test_generate_raw_skips_the_templates_and_the_system_prompt(stored, stock):
     assert [found["adapter"], found["base"]] == [model.answer("Hello", raw=True) for model in stock]
 
 
-def test_predict_answers_in_order_and_a_bad_row_costs_no_other(stored, stock):
+@pytest.fixture
+def memory_runs_out_once(warm_pool, monkeypatch):
+    """The worker's first job ends so, after its first replies. Returns the batch size of each job."""
+    worker, sizes = warm_pool.first(), []
+    submit = worker.submit
+
+    def failing(job):
+        sizes.append(job.batch_size)
+        messages = list(submit(job))
+        if len(sizes) > 1:
+            return messages
+        failed = protocol.Failed(finding=Finding("oom_device", "full"), phase="eval", step=0, cause="error")
+        return [next(message for message in messages if isinstance(message, protocol.Replied)), failed]
+
+    monkeypatch.setattr(worker, "submit", failing)
+    return sizes
+
+
+def test_predict_answers_in_order_and_a_bad_row_costs_no_other(stored, stock, memory_runs_out_once):
     rows = [
         {"id": n, "thing": f"{'9' * (n % 7)} {COLOURS[n % 4]}", "answer": "mine", "system": "No"} for n in range(70)
     ]
@@ -280,6 +300,7 @@ def test_predict_answers_in_order_and_a_bad_row_costs_no_other(stored, stock):
     done = finesweep.predict("sort", "in.jsonl", "out.jsonl")
     written, answers = read_lines("out.jsonl"), {t: stock[0].answer(t) for t in {row["thing"] for row in rows}}
     assert (done["rows"], done["failed"], len(written)) == (70, 4, 70)
+    assert memory_runs_out_once == [16, 4]
     for at, row in enumerate(written):
         if at in bad:
             assert row["answer"] is None and f"line {at + 1}: {row['error']}" in "".join(done["problems"])
