@@ -270,6 +270,7 @@ class Converter:
     def _marked(
         self, conversation: Conversation, row: Row, layout: Layout, are_marks: Callable[[str], bool]
     ) -> Conversation:
+        judged = False
         for name in layout.mark_names:
             value, named = row.peek(name), name in layout.columns.renamed
             if not (named or isinstance(value, bool) or are_marks(name)):
@@ -282,6 +283,11 @@ class Converter:
                 row.corrections.append("an answer that is marked as bad is no longer trained as a good one")
                 row.notes.append("marked as a bad answer, which kto learns from and supervised trials skip")
                 return replace(conversation, bad=True)
+            judged = True
+        if judged and self._keep_bad and len(conversation.answers) > 1:  # as beside a bad mark, so that the two compare
+            row.notes.append("with earlier answers, which are only context: the mark is of the last one")
+            earlier = [m | {"weight": 0} if m["role"] == "assistant" else m for m in conversation.messages[:-1]]
+            return replace(conversation, messages=[*earlier, conversation.messages[-1]])
         return conversation
 
     def _marked_answers(self, records: Records, name: str) -> Iterator[tuple[object, object]]:

@@ -62,7 +62,9 @@ class Reference:
         found: dict[bytes, list[float]] = {}
         if missing:
             with self._as_at_the_start() as model:
-                size = self._plan.micro_batch_size
+                # Alone in its pass, an example rounds the same whichever trial came to it first. A GPU is not
+                # repeatable to the last bit anyway, and would mostly wait.
+                size = 1 if self._base.device.backend == "cpu" else self._plan.micro_batch_size
                 values = log_probabilities(model, self._base, self._plan, list(missing.values()), size, self._beat)
             found = dict(zip(missing, values.tolist(), strict=True))
             if values.isfinite().all():  # else this attempt fails, and another plan may do better

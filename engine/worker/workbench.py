@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Hashable
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -29,6 +30,8 @@ class Workbench:
         self._outlines: dict[Hashable, Outline] = {}
         self._tokens: dict[tuple[str, str, int], Tokens] = {}
         self._bases: dict[ModelConfig, Base] = {}
+        # What each base and reference scored outlasts its weights, since a sweep may come back to it.
+        self._scores: dict[ModelConfig, dict[Any, Any]] = {}
 
     def outline(self, model: ModelConfig) -> Outline:
         # By its text, since a file may change under a warm worker.
@@ -55,7 +58,8 @@ class Workbench:
         if key not in self._bases:
             self.drop_base()
             outline = self.outline(model)
-            self._bases[key] = Base(load_weights(model, outline.facts, self.torch_device), outline, self.device)
+            weights = load_weights(model, outline.facts, self.torch_device)
+            self._bases[key] = Base(weights, outline, self.device, scores=self._scores.setdefault(key, {}))
         set_int8_threshold(self._bases[key].model, model.int8_threshold)
         return self._bases[key]
 

@@ -3,18 +3,26 @@
 import io
 import json
 import math
+import shutil
 
 import pytest
 from rich.console import Console
 
+from engine.config import DataConfig
+from engine.data.conversation import read_conversations
+from engine.data.split import prepare
 from engine.errors import InputError
 from engine.scores import cost
+from orchestrator.replay.reproduction import Reproduction
+from orchestrator.report.progress import Progress
 from orchestrator.report.ranking import show_ranking
 from orchestrator.search.pruning import choose_pruner
 from orchestrator.search.sampling import Sampler
 from orchestrator.spec.loading import read_spec
 from orchestrator.spec.schema import Objective
 from orchestrator.store.records import Trial, ranked
+from orchestrator.sweep.stored import StoredSweep
+from tests.orchestrator.test_references import interrupt
 from tests.support import write_data
 
 GRID = {"search.sampler": "grid", "search.pruner": "none"}
@@ -85,6 +93,28 @@ def test_rewards_are_measured_from_the_adapter_that_is_continued(sweeps, pairs):
     assert second.metrics["base_eval_loss"] == pytest.approx(first.metrics["base_eval_loss"], rel=1e-5)
     assert abs(second.metrics["reward_margin"]) < 1e-3 < first.metrics["reward_margin"]
     assert list(sweeps.curve(second, "train_loss").values())[:4] == pytest.approx([math.log(2)] * 4, abs=1e-4)
+
+
+def test_resuming_keeps_the_reference_and_replaying_the_data(sweeps, thumbs, tiny, tmp_path, monkeypatch, warm_pool):
+    settings = GRID | {"data.train": thumbs, "space.train.loss": ["kto", "sft"], "train.steps": 6}
+    unbroken = sweeps.run(settings, "unbroken")
+    # Another folder is another base, whose reference is not known yet.
+    settings |= {"model.name": str(shutil.copytree(tiny, tmp_path / "copy")), "execution.save_every": 1e-9}
+    interrupt(sweeps, settings, monkeypatch, 0, 3)
+    resumed = sweeps.run(settings)
+    assert "from its checkpoint" in sweeps.output
+    assert sweeps.curve(resumed[0], "train_loss") == sweeps.curve(unbroken[0], "train_loss")
+    stored, quiet = StoredSweep("sweep", sweeps.store), Progress(Console(quiet=True))
+    for trial in resumed:
+        reproduction = Reproduction(trial, {}, stored, quiet)
+        assert reproduction.trial(reproduction.check(warm_pool.first())).config_digest == trial.config_digest
+
+
+def test_a_thumb_judges_only_the_last_answer(tmp_path):
+    turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abcd", strict=True)]
+    path = write_rows(tmp_path / "chats.jsonl", [{"messages": turns, "label": label} for label in (True, False)])
+    found = prepare(DataConfig(train=path, eval="none"), tmp_path, keep_bad=True)
+    assert [chat.answers for chat in read_conversations(found.train, keep_bad=True)] == [[3], [3]]
 
 
 def test_data_that_does_not_suit_the_loss_is_refused(sweeps, pairs, thumbs, tmp_path):
