@@ -117,6 +117,17 @@ def test_a_trial_that_is_resumed_after_its_best_step_still_ends_with_it(sweeps, 
     assert len({file.read_bytes() for file in files}) == 1
 
 
+def test_loss_scaling_leaves_the_gradient_as_it_is_in_fp32(sweeps):
+    full, half = sweeps.run({"space.model.precision": ["fp32", "fp16"], "search.sampler": "grid", "train.steps": 1})
+    assert sweeps.curve(half, "grad_norm") == pytest.approx(sweeps.curve(full, "grad_norm"), rel=0.01)
+
+
+def test_dropout_drops_something_else_at_each_step(sweeps):
+    one = {"data.train": write_pairs(sweeps.folder / "one.jsonl", TRAIN[:1]), "data.eval": "none"}
+    (trial,) = sweeps.run(one | {"adapter.dropout": 0.5, "optimizer.lr": 1e-12, "train.batch_size": 1})
+    assert len({round(norm, 4) for norm in sweeps.curve(trial, "grad_norm").values()}) == 4
+
+
 def interrupt(sweeps, settings, monkeypatch, *at):
     def stop(_, trial, step, loss):
         if (trial.number, step) == at:
