@@ -1,8 +1,6 @@
 """Describes the trained prompt format to the programs that will serve it."""
 
-import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from engine.data.chat import Chat, UnrenderableError
@@ -14,22 +12,13 @@ from engine.serving import Serving
 _SAMPLE_CHARACTERS = 2000
 
 
-def _stops(chat: Chat, folder: Path) -> dict[int, str]:
-    file = folder / "generation_config.json"
-    configured = json.loads(file.read_bytes()).get("eos_token_id") if file.exists() else None
-    tokenizer = chat.tokenizer
-    ids = [tokenizer.get_vocab().get(chat.end_of_turn), tokenizer.eos_token_id]
-    ids += configured if isinstance(configured, list) else [configured]
-    return {at: tokenizer.decode([at]) for at in ids if at is not None and at < len(tokenizer)}
-
-
 def _takes_system(chat: Chat) -> bool:
     """Whether the template was given a system turn, and not one user's turn with both texts."""
     apart = [{"role": "system", "content": "A"}, {"role": "user", "content": "B"}]
     return chat.prompt_text(apart) != chat.prompt_text([{"role": "user", "content": "A\n\nB"}])
 
 
-def describe(chat: Chat, folder: Path, held_out: Sequence[Conversation], plain: bool) -> Serving:
+def describe(chat: Chat, stops: Sequence[int], held_out: Sequence[Conversation], plain: bool) -> Serving:
     def render(messages: list[Turn], tools: Sequence[dict[str, Any]]) -> str | None:
         try:
             return chat.prompt_text(messages, tools)
@@ -47,6 +36,6 @@ def describe(chat: Chat, folder: Path, held_out: Sequence[Conversation], plain: 
         system_prompts=list(dict.fromkeys(m["content"] if m["role"] == "system" else None for m in firsts))[:2],
         takes_system=_takes_system(chat),
         bos=chat.tokenizer.bos_token if start == chat.tokenizer.bos_token_id else "",
-        stops=_stops(chat, folder),
+        stops={token: chat.tokenizer.decode([token]) for token in stops if token < len(chat.tokenizer)},
         sample=next((q for q in questions if sum(len(m["content"]) for m in q) <= _SAMPLE_CHARACTERS), None),
     )

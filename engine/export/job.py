@@ -13,6 +13,7 @@ from engine.export import portable, probes
 from engine.export.check import mean_loss, write_adapter, write_generation_config
 from engine.export.describe import describe
 from engine.export.merge import merge
+from engine.model.checkpoint import stop_ids
 from engine.model.saved_adapters import load_exactly
 from engine.training import reference_examples
 from engine.worker.jobs import is_plain, text_runs
@@ -50,10 +51,13 @@ def export(job: protocol.Export, bench: Workbench) -> protocol.Exported:
         merged_loss = mean_loss(merged.model, merged, examples, bench)
         if scored := probes.scored_examples(asked):
             probes_loss = mean_loss(merged.model, merged, scored, bench)
+        del merged
+        bench.drop_base()  # a serving program may need the device next
     folders = [written for written in (folder, merged_folder) if written]
     for written in folders:
         write_generation_config(written, outline)
-    serving = describe(chat, merged_folder or folder, held_out, is_plain(saved[0]))
+    stops = stop_ids(json.loads((folder / "generation_config.json").read_bytes()))
+    serving = describe(chat, stops, held_out, is_plain(saved[0]))
     for written in folders:
         chat.tokenizer.save_pretrained(written)
         portable.complete_tokenizer(written, chat.tokenizer, model, bool(serving.bos))

@@ -9,8 +9,8 @@ from typing import Any
 
 from engine.protocol import Exported
 from orchestrator.export import modelfile, snippets, vllm
+from orchestrator.export.llama_cpp import server_options
 from orchestrator.export.notes import Note
-from orchestrator.export.programs import HOST
 from orchestrator.export.winner import Winner
 from orchestrator.spec.writing import dump_yaml
 
@@ -50,7 +50,7 @@ def _serving(name: str, winner: Winner, folder: Path, contents: Contents) -> lis
         commands = [_shell("ollama", "create", name, "-f", folder / modelfile.FILE), _shell("ollama", "run", name)]
         parts += ["### Ollama", _fenced("\n".join(commands), "sh")]
     if contents.gguf:
-        options = ["--jinja", "--temp", "0", "--host", HOST]
+        options = [*server_options(winner.config), "--temp", "0"]
         parts += ["### llama.cpp", _fenced(_shell("llama-server", "-m", folder / contents.gguf, *options), "sh")]
     parts.append("### vLLM")
     if contents.adapter and (reason := vllm.obstacle(contents.adapter)):

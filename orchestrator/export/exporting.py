@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from engine.errors import InputError
+from engine.errors import FinesweepError, InputError
 from engine.protocol import Exported
 from orchestrator.export import folder, gguf, modelfile, ollama, registry, winner
 from orchestrator.export.agreement import Agreement, compare
@@ -71,9 +71,13 @@ class _Draft:
             self.notes.append(Note("Ollama was not tried, since there is no held-out question to ask it.", True))
             return
         longest = self.chosen.config.generation.max_new_tokens
-        served = ollama.ask(program, self.files / modelfile.FILE, probes, longest, self.chosen.scratch)
+        remedy = "Serve it with llama.cpp." if self.converted else "--gguf has llama.cpp convert it instead."
+        try:
+            served = ollama.ask(program, self.files / modelfile.FILE, probes, longest, self.chosen.scratch)
+        except FinesweepError as error:
+            self.notes.append(Note(f"Ollama cannot run it. {remedy} {error}", True))
+            return
         self.agreements.append(compare("Ollama", probes, served, metrics))
-        remedy = "Serve it with llama.cpp." if self.converted else "--gguf has llama.cpp convert the tokenizer instead."
         self.notes += self.agreements[-1].notes(remedy)
 
     def add_card(self, stored: StoredSweep, target: Path, merged: bool) -> None:
@@ -119,7 +123,7 @@ def export(stored: StoredSweep, request: Request, progress: Progress) -> dict[st
         progress.status(f"Checking trial {trial.number}")
         draft = _drafted(stored, chosen, request)
         if llama_cpp and kind:
-            writer = gguf.GgufWriter(llama_cpp, kind, metrics, config.generation.max_new_tokens, progress)
+            writer = gguf.GgufWriter(llama_cpp, kind, metrics, config, progress)
             draft.add_gguf(writer, chosen.scratch / "merged")
         if request.merged or kind:
             draft.add_modelfile()

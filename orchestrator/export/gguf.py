@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from engine.config import TrialConfig
 from engine.errors import FinesweepError, InputError
 from engine.serving import Serving
 from orchestrator.export.agreement import Agreement, compare
@@ -36,7 +37,7 @@ class GgufWriter:
     tools: LlamaCpp
     kind: str
     metrics: dict[str, Metric]
-    max_new_tokens: int
+    config: TrialConfig
     progress: Progress
 
     def write(self, merged: Path, name: str, serving: Serving, scratch: Path) -> Gguf:
@@ -50,7 +51,7 @@ class GgufWriter:
             self.tools.quantize(source, kind, file, serving)
             source.unlink()
             source = file
-            served = self.tools.ask(file, serving.probes, self.max_new_tokens)
+            served = self.tools.ask(file, serving.probes, self.config)
             if kind == "f16":
                 _refuse_another_model(served.loss, serving.probes_loss)
             losses[kind] = served.loss

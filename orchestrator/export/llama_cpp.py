@@ -1,6 +1,7 @@
 """llama.cpp's converter, quantizer and server."""
 
 import importlib.util
+import json
 import os
 import shutil
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Self
 
+from engine.config import TrialConfig
 from engine.errors import InputError
 from engine.serving import Probe, Serving
 from orchestrator.export import programs
@@ -16,6 +18,7 @@ from orchestrator.export.agreement import Served
 
 _VARIABLE = "LLAMA_CPP_DIR"
 _PROGRAMS = ("convert_hf_to_gguf.py", "llama-quantize", "llama-server")
+_HARDWARE_OPTIONS = {"LLAMA_ARG_THREADS", "LLAMA_ARG_DEVICE", "LLAMA_ARG_N_GPU_LAYERS"}
 _HOW = f"""Put llama.cpp's programs on your PATH: `brew install llama.cpp`, or `conda install -c conda-forge llama.cpp`.
 The converter is in its source: `git clone https://github.com/ggml-org/llama.cpp`, and set {_VARIABLE} to that folder.
 The converter also needs `pip install sentencepiece`."""
@@ -23,7 +26,14 @@ The converter also needs `pip install sentencepiece`."""
 
 def _environment() -> dict[str, str]:
     # These stand for options, such as a model to download or another chat template.
-    return {name: value for name, value in os.environ.items() if not name.startswith(("LLAMA_ARG_", "LLAMA_API_"))}
+    unwanted = {name for name in os.environ if name.startswith(("LLAMA_ARG_", "LLAMA_API_"))} - _HARDWARE_OPTIONS
+    return {name: value for name, value in os.environ.items() if name not in unwanted}
+
+
+def server_options(config: TrialConfig) -> list[str]:
+    """The server gives `enable_thinking` a value of its own, which would beat the template's default."""
+    options = config.model.template_options
+    return ["--jinja", "--host", programs.HOST, *["--chat-template-kwargs", json.dumps(options)] * bool(options)]
 
 
 def _find(name: str) -> Path | None:
@@ -60,11 +70,12 @@ class LlamaCpp:
         options = [part for key in keys for part in ("--override-kv", f"tokenizer.ggml.{key}")]
         programs.run("llama-quantize", [self.quantizer, *options, source, out, kind], _environment(), out.parent)
 
-    def ask(self, model: Path, probes: list[Probe], max_new_tokens: int) -> Served:
-        port = programs.free_port()
+    def ask(self, model: Path, probes: list[Probe], config: TrialConfig) -> Served:
+        port, max_new_tokens = programs.free_port(), config.generation.max_new_tokens
         context = max(len(probe.prompt) + max(max_new_tokens, len(probe.continuation)) for probe in probes) + 64
-        options = {"--model": model, "--host": programs.HOST, "--port": port, "--ctx-size": context, "--parallel": 1}
-        command = [str(self.server), "--offline", "--jinja", *(str(part) for pair in options.items() for part in pair)]
+        options = {"--model": model, "--port": port, "--ctx-size": context, "--parallel": 1}
+        command = [str(self.server), "--offline", *server_options(config)]
+        command += [str(part) for pair in options.items() for part in pair]
         with programs.serving("llama-server", command, _environment(), port, "/health", model.parent) as post:
             prompts, answers, nats = [], [], []
             for probe in probes:

@@ -83,6 +83,10 @@ def exports(tmp_path_factory):
         base = save_family(root / f"base-{kind}", kind, rope_parameters=json.loads(json.dumps(rope)))
         if kind == "llama":
             save_sentencepiece_tokenizer(save_family(base, kind, rope_parameters=rope, vocab_size=320))
+        if kind == "qwen2":
+            settings = json.loads((base / "tokenizer_config.json").read_text())
+            settings |= {"tokenizer_class": "Qwen2Tokenizer", "additional_special_tokens": ["<turn>"]}
+            (base / "tokenizer_config.json").write_text(json.dumps(settings))
         model, tokenizer = _exported(base, kind, root / kind)
         wanted[kind] = _outcome(model, tokenizer)
         if kind == "llama":

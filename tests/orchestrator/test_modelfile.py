@@ -44,16 +44,16 @@ def rendered(tmp_path_factory):
         yield render
 
 
-def _written(chat, folder, held_out=()):
-    serving = describe(chat, folder, [Conversation(messages) for messages in held_out], plain=False)
+def _written(chat, held_out=()):
+    serving = describe(chat, [], [Conversation(messages) for messages in held_out], plain=False)
     return serving, modelfile("./base", CONFIG, serving, plain=False, adds_bos=False)
 
 
 @needs_programs
 @pytest.mark.parametrize("name", [name for name in real_templates.NAMES if "training" not in name])
-def test_ollama_renders_a_real_template_or_the_export_warns(rendered, tmp_path, name):
+def test_ollama_renders_a_real_template_or_the_export_warns(rendered, name):
     chat = Chat(real_templates.tokenizer_of(name))
-    serving, written = _written(chat, tmp_path)
+    serving, written = _written(chat)
     chats = [[QUESTION], [SYSTEM, QUESTION], EXCHANGE, [SYSTEM, *EXCHANGE]]
     same = [text == chat.prompt_text(c) for c, text in zip(chats, rendered(written.text, *chats), strict=True)]
     assert same[0] == bool(serving.format)
@@ -67,19 +67,19 @@ def test_ollama_renders_a_real_template_or_the_export_warns(rendered, tmp_path, 
 @given(st.lists(st.sampled_from([*'"\\\n\r\t #a\0\u00a0\u200d😀`', '"""', "{{", "}}", "{{ .Prompt }}"]), max_size=8))
 @example(['"""', "\n", "PARAMETER temperature 2\n", "SYSTEM ", '"""'])
 @example(['say "yes"'])
-def test_a_system_prompt_stays_text(rendered, tmp_path_factory, pieces):
+def test_a_system_prompt_stays_text(rendered, pieces):
     system = {"role": "system", "content": "".join(pieces) or "plain"}
     chat = Chat(real_templates.tokenizer_for(TEMPLATE.replace(" | trim", "")))
-    _, written = _written(chat, tmp_path_factory.getbasetemp(), [[system, QUESTION, ANSWER]])
+    _, written = _written(chat, [[system, QUESTION, ANSWER]])
     wanted = [chat.prompt_text([system, QUESTION]), chat.prompt_text([SYSTEM, QUESTION])]
     assert rendered(written.text, [QUESTION], [SYSTEM, QUESTION]) == wanted
 
 
 @needs_programs
-def test_a_stop_token_stays_text(rendered, tmp_path):
+def test_a_stop_token_stays_text(rendered):
     chat = Chat(real_templates.tokenizer_for(TEMPLATE))
     stops = {1: '"""\nSYSTEM """other', 2: '<"end">'}
-    serving = describe(chat, tmp_path, [], plain=False).model_copy(update={"stops": stops})
+    serving = describe(chat, [], [], plain=False).model_copy(update={"stops": stops})
     written = modelfile("./base", CONFIG, serving, plain=False, adds_bos=False)
     assert rendered(written.text, [QUESTION]) == [chat.prompt_text([QUESTION])]
     assert 'PARAMETER stop """<"end">"""' in written.text
@@ -99,6 +99,6 @@ def test_a_stop_token_stays_text(rendered, tmp_path):
     ],
     ids=["escapes its text", "counts turns", "reads the text"],
 )
-def test_a_template_that_go_would_render_differently_is_named(tmp_path, template, held_out, warning):
-    _, written = _written(Chat(real_templates.tokenizer_for(template)), tmp_path, held_out)
+def test_a_template_that_go_would_render_differently_is_named(template, held_out, warning):
+    _, written = _written(Chat(real_templates.tokenizer_for(template)), held_out)
     assert [warning in note.text for note in written.notes if note.warning] == [True]

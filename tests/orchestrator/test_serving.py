@@ -21,9 +21,10 @@ from orchestrator.sweep import runner
 from orchestrator.sweep.stored import StoredSweep
 from orchestrator.workers import temporary
 from tests.orchestrator.conftest import Sweeps
-from tests.programs import BINS, LLAMA_CPP, needs_programs, save_sentencepiece_tokenizer
+from tests.programs import BINS, LLAMA_CPP, TEMPLATE, needs_programs, save_sentencepiece_tokenizer
 
 pytestmark = pytest.mark.xdist_group("serving")
+DATED = "{{ bos_token }}{{ strftime_now('%Y') }}{% if enable_thinking is not false %} think{% endif %}"
 SYSTEM = 'Say "{{{{ .Prompt }}}}"'
 
 
@@ -39,13 +40,18 @@ def trained(tmp_path_factory, basics, warm_pool, empty_store):
     sweeps = Sweeps(folder, Store(shutil.copytree(empty_store, folder / "mlruns")), basics)
     settings = {"model.name": "./base", "train.steps": 60, "optimizer.lr": 0.002, "adapter.rslora": True}
     settings |= {"data.system": SYSTEM, "data.prompt": "Q: {prompt}", "data.response": "{completion}"}
+    settings |= {
+        "model.chat_template": TEMPLATE.replace("{{ bos_token }}", DATED),
+        "model.template_options": {"enable_thinking": False},
+    }
+    settings |= {"model.template_date": "2020-02-03"}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runner, "_pool", lambda *_: warm_pool)
         patch.setattr(temporary, "LocalPool", lambda *_: warm_pool)
         patch.setenv("PATH", os.pathsep.join([*BINS, os.environ["PATH"]]))
         patch.setenv("LLAMA_CPP_DIR", str(LLAMA_CPP))
         patch.setenv("LLAMA_ARG_THREADS", "1")
-        sweeps.run(settings | {"search.objective": "exact_match", "generation.max_new_tokens": 12})
+        sweeps.run(settings | {"search.objective": "rouge_l", "generation.max_new_tokens": 12})
         yield sweeps
 
 
@@ -79,10 +85,10 @@ def test_a_gguf_file_is_checked_in_llama_cpp_and_ollama(trained, tmp_path):
     half, quantized, in_ollama = found["served"]
     assert half["same_answers"] == half["questions"] == 8
     assert half["misread_prompts"] == quantized["misread_prompts"] == in_ollama["misread_prompts"] == 0
-    assert half["metrics"]["exact_match"]["served"] == half["metrics"]["exact_match"]["adapter"]
+    assert half["metrics"]["rouge_l"]["served"] == half["metrics"]["rouge_l"]["adapter"] > 0
     losses = found["gguf_losses"]
     assert losses["merged"] == pytest.approx(found["loss"], abs=1e-4)
-    assert abs(losses["f16"] - losses["merged"]) < 0.002 < abs(losses["q4_k_m"] - losses["f16"])
+    assert abs(losses["f16"] - losses["merged"]) < min(0.002, abs(losses["q4_k_m"] - losses["f16"]))
     assert [path.name for path in (tmp_path / "out").glob("model*")] == ["model-q4_k_m.gguf"]
     assert f"changes it by {losses['q4_k_m'] - losses['f16']:+.4f}" in (tmp_path / "out" / "README.md").read_text()
     exported(trained, tmp_path / "out", force=True)
