@@ -5,6 +5,7 @@ One tensor makes clipping, the update and the NaN guard a handful of kernels, an
 
 import copy
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -78,6 +79,8 @@ class Adapter:
         settings = copy.copy(self.model.peft_config["default"])
         settings.inference_mode = True
         settings.save_pretrained(folder)
+        # `safetensors` ignores the umask, and would keep the weights from a colleague who shares the store.
+        shutil.copymode(folder / "adapter_config.json", folder / "adapter_model.safetensors")
 
 
 def short_name(name: str) -> str:

@@ -24,7 +24,7 @@ from tests.orchestrator.conftest import Sweeps
 from tests.programs import BINS, LLAMA_CPP, TEMPLATE, needs_programs, save_sentencepiece_tokenizer
 
 pytestmark = pytest.mark.xdist_group("serving")
-DATED = "{{ bos_token }}{{ strftime_now('%Y') }}{% if enable_thinking is not false %} think{% endif %}"
+DATED = "{{ bos_token }}{{ strftime_now('%Y') }}{% if enable_thinking %} think{% endif %}"
 SYSTEM = 'Say "{{{{ .Prompt }}}}"'
 
 
@@ -42,7 +42,7 @@ def trained(tmp_path_factory, basics, warm_pool, empty_store):
     settings |= {"data.system": SYSTEM, "data.prompt": "Q: {prompt}", "data.response": "{completion}"}
     settings |= {
         "model.chat_template": TEMPLATE.replace("{{ bos_token }}", DATED),
-        "model.template_options": {"enable_thinking": False},
+        "model.template_options": {"enable_thinking": True},
     }
     settings |= {"model.template_date": "2020-02-03"}
     with pytest.MonkeyPatch.context() as patch:
@@ -163,6 +163,8 @@ def test_the_card_asks_a_real_question_and_gives_vllms_command(trained, tmp_path
         os.umask(before)
     assert {stat.S_IMODE(path.stat().st_mode) for path in (tmp_path / "out").iterdir()} == {0o640}
     assert stat.S_IMODE((tmp_path / "out").stat().st_mode) == 0o750
+    stored = trained.adapter(StoredSweep("sweep", trained.store).winner())
+    assert len({path.stat().st_mode for path in stored.glob("adapter_*")}) == 1
     card = (tmp_path / "out" / "README.md").read_text()
     assert f"'content': {next(iter(scored_answers(trained)))!r}" in card
     command = shlex.split(re.search(r"^vllm serve .*", card, re.M)[0])
