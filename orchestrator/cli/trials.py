@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from engine.errors import InputError
+from engine.errors import FinesweepError, InputError
 from engine.units import format_bytes
 from orchestrator.cli import options
 
@@ -42,7 +42,10 @@ def command(
             show_ranking(console, stored.trials, stored.objectives)
             show_failures(console, stored.trials)
             for best in ranked(stored.trials, stored.objectives)[:1]:
-                show_closing(console, stored.judgements(best))
+                try:
+                    show_closing(console, stored.judgements(best))
+                except FinesweepError as error:  # a server's files may be out of reach when its runs are not
+                    say(console, f"The winner's artifacts could not be read. {error}", "yellow")
         return
     sweeps = _sweeps(Store(store), tracking)
     if as_json:

@@ -19,6 +19,7 @@ from orchestrator.store.judgements import WORST_SHOWN, Exchange, Judgement, Kind
 from orchestrator.workers.interface import Worker
 
 _RETAIN_ANSWERS = 4
+_ENOUGH_TEXTS = 20
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,14 @@ def assess(
     notices = [*sample.notices, *(seen.notices(sample.name) if seen else ()), *_left_out(found, wanted, candidate)]
     keys = [prompt_key(conversation) for conversation in conversations]
     rows = [_row(loss.conversation, at, conversations) for at, loss in enumerate(found.losses)]
-    groups = [keys[row] if isinstance(row, int) else row for row in rows]
+    texts = [loss.conversation for loss in found.losses]
+    # One long text can only be resampled by its windows.
+    units = (
+        rows
+        if len(set(texts)) < _ENOUGH_TEXTS
+        else [row if at < 0 else at for at, row in zip(texts, rows, strict=True)]
+    )
+    groups = [keys[unit] if isinstance(unit, int) else unit for unit in units]
     metrics = _measured(kind, wanted, found.losses, groups, notices)
 
     exchanges = {at: _exchange(conversations[at], found, at) for at in sorted(found.replies)}
@@ -95,8 +103,8 @@ def _ask(
 
 
 def _row(conversation: int, example: int, conversations: Sequence[Conversation]) -> int | str:
-    """The conversation of an example. A bad answer stands alone, and so does a window of running text."""
-    return str(example) if conversation < 0 or conversations[conversation].plain == "passage" else conversation
+    """The conversation of an example. A bad answer stands alone, and so does a window of plain text."""
+    return str(example) if conversation < 0 or conversations[conversation].plain else conversation
 
 
 def _measured(
