@@ -28,8 +28,9 @@ _LENGTHS, _PROMPT_TOKENS, _SHARED_TOKENS, _PIECE_TOKENS = (21, 11), 3, 5, 12
 _ROUNDINGS = 3
 # Relative. int8 off the CPU picks its outlier columns across a pass, so there packing itself changes the result.
 _LEAST_ALLOWED, _LEAST_ALLOWED_IN_INT8 = 1e-3, 0.3
-# Rounding is now and then far worse than usual, as when it sends a token to another expert. A fault shows every time.
-_DRAWS = 3
+# Rounding is now and then far worse than usual, as when it sends a token to another expert. That can fail a right
+# tensor, or excuse a wrong one. So a tensor needs two votes in three draws. A draw gives both only if it is close.
+_DRAWS, _VOTES, _CLOSE = 3, 2, 0.3
 # As in training, fp16 gradients are scaled as far up as they stay finite.
 _FP16_SCALES = (2.0**12, 2.0**6, 1.0)
 
@@ -152,7 +153,8 @@ def check_plan(base: Base, adapter: Adapter, plan: Plan, sample: Example, graphs
     names = ["the loss", *(f"the gradient of {short_name(name)}" for name in adapter.parameters)]
     # Packed examples always share a pass here, since a leak between them is the likeliest fault.
     tried = plan.model_copy(update={"micro_batch_size": max(2, plan.micro_batch_size)}) if plan.packed else plan
-    passes, wrong = Passes(base, adapter, tried, graphs), torch.ones(len(names), dtype=torch.bool)
+    passes = Passes(base, adapter, tried, graphs)
+    votes, misses = torch.zeros(len(names)), torch.zeros(2, len(names))
     for draw in range(_DRAWS):
         random, examples = torch.Generator().manual_seed(draw), _examples(sample, draw, plan.shared)
         with _disturbed(adapter, random):
@@ -160,11 +162,13 @@ def check_plan(base: Base, adapter: Adapter, plan: Plan, sample: Example, graphs
         if not found:
             return  # the trial's own problem, which its first step will name
         errors, allowed = found
-        wrong &= ~(errors <= allowed)
-        if not wrong.any():
+        votes += (errors <= allowed) * torch.where(errors <= _CLOSE, _VOTES, 1)
+        misses = misses.where(errors <= allowed, torch.stack(found))
+        if not (wrong := votes < _VOTES).any():
             print(f"Self-check passed: median difference {errors.median():.2%}, allowed {allowed.median():.2%}")
             base.checked_plans.add(key)
             return
+    errors, allowed = misses
     worst = int((errors / allowed).where(wrong, 0).argmax())
     raise _refusal(
         plan,

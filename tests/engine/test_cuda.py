@@ -5,12 +5,12 @@ import torch
 
 import orchestrator
 from engine.model.adapters import adapted
-from engine.model.tiny import save_random_model
 from engine.protocol import Plan
 from engine.training.graphs import Graphs
 from engine.training.meter import Meter
 from engine.training.passes import Passes
 from tests.engine import plain
+from tests.engine.families import save_family
 from tests.support import write_spec
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -24,11 +24,13 @@ PLANS = [
 
 @pytest.mark.parametrize(
     ("family", "shape", "plan"),
-    [("llama", {}, plan) for plan in PLANS] + [("mistral", {"sliding_window": 8}, plan) for plan in PLANS[:3]],
+    [("llama", {}, plan) for plan in [*PLANS, Plan(micro_batch_size=2)]]
+    + [("mistral", {}, plan) for plan in PLANS[:3]]
+    + [("deepseek_v3", {"first_k_dense_replace": 2}, plan) for plan in PLANS[:2]],  # latent attention, and no routing
     ids=str,
 )
 def test_plans_match_the_plain_path_in_half_precision(family, shape, plan, tmp_path):
-    folder = save_random_model(tmp_path / "model", family, initializer_range=0.1, **shape)
+    folder = save_family(tmp_path / "model", family, initializer_range=0.1, **shape)
     config = plain.config_for(folder, {"model.precision": "fp16"})
     base = plain.load_base(config, "cuda")
     if plan.compile != "none" and not base.flash_attention:

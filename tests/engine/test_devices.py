@@ -243,8 +243,12 @@ def test_latent_heads_would_not_fit_flash_attention_unpadded(train, monkeypatch)
     assert "FlashAttention cannot take" in train("deepseek_v3", A100, faulty=True).faults[0]
 
 
+@pytest.mark.parametrize("together", [True, False])
 @pytest.mark.parametrize("ending", ["collected late", "failed capture"])
-def test_no_graph_is_replayed_after_another_was_destroyed(ending, monkeypatch):
+def test_graphs_are_safe_only_if_dropped_together(ending, together, monkeypatch):
+    if not together:
+        monkeypatch.setattr(Graphs, "drop", lambda _: None)
+
     def inputs(size):
         return {"x": torch.ones(size, device="meta")}
 
@@ -267,4 +271,4 @@ def test_no_graph_is_replayed_after_another_was_destroyed(ending, monkeypatch):
         for _ in range(2):
             kept.run(work, inputs(1))
     assert accelerator.seen.replays
-    assert not accelerator.seen.faults
+    assert any("freed workspace" in fault for fault in accelerator.seen.faults) != together

@@ -103,6 +103,13 @@ def test_correct_code_passes_in_bf16(family, tmp_path):
         assert base.checked_plans
 
 
+def test_a_token_that_changes_its_expert_excuses_no_fault(tmp_path, monkeypatch):
+    config = plain.config_for(save_family(tmp_path, "gpt_oss"), {"model.precision": "bf16", "seed": 1})
+    scaling_gradient("lora_A", 0)(monkeypatch)
+    with pytest.raises(TrialError, match="lora_A"):  # the first draw's rounding error is over 100%
+        check(plain.load_base(config), config, Plan(micro_batch_size=2), seed=1)
+
+
 def test_only_the_same_plan_on_the_same_layers_is_spared_the_check(tiny, monkeypatch):
     config = plain.config_for(tiny, {"adapter.targets": "mlp"})
     base = plain.load_base(config)
