@@ -95,11 +95,13 @@ def _recompute(forward: Callable[..., Any], reentrant: bool, x: Tensor, *argumen
     return checkpoint(lambda given: forward(given, *arguments, **options), x, use_reentrant=reentrant)
 
 
-def recomputed(model: nn.Module, offload: bool, reentrant: bool) -> AbstractContextManager[None]:
+def recomputed(model: Any, offload: bool, reentrant: bool) -> AbstractContextManager[None]:
     """Each block keeps only its input, on the host if `offload`, and runs again in the backward pass.
 
     int8 layers hold their inputs where only the `reentrant` kind of checkpoint can drop them.
     """
+    # That kind would cut the gradient through the keys that Gemma 4's later blocks take from earlier ones.
+    reentrant = reentrant and not getattr(model.config.get_text_config(), "num_kv_shared_layers", 0)
 
     def run(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         # Not pinned: PyTorch rounds pinned blocks up to a power of two, and never gives them back.

@@ -5,9 +5,12 @@ import torch
 
 from engine.config import TrialConfig, nest
 from engine.data.cutting import ANSWER, CONTEXT, Example
+from engine.model.adapters import adapted
 from engine.model.base import Base
 from engine.model.libraries import peft, transformers
 from engine.model.loading import load_outline, load_weights
+from engine.protocol import Plan
+from engine.training.passes import Passes
 from engine.worker import hardware
 
 
@@ -33,6 +36,16 @@ def stir(adapter):
     """A fresh LoRA has B = 0, and so no gradient for A."""
     noise = torch.randn(len(adapter.weights), generator=torch.Generator().manual_seed(1))
     adapter.weights += (0.05 * noise).to(adapter.weights)
+
+
+def own_gradient(base, config, checkpointing="none"):
+    plan = Plan(micro_batch_size=2, packed=base.outline.facts.packable, checkpointing=checkpointing)
+    with adapted(base.model, base.outline.facts, config, []) as adapter:
+        stir(adapter)
+        passes = Passes(base, adapter, plan)
+        with passes.training():
+            passes.backward(random_examples([9, 14]))
+        return adapter.gradients.clone()
 
 
 def padded(examples, device="cpu"):

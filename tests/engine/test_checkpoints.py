@@ -9,13 +9,10 @@ from safetensors.torch import load_file, save_file
 
 from engine.errors import InputError
 from engine.failures.modes import TrialError
-from engine.model.adapters import adapted
 from engine.model.libraries import bitsandbytes, transformers
 from engine.model.loading import DTYPES, load_outline
 from engine.model.tiny import byte_tokenizer
 from engine.planning.adapted import ran_differently
-from engine.protocol import Plan
-from engine.training.passes import Passes
 from tests.engine import plain
 from tests.engine.families import save_family, save_quantized
 
@@ -38,21 +35,12 @@ def outline(folder, settings=()):
     return load_outline(plain.config_for(folder, settings).model)
 
 
-def gradient(base, config):
-    with adapted(base.model, base.outline.facts, config, []) as adapter:
-        plain.stir(adapter)
-        passes = Passes(base, adapter, Plan(micro_batch_size=2, packed=base.outline.facts.packable))
-        with passes.training():
-            passes.backward(plain.random_examples([9, 14]))
-        return adapter.gradients.clone()
-
-
 @pytest.mark.parametrize(("kind", "precision"), [("nf4", "fp32"), ("nf4", "fp16"), ("int8", "fp32")])
 def test_a_quantized_checkpoint_follows_the_precision(kind, precision, tmp_path):
     save_quantized(tmp_path, kind)
     config = plain.config_for(tmp_path, {"model.precision": precision})
     base = plain.load_base(config)
-    assert gradient(base, config).isfinite().all()
+    assert plain.own_gradient(base, config).isfinite().all()
     types = {m.compute_dtype for m in base.model.modules() if isinstance(m, bitsandbytes.nn.Linear4bit)}
     assert types | {p.dtype for p in base.model.parameters() if p.is_floating_point()} == {DTYPES[precision]}
     assert "bfloat16" in ran_differently(config, base.outline.facts, 1)
@@ -77,7 +65,7 @@ def test_an_fp8_checkpoint_trains_as_its_expanded_weights_do(folder, tmp_path):
     ours, theirs = (plain.config_for(folder, {"model.quantization": "nf4"}), plain.config_for(other))
     base = plain.load_base(ours)
     assert (base.outline.facts.expanded, base.outline.facts.quantization(ours)) == ("fp8", "none")
-    torch.testing.assert_close(gradient(base, ours), gradient(plain.load_base(theirs), theirs))
+    torch.testing.assert_close(plain.own_gradient(base, ours), plain.own_gradient(plain.load_base(theirs), theirs))
 
 
 def test_an_mxfp4_checkpoint_is_expanded_to_the_precision(tmp_path):
@@ -92,7 +80,7 @@ def test_an_mxfp4_checkpoint_is_expanded_to_the_precision(tmp_path):
     config = plain.config_for(tmp_path, {"adapter.targets": ["all", "experts"]})
     base = plain.load_base(config)
     assert {parameter.dtype for parameter in base.model.parameters()} == {torch.float32}
-    assert gradient(base, config).count_nonzero()
+    assert plain.own_gradient(base, config).count_nonzero()
 
 
 @pytest.mark.parametrize(

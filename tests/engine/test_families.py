@@ -114,7 +114,11 @@ def test_old_and_new_tokens_train(kind, checkpoints, tmp_path):
 
 def test_blocks_that_share_their_keys_conform(tmp_path):
     shape = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
-    conform(save_family(tmp_path / "model", "gemma4_text", num_kv_shared_layers=2, **shape), tmp_path)
+    folder = save_family(tmp_path / "model", "gemma4_text", num_kv_shared_layers=2, **shape)
+    conform(folder, tmp_path)
+    config = plain.config_for(folder, {"model.quantization": "int8"})
+    base = plain.load_base(config)
+    torch.testing.assert_close(plain.own_gradient(base, config, "recompute"), plain.own_gradient(base, config))
 
 
 def test_a_name_reaches_routed_experts_only_when_it_says_so(checkpoints):

@@ -24,7 +24,8 @@ def data(tmp_path):
     return path
 
 
-def test_the_command_writes_a_spec_and_does_not_overwrite_it(data, tmp_path):
+def test_the_command_writes_a_spec_and_does_not_overwrite_it(data, tmp_path, warm_pool, monkeypatch, capsys):
+    monkeypatch.setattr("orchestrator.workers.temporary.LocalPool", lambda *_: warm_pool)
     arguments = ("init", "--data", data, "--out", tmp_path / "specs" / "sums.yaml")
     assert "finesweep run" in finesweep(*arguments, cwd=ROOT).stdout
     spec = tmp_path / "specs" / "sums.yaml"
@@ -34,8 +35,9 @@ def test_the_command_writes_a_spec_and_does_not_overwrite_it(data, tmp_path):
     spec.write_text("mine")
     assert "--force" in finesweep(*arguments, status=2, cwd=ROOT).stderr
     assert spec.read_text() == "mine"
-    init(spec, data, model="org/other", force=True)
-    assert load_spec(spec).model.name == "org/other"
+    init(spec, data, model=str(tmp_path / "elsewhere"), force=True)
+    assert load_spec(spec).model.name == str(tmp_path / "elsewhere")
+    assert "left to `finesweep plan`" in capsys.readouterr().out
 
 
 def test_nothing_heavy_is_imported(data, tmp_path):
