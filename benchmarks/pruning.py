@@ -1,49 +1,45 @@
-"""A 16-trial sweep of SmolLM2 with the default pruner, against the same sweep with none."""
+"""A real 16-trial sweep that pauses at rungs, against the same trials unpruned. Start-up is part of both times."""
 
 import argparse
-import time
 from pathlib import Path
-from statistics import median
 
-from benchmarks.materials import SMOL, header, row, spans, sweep, workplace
+from benchmarks.materials import header, row, spans, sweep, workplace
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a CSV file of the E2E data set, with the columns mr and ref")
-    parser.add_argument("--steps", type=int, default=24)
-    parser.add_argument("--eval-every", type=int, default=3)
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--steps", type=int, default=32)
+    parser.add_argument("--held-out", type=int, default=6)
     arguments = parser.parse_args()
     settings = {
-        "model.name": SMOL,
+        "model.name": arguments.model,
         "data.train": str(arguments.data.resolve()),
-        "data.prompt": "Describe: {mr}",
+        "data.prompt": "{mr}",
         "data.response": "{ref}",
-        "data.max_eval_examples": 8,
+        "data.max_train_examples": 2 * arguments.steps,
+        "data.max_eval_examples": arguments.held_out,
+        "adapter.alpha": 32,
         "train.steps": arguments.steps,
-        "train.batch_size": 4,
-        "train.eval_every": arguments.eval_every,
-        "space.optimizer.lr": {"low": 2e-5, "high": 1e-2, "log": True},
+        "train.batch_size": 2,
+        "space.optimizer.lr": {"low": 1e-4, "high": 1e-2, "log": True},
         "space.adapter.rank": [4, 16],
-        "space.adapter.targets": [["q_proj", "v_proj"], "all"],
         "search.trials": 16,
         "search.sampler": "random",  # so that both sweeps are offered the same trials
     }
-    header("Pruner", "Time", "Steps", "Complete trials", "Best eval_loss", "Until the best has ended")
+    header("Pruner", "Time", "From the first trial on", "Steps", "Complete trials", "Best `eval_loss`")
+    times = []
     for pruner in ("auto", "none"):
         with workplace() as folder:
-            began = time.time()
             trials, seconds = sweep(folder, pruner, settings | {"search.pruner": pruner})
-            ends = [end - began for _, end in spans(folder, pruner, trials)]
-        complete = [(t.metrics["eval_loss"], ends[t.number]) for t in trials if t.state == "complete"]
-        best, found = min(complete)
+            starts, ends = zip(*spans(folder, pruner, trials), strict=True)
+        losses = [trial.metrics["eval_loss"] for trial in trials if trial.state == "complete"]
         steps = sum(trial.metrics.get("steps", 0) for trial in trials)
-        row(pruner, f"{seconds:.0f} s", f"{steps:.0f}", len(complete), f"{best:.4f}", f"{found:.0f} s")
-    warm = [trial for trial in trials[1:] if trial.state == "complete"]
-    outside = median(
-        ends[t.number] - ends[t.number - 1] - t.metrics["train_seconds"] - t.metrics["eval_seconds"] for t in warm
-    )
-    print(f"\nOutside training and evaluation, the median warm trial took {outside:.2f} s")
+        times.append((seconds, max(ends) - min(starts)))
+        row(f"`{pruner}`", *(f"{time:.0f} s" for time in times[-1]), f"{steps:.0f}", len(losses), f"{min(losses):.4f}")
+    whole, trials_alone = (unpruned / paused for paused, unpruned in zip(*times, strict=True))
+    print(f"\n{whole:.2f} times as fast in all, and {trials_alone:.2f} times from the first trial on")
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def simulate(sampler_name: str, seed: int, count: int = 40) -> list[Trial]:
     spec = read_spec(
         _SPEC, Path("steering.yaml"), {"seed": seed, "search.sampler": sampler_name, "search.trials": count}
     )
-    sampler, chance = Sampler(spec), random.Random(seed)
+    sampler, chance = Sampler(spec, lambda _: (2000, 500)), random.Random(seed)
     trials: list[Trial] = []
     while len(trials) < count and (proposal := sampler.propose(trials, {})):
         config = spec.trial(proposal.params)
@@ -51,7 +51,6 @@ def simulate(sampler_name: str, seed: int, count: int = 40) -> list[Trial]:
         )
         _end(trial, chance)
         trials.append(trial)
-        sampler.tell(trial)
     return trials
 
 

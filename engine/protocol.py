@@ -139,6 +139,8 @@ class Train(Message):
     checkpoint: str | None = None
     best_by: Followed = "eval_loss"
     """What picks the evaluation that is the trial's result."""
+    rungs: list[float] = []
+    """The shares of its length at which it is evaluated too, so that it can be paused there."""
     retain: DataFile | None = None
     base_answers: bool = False
     """The base model answers the held-out prompts too."""
@@ -148,6 +150,8 @@ class Verdict(Message):
     """The answer to `Evaluated`."""
 
     go_on: bool
+    save: bool = False
+    """Write a checkpoint before stopping."""
 
 
 class Export(Message):
@@ -221,6 +225,9 @@ class Stepped(Message):
 class Evaluated(Message):
     step: int
     metrics: dict[str, float]
+    rung: bool = False
+    extra: bool = False
+    """Made only for a rung, so it can never be the trial's result."""
 
 
 class Replied(Message):
@@ -271,7 +278,7 @@ class Made(Result):
 
 
 class Trained(Result):
-    state: Literal["complete", "pruned"]
+    state: Literal["complete", "stopped"]
     metrics: dict[str, float]
     adapter: str | None = None
     answers: list[Answer] = []

@@ -14,6 +14,11 @@ def tie_break(scores: Mapping[str, float]) -> float:
     return -_TIE * math.asinh(scores.get("reward_margin", 0.0)) / 10
 
 
+def rung_step(share: float, steps: int) -> int:
+    """Never the first step, after which Adam has moved every weight by the rate, whatever its gradient."""
+    return min(steps, max(2, math.ceil(round(share * steps, 9))))
+
+
 def cost(scores: Mapping[str, float], by: Followed) -> float:
     """Lower is better."""
     return 1 - scores[by] + tie_break(scores) if by == "preference_accuracy" else scores[by]

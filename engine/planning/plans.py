@@ -71,6 +71,8 @@ class Planner:
             ladder = [plan for plan in ladder if self._is_leaner(plan, failed)]
         if not ladder:
             return None
+        if earlier and earlier[-1].outcome == "done" and earlier[-1].plan in ladder:
+            return self.weigh(earlier[-1].plan)  # it was paused, and another plan would round differently
         overflowed = [a for trial in self._history for a in trial if a.outcome == "oom" and a.base == self.base]
         for plan in ladder:
             choice = self.weigh(plan)

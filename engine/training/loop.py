@@ -15,6 +15,7 @@ from engine.failures.modes import FastPathError, TrialError
 from engine.model.adapters import Adapter, adapted
 from engine.model.base import Base
 from engine.protocol import Checkpointed, Evaluated, Started, Stepped, Train, Trained, Verdict
+from engine.scores import cost, rung_step
 from engine.training import nonfinite, reference_examples
 from engine.training.extras import Extras
 from engine.training.graphs import Graphs
@@ -65,6 +66,8 @@ class Training:
         self.bench, self.channel, self.meter = bench, bench.channel, bench.meter
         self.base, self.adapter, self.examples, self.scorer = base, adapter, examples, scorer
         self.steps = self.config.train.total_steps(len(examples))
+        self.scheduled = self.config.train.eval_steps(self.steps) if scorer else {self.steps}
+        self.rungs = {rung_step(share, self.steps) for share in job.rungs} - {self.steps}
         self.order = Order(len(examples), self.config.train.batch_size, self.config.seed)
         self.passes = self._checked_passes()
         self.reference = None
@@ -97,8 +100,7 @@ class Training:
         )
         self.meter.release()
         self.meter.cap_allocations()
-        stops = sorted(self.config.train.eval_steps(self.steps)) if self.scorer else [self.steps]
-        for stop in (stop for stop in stops if stop > totals.step):
+        for stop in sorted(stop for stop in {*self.scheduled, *self.rungs} if stop > totals.step):
             self.meter.reset(floor=self.peak)  # the peak is training's, not evaluation's
             with self.passes.training():
                 while totals.step < stop:
@@ -106,8 +108,8 @@ class Training:
                     self._step(totals.step + 1)
             if not self.adapter.weights.isfinite().all():
                 raise nonfinite.in_update(self.state)
-            if self.scorer and not self._evaluate(self.scorer):
-                return Trained(state="pruned", metrics=self._metrics())
+            if self.scorer and (stopped := self._evaluate(self.scorer)):
+                return stopped
         return self._finish(extras)
 
     def _step(self, step: int) -> None:
@@ -174,8 +176,8 @@ class Training:
         costs = {"memory_gib": self.peak / GIB, "tokens_per_second": tokens / seconds}
         self.channel.send(Stepped(step=step, metrics={"train_loss": loss, "grad_norm": grad_norm} | others | costs))
 
-    def _evaluate(self, scorer: Scorer) -> bool:
-        """False if the trial is pruned."""
+    def _evaluate(self, scorer: Scorer) -> Trained | None:
+        """The attempt's result, if the trial is to stop here."""
         step = self.state.totals.step
         self.channel.enter("eval", step)
         began = time.perf_counter()
@@ -184,19 +186,33 @@ class Training:
         print({"step": step, "eval_loss": scores["eval_loss"]})
         if not math.isfinite(total := sum(scores.values())):
             raise nonfinite.in_scoring(self.adapter, lambda: scorer.of(self.adapter.model), step, total)
-        self.state.keep_if_best(scores, self.job.best_by)
-        self.channel.send(Evaluated(step=step, metrics=scores))
+        if step in self.scheduled:
+            self.state.keep_if_best(scores, self.job.best_by)
+        self.channel.send(
+            Evaluated(step=step, metrics=scores, rung=step in self.rungs, extra=step not in self.scheduled)
+        )
         verdict = self.channel.receive()
         assert isinstance(verdict, Verdict)
-        return verdict.go_on
+        if verdict.save:
+            self._save()
+        return None if verdict.go_on else Trained(state="stopped", metrics=self._metrics() | self._best_of(scores))
+
+    def _best_of(self, scores: dict[str, float]) -> dict[str, float]:
+        """What a stopped trial shows. At its first rung it may have had no other evaluation."""
+        totals = self.state.totals
+        found = (totals.best, scores | {"best_step": totals.step})
+        return min(filter(None, found), key=lambda one: cost(one, self.job.best_by))
 
     def _save_if_due(self) -> None:
         if time.monotonic() - self.saved_at > parse_seconds(self.config.execution.save_every):
-            self.channel.enter("save", self.state.totals.step)
-            path = self.bench.output()
-            self.state.save(path)
-            self.channel.send(Checkpointed(path=str(path)))
-            self.saved_at = time.monotonic()
+            self._save()
+
+    def _save(self) -> None:
+        self.channel.enter("save", self.state.totals.step)
+        path = self.bench.output()
+        self.state.save(path)
+        self.channel.send(Checkpointed(path=str(path)))
+        self.saved_at = time.monotonic()
 
     def _metrics(self) -> dict[str, float]:
         totals = self.state.totals

@@ -33,7 +33,8 @@ class Progress:
         self._said: set[str] = set()
         self._objectives: Sequence[Objective] = ()
         self._shares: dict[int, float] = {}
-        self._planned = self._ended = self._ended_before = 0
+        self._planned = self._ended = 0
+        self._work = self._done_before = self._replayed = 0.0
         self._began = self._counted_at = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -76,28 +77,41 @@ class Progress:
             self._counted_at = time.monotonic()
             self.note(f"{activity}: {detail}")
 
-    def sweep_began(self, info: SweepInfo, trials: Sequence[Trial], planned: int) -> None:
+    def sweep_began(self, info: SweepInfo, trials: Sequence[Trial], planned: int, work: float) -> None:
+        """`work` is how many whole trainings the planned trials should take, which is fewer if they pause."""
         ended = sum(trial.finished for trial in trials)
         self.note(f"{'Resuming' if trials else 'Starting'} {info.name}: {ended} of {planned} trials done", "bold")
-        self.expect(info.objectives, planned, ended)
+        self.expect(info.objectives, planned, ended, work)
+        self._shares = {trial.number: self._share(trial) for trial in trials}
+        self._done_before = sum(self._shares.values())
 
-    def expect(self, objectives: Sequence[Objective], planned: int, ended: int = 0) -> None:
-        self._objectives, self._planned, self._ended, self._ended_before = objectives, planned, ended, ended
+    def expect(self, objectives: Sequence[Objective], planned: int, ended: int = 0, work: float = 0) -> None:
+        self._objectives, self._planned, self._ended, self._work = objectives, planned, ended, work or planned
+        self._shares, self._done_before, self._replayed = {}, 0, 0
         self._began = time.monotonic()
         self._show_sweep()
 
+    def _share(self, trial: Trial) -> float:
+        """Of the work that was expected."""
+        return 1 if trial.finished and self._work >= self._planned else trial.share_done
+
+    def _done(self) -> float:
+        return self._replayed + sum(list(self._shares.values()))
+
     def _time_left(self) -> str:
-        done = self._ended + sum(list(self._shares.values()))
-        if done - self._ended_before < 0.2 or done >= self._planned:
+        done = self._done()
+        if done - self._done_before < 0.2 or done >= self._work or self._ended >= self._planned:
             return ""
-        pace = (time.monotonic() - self._began) / (done - self._ended_before)
-        return f", about {format_seconds(pace * (self._planned - done))} left"
+        pace = (time.monotonic() - self._began) / (done - self._done_before)
+        return f", about {format_seconds(pace * (self._work - done))} left"
 
     def _show_sweep(self) -> None:
         total = max(self._planned, self._ended)
-        self._show("sweep", "Sweep", f"{self._ended} of {total} trials{self._time_left()}", self._ended, total)
+        self._show("sweep", "Sweep", f"{self._ended} of {total} trials{self._time_left()}", self._done(), self._work)
 
     def trial_taken(self, trial: Trial) -> None:
+        if trial.state == "paused":
+            self.note(f"Trial {trial.number} is promoted")
         self.note(
             f"Trial {trial.number}: {describe_params(trial.params | (trial.replay or {})) or 'the spec as it is'}"
         )
@@ -124,7 +138,9 @@ class Progress:
 
     def trial_ended(self, trial: Trial) -> None:
         self._hide(trial.number)
-        self._shares.pop(trial.number, None)
+        self._shares[trial.number] = self._share(trial)
+        if trial.replay is not None:  # several may have one number
+            self._replayed += self._shares.pop(trial.number)
         self._ended += trial.finished
         style = {"complete": "green", "failed": "red"}.get(trial.state, "yellow")
         left = "" if self._console.is_terminal else f" [{self._ended} of {self._planned}{self._time_left()}]"

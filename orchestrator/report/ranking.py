@@ -21,7 +21,7 @@ _PREFERENCE = ("preference_accuracy", "reward_margin")
 
 def in_rank_order(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
     """Complete trials, best first, then the rest."""
-    order = ("running", "interrupted", "pruned", "failed")
+    order = ("running", "interrupted", "paused", "pruned", "failed")
     rest = sorted((trial for trial in trials if trial.state != "complete"), key=lambda t: order.index(t.state))
     return ranked(trials, objectives) + rest
 

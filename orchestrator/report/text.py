@@ -68,9 +68,11 @@ def figure(name: str, value: float | None) -> str:
 def outcome(trial: Trial, objectives: Sequence[Objective]) -> str:
     if failure := trial.failure:
         return f"failed: {failure.mode} in {failure.phase} at step {failure.step}: {failure.evidence}"
-    if not trial.finished:
+    if not trial.finished and trial.state != "paused":
         return trial.state
     names = dict.fromkeys([*(objective.name for objective in objectives), "peak_memory_gib", "tokens_per_second"])
     scores = ", ".join(f"{name} {figure(name, trial.metrics[name])}" for name in names if name in trial.metrics)
-    when = f" at step {trial.metrics['steps']:.0f}" if trial.state == "pruned" else ""
+    when = (
+        "" if trial.state == "complete" else f" at step {trial.metrics.get('steps', max(trial.rungs, default=0)):.0f}"
+    )
     return f"{trial.state}{when}: {scores}"

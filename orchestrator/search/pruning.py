@@ -1,11 +1,11 @@
-"""Stopping trials that will not win. Trials are compared at equal percentages of their length."""
+"""Stopping a trial for good at one of its evaluations. Trials are compared at equal percentages of their length."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
 import optuna
 
+from orchestrator.search.standing import best_by
 from orchestrator.spec.schema import Spec
 from orchestrator.store.records import Trial
 
@@ -18,14 +18,9 @@ _OPTUNA_PRUNERS: dict[str, Callable[[], optuna.pruners.BasePruner]] = {
     "halving": lambda: optuna.pruners.SuccessiveHalvingPruner(min_resource=25, reduction_factor=2),
     "hyperband": lambda: optuna.pruners.HyperbandPruner(min_resource=25, max_resource=100, reduction_factor=2),
 }
-# A trial is judged once this share of its length has passed since its warm-up ended.
-_SETTLING = 0.05
-# How many times the leader's remaining gain a trial is assumed to have left. High learning rates gain most as
-# they decay: at 1, recorded SmolLM2 curves lost their winner in four orders of ten.
-_OPTIMISM = 1.5
-# How far luck alone may set a trial back, for each objective that `auto` prunes on. An accuracy moves in steps of one
-# pair: this is its standard error on a hundred.
-_LUCK = {"eval_loss": 0.0, "eval_bits_per_byte": 0.0, "preference_accuracy": 0.05}
+# Before this share of its length past its warm-up, a trial's loss is not held against it.
+_SETTLING = 0.2
+_LEAST_GAIN = 0.5
 
 
 def _curve(trial: Trial) -> tuple[np.ndarray, np.ndarray]:
@@ -34,20 +29,15 @@ def _curve(trial: Trial) -> tuple[np.ndarray, np.ndarray]:
     return np.array(steps) / trial.total_steps, np.minimum.accumulate([trial.evaluations[step] for step in steps])
 
 
-def cannot_catch_up(trial: Trial, trials: Sequence[Trial], luck: float = 0.0) -> bool:
-    """True when even an optimistic guess at the trial's last loss is worse than the best finished one's."""
-    finished = [other for other in trials if other.state == "complete" and other.evaluations]
+def is_hopeless(trial: Trial, trials: Sequence[Trial]) -> bool:
+    """Whether it has gained less than half of what another trial of its model had by the same point."""
     shares, losses = _curve(trial)
-    done, loss = shares[-1], losses[-1]
-    if not finished or round(done - trial.config.optimizer.warmup, 6) < _SETTLING:
+    base = trial.metrics.get("base_eval_loss")
+    if base is None or shares[-1] - trial.config.optimizer.warmup < _SETTLING:
         return False
-    leader_shares, leader_losses = _curve(min(finished, key=lambda other: min(other.evaluations.values())))
-    if done < leader_shares[0] - _SETTLING:
-        return False
-    gain = _OPTIMISM * (np.interp(done, leader_shares, leader_losses) - leader_losses[-1])
-    if len(losses) > 1:  # a slow starter shows itself by still falling fast: follow its line in log time
-        gain = max(gain, (losses[-2] - loss) * np.log(1 / done) / np.log(done / shares[-2]))
-    return bool(loss - gain - luck > leader_losses[-1])
+    peers = (other for other in trials if other.config.model.name == trial.config.model.name and not other.failure)
+    least = min((cost for other in peers if (cost := best_by(other, shares[-1])) is not None), default=base)
+    return bool(least < base and base - losses[-1] < _LEAST_GAIN * (base - least))
 
 
 class _OptunaPruner:
@@ -84,10 +74,14 @@ class _OptunaPruner:
 
 
 def choose_pruner(spec: Spec) -> Pruner | None:
-    kind, objectives = spec.search.pruner, spec.search.objectives
-    if kind in _OPTUNA_PRUNERS:
-        return _OptunaPruner(spec.name, kind)
-    # The loss curve says little about any other objective.
-    if kind == "auto" and len(objectives) == 1 and objectives[0].name in _LUCK:
-        return partial(cannot_catch_up, luck=_LUCK[objectives[0].name])
-    return None
+    if spec.search.pruner in _OPTUNA_PRUNERS:
+        return _OptunaPruner(spec.name, spec.search.pruner)
+    return is_hopeless if drops_by_loss(spec) else None
+
+
+def drops_by_loss(spec: Spec) -> bool:
+    """The loss says too little about generated answers to rank by, but enough to spot a trial that learns nothing."""
+    first, *others = spec.search.objectives
+    # One trial at a time is judged, which would part a setting's seeds.
+    plain = spec.losses == ["sft"] and bool(spec.space) and "seed" not in spec.space.keys
+    return spec.search.pruner == "auto" and first.generated and not others and plain

@@ -1,27 +1,31 @@
 """Proposing the next trial's params.
 
-The sampler works on a study in memory that is rebuilt from the trials' records in today's space, so old trials inform
-it after the space has changed. It is seeded from the trial's number, so a resumed sweep goes on as an unbroken one.
+Each proposal follows from the trials' records, read in today's space, and is seeded from the trial's number. So old
+trials inform the sampler after the space has changed, and a resumed sweep goes on as an unbroken one.
 """
 
-import json
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import optuna
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
-from engine.scores import tie_break
+from orchestrator.search.lessons import Lessons
+from orchestrator.search.opening import Measure, Opening
 from orchestrator.search.risk import failure_risk
+from orchestrator.search.rungs import rungs_of
+from orchestrator.search.standing import COMPLETE, FAILED, Merit, Setting, listed_seeds, merit, point, settings_of
 from orchestrator.spec.distributions import suggest, translate
 from orchestrator.spec.schema import Spec
-from orchestrator.store.records import Trial, costs
+from orchestrator.store.records import Trial
 
 _TRIES_FOR_A_NEW_POINT = 8
 _TOLERATED_RISK = 0.25
 _LOOK_AHEAD = 64
+_LONGEST_BRACKETING = 8
 _BASE_KEYS = ("model.name", "model.precision", "model.quantization")
 
 
@@ -32,19 +36,19 @@ class Proposal:
     draw: int | None = None
 
 
-def _point(params: Mapping[str, Any]) -> str:
-    return json.dumps(params, sort_keys=True)
-
-
 class Sampler:
-    def __init__(self, spec: Spec) -> None:
-        self._spec, self._space = spec, spec.space
-        self._objectives = spec.search.objectives
-        self._study = optuna.create_study(directions=["minimize"] * len(self._objectives))
-        self._running: dict[int, int] = {}
+    def __init__(self, spec: Spec, measure: Measure, lessons: Lessons | None = None) -> None:
+        self._spec, self._space, self._objectives = spec, spec.space, spec.search.objectives
+        self._measure, self._lessons = measure, lessons or Lessons()
         self._settings: dict[int, dict[str, Any]] = {}
         self._draws: dict[int, dict[str, Any]] = {}
         self._grid = self._space.grid()
+        # Otherwise a grid keeps its own order.
+        self._seeds_together = spec.search.sampler != "grid" or bool(rungs_of(spec))
+
+    @cached_property
+    def _opening(self) -> Opening:
+        return Opening(self._spec, self._measure, self._lessons.favourites)
 
     def _values(self, trial: Trial) -> dict[str, Any]:
         """Its params, and what it was fixed at for keys that have been swept since."""
@@ -52,76 +56,94 @@ class Sampler:
             self._settings[trial.number] = trial.config.flat() | trial.params
         return self._settings[trial.number]
 
-    def tell(self, trial: Trial) -> None:
-        if trial.number in self._running:  # that entry only held the place; the record follows
-            self._study.tell(self._running.pop(trial.number), state=TrialState.FAIL)
-        params, distributions = translate(self._values(trial), self._space)
-        complete = trial.state == "complete"
-        # TPE ranks pruned trials by their last value. They stop at different steps, so we give their best at one step.
-        pruned = trial.state == "pruned" and len(self._objectives) == 1
-        self._study.add_trial(
-            optuna.trial.create_trial(
-                state=TrialState.COMPLETE if complete else TrialState.PRUNED,
-                values=self._costs(trial) if complete else None,
-                params=params,
-                distributions=distributions,
-                intermediate_values={1: min(trial.evaluations.values())} if pruned else None,
-                constraints={"failed": float(trial.state == "failed")},
-            )
-        )
-
-    def _costs(self, trial: Trial) -> list[float]:
-        """Many trials can win the same number of pairs."""
-        named = zip(costs(trial, self._objectives), self._objectives, strict=True)
-        return [value + tie_break(trial.metrics) * (o.name == "preference_accuracy") for value, o in named]
-
     def propose(self, trials: Sequence[Trial], previous: Mapping[str, Any]) -> Proposal | None:
-        """None when a grid is done. `previous` is this worker's last trial, whose base it still holds."""
-        search, number = self._spec.search, len(trials)
+        """None when every point has been tried. `previous` is this worker's last trial, whose base it still holds."""
+        search = self._spec.search
+        if known := self._known(trials):
+            return known
+        seen = {point(self._as_sampled(trial)) for trial in trials}
+        proposal = self._other_seed(trials, seen) if self._seeds_together else None
+        if not proposal and self._space and search.sampler == "tpe":
+            proposal = self._learned(trials, seen, previous)
+        if not proposal and self._space and search.sampler != "grid":
+            left = self._spec.trial_count - len(trials) if search.sampler == "random" else 1
+            proposal = self._random(trials, left, seen, previous)
+        if not proposal and self._space.size is not None:
+            proposal = next((Proposal(params) for params in self._grid if point(params) not in seen), None)
+        return proposal
+
+    def _known(self, trials: Sequence[Trial]) -> Proposal | None:
         started = [trial.params for trial in trials if trial.start_with]
-        for entry in search.start_with:
+        ran = [point(trial.params) for trial in trials if trial.start_with or trial.state == "complete"]
+        for entry in self._spec.search.start_with:
             match = next((p for p in started if all(p.get(key) == value for key, value in entry.items())), None)
-            if match is None:
-                return Proposal(self._complete(entry), start_with=True)
-            started.remove(match)
-        seen = {_point(self._as_sampled(trial)) for trial in trials}
-        if search.sampler == "grid" or not self._space:
-            return next((Proposal(point) for point in self._grid if _point(point) not in seen), None)
+            if match is not None:
+                started.remove(match)
+            elif point(params := self._complete(entry)) not in ran:
+                return Proposal(params, start_with=True)
+        return None
 
-        total = self._spec.trial_count
-        random_trials = total if search.sampler == "random" else min(total, max(4, min(10, total // 3)))
-        if number < random_trials:
-            return self._random(trials, random_trials - number, seen, previous)
-        return self._informed(trials, seen) or self._random(trials, 1, seen, previous)
+    def _other_seed(self, trials: Sequence[Trial], seen: set[str]) -> Proposal | None:
+        """A setting is judged by the mean over its seeds, so it runs under all of them before the next begins."""
+        for trial in trials:
+            seeds = () if trial.state in ("failed", "pruned") else listed_seeds(self._space, trial.params)
+            own = self._as_sampled(trial) if seeds else {}
+            inside = trial.start_with or self._space.on_grid({k: v for k, v in own.items() if k != "seed"})
+            for params in (own | {"seed": seed} for seed in seeds if inside):
+                if point(params) not in seen:
+                    return Proposal(params)
+        return None
 
-    def _informed(self, trials: Sequence[Trial], seen: set[str]) -> Proposal | None:
+    def _learned(self, trials: Sequence[Trial], seen: set[str], previous: Mapping[str, Any]) -> Proposal | None:
+        """A known start and a bracket of rates, then random points inside that bracket, then TPE."""
+        settings, total = settings_of(trials), self._spec.trial_count
+        if len(settings) < len(self._spec.search.start_with) + max(3, min(_LONGEST_BRACKETING, total // 2)):
+            for params in self._opening.points(settings):
+                if point(params) not in seen:
+                    return Proposal(params)
+        if (left := max(2, min(8, total // 4)) - sum(trial.draw is not None for trial in trials)) > 0:
+            return self._random(trials, left, seen, previous, settings)
+        return self._informed(settings, seen, len(trials))
+
+    def _informed(self, settings: Sequence[Setting], seen: set[str], number: int) -> Proposal | None:
         """TPE's first new point that is unlikely to fail, else its least risky one."""
-        ended = [trial for trial in trials if trial.finished]
-        risk = failure_risk([self._values(t) for t in ended], [t.state == "failed" for t in ended], self._space)
+        merits = [(self._values(setting[0]), merit(setting, self._objectives)) for setting in settings]
+        outcomes = self._lessons.outcomes + [(values, found.reach == FAILED) for values, found in merits if found]
+        risk = failure_risk([values for values, _ in outcomes], [failed for _, failed in outcomes], self._space)
+        study = optuna.create_study(directions=["minimize"] * len(self._objectives))
+        study.add_trials(self._for_optuna(values, Merit(0, [])) for values in self._lessons.laggards)
+        study.add_trials(self._for_optuna(values, found) for values, found in merits)
         candidates = []
         for attempt in range(_TRIES_FOR_A_NEW_POINT):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-                self._study.sampler = optuna.samplers.TPESampler(
-                    seed=self._seed(len(trials), attempt), n_startup_trials=2, multivariate=True, group=True
+                study.sampler = optuna.samplers.TPESampler(
+                    seed=self._seed(number, attempt), n_startup_trials=2, multivariate=True, group=True
                 )
-                asked = self._study.ask()
+                asked = study.ask()
                 params = self._space.sample(lambda dimension: suggest(asked, dimension, self._space))  # noqa: B023
-            self._study.tell(asked, state=TrialState.FAIL)  # which TPE ignores
-            if _point(params) not in seen:
+            study.tell(asked, state=TrialState.FAIL)  # which TPE ignores
+            if point(params) not in seen:
                 candidates.append((risk(params), attempt, params))
                 if candidates[-1][0] <= _TOLERATED_RISK:
                     break
-        if not candidates:
-            return None
-        params = min(candidates)[2]
-        # While it runs, parallel workers keep away from it.
-        values, distributions = translate(self._space.settings | params, self._space)
-        self._study.add_trial(
-            optuna.trial.create_trial(state=TrialState.RUNNING, params=values, distributions=distributions)
+        return Proposal(min(candidates)[2]) if candidates else None
+
+    def _for_optuna(self, values: dict[str, Any], found: Merit | None) -> FrozenTrial:
+        """TPE keeps away from running trials, and ranks pruned ones by their last step and then its value."""
+        params, distributions = translate(values, self._space)
+        if not found:
+            return optuna.trial.create_trial(state=TrialState.RUNNING, params=params, distributions=distributions)
+        complete = found.reach == COMPLETE
+        stopped = FAILED < found.reach < COMPLETE and found.costs and len(self._objectives) == 1
+        return optuna.trial.create_trial(
+            state=TrialState.COMPLETE if complete else TrialState.PRUNED,
+            values=found.costs if complete else None,
+            params=params,
+            distributions=distributions,
+            intermediate_values={found.reach: found.costs[0]} if stopped else None,
+            constraints={"failed": float(found.reach == FAILED)},
         )
-        self._running[len(trials)] = len(self._study.get_trials(deepcopy=False)) - 1
-        return Proposal(params)
 
     def _as_sampled(self, trial: Trial) -> dict[str, Any]:
         values = self._values(trial)
@@ -143,21 +165,26 @@ class Sampler:
 
         return self._space.sample(pick, entry)
 
-    def _random(self, trials: Sequence[Trial], left: int, seen: set[str], previous: Mapping[str, Any]) -> Proposal:
+    def _random(
+        self,
+        trials: Sequence[Trial],
+        left: int,
+        seen: set[str],
+        previous: Mapping[str, Any],
+        bracket: Sequence[Setting] = (),
+    ) -> Proposal | None:
         """Of the `left` seeded points still to run, one on the base that is loaded, if there is one."""
         used = {trial.draw for trial in trials}
-        exhausted = (size := self._space.size) is not None and len(seen) >= size
-        candidates: dict[str, int] = {}
-        unused = [draw for draw in range(len(trials) + 4 * _LOOK_AHEAD) if draw not in used]
-        for draw in unused:
-            if (point := _point(self._draw(draw))) not in seen:
-                candidates.setdefault(point, draw)
-            if exhausted or len(candidates) == min(left, _LOOK_AHEAD):
+        candidates: dict[str, Proposal] = {}
+        for draw in (draw for draw in range(len(trials) + 4 * _LOOK_AHEAD) if draw not in used):
+            params = self._opening.near_best(self._draw(draw), bracket) if bracket else self._draw(draw)
+            if point(params) not in seen:
+                candidates.setdefault(point(params), Proposal(params, draw=draw))
+            if len(candidates) == min(left, _LOOK_AHEAD) or (previous.keys().isdisjoint(_BASE_KEYS) and candidates):
                 break
-        draws = list(candidates.values()) or unused[:1]
-        same_base = (d for d in draws if all(self._draw(d).get(key) == previous.get(key) for key in _BASE_KEYS))
-        draw = next(same_base, draws[0])
-        return Proposal(self._draw(draw), draw=draw)
+        found = list(candidates.values())
+        same_base = (p for p in found if all(p.params.get(key) == previous.get(key) for key in _BASE_KEYS))
+        return next(same_base, found[0]) if found else None
 
     def _draw(self, draw: int) -> dict[str, Any]:
         if draw not in self._draws:

@@ -101,15 +101,17 @@ class SearchConfig(Section):
     time: Duration | None = None
     """The time budget of the sweep, such as `2h`."""
     sampler: Literal["tpe", "random", "grid"] = "tpe"
-    """`tpe` learns from earlier trials. `grid` runs each point once."""
+    """`tpe` starts from known settings and learns from results. No sampler runs a point twice."""
     pruner: Literal["auto", "none", "median", "halving", "hyperband"] = "auto"
-    """Stops trials that lag behind. There is no pruning with several objectives."""
+    """`auto` pauses trials at rungs and promotes the best. There is no pruning with several objectives."""
     objective: Objectives = "eval_loss"
     """What ranks the trials: by default `preference_accuracy` under a preference loss. A list gives a Pareto front."""
     modules: str | None = None
     """The folder in which a `module:function` objective is looked for. The default is the spec's."""
     start_with: tuple[dict[str, Any], ...] = ()
     """Known settings: tried first, never pruned, and marked in the ranking."""
+    learn_from: tuple[str, ...] = ()
+    """Earlier sweeps in the store that guide `tpe`, whatever their data. Their trials never rank here."""
 
     @property
     def objectives(self) -> tuple[Objective, ...]:

@@ -5,7 +5,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from engine.config import DataConfig, nest
+from engine.config import DataConfig, TrainConfig, nest
 from engine.data import names
 from engine.data.shapes import recognise
 from engine.data.sources import first_records
@@ -14,6 +14,7 @@ from orchestrator.spec.draft import Draft
 from orchestrator.spec.guess import guess_reading
 from orchestrator.spec.machine import Machine
 from orchestrator.spec.paths import absolute
+from orchestrator.spec.rates import ALPHA, usual_rate
 from orchestrator.spec.sample import Sample, estimated_tokens, read_sample
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,11 +29,9 @@ _CPU_TRIAL_TOKENS = 5000  # Two cores train the small model on these in about ha
 _MANY_EXAMPLES = 1000
 _LEAST_ROOM = 64  # Tokens for the prompt and the answer, beside the template and the tools.
 _FEW_CLASSES = 5
-_SPACE = {
-    "space.optimizer.lr": {"low": 1e-4, "high": 3e-3, "log": True},
-    "space.adapter.rank": [4, 8, 16, 32],
-    "space.adapter.targets": ["attention", "all"],
-}
+# `init` loads no model, so it takes the hidden size of one that suits the machine.
+_CPU_WIDTH, _GPU_WIDTH = 700, 2000
+_RATE_SPAN = 5
 # These losses need a lower rate, and beta matters more than the adapter's size.
 _PREFERENCE_SPACE = {
     "space.optimizer.lr": {"low": 2e-5, "high": 5e-4, "log": True},
@@ -43,7 +42,8 @@ _COMMENTS = {
     "model.name": "a Hub id or a folder",
     "data.eval": "the share held out for scoring; or a file",
     "data.cutoff_len": "tokens; longer examples are cut",
-    "space.optimizer.lr": "a range",
+    "adapter.alpha": "fixed, so that one rate suits every rank",
+    "space.optimizer.lr": "a range; a shorter run wants a higher one",
     "space.adapter.rank": "choices",
     "search.trials": "raise it and run again to extend the sweep",
 }
@@ -68,10 +68,18 @@ def starter(
     if cutoff > usual:
         draft.notes.append(f"data.cutoff_len is {cutoff:,}, as {usual:,} tokens would lose too much of the data.")
     settings |= _cpu_budget(sample, cutoff, settings) if on_cpu else _gpu_budget(sample)
-    settings |= _PREFERENCE_SPACE if "train.loss" in settings else _SPACE
+    settings |= {"adapter.targets": "all", "adapter.alpha": ALPHA}
+    settings |= _PREFERENCE_SPACE if "train.loss" in settings else _space(settings, len(sample.lengths), on_cpu)
     if on_cpu:
         draft.notes.append("This is a first look that takes minutes. For a useful adapter, raise train.steps.")
     return draft
+
+
+def _space(settings: dict[str, Any], examples: int, on_cpu: bool) -> dict[str, Any]:
+    steps = TrainConfig.model_validate(nest(settings)["train"]).total_steps(examples)
+    usual = usual_rate(_CPU_WIDTH if on_cpu else _GPU_WIDTH, steps)
+    low, high = (float(f"{usual * _RATE_SPAN**side:.0e}") for side in (-1, 1))
+    return {"space.optimizer.lr": {"low": low, "high": high, "log": True}, "space.adapter.rank": [8, 16, 32, 64]}
 
 
 def _fit_to_data(draft: Draft, data: Path, out: Path, header: list[str] | None) -> Sample:

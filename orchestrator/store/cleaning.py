@@ -39,7 +39,7 @@ def removals(
         adapters = [folders[number].adapter for number in spare] + copies([t for t in best if t not in kept])
         found[f"the adapters of trials {', '.join(map(str, spare))}"] = adapters
         found["the adapters of replays"] = copies([trial for trial in logged if trial.replay is not None])
-        found["checkpoints; interrupted trials will start over"] = [f.checkpoint for f in folders.values()]
+        found["checkpoints; interrupted and paused trials will start over"] = [f.checkpoint for f in folders.values()]
     found["workers' leftover files"] = [store.scratch(info.name)]
     if not store.is_in_use(apart_from=info.name):
         found["the cache of read and tokenized data, which is rebuilt when needed"] = [store.cache]

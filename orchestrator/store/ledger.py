@@ -24,6 +24,7 @@ _STATES = {
     "pruned": TrialState.PRUNED,
     "failed": TrialState.PRUNED,
     "running": TrialState.RUNNING,
+    "paused": TrialState.WAITING,
     "interrupted": TrialState.WAITING,
 }
 _RECORD = "finesweep"

@@ -14,7 +14,7 @@ from engine.failures.modes import Failure
 from engine.planning.plans import Attempt
 from orchestrator.spec.schema import Objective
 
-State = Literal["complete", "pruned", "failed", "running", "interrupted"]
+State = Literal["complete", "pruned", "failed", "running", "paused", "interrupted"]
 CORE_METRICS = ("eval_loss", "base_eval_loss", "peak_memory_gib", "tokens_per_second", "steps")
 _COUNTED_METRICS = ("steps", "best_step", "fp16_overflows")
 _FAR_ABOVE, _LEAST_RISE = 1.25, 0.1
@@ -90,6 +90,10 @@ class Trial(BaseModel):
     total_steps: int = 0
     evaluations: dict[int, float] = {}
     """By step, what pruning follows. Lower is better: see `engine.scores.cost`."""
+    rungs: dict[int, float] = {}
+    """By the step of each rung that it came to, its lowest cost until then."""
+    promoted_at: int = 0
+    """The step of the last rung that it was let past."""
     counts: Counts | None = None
     attempts: list[Attempt] = Field(default_factory=list)
     losses_of_worker: int = 0
@@ -101,6 +105,15 @@ class Trial(BaseModel):
     @property
     def finished(self) -> bool:
         return self.state in ("complete", "pruned", "failed")
+
+    @property
+    def waits(self) -> bool:
+        """It has come to a rung, and has not been let past it."""
+        return not self.finished and max(self.rungs, default=0) > self.promoted_at
+
+    @property
+    def share_done(self) -> float:
+        return self.metrics.get("steps", 0) / (self.total_steps or 1)
 
     @property
     def warning(self) -> str | None:

@@ -19,7 +19,7 @@ def with_journals(known: list[Trial], store: Store, name: str) -> list[Trial]:
         if own and own.finished:
             continue
         found = _from_journal(TrialFiles(folder), info.objectives if info else ())
-        if found and (found.finished or found.number not in trials):
+        if found and (found.finished or not own or len(found.rungs) > len(own.rungs)):
             trials[found.number] = found
     return [trials[number] for number in sorted(trials)]
 

@@ -8,16 +8,20 @@ from typing import Any
 from engine.config import TrialConfig
 from engine.facts import Device
 from engine.failures.modes import Failure
+from engine.protocol import Verdict
 from engine.units import parse_seconds
 from orchestrator.report.progress import Progress
 from orchestrator.search.futility import is_futile
+from orchestrator.search.lessons import Lessons
 from orchestrator.search.objectives import Metric
-from orchestrator.search.pruning import choose_pruner
+from orchestrator.search.pruning import choose_pruner, drops_by_loss
+from orchestrator.search.rungs import Ladder
 from orchestrator.search.sampling import Sampler
 from orchestrator.store.identity import config_digest
 from orchestrator.store.ledger import Ledger
 from orchestrator.store.records import SweepInfo, Trial
 from orchestrator.store.store import Store
+from orchestrator.store.trial_files import TrialFiles
 from orchestrator.sweep.attempts import Context
 from orchestrator.sweep.events import Recorder
 from orchestrator.sweep.placement import Placement
@@ -33,35 +37,50 @@ _LEFT_THE_SPACE = Failure(
     evidence="its model was taken out of the space before it had ended",
     remedy="Put the model back in `model.name`, and run with --retry-failed.",
 )
+_DROPS_BY_LOSS = (
+    "Generated answers rank the trials, but one whose eval_loss gains less than half of what the best one's does is "
+    "pruned unanswered. `search.pruner: none` scores them all"
+)
 
 
 class Agenda:
-    def __init__(self, info: SweepInfo, store: Store, writer: Writer, preflight: Preflight, progress: Progress) -> None:
+    def __init__(
+        self, info: SweepInfo, store: Store, writer: Writer, preflight: Preflight, progress: Progress, lessons: Lessons
+    ) -> None:
         self.info, self._store, self._writer = info, store, writer
         self._preflight, self._spec, self._progress = preflight, preflight.spec, progress
         self._ledger = Ledger(store, info.name, info.objectives, self._spec.space)
         self.trials = self._ledger.trials
         if rebuilt := self._ledger.rebuilt:
             progress.note(f"{store.optuna_db.name} had lost {len(rebuilt)} of the trials; their journals have them")
-        self._sampler, self._pruner = Sampler(self._spec), choose_pruner(self._spec)
+        self._sampler = Sampler(self._spec, self._measure, lessons)
+        self._pruner, self.ladder = choose_pruner(self._spec), Ladder(self._spec)
+        if drops_by_loss(self._spec):
+            progress.note(_DROPS_BY_LOSS)
         self._lock, self._placement = threading.RLock(), Placement()
         self._waiting: list[Trial] = []
         self._in_hand: set[int] = set()
         self._ended_now: list[Trial] = []
         self._proposing = True
+        self._weighed: tuple[int, bool] | None = None
+        """How many trials had been handed back, and whether there was budget, when promotions were last sought."""
+        self._returns, self._owed = 0, self.ladder.seconds_owed(self.trials)
         self._began = time.monotonic() - info.seconds
         for trial in self.trials:
             self._take_over(trial)
 
     def _take_over(self, trial: Trial) -> None:
-        """We own the sweep, so whatever is unfinished was interrupted."""
+        """We own the sweep, so whatever is unfinished was interrupted or paused."""
         if not trial.finished:
-            if config := resumed_config(trial, self._preflight, self.info):
+            config = resumed_config(trial, self._preflight, self.info)
+            if config and not trial.waits:
                 trial.state, trial.config = "interrupted", config
                 return self._waiting.append(trial)
-            trial.state, trial.failure = "failed", _LEFT_THE_SPACE
+            if config:
+                trial.state, trial.config = "paused", config
+            else:
+                trial.state, trial.failure = ("pruned", None) if trial.waits else ("failed", _LEFT_THE_SPACE)
             self._ledger.save(trial)
-        self._sampler.tell(trial)
         if (recorder := self._recorder(trial)).state != trial.state:
             recorder.end(trial)
         self._writer.finish(recorder.files)
@@ -86,16 +105,19 @@ class Agenda:
 
     def context(self, metrics: dict[str, Metric], hardware: str | None) -> Context:
         shared = self._preflight, self._progress, self.trials, metrics, hardware, self.planned
-        return Context(*shared, one_plan=bool(self.info.execution), save=self._save, should_prune=self._should_prune)
+        calls: dict[str, Any] = {"save": self._save, "rungs_ahead": self.ladder.ahead, "judge": self._judge}
+        return Context(*shared, one_plan=bool(self.info.execution), **calls)
 
     def is_done(self) -> bool:
         with self._lock:
+            self._advance()
             return not self._has_budget() and not self._waiting and not self._in_hand
 
     def _has_budget(self) -> bool:
         search = self._spec.search
-        if self._proposing and search.time and time.monotonic() - self._began > parse_seconds(search.time):
-            self._progress.note(f"search.time ({search.time}) is used up, so no new trial will start")
+        if self._proposing and search.time and time.monotonic() - self._began + self._owed > parse_seconds(search.time):
+            rest = ", but for what the best paused trials need" * bool(self._owed)
+            self._progress.note(f"search.time ({search.time}) is used up{rest}, so no new trial will start")
             self._proposing = False
         # A grid that has changed is done when its points are, however many older trials there are.
         whole_grid = search.sampler == "grid" and not search.trials
@@ -104,9 +126,30 @@ class Agenda:
     def take(self, device: Device, devices: Sequence[Device | None], previous: dict[str, Any]) -> Trial | None:
         """The next trial for one of these devices, which last ran `previous`."""
         with self._lock:
+            self._advance()
             if trial := self._take_waiting(device, devices) or self._take_new(len(devices), previous):
                 self._in_hand.add(trial.number)
             return trial
+
+    def _advance(self) -> None:
+        """Promotes the paused trials that are due, and prunes the rest once nothing else is left to do."""
+        if self._weighed == (now := (self._returns, budget := self._has_budget())):
+            return
+        self._weighed = now
+        for trial in self.ladder.promotions(self.trials, budget):
+            if trial.number not in self._in_hand:  # its worker may still be saving it
+                trial.promoted_at = max(trial.rungs)
+                self._ledger.save(trial)
+                self._recorder(trial).standing(trial)
+                self._waiting.append(trial)
+        over = not budget and not self._waiting and not self._in_hand
+        contenders = self.ladder.contenders(self.trials)
+        for trial in (trial for trial in self.trials if trial.waits and trial.number not in self._in_hand):
+            if over:
+                trial.state = "pruned"
+                self.record(trial, self._recorder(trial))
+            elif trial.number not in contenders and self.ladder.rungs:
+                TrialFiles(self._store.trial(self.info.name, trial.number)).checkpoint.unlink(missing_ok=True)
 
     def _take_waiting(self, device: Device, devices: Sequence[Device | None]) -> Trial | None:
         for trial in list(self._waiting):
@@ -124,11 +167,17 @@ class Agenda:
         if not self._has_budget() or len(self._waiting) >= devices:
             return None
         if not (proposal := self._sampler.propose(self.trials, previous)):
+            if self._spec.space and self._spec.search.sampler != "grid":
+                self._progress.note("Every point of the space has been tried, so no new trial will start")
             self._proposing = False
             return None
         self._preflight.confirm_folders()  # or the trial would be given the digest of a missing model
         config = self._preflight.resolve(self._spec.trial(proposal.params), self.info.execution)
         return self._add(config, params=proposal.params, start_with=proposal.start_with, draw=proposal.draw)
+
+    def _measure(self, config: TrialConfig) -> tuple[int, int]:
+        work = self._preflight.workload(self._preflight.resolve(config))
+        return work.facts.hidden, work.steps
 
     def _add(self, config: TrialConfig, **fields: Any) -> Trial:
         data = self._preflight.prepared(config.data.max_train_examples).digest
@@ -160,14 +209,17 @@ class Agenda:
                 trial.state, trial.failure = "interrupted", None
             self._end(trial, recorder)
             self._in_hand.remove(trial.number)
+            self._owed = self.ladder.seconds_owed(self.trials) / max(1, len(devices))
 
     def _end(self, trial: Trial, recorder: Recorder) -> None:
+        self._returns += 1
+        if trial.waits:  # its worker may have left at the rung
+            trial.state = "paused"
         self.record(trial, recorder)
         if not trial.finished:
-            return self._waiting.append(trial)
-        self._sampler.tell(trial)
+            return None if trial.waits else self._waiting.append(trial)
         self._ended_now.append(trial)
-        nothing_ran = not any(other.state in ("complete", "pruned") for other in self.trials)
+        nothing_ran = not any(other.state in ("complete", "pruned") or other.waits for other in self.trials)
         if self._has_budget() and nothing_ran and is_futile(self._ended_now, self._spec.space.keys):
             self._progress.note("Stopping early: every trial fails for one reason, which no swept setting affects")
             self._proposing = False
@@ -186,6 +238,8 @@ class Agenda:
         with self._lock:
             self._ledger.save(trial)
 
-    def _should_prune(self, trial: Trial) -> bool:
+    def _judge(self, trial: Trial) -> Verdict:
         with self._lock:
-            return bool(self._pruner and self._pruner(trial, self.trials))
+            if trial.waits:
+                return Verdict(go_on=False, save=trial.number in self.ladder.contenders(self.trials))
+            return Verdict(go_on=not (self._pruner and self._pruner(trial, self.trials)))

@@ -1,4 +1,4 @@
-"""Taking one trial to its end on one worker, through as many attempts as it needs."""
+"""Taking one trial to its end, or to its next rung, on one worker, through as many attempts as it needs."""
 
 import shutil
 import time
@@ -29,6 +29,7 @@ from orchestrator.workers.interface import Worker, WorkerLostError
 
 _LOSSES_BEFORE_CRASH = 3
 _LOADING_STALL_SECONDS = 3600
+_COSTS = ("steps", "predicted_memory_gib", "peak_memory_gib")
 # Errors that one of our own optimisations could have caused.
 _MAYBE_OURS = ("unknown", "crash", "dtype_mismatch", "device_mismatch", "unsupported", "no_gradient", "bad_data")
 # Failures that stop the sweep, unless one of these keys was swept to the value that may have brought them on.
@@ -51,7 +52,9 @@ class Context:
     one_plan: bool = False
     """Memory or speed is an objective, so a leaner plan would be an unfair one."""
     save: Callable[[Trial], None] = lambda trial: None
-    should_prune: Callable[[Trial], bool] = lambda trial: False
+    rungs_ahead: Callable[[Trial], list[float]] = lambda trial: []
+    judge: Callable[[Trial], protocol.Verdict] = lambda trial: protocol.Verdict(go_on=True)
+    """Asked at each evaluation but the last."""
 
 
 class TrialRun:
@@ -67,6 +70,9 @@ class TrialRun:
             return self._score()
         while self.trial.state == "running":
             attempts = len(self.trial.attempts)
+            if self.trial.waits:  # its last attempt broke off at a rung
+                self.trial.state = "paused"
+                break
             try:
                 self._attempt(self.worker.ready())
             except WorkerLostError as error:
@@ -139,6 +145,7 @@ class TrialRun:
             checkpoint=worker.put(checkpoint) if checkpoint.exists() else None,
             retain=worker.put_data(preflight.retain.file) if preflight.retain else None,
             base_answers=bool(self.context.metrics),
+            rungs=self.context.rungs_ahead(self.trial),
             best_by=followed(preflight.spec.search.objectives, [self.config.train.loss]),
         )
 
@@ -177,7 +184,8 @@ class TrialRun:
         trial, recorder = self.trial, self.recorder
         if isinstance(event, protocol.Started):
             trial.total_steps, trial.counts = event.steps, event.counts
-            trial.metrics |= event.metrics
+            # What it scored at a rung is not its result.
+            trial.metrics = {name: trial.metrics[name] for name in _COSTS if name in trial.metrics} | event.metrics
             recorder.tag({f"data.{key}": value for key, value in event.counts.model_dump().items()})
             recorder.measure(0, event.metrics)
             self.context.progress.trial_began(trial, event.first_step)
@@ -186,16 +194,26 @@ class TrialRun:
             recorder.measure(event.step, event.metrics)
             self.context.progress.trial_stepped(trial, event.step, event.metrics["train_loss"])
         elif isinstance(event, protocol.Evaluated):
-            spec = self.context.preflight.spec
-            trial.evaluations = {step: loss for step, loss in trial.evaluations.items() if step < event.step}
-            trial.evaluations[event.step] = cost(event.metrics, followed(spec.search.objectives, spec.losses))
-            prune = event.step < trial.total_steps and not trial.start_with and self.context.should_prune(trial)
-            self.worker.send(protocol.Verdict(attempt=event.attempt, go_on=not prune))
-            recorder.measure(event.step, event.metrics)
-            self.context.progress.trial_evaluated(trial, event.step, event.metrics)
+            self._evaluated(event)
         elif isinstance(event, protocol.Checkpointed):
             self.worker.fetch(event.path, self.files.checkpoint)
             self.context.save(trial)
+
+    def _evaluated(self, event: protocol.Evaluated) -> None:
+        trial, spec = self.trial, self.context.preflight.spec
+        found = cost(event.metrics, followed(spec.search.objectives, spec.losses))
+        earlier = {step: value for step, value in trial.evaluations.items() if step < event.step}
+        trial.evaluations = earlier | ({} if event.extra else {event.step: found})
+        if event.rung:
+            trial.promoted_at = event.step if trial.start_with else trial.promoted_at
+            trial.rungs = trial.rungs | {event.step: min([found, *earlier.values(), *trial.rungs.values()])}
+            self.context.save(trial)  # before its checkpoint, from which it would go on unjudged
+            self.recorder.standing(trial)
+        judged = event.step < trial.total_steps and not trial.start_with
+        verdict = self.context.judge(trial) if judged else protocol.Verdict(go_on=True)
+        self.worker.send(verdict.model_copy(update={"attempt": event.attempt}))
+        self.recorder.measure(event.step, {"rung_" * event.extra + name: v for name, v in event.metrics.items()})
+        self.context.progress.trial_evaluated(trial, event.step, event.metrics)
 
     def _close_attempt(self, outcome: str, peak: float, text: str) -> None:
         attempts = self.trial.attempts
@@ -205,9 +223,10 @@ class TrialRun:
     def _succeed(self, result: protocol.Trained) -> None:
         trial = self.trial
         self._close_attempt("done", result.metrics["peak_memory_gib"] * GIB, result.state)
-        trial.metrics |= result.metrics
+        peak = max(attempt.peak for attempt in trial.attempts if attempt.outcome == "done")  # pauses included
+        trial.metrics |= result.metrics | {"peak_memory_gib": peak / GIB}
         if not result.adapter:
-            trial.state = result.state
+            trial.state = "paused" if trial.waits else "pruned"
             return
         if result.answers:
             self.files.keep_answers(result.answers)

@@ -20,7 +20,7 @@ from orchestrator.store.records import Trial
 from orchestrator.store.store import write_whole
 from orchestrator.store.trial_files import ANSWERS, TrialFiles
 
-_STATUSES = {"running": "RUNNING", "failed": "FAILED", "interrupted": "KILLED"}
+_STATUSES = {"running": "RUNNING", "paused": "SCHEDULED", "failed": "FAILED", "interrupted": "KILLED"}
 _RUN_NAME_CHARACTERS = 200
 _TAG_CHARACTERS = 5000
 
@@ -112,6 +112,9 @@ class Recorder:
             tags |= {"execution.attempts": str(len(trial.attempts)), f"attempt.{len(trial.attempts)}": str(plan)}
         self.files.journal.append(tags=tags, status="RUNNING")
 
+    def standing(self, trial: Trial) -> None:
+        self.tag({"trial.rungs": json.dumps(trial.rungs), "trial.promoted_at": trial.promoted_at})
+
     def tag(self, tags: dict[str, Any]) -> None:
         self.files.journal.append(tags={key: as_text(value) for key, value in tags.items()})
 
@@ -122,7 +125,7 @@ class Recorder:
             self.files.journal.append(step=step, metrics=fresh)
 
     def end(self, trial: Trial) -> None:
-        """Also for an interrupted trial, which keeps its checkpoint, or its adapter if it has got that far."""
+        """Also for a paused or interrupted trial, which keeps its checkpoint, or its adapter if it has got that far."""
         tags: dict[str, str] = {"trial.state": trial.state}
         metrics = {}
         if trial.state != "complete" and (trial.finished or not trial.trained):
@@ -130,6 +133,7 @@ class Recorder:
         if trial.finished:
             self.files.checkpoint.unlink(missing_ok=True)
             metrics = {metric_key(name): value for name, value in trial.metrics.items()}
+        if trial.finished or trial.state == "paused":
             tags["trial.metrics"] = as_text(trial.metrics)
         if failure := trial.failure:
             # MLflow sorts by a metric's last value, and NaN comes last in both directions.

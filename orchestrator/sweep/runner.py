@@ -12,6 +12,7 @@ from orchestrator.store.store import Store
 from orchestrator.sweep import resume
 from orchestrator.sweep.agenda import Agenda
 from orchestrator.sweep.closing import Closing
+from orchestrator.sweep.earlier import read_lessons
 from orchestrator.sweep.loop import Loop
 from orchestrator.sweep.preflight import Preflight, run_preflight
 from orchestrator.sweep.tracking import try_server, writing
@@ -36,6 +37,7 @@ def run_sweep(
     tracking = Tracking(store, default_uri(spec.tracking.uri))
     metrics = load_metrics(spec.search.objectives, spec.modules)
     store.refuse_taken_folder(spec.name)
+    lessons = read_lessons(spec, store)
     with store.own(spec.name), _pool(store, spec.name, devices, cluster, progress) as pool:
         earlier = store.find(spec.name)
         if earlier and earlier.tracking_uri and not restart and not default_uri(spec.tracking.uri):
@@ -55,7 +57,7 @@ def run_sweep(
         for notice in (*preflight.notices(), *closing.notices()):
             progress.note(notice)
         with writing(tracking, info.name, experiment_tags(info), progress) as writer:
-            agenda = Agenda(info, store, writer, preflight, progress)
+            agenda = Agenda(info, store, writer, preflight, progress, lessons)
             if retry_failed:
                 agenda.retry_failed()
             Loop(agenda, pool, agenda.context(metrics, hardware)).run()

@@ -135,7 +135,11 @@ class Writer:
         if cursor.run_id not in self._statuses:
             self._say_once(f"MLflow no longer has some runs under {self._name!r}, so they are being sent again.")
             return Cursor(target=self._target)
-        if self._statuses[cursor.run_id] in ("RUNNING", "KILLED"):  # it may be an older copy of the database
+        if self._statuses[cursor.run_id] in (
+            "RUNNING",
+            "SCHEDULED",
+            "KILLED",
+        ):  # it may be an older copy of the database
             self._statuses[cursor.run_id], cursor.offset = "", 0
         return cursor
 

@@ -16,8 +16,8 @@ from engine.scores import cost
 from orchestrator.replay.reproduction import Reproduction
 from orchestrator.report.progress import Progress
 from orchestrator.report.ranking import show_ranking
-from orchestrator.search.pruning import choose_pruner
-from orchestrator.search.sampling import Sampler
+from orchestrator.search.rungs import Ladder
+from orchestrator.search.standing import merit
 from orchestrator.spec.loading import read_spec
 from orchestrator.spec.schema import Objective
 from orchestrator.store.records import Trial, ranked
@@ -150,12 +150,12 @@ def trial_of(spec, number, curve, state="complete", **metrics):
     )
 
 
-def test_pruning_follows_the_accuracy(tmp_path):
-    spec = spec_of("", tmp_path)
-    leader = trial_of(spec, 0, [(0.8, 1), (0.9, 2), (0.9, 3), (0.9, 4)])
-    for curve, pruned in (([(0.5, 9), (0.5, 9)], True), ([(0.88, 0), (0.88, 0)], False), ([(0.5, 0), (0.8, 0)], False)):
-        trial = trial_of(spec, 1, curve, "running")
-        assert choose_pruner(spec)(trial, [leader, trial]) == pruned, curve
+def test_promotion_follows_the_accuracy(tmp_path):
+    spec = spec_of("space: {train.beta: [0.1, 0.2, 0.3]}", tmp_path)
+    trials = [trial_of(spec, n, [found], "paused") for n, found in enumerate([(0.55, 9), (0.9, 1), (0.88, 0)])]
+    for trial in trials:
+        trial.params, trial.rungs = {"train.beta": trial.number}, {2: trial.evaluations[1]}
+    assert [trial.number for trial in Ladder(spec).promotions(trials, more_to_come=False)] == [1, 2]
 
 
 def test_the_margin_breaks_ties_for_the_ranking_and_the_sampler(tmp_path):
@@ -163,10 +163,7 @@ def test_the_margin_breaks_ties_for_the_ranking_and_the_sampler(tmp_path):
     results = ((0.9, 2.0, 1.0), (0.9, 2.5, 3.0), (0.901, -1e4, 9.0), (0.899, 1e4, 0.1))
     trials = [trial_of(spec, n, [found[:2]], eval_loss=found[2]) for n, found in enumerate(results)]
     assert [trial.number for trial in ranked(trials, BY_PREFERENCE)] == [2, 1, 0, 3]
-    sampler = Sampler(spec)
-    for trial in trials:
-        sampler.tell(trial)
-    assert [told.number for told in sorted(sampler._study.trials, key=lambda told: told.value)] == [2, 1, 0, 3]
+    assert [t.number for t in sorted(trials, key=lambda trial: merit([trial], BY_PREFERENCE).order)] == [2, 1, 0, 3]
 
 
 def test_a_win_that_costs_the_chosen_answers_is_marked_beside_its_rank(tmp_path):

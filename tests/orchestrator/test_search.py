@@ -7,7 +7,8 @@ from engine.failures.modes import Failure
 from orchestrator.report.failures import group_failures
 from orchestrator.search.futility import is_futile
 from orchestrator.search.objectives import bleu, exact_match, rouge_l
-from orchestrator.search.pruning import cannot_catch_up
+from orchestrator.search.pruning import choose_pruner
+from orchestrator.spec.loading import load_spec
 from orchestrator.store.records import Trial
 from tests.engine.plain import config_for
 
@@ -44,27 +45,28 @@ def test_a_sweep_is_futile_only_if_no_swept_setting_could_help():
 
 def curve(losses, every=10, state="running", warmup=0.0):
     evaluations = {every * number: loss for number, loss in enumerate(losses, 1)}
-    return trial(settings={"optimizer.warmup": warmup}, state=state, evaluations=evaluations, total_steps=4 * every)
+    fields = {"evaluations": evaluations, "total_steps": 4 * every, "metrics": {"base_eval_loss": 2.4}}
+    return trial(settings={"optimizer.warmup": warmup}, state=state, **fields)
 
 
 @pytest.mark.parametrize(
     ("candidate", "pruned"),
     [
-        (curve([2.1]), True),
-        (curve([2.1], every=1000), True),
-        (curve([2.1], warmup=0.25), False),
-        (curve([2.1, 2.09], warmup=0.25), True),
-        (curve([1.9]), False),
-        (curve([2.3, 1.85]), False),
-        (curve([1.86, 1.85]), True),
-        (curve([1.79, 1.69, 1.61]), False),
+        (curve([2.2]), True),
+        (curve([2.2], every=1000), True),
+        (curve([2.2], warmup=0.25), False),
+        (curve([2.2, 2.1], warmup=0.25), True),
+        (curve([2.05]), False),
+        (curve([1.5]), False),
     ],
-    ids=["behind", "longer", "warming-up", "warmed-up", "close", "slow-starter", "levelled-off", "ahead"],
+    ids=["hopeless", "longer", "warming-up", "warmed-up", "only-behind", "ahead"],
 )
-def test_the_default_pruner_stops_only_what_cannot_catch_up(candidate, pruned):
-    leader = curve([1.8, 1.7, 1.62, 1.6], state="complete")
-    assert cannot_catch_up(candidate, [leader, candidate]) == pruned
-    assert not cannot_catch_up(candidate, [candidate])
+def test_under_a_generated_metric_the_loss_drops_only_hopeless_trials(candidate, pruned):
+    settings = {"model.name": "a/b", "data.train": "d.csv", "search.objective": "bleu", "space.adapter.rank": [4, 8]}
+    pruner, leader = choose_pruner(load_spec(settings)), curve([1.8, 1.7, 1.62, 1.6], state="complete")
+    assert pruner(candidate, [leader, candidate]) == pruned
+    assert not pruner(candidate, [candidate])
+    assert not choose_pruner(load_spec(settings | {"space.seed": [0, 1]}))
 
 
 def test_exact_match_extracts_the_last_answer():

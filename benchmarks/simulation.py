@@ -1,0 +1,72 @@
+"""A sweep on one device whose losses are looked up, not trained. Every decision is the product's own."""
+
+import math
+from collections.abc import Callable
+
+from engine.config import TrialConfig
+from engine.failures.modes import Failure
+from engine.scores import rung_step
+from orchestrator.search.lessons import Lessons
+from orchestrator.search.rungs import Ladder
+from orchestrator.search.sampling import Sampler
+from orchestrator.spec.schema import Spec
+from orchestrator.store.records import Trial
+
+Curves = Callable[[TrialConfig, int], float]
+"""The held-out loss after a step, and at 0 the base model's. It is NaN once the trial has failed."""
+
+
+def _go_on(trial: Trial, curves: Curves, shares: list[float]) -> None:
+    total = trial.total_steps
+    scheduled, rungs = trial.config.train.eval_steps(total), {rung_step(share, total) for share in shares} - {total}
+    for step in sorted(step for step in scheduled | rungs if step > trial.metrics["steps"]):
+        trial.metrics["steps"], loss = step, curves(trial.config, step)
+        if math.isnan(loss):
+            trial.state = "failed"
+            trial.failure = Failure(mode="divergence", phase="train", step=step, evidence="", remedy="")
+            return
+        if step in scheduled:
+            trial.evaluations[step] = loss
+        if step in rungs:
+            trial.rungs[step] = min([loss, *trial.evaluations.values(), *trial.rungs.values()])
+            if not trial.start_with:
+                trial.state = "paused"
+                return
+            trial.promoted_at = step
+    trial.state, trial.metrics["eval_loss"] = "complete", min(trial.evaluations.values())
+
+
+def simulate(
+    spec: Spec, curves: Curves, width: int = 2000, lessons: Lessons | None = None, earlier: list[Trial] | None = None
+) -> list[Trial]:
+    """`spec` has to give `train.steps`. `earlier` are the trials of the sweep that this one resumes."""
+    sampler = Sampler(spec, lambda config: (width, config.train.total_steps(0)), lessons)
+    ladder, trials, proposing = Ladder(spec), list(earlier or ()), True
+    while True:
+        proposing &= len(trials) < spec.trial_count
+        if promoted := ladder.promotions(trials, proposing):
+            for trial in promoted:
+                trial.promoted_at = max(trial.rungs)
+                _go_on(trial, curves, ladder.ahead(trial))
+        elif not proposing:
+            break
+        elif proposal := sampler.propose(trials, {}):
+            config = spec.trial(proposal.params)
+            trial = Trial(number=len(trials), config=config, config_digest="", data_digest="", **vars(proposal))
+            trial.total_steps = config.train.total_steps(0)
+            trial.metrics = {"steps": 0, "base_eval_loss": curves(config, 0)}
+            trials.append(trial)
+            _go_on(trial, curves, ladder.ahead(trial))
+        else:
+            proposing = False
+    for trial in trials:
+        trial.state = "pruned" if trial.waits else trial.state
+    return trials
+
+
+def best(trials: list[Trial]) -> float:
+    return min((trial.metrics["eval_loss"] for trial in trials if trial.state == "complete"), default=math.inf)
+
+
+def trainings(trials: list[Trial]) -> float:
+    return sum(trial.share_done for trial in trials)

@@ -1,0 +1,78 @@
+"""How trials compare before they have ended, and which of them are one setting under several seeds."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from engine.scores import rung_step, tie_break
+from orchestrator.spec.schema import Objective
+from orchestrator.spec.space import Space
+from orchestrator.store.records import Trial, costs
+
+Setting = list[Trial]
+"""Trials that differ in nothing but their seed."""
+FAILED, COMPLETE = -1, 100
+
+
+def point(params: Mapping[str, Any], without: Sequence[str] = ()) -> str:
+    return json.dumps({key: value for key, value in params.items() if key not in without}, sort_keys=True)
+
+
+def settings_of(trials: Sequence[Trial]) -> list[Setting]:
+    """In the order in which they were first tried."""
+    found: dict[str, Setting] = {}
+    for trial in trials:
+        found.setdefault(point(trial.params, ["seed"]), []).append(trial)
+    return list(found.values())
+
+
+def listed_seeds(space: Space, params: Mapping[str, Any]) -> tuple[int, ...]:
+    """The seeds that this setting is to run under. A range of them is only sampled."""
+    return next((dimension.choices or () for dimension in space.active(params) if dimension.key == "seed"), ())
+
+
+def best_by(trial: Trial, share: float) -> float | None:
+    """Its lowest cost in this share of its length. None if it has not got there, or was first evaluated later."""
+    step = rung_step(share, trial.total_steps)
+    if step in trial.rungs:
+        return trial.rungs[step]
+    steps = sorted(trial.evaluations)
+    if not steps or not steps[0] <= step <= steps[-1]:
+        return None
+    return float(np.interp(step, steps, np.minimum.accumulate([trial.evaluations[known] for known in steps])))
+
+
+class Merit(NamedTuple):
+    reach: int
+    """FAILED, COMPLETE, or how many rungs it came to."""
+    costs: list[float]
+
+    @property
+    def order(self) -> tuple[int, list[float]]:
+        """Best first. Costs compare only among trials that got equally far."""
+        return -self.reach, self.costs
+
+
+def _merit(trial: Trial, objectives: Sequence[Objective]) -> Merit | None:
+    if trial.state == "complete":
+        # Many trials can win the same number of pairs.
+        named = zip(costs(trial, objectives), objectives, strict=True)
+        return Merit(COMPLETE, [v + tie_break(trial.metrics) * (o.name == "preference_accuracy") for v, o in named])
+    if trial.state == "failed":
+        return Merit(FAILED, [math.inf])
+    if trial.rungs:
+        return Merit(len(trial.rungs), [min(trial.rungs.values())])
+    return Merit(0, [min(trial.evaluations.values())]) if trial.state == "pruned" else None
+
+
+def merit(setting: Setting, objectives: Sequence[Objective]) -> Merit | None:
+    """The mean over the seeds that got furthest. None while there is no result."""
+    if not (found := [one for trial in setting if (one := _merit(trial, objectives))]):
+        return None
+    reach = max(one.reach for one in found)
+    furthest = (one.costs for one in found if one.reach == reach)
+    return Merit(reach, [fmean(column) for column in zip(*furthest, strict=True)])

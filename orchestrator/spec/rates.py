@@ -1,0 +1,24 @@
+"""The learning rate to start from, before anything has been measured."""
+
+from engine.config import TrialConfig
+
+ALPHA = 32
+# tinker-cookbook's rule is 5e-4 * (2000 / hidden size) ** p at alpha 32, with p from 0.08 to 0.78 by family.
+_RATE, _WIDTH, _BY_WIDTH = 5e-4, 2000, 0.5
+# A run that is shorter than this wants a higher rate.
+_LONG, _BY_LENGTH = 500, 1 / 3
+
+
+def usual_rate(width: int, steps: int) -> float:
+    """For LoRA on all layers with Adam and the supervised loss, at alpha 32."""
+    return _RATE * (_WIDTH / width) ** _BY_WIDTH * max(1, _LONG / steps) ** _BY_LENGTH
+
+
+def known_rate(config: TrialConfig, width: int, steps: int) -> float | None:
+    """None where the rule says nothing."""
+    adapter = config.adapter
+    if adapter.method == "prefix" or config.optimizer.name == "sgd" or config.train.loss != "sft":
+        return None
+    alpha = adapter.resolved_alpha * (adapter.rank**0.5 if adapter.rslora else 1)
+    # The update is a product of two matrices that both learn.
+    return usual_rate(width, steps) * (ALPHA / alpha / config.optimizer.loraplus_ratio) ** 0.5
