@@ -1,7 +1,6 @@
 """A running sweep's trials: which is next, and recording each that ends. Any worker's thread may call it."""
 
 import threading
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,6 @@ from engine.config import TrialConfig
 from engine.facts import Device
 from engine.failures.modes import Failure
 from engine.protocol import Verdict
-from engine.units import parse_seconds
 from orchestrator.report.progress import Progress
 from orchestrator.search.futility import is_futile
 from orchestrator.search.lessons import Lessons
@@ -23,6 +21,7 @@ from orchestrator.store.records import SweepInfo, Trial
 from orchestrator.store.store import Store
 from orchestrator.store.trial_files import TrialFiles
 from orchestrator.sweep.attempts import Context
+from orchestrator.sweep.budget import Budget
 from orchestrator.sweep.events import Recorder
 from orchestrator.sweep.placement import Placement
 from orchestrator.sweep.preflight import Preflight
@@ -61,11 +60,10 @@ class Agenda:
         self._waiting: list[Trial] = []
         self._in_hand: set[int] = set()
         self._ended_now: list[Trial] = []
-        self._proposing = True
-        self._weighed: tuple[int, bool] | None = None
-        """How many trials had been handed back, and whether there was budget, when promotions were last sought."""
-        self._returns, self._owed = 0, self.ladder.seconds_owed(self.trials)
-        self._began = time.monotonic() - info.seconds
+        self.budget = Budget(self._spec, self.trials, info.seconds, progress.note)
+        self.budget.reserved_seconds = self.ladder.seconds_owed(self.trials)
+        self._advanced_with: bool | None = None
+        """Whether budget was left when promotions were last sought. None if a trial has come back since."""
         for trial in self.trials:
             self._take_over(trial)
 
@@ -99,29 +97,15 @@ class Agenda:
             else:
                 self._progress.note(f"Trial {old.number} is not tried again: its model is no longer in the space")
 
-    @property
-    def planned(self) -> int:
-        return self._spec.trial_count + sum(trial.retry_of is not None for trial in self.trials)
-
     def context(self, metrics: dict[str, Metric], hardware: str | None) -> Context:
-        shared = self._preflight, self._progress, self.trials, metrics, hardware, self.planned
+        shared = self._preflight, self._progress, self.trials, metrics, hardware, self.budget.planned
         calls: dict[str, Any] = {"save": self._save, "rungs_ahead": self.ladder.ahead, "judge": self._judge}
         return Context(*shared, one_plan=bool(self.info.execution), **calls)
 
     def is_done(self) -> bool:
         with self._lock:
             self._advance()
-            return not self._has_budget() and not self._waiting and not self._in_hand
-
-    def _has_budget(self) -> bool:
-        search = self._spec.search
-        if self._proposing and search.time and time.monotonic() - self._began + self._owed > parse_seconds(search.time):
-            rest = ", but for what the best paused trials need" * bool(self._owed)
-            self._progress.note(f"search.time ({search.time}) is used up{rest}, so no new trial will start")
-            self._proposing = False
-        # A grid that has changed is done when its points are, however many older trials there are.
-        whole_grid = search.sampler == "grid" and not search.trials
-        return self._proposing and (whole_grid or len(self.trials) < self.planned)
+            return not self.budget.is_left() and not self._in_hand and all(trial.finished for trial in self.trials)
 
     def take(self, device: Device, devices: Sequence[Device | None], previous: dict[str, Any]) -> Trial | None:
         """The next trial for one of these devices, which last ran `previous`."""
@@ -133,9 +117,9 @@ class Agenda:
 
     def _advance(self) -> None:
         """Promotes the paused trials that are due, and prunes the rest once nothing else is left to do."""
-        if self._weighed == (now := (self._returns, budget := self._has_budget())):
+        if (budget := self.budget.is_left()) == self._advanced_with:
             return
-        self._weighed = now
+        self._advanced_with = budget
         for trial in self.ladder.promotions(self.trials, budget):
             if trial.number not in self._in_hand:  # its worker may still be saving it
                 trial.promoted_at = max(trial.rungs)
@@ -164,12 +148,11 @@ class Agenda:
 
     def _take_new(self, devices: int, previous: dict[str, Any]) -> Trial | None:
         # A small device must not spend the whole budget on trials for others, before the sampler has any result.
-        if not self._has_budget() or len(self._waiting) >= devices:
+        if not self.budget.is_left() or len(self._waiting) >= devices:
             return None
         if not (proposal := self._sampler.propose(self.trials, previous)):
-            if self._spec.space and self._spec.search.sampler != "grid":
-                self._progress.note("Every point of the space has been tried, so no new trial will start")
-            self._proposing = False
+            early = self._spec.space and self._spec.search.sampler != "grid"
+            self.budget.close("Every point of the space has been tried, so no new trial will start" if early else None)
             return None
         self._preflight.confirm_folders()  # or the trial would be given the digest of a missing model
         config = self._preflight.resolve(self._spec.trial(proposal.params), self.info.execution)
@@ -209,10 +192,10 @@ class Agenda:
                 trial.state, trial.failure = "interrupted", None
             self._end(trial, recorder)
             self._in_hand.remove(trial.number)
-            self._owed = self.ladder.seconds_owed(self.trials) / max(1, len(devices))
+            self.budget.reserved_seconds = self.ladder.seconds_owed(self.trials) / max(1, len(devices))
 
     def _end(self, trial: Trial, recorder: Recorder) -> None:
-        self._returns += 1
+        self._advanced_with = None
         if trial.waits:  # its worker may have left at the rung
             trial.state = "paused"
         self.record(trial, recorder)
@@ -220,9 +203,8 @@ class Agenda:
             return None if trial.waits else self._waiting.append(trial)
         self._ended_now.append(trial)
         nothing_ran = not any(other.state in ("complete", "pruned") or other.waits for other in self.trials)
-        if self._has_budget() and nothing_ran and is_futile(self._ended_now, self._spec.space.keys):
-            self._progress.note("Stopping early: every trial fails for one reason, which no swept setting affects")
-            self._proposing = False
+        if self.budget.is_left() and nothing_ran and is_futile(self._ended_now, self._spec.space.keys):
+            self.budget.close("Stopping early: every trial fails for one reason, which no swept setting affects")
 
     def record(self, trial: Trial, recorder: Recorder) -> None:
         """The adapter is in place by now. Optuna comes next, and MLflow last."""
@@ -230,7 +212,7 @@ class Agenda:
             self._ledger.save(trial)
             recorder.end(trial)
             self._writer.finish(recorder.files)
-            self.info.seconds = time.monotonic() - self._began
+            self.info.seconds = self.budget.seconds
             self._store.save(self.info)
             self._progress.trial_ended(trial)
 

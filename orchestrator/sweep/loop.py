@@ -22,9 +22,8 @@ class Loop:
         self.error: BaseException | None = None
 
     def run(self) -> None:
-        self.context.progress.sweep_began(
-            self.agenda.info, self.agenda.trials, self.agenda.planned, self.agenda.ladder.work(self.agenda.planned)
-        )
+        agenda, planned = self.agenda, self.agenda.budget.planned
+        self.context.progress.sweep_began(agenda.info, agenda.trials, planned, agenda.ladder.work(planned))
         try:
             while not self.agenda.is_done() and not self.error:
                 self._employ_new_workers()

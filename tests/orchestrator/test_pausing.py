@@ -11,7 +11,7 @@ from orchestrator.cli import app
 from orchestrator.report.progress import Progress
 from orchestrator.store.ledger import read_trials
 from orchestrator.store.store import Store
-from orchestrator.sweep import agenda
+from orchestrator.sweep import budget
 from tests.orchestrator.clusters import Cluster
 from tests.orchestrator.test_references import HELD_OUT, TRAIN, write_pairs
 from tests.support import COMMAND, write_spec
@@ -110,7 +110,7 @@ def test_when_time_is_up_the_best_paused_trials_still_complete(sweeps, monkeypat
     # On this clock a trial takes a minute to its first rung.
     folder = sweeps.store.sweep("sweep") / "trials"
     clock = type("Clock", (), {"monotonic": lambda: 60.0 * len(list(folder.glob("*")))})
-    monkeypatch.setattr(agenda, "time", clock)
+    monkeypatch.setattr(budget, "time", clock)
     trials = sweeps.run(FIVE | {"search.time": "150s"})
     assert ends(trials) == [("complete", 16), ("complete", 16), ("pruned", 6)]
     assert "search.time (150s) is used up" in sweeps.output
