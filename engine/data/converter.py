@@ -273,7 +273,7 @@ class Converter:
         judged = False
         for name in layout.mark_names:
             value, named = row.peek(name), name in layout.columns.renamed
-            if not (named or isinstance(value, bool) or are_marks(name)):
+            if not (named or marks.is_plain(value) or are_marks(name)):
                 continue
             if not is_filled(row.take(name)):
                 continue

@@ -19,6 +19,11 @@ def is_good(value: Any) -> bool | None:
     return _IS_GOOD.get(fold(str(value)).replace(" ", "_")) if isinstance(value, str | int | float) else None
 
 
+def is_plain(value: Any) -> bool:
+    """Whether it is a mark whatever else its column holds."""
+    return isinstance(value, bool | str) and str(value).strip().lower() in ("true", "false")
+
+
 def are_marks(name: str, rows: Iterable[tuple[Any, Any]]) -> bool:
     """Whether a column holds nothing but marks. Each row is its cell and the row's answer."""
     answers: set[tuple[bool | None, str]] = set()

@@ -75,6 +75,7 @@ def usable(columns: list[str]) -> list[str]:
 
 def guess(columns: list[str]) -> tuple[list[str], str | None]:
     """The columns of the prompt, and that of the answer; None if no column is safely the answer."""
+    judged = any(not _VERDICTS.isdisjoint(words(name)) for name in columns)
     columns = usable(columns)
     inputs = [name for name in columns if not gives_answer_away(name)]
     answers = [name for name in columns if is_answer(name) and not is_bad_answer(name)]
@@ -86,7 +87,7 @@ def guess(columns: list[str]) -> tuple[list[str], str | None]:
         return [name for name in inputs if name != answer], answer
     # Of `response_a` and `response_b`, beside a column that judges them, either may be the worse one.
     stems = [[word for word in words(name) if len(word) > 1] for name in answers]
-    if any(stems.count(stem) > 1 for stem in stems) and any(not _VERDICTS.isdisjoint(words(c)) for c in columns):
+    if judged and any(stems.count(stem) > 1 for stem in stems):
         return [name for name in inputs if _VERDICTS.isdisjoint(words(name))], None
     answer = min(answers, key=_doubt)
     # With nothing else to ask, as in `wrong, correct` or `response, label`, the other answer is what is asked about.

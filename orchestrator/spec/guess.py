@@ -56,7 +56,8 @@ def _from_columns(cells: Cells, file: str) -> Guess:
     if chats and not any(map(names.is_answer, usable)):
         return columns | {"messages": chats[0]}, {}
 
-    inputs, answer = names.guess(usable)
+    system = next((key for key in usable if fold(key) in shapes.SYSTEM_NAMES and len(usable) > 2), None)
+    inputs, answer = names.guess([key for key in cells if key not in (columns.get("label"), system)])
     if answer is None or not inputs:
         raise InputError(
             f"{file}: cannot tell which of the columns ({listed(usable)}) holds the right answer. "
@@ -72,7 +73,8 @@ def _from_columns(cells: Cells, file: str) -> Guess:
         columns["rejected"] = rival
     if chats:  # A template would turn messages into JSON text.
         return columns | {"prompt": next((key for key in inputs if key in chats), inputs[0]), "completion": answer}, {}
-    return _exchange(columns, inputs, answer)
+    columns, templates = _exchange(columns, inputs, answer)
+    return columns, templates | ({"data.system": f"{{{system}}}"} if system else {})
 
 
 def _exchange(columns: dict[str, str], inputs: list[str], answer: str) -> Guess:

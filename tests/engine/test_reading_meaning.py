@@ -154,6 +154,11 @@ def test_a_class_beside_the_answer_is_no_thumb(read, rows):
     assert "'label', which is not read" in notice.lower()
 
 
+def test_false_is_a_mark_among_other_words(read):
+    found, _ = read(*({"prompt": "q", "completion": mark, "label": mark} for mark in ("TRUE", "FALSE", "unsure")))
+    assert [one.messages[-1]["content"] for one in found] == ["TRUE", "unsure"]
+
+
 def test_labelled_text(read):
     row = {"text": "q", "label": False}
     assert read({"text": "q", "label": "a"}) == ([Conversation(QA)], [])
@@ -304,7 +309,13 @@ def test_a_table_that_a_spreadsheet_wrote_comes_back(tmp_path_factory, rows, suf
 
 
 @pytest.mark.parametrize(
-    "table", ["Too cold.,bad\nLovely.,good\n", "cold;0\nfine;1\n", "cold,bad\nok,good\nlate,bad\n"]
+    "table",
+    [
+        "Too cold.,bad\nLovely.,good\n",
+        "cold;0\nfine;1\n",
+        "Why?,So\nSay it.,No\nWho?,Me\n",
+        "cold,bad\nok,good\nlate,bad\n",
+    ],
 )
 def test_a_table_with_no_header(read_text, table):
     with pytest.raises(InputError, match=r"no header.*--header"):

@@ -157,7 +157,12 @@ def test_a_guess_takes_the_right_answer_and_keeps_answers_out_of_the_prompt(star
 
 
 @pytest.mark.parametrize(
-    "row", [{"ask": "q", "response_a": "x", "response_b": "y", "winner": "b"}, {"ask": "q", "x": "y", "rejected": "z"}]
+    "row",
+    [
+        {"ask": "q", "response_a": "x", "response_b": "y", "winner": "b"},
+        {"ask": "q", "response_0": "x", "response_1": "y", "better_response_id": 1},
+        {"ask": "q", "x": "y", "rejected": "z"},
+    ],
 )
 def test_no_guess_where_the_answer_may_be_a_bad_one(started, row):
     with pytest.raises(InputError, match="cannot tell which"):

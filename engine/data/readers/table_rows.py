@@ -20,12 +20,12 @@ def looks_like_data(first: Sequence[str], below: Sequence[Sequence[str]]) -> boo
 
 
 def _is_like(name: str, cells: list[str]) -> bool:
-    def most(cells_alike: int) -> bool:
-        return 2 * cells_alike > len(cells)
+    def many(cells_alike: int) -> bool:
+        return 3 * cells_alike > len(cells)
 
     if _NUMBER.fullmatch(name):
-        return most(sum(bool(_NUMBER.fullmatch(cell)) for cell in cells))
-    if name.endswith(_STOPS) and most(sum(cell.endswith(name[-1]) for cell in cells)):
+        return many(sum(bool(_NUMBER.fullmatch(cell)) for cell in cells))
+    if name.endswith(_STOPS) and many(sum(cell.endswith(name[-1]) for cell in cells)):
         return name[-1] != "." or " " in name  # not "No."
     # A form's header may be a long question. A word such as "text" may come once in a column of that name.
     sentence = len(name.split()) >= _SENTENCE_WORDS and not name.endswith(("?", ":", ")"))
