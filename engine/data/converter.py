@@ -74,7 +74,7 @@ class Converter:
         row = Row(record.values, layout.columns)
         conversation = self._conversation(row, layout) if record.values else None
         if conversation and not (conversation.plain or conversation.rejected):
-            conversation = self._marked(conversation, row, layout, are_marks)
+            conversation = marks.marked(conversation, row, layout.mark_names, are_marks, self._keep_bad)
         for rule in row.corrections:
             tally.correct(rule)
         if conversation is None:
@@ -194,24 +194,11 @@ class Converter:
             if whole := pairs.transcript(texts[0]):
                 chosen, rejected = whole, pairs.transcript(texts[1]) or rejected
             elif not prompt and name is None and self.layouts.lacks_prompt(row):
-                prompt, chosen, rejected = self._without_prompt(row, *texts)
+                prompt, chosen, rejected = pairs.without_prompt(row, *texts)
         return pairs.with_chosen(prompt, chosen, row), chosen, rejected
 
     def _is_vertex(self, row: Row) -> bool:
         return self._turns.holds(row.peek("contents"))
-
-    def _without_prompt(self, row: Row, chosen: str, rejected: str) -> tuple[list[Turn], list[Turn], list[Turn]]:
-        """Two texts that each begin with the prompt."""
-        if others := [key for key, value in row.unread() if isinstance(value, str) and marks.is_good(value) is None]:
-            raise BadRecord(
-                f"the pair has no prompt. If {listed(others)} holds it, say so on the source, with "
-                f"`columns: {{prompt: {others[0][:40]}}}`. If each answer begins with it, hide those columns."
-            )
-        prompt, chosen, rejected = pairs.shared_start(chosen, rejected)
-        if prompt:
-            row.notes.append("with the words that both answers begin with as the prompt")
-        asked = [{"role": "user", "content": prompt}] if prompt else []
-        return asked, [{"role": "assistant", "content": chosen}], [{"role": "assistant", "content": rejected}]
 
     def _reply(self, row: Row, name: str) -> list[Turn]:
         value = row.take(name)
@@ -266,29 +253,6 @@ class Converter:
                 row.notes.append("with messages in a template, which are trained as JSON text")
         # The fixed words around an empty cell are not an answer.
         return "" if key == "response" and texts and not "".join(texts).strip() else template.fill(texts)
-
-    def _marked(
-        self, conversation: Conversation, row: Row, layout: Layout, are_marks: Callable[[str], bool]
-    ) -> Conversation:
-        judged = False
-        for name in layout.mark_names:
-            value, named = row.peek(name), name in layout.columns.renamed
-            if not (named or marks.is_plain(value) or are_marks(name)):
-                continue
-            if not is_filled(row.take(name)):
-                continue
-            if (good := marks.is_good(value)) is None:
-                raise BadRecord(f"{name} must say whether the answer is good (true or false), but is {value!r:.60}")
-            if not good:
-                row.corrections.append("an answer that is marked as bad is no longer trained as a good one")
-                row.notes.append("marked as a bad answer, which kto learns from and supervised trials skip")
-                return replace(conversation, bad=True)
-            judged = True
-        if judged and self._keep_bad and len(conversation.answers) > 1:  # as beside a bad mark, so that the two compare
-            row.notes.append("with earlier answers, which are only context: the mark is of the last one")
-            earlier = [m | {"weight": 0} if m["role"] == "assistant" else m for m in conversation.messages[:-1]]
-            return replace(conversation, messages=[*earlier, conversation.messages[-1]])
-        return conversation
 
     def _marked_answers(self, records: Records, name: str) -> Iterator[tuple[object, object]]:
         """Reads the file once more: one cell cannot tell a thumb from a class number."""

@@ -1,9 +1,12 @@
 """Thumbs up and down: a column that says whether a row's answer is good."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
-from engine.data.readers.records import fold, is_filled
+from engine.data.conversation import Conversation
+from engine.data.readers.records import BadRecord, fold, is_filled
+from engine.data.rows import Row
 
 MARK_NAMES = ["label", "kto_tag", "thumbs", "thumb", "thumbs_up", "feedback", "rating", "vote", "liked", "helpful"]
 MARK_NAMES += ["good", "is_good", "correct", "is_correct", "desirable", "accepted", "is_helpful"]
@@ -19,7 +22,32 @@ def is_good(value: Any) -> bool | None:
     return _IS_GOOD.get(fold(str(value)).replace(" ", "_")) if isinstance(value, str | int | float) else None
 
 
-def is_plain(value: Any) -> bool:
+def marked(
+    conversation: Conversation, row: Row, names: list[str], holds_marks: Callable[[str], bool], keep_bad: bool
+) -> Conversation:
+    """As the columns of these `names` judge it."""
+    judged = False
+    for name in names:
+        value, named = row.peek(name), name in row.columns.renamed
+        if not (named or _is_plain(value) or holds_marks(name)):
+            continue
+        if not is_filled(row.take(name)):
+            continue
+        if (good := is_good(value)) is None:
+            raise BadRecord(f"{name} must say whether the answer is good (true or false), but is {value!r:.60}")
+        if not good:
+            row.corrections.append("an answer that is marked as bad is no longer trained as a good one")
+            row.notes.append("marked as a bad answer, which kto learns from and supervised trials skip")
+            return replace(conversation, bad=True)
+        judged = True
+    if judged and keep_bad and len(conversation.answers) > 1:  # as beside a bad mark, so that the two compare
+        row.notes.append("with earlier answers, which are only context: the mark is of the last one")
+        earlier = [m | {"weight": 0} if m["role"] == "assistant" else m for m in conversation.messages[:-1]]
+        return replace(conversation, messages=[*earlier, conversation.messages[-1]])
+    return conversation
+
+
+def _is_plain(value: Any) -> bool:
     """Whether it is a mark whatever else its column holds."""
     return isinstance(value, bool | str) and str(value).strip().lower() in ("true", "false")
 

@@ -4,6 +4,8 @@ import os
 import re
 
 from engine.data.conversation import Turn
+from engine.data.marks import is_good
+from engine.data.readers.records import BadRecord, listed
 from engine.data.rows import Row
 
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
@@ -18,7 +20,21 @@ def transcript(text: str) -> list[Turn] | None:
     return [{"role": "user" if who == "Human" else "assistant", "content": said.strip()} for who, said in turns]
 
 
-def shared_start(chosen: str, rejected: str) -> tuple[str, str, str]:
+def without_prompt(row: Row, chosen: str, rejected: str) -> tuple[list[Turn], list[Turn], list[Turn]]:
+    """Two texts that each begin with the prompt."""
+    if others := [key for key, value in row.unread() if isinstance(value, str) and is_good(value) is None]:
+        raise BadRecord(
+            f"the pair has no prompt. If {listed(others)} holds it, say so on the source, with "
+            f"`columns: {{prompt: {others[0][:40]}}}`. If each answer begins with it, hide those columns."
+        )
+    prompt, chosen, rejected = _shared_start(chosen, rejected)
+    if prompt:
+        row.notes.append("with the words that both answers begin with as the prompt")
+    asked = [{"role": "user", "content": prompt}] if prompt else []
+    return asked, [{"role": "assistant", "content": chosen}], [{"role": "assistant", "content": rejected}]
+
+
+def _shared_start(chosen: str, rejected: str) -> tuple[str, str, str]:
     """The whole words that both texts begin with, and what is left of each."""
     common = os.path.commonprefix([chosen[:-1], rejected[:-1]])  # noqa: RUF071
     end = max(common.rfind(" "), common.rfind("\n"), 0)

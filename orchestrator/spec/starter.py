@@ -109,7 +109,7 @@ def _fit_to_data(draft: Draft, data: Path, out: Path, header: list[str] | None) 
         found = "pairs of a chosen and a rejected answer" if loss == "dpo" else "answers marked as good and as bad"
         draft.notes.append(f"The data has {found}, so the loss is {loss}, and preference_accuracy ranks the trials.")
         settings["train.loss"] = loss
-        draft.comments["train.loss"] = "or sft, for the good answers alone" + "; or orpo, simpo, kto" * (loss == "dpo")
+        draft.comments["train.loss"] = "or " + "orpo, simpo, kto; or " * (loss == "dpo") + "sft, with no train.beta"
     elif sample.kinds["bad"]:
         sample = read_sample(config, keep_bad=False)
     if len(sample.lengths) < 2:
