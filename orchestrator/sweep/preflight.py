@@ -110,7 +110,7 @@ class Preflight:
     def ran_differently(self, config: TrialConfig, version: int) -> str | None:
         """Of a trial that a release with that version of `ADAPTING` ran."""
         found = self.models.get(config.model.name)
-        return found and ran_differently(config, found.facts, version)
+        return ran_differently(config, found.facts, version) if found else None
 
     def notices(self) -> Iterator[str]:
         yield from self.spec.notices
