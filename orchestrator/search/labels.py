@@ -40,13 +40,22 @@ def classes(answers: Sequence[str], references: Sequence[str]) -> tuple[NDArray[
     return labels.of(answers), labels.of(references)
 
 
-def macro_f1(given: NDArray[np.intp], right: NDArray[np.intp], weights: NDArray[np.intp] | None = None) -> float:
-    """The mean F1 of the classes in `right`. An answer that is no label only misses its row's class."""
-    counts = np.ones(len(right)) if weights is None else weights
+def _f1_by_class(given: NDArray[np.intp], right: NDArray[np.intp], weights: NDArray[np.intp]) -> NDArray[np.float64]:
+    """NaN for a class that no row of any weight has or was given."""
     size = int(max(given.max(), right.max())) + 1
-    hits = np.bincount(right, counts * (given == right), size)
-    answered, wanted = np.bincount(given, counts, size), np.bincount(right, counts, size)
-    return float(np.mean(2 * hits[wanted > 0] / (answered + wanted)[wanted > 0]))
+    hits = np.bincount(right, weights * (given == right), size)
+    with np.errstate(invalid="ignore"):
+        return (2 * hits / (np.bincount(given, weights, size) + np.bincount(right, weights, size)))[np.unique(right)]
+
+
+def macro_f1(given: NDArray[np.intp], right: NDArray[np.intp], weights: NDArray[np.intp] | None = None) -> float:
+    """The mean F1 of the classes in `right`. An answer that is no label only misses its row's class.
+
+    A class that `weights` leave out keeps its score: dropping it would make a constant answer look perfect.
+    """
+    whole = _f1_by_class(given, right, np.ones_like(right))
+    drawn = whole if weights is None else _f1_by_class(given, right, weights)
+    return float(np.where(np.isnan(drawn), whole, drawn).mean())
 
 
 def accuracy(answers: list[str], references: list[str]) -> float:

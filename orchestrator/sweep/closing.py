@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 from engine.config import TrialConfig
 from engine.errors import FinesweepError, InputError
@@ -26,6 +27,7 @@ from orchestrator.tracking.writer import Writer
 from orchestrator.workers.interface import Pool
 
 _TOKENS_PAST_A_LABEL = 16
+_TOKENS_OF_A_SENTENCE = 32
 
 
 class Closing:
@@ -111,8 +113,13 @@ class _Winner:
         candidate = Candidate(self.number, self.config, self.files.adapter, worker)
         return assess(candidate, kind, sample, wanted, seen, self.progress)
 
+    def _answering_in(self, tokens: int) -> Self:
+        return replace(self, config=self.config.with_values({"generation.max_new_tokens": tokens}))
+
     def retention(self, sample: Sample) -> Judgement:
-        return self._assess("retain", sample, Wanted(), None)
+        # A classifier's few tokens would not show how a sentence goes on.
+        most = max(_TOKENS_OF_A_SENTENCE, self.config.generation.max_new_tokens)
+        return self._answering_in(most)._assess("retain", sample, Wanted(), None)
 
     def test(self, sample: Sample, seen: Seen, earlier: Sequence[int]) -> Judgement:
         found = self._assess("test", sample, self.wanted.suited_to(sample.references()), seen)
@@ -130,8 +137,8 @@ class _Winner:
         if not (answers and self.wanted.on_answers):
             # Nobody asked for these answers, so a base model must not ramble on in them.
             longest = max(len(label.encode()) for label in sample.references()) + _TOKENS_PAST_A_LABEL
-            most = {"generation.max_new_tokens": min(longest, self.config.generation.max_new_tokens)}
-            return replace(self, config=self.config.with_values(most))._assess("held_out", sample, wanted, seen)
+            most = min(longest, self.config.generation.max_new_tokens)
+            return self._answering_in(most)._assess("held_out", sample, wanted, seen)
         before = [answer.answer for answer in base] or [None] * len(answers)
         exchanges = [Exchange(**answer.model_dump(), base=was) for answer, was in zip(answers, before, strict=True)]
         notices: list[str] = []

@@ -46,7 +46,7 @@ def test_a_quick_statistic_is_the_metric_on_the_resampled_rows(metric):
     sentences = ["the cat sat on the mat", "the cat sat on a hat today", "a dog", "the dog sat on the mat", ""]
     answers, references = (random.choice(sentences[:last], 30).tolist() for last in (5, 4))
     quick, called = (intervals.statistic_of(m, answers, references) for m in (metric, lambda a, r: metric(a, r)))
-    for weights in random.poisson(0.6, (8, 30)):
+    for weights in random.poisson(1, (8, 30)):
         assert quick(weights) == pytest.approx(called(weights))
 
 
@@ -72,6 +72,11 @@ def test_intervals_agree_with_scipy_and_differences_are_paired():
     assert found.interval == pytest.approx(scipys(lambda o, b, r, axis: f1(o, r)), abs=0.01)
     assert found.difference_interval == pytest.approx(scipys(lambda o, b, r, axis: f1(o, r) - f1(b, r)), abs=0.01)
     assert found.majority == pytest.approx(metrics.f1_score(right, ["a"] * 300, average="macro"))
+
+
+def test_a_constant_answer_never_looks_perfect_for_want_of_a_rare_class():
+    rows = exchanges(["yes"] * 18, ["yes"] * 16 + ["no"] * 2)
+    assert scores.answer_scores(Wanted({"f1": labels.f1}), rows, range(18), [])["f1"].interval[1] == 0.5
 
 
 def test_repeating_a_prompt_does_not_narrow_the_interval():

@@ -67,9 +67,9 @@ class Stock:
         messages = [{"role": "user", "content": text}] if raw else messages
         return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
-    def answer(self, text, raw=False):
+    def answer(self, text, raw=False, most=3):
         ids = torch.tensor([self.prompt(text, raw)])
-        output = self.model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=3)
+        output = self.model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=most)
         return self.tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
 
     @torch.no_grad()
@@ -142,7 +142,7 @@ def test_a_sweep_ends_with_its_objective_its_classes_the_test_and_what_it_forgot
     general = [(row["prompt"], row["completion"]) for row in read_lines(folder / "general.jsonl")]
     expected = tuned.loss(general, raw=True), base.loss(general, raw=True)
     assert (best.metrics["retain_loss"], best.metrics["base_retain_loss"]) == pytest.approx(expected, abs=1e-4)
-    assert [e.answer for e in retain.answers] == [tuned.answer(prompt, raw=True) for prompt, _ in general[:4]]
+    assert [e.answer for e in retain.answers] == [tuned.answer(prompt, True, 32) for prompt, _ in general[:4]]
     assert general[0][0] in printed
 
     runs = {t.number: Tracking(stored.store).client.get_run(t.run_id).data.metrics for t in stored.trials}
