@@ -134,7 +134,7 @@ class _Builder:
         return root
 
     def node(self, event: Any, depth: int) -> Node:
-        line = event.start_mark.line
+        line, start = event.start_mark.line, event.start_mark.index
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 raise _Refused(line, "* refers to no finished anchor; if it is text, such as a glob, put it in quotes")
@@ -147,7 +147,7 @@ class _Builder:
         self.count(node, depth, line)
         if isinstance(event, yaml.SequenceStartEvent):
             node = Node(list(self.children(depth + 1)), node.place)
-            if slip := comma_in_number(self.text[event.start_mark.index : self.read_to]):
+            if slip := comma_in_number(self.text[start : self.read_to]):
                 self.problems.notice(node.place, slip)
         elif isinstance(event, yaml.MappingStartEvent):
             node = Node(self.mapping(depth + 1), node.place)
@@ -156,10 +156,11 @@ class _Builder:
         return node
 
     def children(self, depth: int) -> Iterator[Node]:
-        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
+        for event in self.events:
             self.read_to = event.end_mark.index
+            if isinstance(event, yaml.CollectionEndEvent):
+                return
             yield self.node(event, depth)
-        self.read_to = event.end_mark.index
 
     def mapping(self, depth: int) -> dict[str, Node]:
         own: dict[str, Node] = {}

@@ -28,7 +28,8 @@ def dump_trial(
     config: TrialConfig, name: str, objectives: Iterable[Objective] = (), modules: Path | None = None
 ) -> str:
     """Defaults are written too, so that the trial stays the same when they change."""
-    tree = {"name": name} | config.model_dump(mode="json", include=set(TrialConfig.model_fields), exclude_none=True)
+    tree: dict[str, Any] = {"name": name}
+    tree |= config.model_dump(mode="json", include=set(TrialConfig.model_fields), exclude_none=True)
     listed = [objective.model_dump(exclude_none=True) for objective in objectives]
     if listed and config.data.eval != "none":
         tree["search"] = {"objective": listed}
