@@ -13,8 +13,9 @@ import pytest
 
 import finesweep
 from engine.errors import FinesweepError, InputError
+from engine.model.libraries import transformers
 from engine.model.tiny import save_random_model
-from orchestrator.export import ollama, programs
+from orchestrator.export import ollama, programs, vllm
 from orchestrator.export.llama_cpp import LlamaCpp
 from orchestrator.store.store import Store
 from orchestrator.sweep import runner
@@ -93,6 +94,21 @@ def test_a_gguf_file_is_checked_in_llama_cpp_and_ollama(trained, tmp_path):
     assert f"changes it by {losses['q4_k_m'] - losses['f16']:+.4f}" in (tmp_path / "out" / "README.md").read_text()
     exported(trained, tmp_path / "out", force=True)
     assert not [*(tmp_path / "out").glob("[mM]odel*")]
+
+
+@needs_programs
+def test_plain_text_with_a_new_token_and_nothing_held_out_is_served(trained, tmp_path):
+    (trained.folder / "plain.txt").write_text("Count to 5 <new> 2 3 4 5, please.\n\n" * 20)
+    settings = {"model.name": "./base", "data.train": "plain.txt", "data.eval": "none", "data.cutoff_len": 64}
+    trained.run(settings | {"adapter.train_tokens": ["<new>"], "generation.max_new_tokens": 4}, name="plain")
+    found = finesweep.export("plain", tmp_path / "out", trained.store.root, gguf="q8_0")
+    assert found["gguf_losses"]["f16"] == pytest.approx(found["gguf_losses"]["merged"], abs=0.01)
+    assert "vLLM does not load an adapter's trained tokens" in (tmp_path / "out" / "README.md").read_text()
+    tokens = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("Count to 5<new>")["input_ids"]
+    with ollama.private(ollama.find(), tmp_path / "home") as server:
+        server.create("plain", tmp_path / "out" / "Modelfile")
+        body = {"model": "plain", "prompt": "Count to 5<new>", "stream": False, "options": {"num_predict": 1}}
+        assert server.post("/api/generate", body)["prompt_eval_count"] == len(tokens)
 
 
 @needs_programs
@@ -184,3 +200,12 @@ def test_a_written_spec_finds_a_custom_metric(sweeps, warm_pool, monkeypatch, tm
     for file in (sweeps.adapter(trial).parent / "spec.yaml", out / "spec.yaml"):
         (again,) = finesweep.run(file, sweeps.store.root, restart=True)
         assert again["metrics"]["my_counts:rows"] == 8
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [({"r": 8, "use_dora": True}, "DoRA"), ({"r": 513}, "up to 512"), ({"peft_type": "PREFIX_TUNING"}, "prefix")],
+)
+def test_the_card_says_what_vllm_cannot_load(settings, said):
+    assert said in vllm.obstacle({"peft_type": "LORA"} | settings)
+    assert vllm.obstacle({"peft_type": "LORA", "r": 512}) is None
