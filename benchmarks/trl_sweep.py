@@ -56,7 +56,7 @@ def _dpo(base: Any, lora: Any, job: dict[str, Any], beta: float, settings: dict[
             Dataset.from_list(job[folder.name]).save_to_disk(folder)
     return Tokenized(
         base,
-        args=DPOConfig(**settings, beta=beta, precompute_ref_log_probs=True),
+        args=DPOConfig(**settings, beta=beta, precompute_ref_log_probs=not job["default_reference"]),
         train_dataset=Dataset.load_from_disk(train),
         eval_dataset=Dataset.load_from_disk(held_out),
         peft_config=lora,
@@ -76,6 +76,7 @@ def train(job: dict[str, Any], rank: int, lr: float, beta: float) -> dict[str, f
     lora = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
     settings = {
         "output_dir": str(Path(sys.argv[1]).parent),
+        "seed": 0,  # `DPOTrainer` starts the adapter from it
         "max_steps": job["steps"],
         "per_device_train_batch_size": job["batch"],
         "per_device_eval_batch_size": job["batch"] * (4 if cuda else 1),

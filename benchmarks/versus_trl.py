@@ -37,6 +37,7 @@ class Case:
     loss: str = "sft"
     betas: tuple[float, ...] = ()
     data: Path | None = None
+    default_reference: bool = False
 
 
 _PAIRS = Path(__file__).parent.parent / "experiments" / "data" / "support.jsonl"
@@ -157,6 +158,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help=f"train {SMOL} on this file, not random weights on made-up text")
     parser.add_argument("--steps", type=int, help="in each trial, in place of the case's own")
     parser.add_argument("--held-out", type=int, help="examples, in place of the case's own")
+    parser.add_argument("--default-reference", action="store_true", help="TRL runs DPO's reference in every step")
     arguments = parser.parse_args()
     case = replace(CASES[arguments.case], **{k: v for k, v in vars(arguments).items() if v and k != "case"})
     # Either side would spread over every card that it can see.

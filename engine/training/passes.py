@@ -148,7 +148,7 @@ class Passes:
             return torch.zeros((), device=base.model.device)
         now = log_probabilities(self._adapter.model, base, plan, anchor.mismatched, plan.micro_batch_size, lambda: None)
         gains = now - _move(anchor.mismatched_reference.astype(np.float32), base)
-        return (gains.sum() / np.count_nonzero(batches.labelled_tokens(anchor.mismatched))).clamp(min=0)
+        return (gains.sum() / int((batches.labelled_tokens(anchor.mismatched) > 0).sum())).clamp(min=0)
 
     def _pass(self, inputs: dict[str, Tensor]) -> Tensor:
         """Returns its share of the loss, then its rewards.
