@@ -111,18 +111,18 @@ def test_when_time_is_up_the_best_paused_trials_still_complete(sweeps, monkeypat
     folder = sweeps.store.sweep("sweep") / "trials"
     clock = type("Clock", (), {"monotonic": lambda: 60.0 * len(list(folder.glob("*")))})
     monkeypatch.setattr(budget, "time", clock)
-    trials = sweeps.run(FIVE | {"search.time": "150s"})
+    trials = sweeps.run(FIVE | {"search.time": "150s", "space.optimizer.lr": [0.01, 0.008, 0.004, 0.009]})
     assert ends(trials) == [("complete", 16), ("complete", 16), ("pruned", 6)]
     assert "search.time (150s) is used up" in sweeps.output
 
 
 def test_an_earlier_sweep_guides_a_new_one_on_other_data(sweeps):
-    settings = {"space.optimizer.lr": [1e-4, 1e-3, 0.02], "train.steps": 2, "search.trials": 9}
+    settings = {"space.adapter.alpha": [1, 16, 4], "train.steps": 2, "search.trials": 9}
     assert len(sweeps.run(settings, name="last-week")) == 3
     assert "Every point of the space has been tried" in sweeps.output
     settings |= {"data.train": write_pairs(sweeps.folder / "new.jsonl", TRAIN), "data.eval": 0.25, "search.trials": 1}
     (trial,) = sweeps.run(settings | {"search.learn_from": ["last-week"]})
-    assert trial.params == {"optimizer.lr": 0.02} != sweeps.run(settings, name="alone")[0].params
+    assert trial.params == {"adapter.alpha": 16} != sweeps.run(settings, name="alone")[0].params
     with pytest.raises(InputError, match="did you mean last-week"):
         sweeps.run(settings | {"search.learn_from": ["last-weak"]})
 
