@@ -20,6 +20,7 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_
 # What a merge changes, so the base's own would be wrong.
 _NOT_INHERITED = ("quantization_config", "torch_dtype", "_name_or_path")
 _NATIVE = transformers.CONFIG_MAPPING
+_OLD_LAYER_TYPES = {"granitemoehybrid": {"linear_attention": "mamba", "full_attention": "attention"}}
 _OLD_ROPE_NAMES = {"gpt_neox": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}}
 
 
@@ -73,11 +74,15 @@ def _with_old_keys(config: dict[str, Any], original: dict[str, Any]) -> dict[str
         for key, part in config.items()
         if key.endswith("_config") and isinstance(part, dict)
     }
-    dtype = {"torch_dtype": config["dtype"]} if config.get("dtype") else {}
+    if "text_config" in parts and "tie_word_embeddings" in config:  # version 4 reads only the inner one
+        parts["text_config"]["tie_word_embeddings"] = config["tie_word_embeddings"]
+    replaced = {"torch_dtype": config["dtype"]} if config.get("dtype") else {}
+    if (names := _OLD_LAYER_TYPES.get(config.get("model_type", ""))) and config.get("layer_types"):
+        replaced["layer_types"] = [names.get(kind, kind) for kind in config["layer_types"]]
     known = _NATIVE[config["model_type"]] if config.get("model_type") in _NATIVE else None
     aliases = getattr(known, "attribute_map", {})
     renamed = {old: config[new] for old, new in aliases.items() if new in config and "expert" in old}
-    return _old_rope_keys(config) | renamed | inherited | config | parts | dtype
+    return _old_rope_keys(config) | renamed | inherited | config | parts | replaced
 
 
 def complete_model(folder: Path, model: ModelConfig) -> None:

@@ -60,7 +60,8 @@ class LlamaCpp:
         return cls(*filter(None, found.values()))
 
     def convert(self, model: Path, name: str, out: Path) -> None:
-        command = [sys.executable, self.converter, model, "--outtype", "f16", "--outfile", out, f"--model-name={name}"]
+        options = ["--outtype=f16", f"--outfile={out}", f"--model-name={name}"]
+        command: list[str | Path] = [sys.executable, self.converter, model, *options]
         programs.run("llama.cpp's converter", command, _environment(), out.parent)
 
     def quantize(self, source: Path, kind: str, out: Path, serving: Serving) -> None:

@@ -34,6 +34,8 @@ ROPES = {
     "gemma2": _rope(),
     "gemma3_text": _TWO_BASES,
     "gemma3": _TWO_BASES,
+    "mistral3": _rope(),
+    "granitemoehybrid": _rope(),
     "glm4": _rope(partial_rotary_factor=0.25),
     "phi3": _LONG,
     "gpt_neox": _rope(partial_rotary_factor=0.5),
