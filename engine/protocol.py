@@ -52,6 +52,18 @@ class Answer(Value):
     answer: str
 
 
+class Rows(Value):
+    """A score, example by example."""
+
+    conversations: list[int]
+    """See `Examples.conversations`."""
+    nats: list[float]
+    """The summed loss of each good answer's `tokens`."""
+    tokens: list[int]
+    rewards: list[tuple[float | None, float | None]] = []
+    """Of the good and the bad answer, where preferences are scored."""
+
+
 class Reply(Value):
     text: str = ""
     ended: bool = True
@@ -62,7 +74,7 @@ class Reply(Value):
 
 class ExampleLoss(Value):
     conversation: int
-    """Its place among the file's conversations that are not marked bad, or -1."""
+    """Its place among the file's conversations that are not marked bad; negative for one that is."""
     tokens: int
     size: float
     """The bytes of the good answer, whose tokens and summed losses these are."""
@@ -283,6 +295,9 @@ class Trained(Result):
     adapter: str | None = None
     answers: list[Answer] = []
     base_answers: list[Answer] = []
+    held_out: Rows | None = None
+    """At the step that is its result."""
+    retain: Rows | None = None
 
 
 class Exported(Result):

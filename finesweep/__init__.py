@@ -4,7 +4,7 @@ from finesweep._neighbours import importing_our_packages
 
 with importing_our_packages():
     from engine.errors import DiskFullError, FinesweepError, InputError, OutsideError
-    from orchestrator import evaluate, final, load_spec, predict, run, trials
+    from orchestrator import best, evaluate, final, load_spec, predict, run, trials
     from orchestrator import export_trial as export
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "FinesweepError",
     "InputError",
     "OutsideError",
+    "best",
     "evaluate",
     "export",
     "final",

@@ -17,7 +17,18 @@ if TYPE_CHECKING:
     from orchestrator.sweep.stored import StoredSweep
     from orchestrator.use.evaluation import Metrics
 
-__all__ = ["FinesweepError", "InputError", "evaluate", "export_trial", "final", "load_spec", "predict", "run", "trials"]
+__all__ = [
+    "FinesweepError",
+    "InputError",
+    "best",
+    "evaluate",
+    "export_trial",
+    "final",
+    "load_spec",
+    "predict",
+    "run",
+    "trials",
+]
 
 
 @hosted
@@ -58,6 +69,16 @@ def trials(sweep: str | Path, store: str | Path = "mlruns", *, tracking: str | N
     from orchestrator.sweep.stored import StoredSweep
 
     return [trial.public() for trial in StoredSweep(str(sweep), Store(store), tracking).trials]
+
+
+@hosted
+def best(sweep: str | Path, store: str | Path = "mlruns", *, tracking: str | None = None) -> dict[str, Any]:
+    """The winner, how sure that is, and what to do next, as `finesweep best --json` prints them."""
+    from orchestrator.store.store import Store
+    from orchestrator.sweep.stored import StoredSweep
+    from orchestrator.verdict.reaching import verdict_of
+
+    return verdict_of(StoredSweep(str(sweep), Store(store), tracking)).public()
 
 
 @hosted

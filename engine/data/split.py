@@ -45,6 +45,8 @@ class PreparedData(BaseModel):
     train_kinds: dict[Kind, int]
     """Before `max_train_examples` takes its sample. `good` counts the answers that have no rejected one."""
     eval_kinds: dict[Kind, int]
+    eval_groups: list[int]
+    """For each held-out line, the key of its cell in `data.group_by`, or 0. Empty without that setting."""
     corrections: list[str]
     """How this reading may differ from the first release's."""
 
@@ -161,6 +163,7 @@ def _build(
         notices=tally.notices(),
         train_kinds=train_kinds,
         eval_kinds=eval_source.count_kinds(in_eval),
+        eval_groups=eval_source.groups[in_eval].tolist() if config.group_by else [],
         corrections=list(tally.corrections),
     )
 

@@ -20,7 +20,7 @@ from engine.data.sides import common_start, cut_pair, pair_floor, taken, why_no_
 from engine.facts import Counts, Lengths
 from engine.protocol import DataFile
 
-_FORMAT = 4
+_FORMAT = 5
 # A pair's rejected side follows its chosen one. It has `rejected` tokens, of which the first `shared` are the same.
 _COUNTS = ("start", "length", "floor", "bytes", "of", "rejected", "shared")
 _ROW = np.dtype([*((name, "i8") for name in _COUNTS), ("plain", "?"), ("bad", "?")])
@@ -111,7 +111,7 @@ class Examples:
 
     @property
     def conversations(self) -> np.ndarray:
-        """For each example, which of the file's conversations it comes from. They count from 0; a bad one is -1."""
+        """For each example, which of the file's conversations it comes from. Bad ones count down from -1, apart."""
         return self._rows["of"][self._layout.records]
 
     def answer_bytes(self, tokenizer: Any) -> int:
@@ -162,7 +162,7 @@ def _chunks(
             continue
         remarks.update({remark for text in texts for remark in text.remarks})
         groups = [texts] if paired else [[text] for text in texts]
-        chunk += [_Record(group, conversation.plain, bad, -1 if bad else good - 1) for group in groups]
+        chunk += [_Record(group, conversation.plain, bad, good - done if bad else good - 1) for group in groups]
         characters += sum(len(text.text) for text in texts)
         if characters > _CHUNK_CHARACTERS:
             yield chunk

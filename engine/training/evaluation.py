@@ -17,7 +17,7 @@ from engine.data.cutting import ANSWER, GOOD, Example, cut, floor
 from engine.data.tokens import Examples
 from engine.model.base import Base
 from engine.planning.sizes import scoring_examples
-from engine.protocol import Answer, Plan
+from engine.protocol import Answer, Plan, Rows
 from engine.training.passes import arranged, log_probabilities
 
 Prompt = tuple[int, ...]
@@ -38,6 +38,13 @@ def score(
     """The summed cross-entropy of the good answers' tokens, and their number."""
     found, tokens = score_each(model, base, plan, examples, beat)
     return -float(found[:, GOOD].sum()), int(tokens[:, GOOD].sum())
+
+
+def rows_of(examples: Examples, found: np.ndarray, tokens: np.ndarray, reference: np.ndarray | None = None) -> Rows:
+    """From what `score_each` gave."""
+    rewards = [] if reference is None else np.where(tokens > 0, found - reference, np.array(None)).tolist()
+    nats, counts = (-found[:, GOOD]).tolist(), tokens[:, GOOD].tolist()
+    return Rows(conversations=examples.conversations.tolist(), nats=nats, tokens=counts, rewards=rewards)
 
 
 def generate(model: Any, base: Base, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> list[str]:

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from engine.data.tokens import Examples
 from engine.failures.modes import TrialError
 from engine.model.base import Base
-from engine.protocol import Answer, Train
-from engine.training.evaluation import answer_held_out, score
+from engine.protocol import Answer, Rows, Train
+from engine.training.evaluation import answer_held_out, rows_of, score_each
 from engine.worker.workbench import Workbench
 
 T = TypeVar("T")
@@ -28,6 +28,8 @@ class Extras:
             raise TrialError("bad_data", f"no example of data.retain keeps any answer at {self._cutoff} tokens")
         self.base_scores: dict[str, float] = {}
         self.base_answers: list[Answer] = []
+        self.retain_rows: Rows | None = None
+        """Of the last model that was scored."""
         if job.retain:
             self.base_scores = {"base_retain_loss": self._once(job.retain, self.scores)["retain_loss"]}
         if job.base_answers:
@@ -44,7 +46,9 @@ class Extras:
     def scores(self, model: Any) -> dict[str, float]:
         if not self._retain:
             return {}
-        nats, tokens = score(model, self._base, self._job.plan, self._retain, self._bench.channel.beat)
+        scored = score_each(model, self._base, self._job.plan, self._retain, self._bench.channel.beat)
+        rows = self.retain_rows = rows_of(self._retain, *scored)
+        nats, tokens = sum(rows.nats), sum(rows.tokens)
         if not math.isfinite(nats):
             raise TrialError("nonfinite", f"in the forward pass, the loss on data.retain was {nats}")
         return {"retain_loss": nats / tokens}

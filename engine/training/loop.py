@@ -187,7 +187,7 @@ class Training:
         if not math.isfinite(total := sum(scores.values())):
             raise nonfinite.in_scoring(self.adapter, lambda: scorer.of(self.adapter.model), step, total)
         if step in self.scheduled:
-            self.state.keep_if_best(scores, self.job.best_by)
+            self.state.keep_if_best(scores, self.job.best_by, scorer.rows)
         self.channel.send(
             Evaluated(step=step, metrics=scores, rung=step in self.rungs, extra=step not in self.scheduled)
         )
@@ -243,6 +243,8 @@ class Training:
             adapter=str(folder),
             answers=answers,
             base_answers=extras.base_answers,
+            held_out=self.state.totals.best_rows,
+            retain=extras.retain_rows,
         )
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from engine.data.cutting import BAD, GOOD
 from engine.data.tokens import Examples
 from engine.model.base import Base
-from engine.protocol import Train
-from engine.training.evaluation import score_each
+from engine.protocol import Rows, Train
+from engine.training.evaluation import rows_of, score_each
 from engine.training.reference import identity
 from engine.training.rewards import summarise
 from engine.worker.workbench import Workbench
@@ -23,9 +23,12 @@ class Scorer:
     def __init__(self, job: Train, bench: Workbench, base: Base, examples: Examples) -> None:
         self._job, self._bench, self._base, self.examples = job, bench, base, examples
         self._reference: np.ndarray | None = None
+        self.rows: Rows | None = None
+        """Of the last model that was scored."""
 
     def of(self, model: Any) -> dict[str, float]:
         found, tokens = scored = self._score(model)
+        self.rows = rows_of(self.examples, found, tokens, self._reference)
         rewards = {} if self._reference is None else summarise(found - self._reference, tokens > 0)
         return self._losses(scored) | rewards
 

@@ -9,6 +9,7 @@ import torch
 from engine.config import TrialConfig
 from engine.model.adapters import Adapter
 from engine.model.libraries import bitsandbytes
+from engine.protocol import Rows
 from engine.scores import Followed, cost
 
 _FIRST_LOSS_SCALE = 2.0**16
@@ -45,6 +46,7 @@ class Totals:
     steps_at_scale: int = 0
     overflows: int = 0
     best: dict[str, float] = field(default_factory=dict)
+    best_rows: dict[str, Any] | None = None
     curve: list[list[float]] = field(default_factory=list)
     """Each step's loss and gradient norm."""
 
@@ -78,9 +80,10 @@ class TrialState:
         if self.scales_loss and self.totals.steps_at_scale % _STEPS_BEFORE_GROWTH == 0:
             self.totals.loss_scale = min(2 * self.totals.loss_scale, _FIRST_LOSS_SCALE)
 
-    def keep_if_best(self, scores: dict[str, float], by: Followed) -> None:
+    def keep_if_best(self, scores: dict[str, float], by: Followed, rows: Rows | None) -> None:
         if not self.totals.best or cost(scores, by) < cost(self.totals.best, by):
             self.totals.best = scores | {"best_step": self.totals.step}
+            self.totals.best_rows = rows.model_dump() if rows else None
             self.best_weights = self.adapter.weights.to("cpu", copy=True)
 
     def save(self, path: Path) -> None:

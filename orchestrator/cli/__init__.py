@@ -12,7 +12,7 @@ import typer
 from engine.errors import FinesweepError
 
 COMMANDS = (
-    *("init", "data", "plan", "doctor", "run", "trials", "ui", "report"),
+    *("init", "data", "plan", "doctor", "run", "trials", "best", "ui", "report"),
     *("evaluate", "generate", "predict", "final", "export", "replay", "compare", "diagnose", "clean"),
 )
 

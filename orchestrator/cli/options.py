@@ -1,12 +1,13 @@
 """Arguments that several commands take."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-DEFAULT_STORE = Path("mlruns")
+from orchestrator.spec import pasting
+
+DEFAULT_STORE, command_line = pasting.DEFAULT_STORE, pasting.command_line
 
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A spec file.")]
 Sweep = Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep's name, or its spec file.")]
@@ -23,9 +24,3 @@ TrialNumber = Annotated[int | None, typer.Option("--trial", metavar="N", help="T
 
 def device_names(devices: str) -> list[str]:
     return [name.strip() for name in devices.split(",") if name.strip()]
-
-
-def command_line(command: str, sweep: str, store: Path, *more: str) -> str:
-    """A command that the user can paste."""
-    elsewhere = ("--store", str(store)) if store != DEFAULT_STORE else ()
-    return shlex.join(["finesweep", command, *filter(None, [sweep]), *more, *elsewhere])

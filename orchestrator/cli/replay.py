@@ -26,13 +26,18 @@ def command(
 ) -> None:
     """Run trials of a sweep again on this machine, unpruned and outside the search."""
     from orchestrator.replay.reproduction import read_changes
-    from orchestrator.replay.runner import fresh_seeds, run_replays, select
+    from orchestrator.replay.runner import run_replays, select
     from orchestrator.report import comparison, seeds
     from orchestrator.report.progress import Progress
     from orchestrator.report.ranking import show_failures
     from orchestrator.report.text import make_console, say, show_table
+    from orchestrator.report.verdict import show_verdict
+    from orchestrator.store.identity import may_change
+    from orchestrator.store.records import ranked
     from orchestrator.store.store import Store
+    from orchestrator.sweep.confirming import fresh_seeds
     from orchestrator.sweep.stored import StoredSweep
+    from orchestrator.verdict.reaching import verdict_of
 
     changes = read_changes(overrides or ())
     if seed_count and "seed" in changes:
@@ -40,13 +45,15 @@ def command(
     stored, console = StoredSweep(sweep, Store(store), tracking), make_console()
     originals = select(stored, top, numbers or (), failed, default_top=2 if seed_count else 1)
     with Progress(console) as progress:
-        new_seeds = fresh_seeds(originals, seed_count or 0)
+        new_seeds = fresh_seeds(stored.trials, seed_count or 0)
         replays = run_replays(stored, originals, changes, progress, new_seeds, device, hardware)
     say(console)
     if seed_count:
-        objective = seeds.judged_on(replays, stored.objectives)
-        show_table(console, *seeds.table(replays, objective))
-        remarks = list(seeds.verdicts(replays, objective))
+        show_table(console, *seeds.table(replays, stored.objectives))
+        learned = any(not may_change(key) for replay in replays for key in (replay.replay or {}).keys() - {"seed"})
+        remarks = ["These replays change the settings, so they say nothing about the sweep's verdict."] * learned
+        if not learned and ranked(stored.trials, stored.objectives):
+            show_verdict(console, verdict_of(StoredSweep(sweep, stored.store, tracking)))
     else:
         compared = comparison.configurations((stored.id, trial) for trial in (*originals, *replays))
         show_table(console, *comparison.table(compared, stored.objectives))

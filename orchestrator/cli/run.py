@@ -47,10 +47,12 @@ def run_and_show(
     from orchestrator.report.progress import Progress
     from orchestrator.report.ranking import show_failures, show_ranking
     from orchestrator.report.text import make_console, say
+    from orchestrator.report.verdict import show_verdict
     from orchestrator.store.records import ranked
     from orchestrator.store.store import Store
     from orchestrator.sweep.runner import run_sweep
     from orchestrator.sweep.stored import StoredSweep
+    from orchestrator.verdict.reaching import verdict_of
 
     console, opened = make_console(), Store(store)
     try:
@@ -59,7 +61,7 @@ def run_and_show(
     except KeyboardInterrupt:
         say(console, f"Stopped. To resume, run it again{' without --restart' * restart}.")
         raise
-    stored = StoredSweep(spec.name, opened)
+    stored = StoredSweep(spec, opened)
     trials = stored.trials
     say(console)
     show_ranking(console, trials, spec.search.objectives)
@@ -67,6 +69,8 @@ def run_and_show(
     if not ranked(trials, spec.search.objectives):
         raise FinesweepError("no trial completed")
     show_closing(console, stored.judgements(stored.winner()))
+    if spec.data.eval != "none":
+        show_verdict(console, verdict_of(stored))
     say(console, f"\nExport the best adapter:  {options.command_line('export', spec.name, store, '--out', 'adapter')}")
     say(
         console, f"See the curves:           {options.command_line('report', spec.name, store, '--out', 'report.html')}"

@@ -11,7 +11,7 @@ from engine.data.conversation import Conversation, read_conversations
 from engine.data.readers.records import counted
 from orchestrator.judge import scores
 from orchestrator.judge.batching import ask_in_batches
-from orchestrator.judge.files import Sample, Seen, prompt_key
+from orchestrator.judge.files import ENOUGH_TEXTS, Sample, Seen, prompt_key
 from orchestrator.judge.scores import Wanted
 from orchestrator.report.progress import Progress
 from orchestrator.search.labels import are_labels
@@ -19,7 +19,6 @@ from orchestrator.store.judgements import WORST_SHOWN, Exchange, Judgement, Kind
 from orchestrator.workers.interface import Worker
 
 _RETAIN_ANSWERS = 4
-_ENOUGH_TEXTS = 20
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ def assess(
     # One long text can only be resampled by its windows.
     units = (
         rows
-        if len(set(texts)) < _ENOUGH_TEXTS
+        if len({max(at, -1) for at in texts}) < ENOUGH_TEXTS
         else [row if at < 0 else at for at, row in zip(texts, rows, strict=True)]
     )
     groups = [keys[unit] if isinstance(unit, int) else unit for unit in units]

@@ -22,6 +22,8 @@ from orchestrator.report.progress import Progress
 from orchestrator.search.labels import MOST_LABELS
 
 _RECORDS_FOR_COLUMNS = 100
+ENOUGH_TEXTS = 20
+"""Fewer can only be resampled by their windows."""
 
 
 @dataclass(frozen=True)

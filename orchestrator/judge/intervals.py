@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from engine.training.rewards import summarise
 from orchestrator.search import labels, objectives
 from orchestrator.search.objectives import Metric
 from orchestrator.store.judgements import Interval
@@ -24,6 +25,17 @@ _SECONDS_FOR_A_METRIC = 60
 def ratio(above: ArrayLike, below: ArrayLike) -> Statistic:
     tops, bottoms = np.asarray(above, float), np.asarray(below, float)
     return lambda weights: float(weights @ tops) / (float(weights @ bottoms) or math.nan)
+
+
+def preference(rewards: Sequence[tuple[float | None, float | None]]) -> Statistic:
+    """From each row's reward for its good and its bad answer."""
+    table = np.array(rewards, float)
+
+    def statistic(weights: Weights) -> float:
+        drawn = np.repeat(table, weights, axis=0)
+        return summarise(drawn, ~np.isnan(drawn)).get("preference_accuracy", math.nan)
+
+    return statistic
 
 
 def _mean(scores: ArrayLike) -> Statistic:

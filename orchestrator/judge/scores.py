@@ -9,8 +9,15 @@ from typing import Literal, Self
 import numpy as np
 
 from engine.protocol import ExampleLoss
-from engine.training.rewards import summarise
-from orchestrator.judge.intervals import RESAMPLES, Statistic, Weights, interval, ratio, resample, statistic_of
+from orchestrator.judge.intervals import (
+    RESAMPLES,
+    Statistic,
+    interval,
+    preference,
+    ratio,
+    resample,
+    statistic_of,
+)
 from orchestrator.search import labels
 from orchestrator.search.objectives import Metric, MetricError, score_of
 from orchestrator.spec.schema import DIRECTIONS, Objective
@@ -71,12 +78,7 @@ def loss_score(name: str, losses: Sequence[ExampleLoss], groups: Sequence[Hashab
 
 def preference_score(losses: Sequence[ExampleLoss], groups: Sequence[Hashable]) -> Score:
     """It is a gain over the reference, so the base has no score of its own."""
-    rewards = np.array([[loss.good_reward, loss.bad_reward] for loss in losses], float)
-
-    def statistic(weights: Weights) -> float:
-        drawn = np.repeat(rewards, weights, axis=0)
-        return summarise(drawn, ~np.isnan(drawn)).get("preference_accuracy", math.nan)
-
+    statistic = preference([(loss.good_reward, loss.bad_reward) for loss in losses])
     return _measured({"adapter": statistic}, groups, "maximize")
 
 

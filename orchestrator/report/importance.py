@@ -24,7 +24,7 @@ def is_numeric(values: Sequence[Any]) -> bool:
     return all(isinstance(value, int | float) and not isinstance(value, bool) for value in values)
 
 
-def _levels(values: Mapping[int, Any]) -> dict[int, int]:
+def levels(values: Mapping[int, Any]) -> dict[int, int]:
     """Each trial's choice by its index, or its bin in a range. Bins hold equal numbers of trials.
 
     This puts all settings on one footing. Left to itself, PED-ANOVA fits narrow peaks to a range and smooths a
@@ -49,13 +49,13 @@ def importances(trials: Sequence[Trial], objective: Objective) -> dict[str, floa
         return {}
     top = min(len(scored), math.ceil(_TOP_SHARE * len(finished)))
     keys = distinct(key for trial in finished for key in trial.params)
-    levels = {key: _levels({t.number: t.params[key] for t in finished if key in t.params}) for key in keys}
-    known: dict[str, BaseDistribution] = {key: IntDistribution(0, max(levels[key].values())) for key in keys}
+    binned = {key: levels({t.number: t.params[key] for t in finished if key in t.params}) for key in keys}
+    known: dict[str, BaseDistribution] = {key: IntDistribution(0, max(binned[key].values())) for key in keys}
     if scored[top - 1] == max(scores) or all(distribution.single() for distribution in known.values()):
         return {}
     study = optuna.create_study()
     for trial, score in zip(finished, scores, strict=True):
-        params = {key: levels[key][trial.number] for key in trial.params}
+        params = {key: binned[key][trial.number] for key in trial.params}
         distributions = {key: known[key] for key in params}
         rank = bisect_left(scored, score)  # Optuna would drop an infinite score
         study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=rank))

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from orchestrator.report.comparison import loss_metric
 from orchestrator.report.failures import group_failures
-from orchestrator.report.summary import shortfalls, summary
+from orchestrator.report.summary import by_mean, shortfalls, summary
 from orchestrator.report.text import figure, say, show_table, spreadsheet_text
 from orchestrator.spec.schema import Objective
 from orchestrator.spec.space import distinct
@@ -62,8 +62,16 @@ def show_ranking(console: Console, trials: Sequence[Trial], objectives: Sequence
     for trial in in_rank_order(trials, objectives):
         if trial.warning:
             say(console, f"! Trial {trial.number}: {trial.warning}", "yellow")
+    if any(objectives[0].name in trial.metrics for trial in ranked(trials, objectives)):
+        say(console)
+    show_winner(console, trials, objectives)
+
+
+def show_winner(console: Console, trials: Sequence[Trial], objectives: Sequence[Objective]) -> None:
     if (best := ranked(trials, objectives)) and (line := summary(best[0], objectives)):
-        say(console, f"\n{line}", "bold")
+        say(console, line, "bold")
+        if means := by_mean(trials, objectives):
+            say(console, means)
         for shortfall in shortfalls(best[0], objectives):
             say(console, shortfall, "bold yellow")
 

@@ -1,11 +1,13 @@
 """The line that names a sweep's winner, and what that winner does not beat."""
 
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 
+from engine.data.readers.records import counted
 from orchestrator.report.comparison import loss_metric
 from orchestrator.report.text import figure
 from orchestrator.spec.schema import Objective
-from orchestrator.store.records import Trial
+from orchestrator.store.records import Trial, ranked_settings
 
 
 def _against(name: str, metrics: dict[str, float]) -> str:
@@ -27,6 +29,19 @@ def summary(best: Trial, objectives: Sequence[Objective]) -> str | None:
         names.append(loss_metric(objectives))
     scores = "; ".join(_against(name, best.metrics) for name in names if name in best.metrics)
     return f"Best: trial {best.number}, {scores}" if scores else None
+
+
+def by_mean(trials: Sequence[Trial], objectives: Sequence[Objective]) -> str | None:
+    """Why another trial may have a better score than the winner."""
+    settings, name = ranked_settings(trials, objectives)[:2], objectives[0].name
+    if not any("seed" in setting[0].params and len(setting) > 1 for setting in settings):
+        return None
+    means = (
+        f"{figure(name, fmean(trial.metrics[name] for trial in setting))} for trial {setting[0].number}'s, "
+        f"over {counted(len(setting), 'seed')}"
+        for setting in settings
+    )
+    return f"Settings rank by their mean {name}: {', then '.join(means)}."
 
 
 def shortfalls(best: Trial, objectives: Sequence[Objective]) -> Iterator[str]:

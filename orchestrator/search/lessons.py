@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.search.standing import COMPLETE, FAILED, merit, settings_of
+from orchestrator.search.standing import COMPLETE, FAILED, merit
 from orchestrator.spec.schema import Objective
-from orchestrator.store.records import Trial
+from orchestrator.store.records import Trial, settings_of
 
 Values = dict[str, Any]
 _FAVOURITES_EACH = 2

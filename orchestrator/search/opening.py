@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from engine.config import TrialConfig
-from orchestrator.search.standing import FAILED, Setting, merit, point
+from orchestrator.search.standing import FAILED, merit
 from orchestrator.spec.rates import known_rate
 from orchestrator.spec.schema import Spec
 from orchestrator.spec.space import Dimension
+from orchestrator.store.records import Setting, point
 
 Params = dict[str, Any]
 Measure = Callable[[TrialConfig], tuple[int, int]]

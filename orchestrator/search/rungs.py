@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from engine.scores import rung_step
-from orchestrator.search.standing import Setting, best_by, listed_seeds, merit, settings_of
+from orchestrator.search.standing import best_by, listed_seeds, merit
 from orchestrator.spec.schema import Spec
-from orchestrator.store.records import Trial
+from orchestrator.store.records import Setting, Trial, settings_of
 
 
 @dataclass(frozen=True)

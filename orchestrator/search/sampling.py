@@ -17,10 +17,10 @@ from orchestrator.search.lessons import Lessons
 from orchestrator.search.opening import Measure, Opening
 from orchestrator.search.risk import failure_risk
 from orchestrator.search.rungs import rungs_of
-from orchestrator.search.standing import COMPLETE, FAILED, Merit, Setting, listed_seeds, merit, point, settings_of
+from orchestrator.search.standing import COMPLETE, FAILED, Merit, listed_seeds, merit
 from orchestrator.spec.distributions import suggest, translate
 from orchestrator.spec.schema import Spec
-from orchestrator.store.records import Trial
+from orchestrator.store.records import Setting, Trial, point, settings_of
 
 _TRIES_FOR_A_NEW_POINT = 8
 _TOLERATED_RISK = 0.25

@@ -1,6 +1,5 @@
-"""How trials compare before they have ended, and which of them are one setting under several seeds."""
+"""How trials compare before they have ended."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -11,23 +10,9 @@ import numpy as np
 from engine.scores import rung_step, tie_break
 from orchestrator.spec.schema import Objective
 from orchestrator.spec.space import Space
-from orchestrator.store.records import Trial, costs
+from orchestrator.store.records import Setting, Trial, costs
 
-Setting = list[Trial]
-"""Trials that differ in nothing but their seed."""
 FAILED, COMPLETE = -1, 100
-
-
-def point(params: Mapping[str, Any], without: Sequence[str] = ()) -> str:
-    return json.dumps({key: value for key, value in params.items() if key not in without}, sort_keys=True)
-
-
-def settings_of(trials: Sequence[Trial]) -> list[Setting]:
-    """In the order in which they were first tried."""
-    found: dict[str, Setting] = {}
-    for trial in trials:
-        found.setdefault(point(trial.params, ["seed"]), []).append(trial)
-    return list(found.values())
 
 
 def listed_seeds(space: Space, params: Mapping[str, Any]) -> tuple[int, ...]:

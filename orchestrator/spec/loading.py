@@ -1,5 +1,6 @@
 """Reads a spec file and `--set` into a Spec, or says everything that is wrong with them."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from orchestrator.spec.document import Node, node_of, parse, read_text
 from orchestrator.spec.overrides import Overrides, override_nodes
 from orchestrator.spec.paths import absolute
 from orchestrator.spec.problems import Place, Problems
-from orchestrator.spec.schema import SearchConfig, Spec
+from orchestrator.spec.schema import Origin, SearchConfig, Spec
 from orchestrator.spec.settings import FIELDS, unknown_key
 from orchestrator.spec.space import Space, distinct
 from orchestrator.spec.values import INVALID, own_reasons, read_setting
@@ -39,7 +40,18 @@ def load_spec(path: str | Path | Mapping[str, Any], overrides: Overrides = ()) -
     """A dict's paths are relative to the working folder."""
     if isinstance(path, Mapping):
         return _spec_of(node_of(path, Place("the spec")), Path("sweep"), Place("the spec"), overrides, Problems())
-    return read_spec(read_text(Path(path)), Path(path), overrides)
+    spec = read_spec(read_text(Path(path)), Path(path), overrides)
+    return spec.model_copy(update={"origin": Origin(spec.folder / Path(path).name, _as_typed(overrides))})
+
+
+def _as_typed(overrides: Overrides) -> tuple[str, ...]:
+    """Without the tracking address, which may hold a password."""
+    if isinstance(overrides, Mapping):
+        overrides = [
+            f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in parse_overrides(overrides).items()
+        ]
+    typed = [overrides] if isinstance(overrides, str) else overrides
+    return tuple(one for one in typed if not one.strip().startswith("tracking"))
 
 
 def read_spec(text: str, path: Path, overrides: Overrides = ()) -> Spec:
@@ -151,6 +163,8 @@ def _conflicts(read: _Read, space: Space) -> Iterator[tuple[str, str]]:
         yield "search.objective", "names an objective twice"
     if len(names) > 1 and search.pruner not in ("auto", "none"):
         yield "search.pruner", f"{search.pruner} cannot prune with several objectives; leave it out, or use one"
+    if search.confirm == 1:
+        yield "search.confirm", "one new seed cannot show how much seeds differ; use 0, or at least 2"
     if search.sampler == "grid":
         for key in dict.fromkeys(case.key for case in space.dimensions if case.size is None):
             yield f"space.{key}", "a grid cannot cover a continuous range; list choices, or give a step"

@@ -2,10 +2,20 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, ConfigDict, Field, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic.json_schema import SkipJsonSchema
 
 from engine.config import Duration, LossName, Section, TrainConfig, TrialConfig
@@ -112,6 +122,8 @@ class SearchConfig(Section):
     """Known settings: tried first, never pruned, and marked in the ranking."""
     learn_from: tuple[str, ...] = ()
     """Earlier sweeps in the store that guide `tpe`, whatever their data. Their trials never rank here."""
+    confirm: NonNegativeInt = 0
+    """At the end, train the two leaders under this many new seeds, to tell the lead from luck. 0, or at least 2."""
 
     @property
     def objectives(self) -> tuple[Objective, ...]:
@@ -130,6 +142,14 @@ def _losses(train: TrainConfig, space: Space) -> list[LossName]:
     return space.extremes("train.loss") if space.settings else [train.loss]
 
 
+@dataclass(frozen=True)
+class Origin:
+    """The file and the `--set` that gave a spec, for commands that run it again. It does not tell specs apart."""
+
+    file: Path | None = field(default=None, compare=False)
+    overrides: tuple[str, ...] = field(default=(), compare=False)
+
+
 class Spec(TrialConfig):
     model_config = ConfigDict(hide_input_in_errors=True)
 
@@ -141,6 +161,7 @@ class Spec(TrialConfig):
     tracking: TrackingConfig = TrackingConfig()
     folder: SkipJsonSchema[Path] = Field(default_factory=Path.cwd)
     notices: SkipJsonSchema[tuple[str, ...]] = ()
+    origin: SkipJsonSchema[Origin] = Origin()
 
     @field_validator("folder")
     @classmethod

@@ -20,7 +20,7 @@ def _fields() -> Iterator[tuple[str, FieldInfo]]:
             yield from (
                 (f"{name}.{key}", inner) for key, inner in field.annotation.model_fields.items() if not inner.exclude
             )
-        elif name not in ("name", "space", "folder", "notices"):
+        elif name not in ("name", "space", "folder", "notices", "origin"):
             yield name, field
 
 

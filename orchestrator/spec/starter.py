@@ -45,6 +45,7 @@ _COMMENTS = {
     "adapter.alpha": "fixed, so that one rate suits every rank",
     "space.optimizer.lr": "a range; a shorter run wants a higher one",
     "space.adapter.rank": "choices",
+    "search.confirm": "new seeds for the two leaders, to tell the lead from luck",
     "search.trials": "raise it and run again to extend the sweep",
 }
 
@@ -176,4 +177,4 @@ def _cpu_budget(sample: Sample, cutoff: int, settings: dict[str, Any]) -> dict[s
 
 def _gpu_budget(sample: Sample) -> dict[str, Any]:
     length = {"train.steps": 300} if len(sample.lengths) >= _MANY_EXAMPLES else {"train.epochs": 3}
-    return length | {"train.batch_size": 8, "search.trials": 16}
+    return length | {"train.batch_size": 8, "search.trials": 16, "search.confirm": 3}

@@ -1,9 +1,11 @@
 """What is stored about a sweep and its trials, and how trials rank."""
 
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -12,7 +14,7 @@ from engine.config import Precision, TrialConfig
 from engine.facts import Counts
 from engine.failures.modes import Failure
 from engine.planning.plans import Attempt
-from orchestrator.spec.schema import Objective
+from orchestrator.spec.schema import Objective, Origin
 
 State = Literal["complete", "pruned", "failed", "running", "paused", "interrupted"]
 CORE_METRICS = ("eval_loss", "base_eval_loss", "peak_memory_gib", "tokens_per_second", "steps")
@@ -54,6 +56,8 @@ class SweepInfo(BaseModel):
     """The one plan of a sweep whose objective is memory or speed."""
     modules: Path | None = None
     """Where the last run looked for an objective's module."""
+    origin: Origin = Origin()
+    """Of the last run."""
     tracking_uri: str | None = None
     """Without credentials."""
     seconds: float = 0.0
@@ -148,21 +152,65 @@ class Trial(BaseModel):
         }
 
 
+Setting = list[Trial]
+"""Trials that differ in nothing but their seed."""
+
+
+def point(params: Mapping[str, Any], without: Sequence[str] = ()) -> str:
+    return json.dumps({key: value for key, value in params.items() if key not in without}, sort_keys=True)
+
+
+def settings_of(trials: Sequence[Trial]) -> list[Setting]:
+    """In the order in which they were first tried."""
+    found: dict[str, Setting] = {}
+    for trial in trials:
+        found.setdefault(point(trial.params, ["seed"]), []).append(trial)
+    return list(found.values())
+
+
 def costs(trial: Trial, objectives: Sequence[Objective]) -> list[float]:
     """The objectives' values, signed so that lower is better. An unscored trial's are infinite."""
     signs = {"minimize": 1, "maximize": -1}
     return [signs[o.direction] * trial.metrics[o.name] if o.name in trial.metrics else math.inf for o in objectives]
 
 
-def ranked(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
-    """The complete trials, best first. The mean margin breaks a tie in preferences, and loss any other."""
+def _place(trial: Trial, objectives: Sequence[Objective]) -> list[float]:
+    """The mean margin breaks a tie in preferences, and loss any other."""
     by_margin = any(objective.name == "preference_accuracy" for objective in objectives)
+    margin = trial.metrics.get("reward_margin", 0) * by_margin
+    return [*costs(trial, objectives), -margin, trial.metrics.get("eval_loss", math.inf), trial.number]
 
-    def place(trial: Trial) -> tuple[Any, ...]:
-        margin = trial.metrics.get("reward_margin", 0) * by_margin
-        return costs(trial, objectives), -margin, trial.metrics.get("eval_loss", math.inf), trial.number
 
-    return sorted((trial for trial in trials if trial.state == "complete"), key=place)
+def _singly(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
+    return sorted((trial for trial in trials if trial.state == "complete"), key=lambda t: _place(t, objectives))
+
+
+def ranked_settings(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Setting]:
+    """The complete trials, by their setting's mean over its seeds. In each setting, the best is first."""
+
+    def mean_place(setting: Setting) -> list[float]:
+        by_seed = {trial.params.get("seed"): _place(trial, objectives) for trial in reversed(setting)}
+        return [fmean(column) for column in zip(*by_seed.values(), strict=True)]
+
+    return sorted(settings_of(_singly(trials, objectives)), key=mean_place)
+
+
+def ranked(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
+    """The complete trials, best first. With `seed` in the space, the best setting's come first, not the luckiest."""
+    if any("seed" in trial.params for trial in trials):
+        return [trial for setting in ranked_settings(trials, objectives) for trial in setting]
+    return _singly(trials, objectives)
+
+
+def leaders(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
+    """One trial of each setting: the complete ones in their order, then the pruned ones that came furthest."""
+
+    def promise(trial: Trial) -> tuple[float, float]:
+        followed = trial.rungs.values() or [trial.metrics.get("eval_loss", math.inf)]
+        return -len(trial.rungs), min(followed)
+
+    pruned = sorted((trial for trial in trials if trial.state == "pruned"), key=promise)
+    return [setting[0] for setting in settings_of([*ranked(trials, objectives), *pruned])]
 
 
 def pareto_front(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:

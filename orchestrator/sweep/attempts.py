@@ -16,12 +16,15 @@ from engine.planning.applicability import inert, model_notices, unsupported
 from engine.planning.plans import Choice, Planner
 from engine.scores import cost
 from engine.units import GIB, format_bytes, parse_seconds
+from orchestrator.judge.grouping import row_scores
 from orchestrator.report.progress import Progress
 from orchestrator.search.objectives import Metric, MetricError, baselines, score_answers
 from orchestrator.spec.schema import followed
 from orchestrator.spec.secrets import without_secrets
 from orchestrator.store.identity import FOLDER_KEYS
 from orchestrator.store.records import Trial
+from orchestrator.store.row_scores import ROW_SCORES
+from orchestrator.store.store import write_whole
 from orchestrator.store.trial_files import ANSWERS, BASE_ANSWERS, read_answers
 from orchestrator.sweep.events import Recorder
 from orchestrator.sweep.preflight import Preflight
@@ -232,6 +235,10 @@ class TrialRun:
             self.files.keep_answers(result.answers)
         if result.base_answers:
             self.files.keep_answers(result.base_answers, BASE_ANSWERS)
+        found = self.context.preflight
+        if found.held_out:
+            rows = row_scores(result, found.held_out, found.pool, found.retain)
+            write_whole(self.files.artifacts / ROW_SCORES, rows.model_dump_json())
         shutil.rmtree(self.files.adapter, ignore_errors=True)  # from an attempt that was killed at this point
         self.worker.fetch(result.adapter, self.files.adapter)
         trial.trained = True

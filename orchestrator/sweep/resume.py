@@ -55,6 +55,7 @@ def settle(preflight: Preflight, store: Store, tracking: Tracking, earlier: Swee
         day=preflight.day,
         execution=earlier.execution if earlier else _one_plan(preflight),
         modules=spec.modules,
+        origin=spec.origin,
         tracking_uri=tracking.address,
     )
     if earlier:

@@ -12,9 +12,11 @@ from orchestrator.store.store import Store
 from orchestrator.sweep import resume
 from orchestrator.sweep.agenda import Agenda
 from orchestrator.sweep.closing import Closing
+from orchestrator.sweep.confirming import confirm
 from orchestrator.sweep.earlier import read_lessons
 from orchestrator.sweep.loop import Loop
 from orchestrator.sweep.preflight import Preflight, run_preflight
+from orchestrator.sweep.stored import StoredSweep
 from orchestrator.sweep.tracking import try_server, writing
 from orchestrator.tracking.connection import Tracking, default_uri
 from orchestrator.tracking.runs import experiment_tags
@@ -60,8 +62,11 @@ def run_sweep(
             agenda = Agenda(info, store, writer, preflight, progress, lessons)
             if retry_failed:
                 agenda.retry_failed()
-            Loop(agenda, pool, agenda.context(metrics, hardware)).run()
+            context = agenda.context(metrics, hardware)
+            Loop(agenda, pool, context).run()
             closing.run(info, agenda.trials, store, pool, writer)
+        if spec.search.confirm:
+            confirm(StoredSweep(spec, store), info, context, pool)
 
 
 def _pool(store: Store, name: str, devices: Sequence[str], cluster: str | None, progress: Progress) -> Pool:

@@ -15,6 +15,7 @@ from orchestrator.store.identity import data_locations
 from orchestrator.store.judgements import JUDGEMENTS, Judgement, read_judgements
 from orchestrator.store.ledger import read_trials
 from orchestrator.store.records import Trial, ranked
+from orchestrator.store.row_scores import ROW_SCORES, RowScores, read_row_scores
 from orchestrator.store.store import Store
 from orchestrator.store.trial_files import ANSWERS, TrialFiles, read_answers
 from orchestrator.tracking import runs
@@ -24,13 +25,15 @@ TRUST = "model.trust_remote_code"
 
 
 class StoredSweep:
-    def __init__(self, sweep: str, store: Store, tracking_uri: str | None = None) -> None:
-        """`sweep` is a name or a spec file. An explicit `tracking_uri` is read in place of the store."""
-        self.store, self.name, self.folder, spec_uri = store, sweep, Path.cwd(), None
+    def __init__(self, sweep: str | Spec, store: Store, tracking_uri: str | None = None) -> None:
+        """`sweep` is a name, a spec or its file. An explicit `tracking_uri` is read in place of the store."""
+        self.store, self.name, self.folder, spec_uri = store, str(sweep), Path.cwd(), None
         """`folder` is where an objective's module is looked for."""
         self.spec: Spec | None = None
-        if sweep not in store.names() and (sweep.endswith((".yaml", ".yml")) or Path(sweep).is_file()):
-            spec = self.spec = load_spec(sweep)
+        if isinstance(sweep, Spec) or (
+            sweep not in store.names() and (sweep.endswith((".yaml", ".yml")) or Path(sweep).is_file())
+        ):
+            spec = self.spec = sweep if isinstance(sweep, Spec) else load_spec(sweep)
             self.name, self.folder, spec_uri = spec.name, spec.modules, spec.tracking.uri
         self.info = None if tracking_uri else store.find(self.name)
         self.tracking = Tracking(store, default_uri(tracking_uri, spec_uri))
@@ -131,6 +134,10 @@ class StoredSweep:
     def answers(self, trial: Trial) -> list[Answer]:
         with tempfile.TemporaryDirectory() as folder:
             return read_answers(self.artifact(trial, ANSWERS, Path(folder)))
+
+    def row_scores(self, trial: Trial) -> RowScores:
+        with tempfile.TemporaryDirectory() as folder:
+            return read_row_scores(self.artifact(trial, ROW_SCORES, Path(folder)))
 
     def judgements(self, trial: Trial) -> list[Judgement]:
         """Of the held-out classes, `data.test` and `data.retain`, then of each file that was evaluated."""

@@ -7,7 +7,6 @@ import subprocess
 from types import SimpleNamespace
 
 import pytest
-from scipy.stats import ttest_rel
 from typer.testing import CliRunner
 
 from engine.config import TrialConfig, nest
@@ -15,7 +14,7 @@ from engine.errors import InputError
 from engine.failures.modes import Failure
 from orchestrator.cli import app
 from orchestrator.replay.runner import select
-from orchestrator.report import comparison, seeds
+from orchestrator.report import comparison
 from orchestrator.spec.schema import Objective
 from orchestrator.store.records import Trial
 from orchestrator.store.store import Store
@@ -112,7 +111,7 @@ def test_a_killed_replay_is_closed_by_the_next_which_tests_the_lead_over_seeds(h
     ]
     losses = [trial.metrics["eval_loss"] for trial in replays[:3]]
     assert len(set(losses)) == 3 and f"{sum(losses) / 3:.4f}" in output
-    assert f"Trial {here.best.number}'s lead over trial {here.second.number} is more than seed noise" in output
+    assert f"The lead over trial {here.second.number} is" in output and "over 3 seeds: more than noise" in output
     assert "with seed=2" in invoke("compare", "rates")
 
 
@@ -183,33 +182,3 @@ def test_only_a_newest_result_that_got_far_enough_counts_as_working():
     for steps, remarks in ((2, 0), (8, 1)):
         pruned = result(hardware="new card", loss=1.0, state="pruned", metrics={"steps": steps})
         assert len(comparison.remarks(compare(pruned, result()))) == remarks
-
-
-def test_the_interval_is_that_of_a_paired_t_test():
-    winner, rival = [1.0, 1.4, 0.9, 1.2], [1.1, 1.45, 1.1, 1.2]
-    lead = seeds.paired_lead([b - a for a, b in zip(winner, rival, strict=True)])
-    assert (lead.low, lead.high) == pytest.approx(tuple(ttest_rel(rival, winner).confidence_interval(0.95)))
-
-
-@pytest.mark.parametrize(
-    ("winner", "rival", "verdict"),
-    [
-        ([1.0, 2.0, 3.0], [1.1, 2.11, 3.09], "is more than seed noise"),  # seen only by pairing
-        ([1.0, 1.0, 1.0], [1.1, 1.3, 1.02], "is within seed noise"),  # ahead under every seed, yet unproven
-        ([1.0, 2.0], [1.0, 2.0], "is within seed noise"),
-        ([1.1, 2.11, 3.09], [1.0, 2.0, 3.0], "trial 1 is better"),
-        ([1.0, None, 1.0], [None, 2.0, 2.0], "fewer than two seeds"),
-    ],
-)
-def test_verdicts(winner, rival, verdict):
-    losses = enumerate((winner, rival))
-    replays = [result(loss=loss, number=n, seed=seed) for n, own in losses for seed, loss in enumerate(own)]
-    (said,) = seeds.verdicts(replays, LOSS)
-    assert verdict in said
-
-
-def test_a_higher_score_leads_where_higher_is_better():
-    scores = {(0, 1): 0.9, (0, 2): 0.8, (1, 1): 0.5, (1, 2): 0.41}
-    replays = [result(loss=1, number=n, seed=seed, metrics={"rouge_l": score}) for (n, seed), score in scores.items()]
-    (said,) = seeds.verdicts(replays, seeds.judged_on(replays, [Objective(name="rouge_l"), LOSS]))
-    assert "Trial 0's lead over trial 1 is more than seed noise" in said

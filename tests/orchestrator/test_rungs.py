@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from benchmarks.simulation import best, simulate, trainings
 from orchestrator.search.lessons import Lessons
 from orchestrator.search.rungs import Ladder
-from orchestrator.search.standing import point, settings_of
 from orchestrator.spec.loading import load_spec
+from orchestrator.store.records import point, settings_of
 
 RATES = {"space.optimizer.lr": {"low": 1e-6, "high": 0.1, "log": True}}
 GRID = {"space.optimizer.lr": [round(1e-3 * 1.1**n, 6) for n in range(16)], "search.sampler": "grid"}
