@@ -160,7 +160,7 @@ def _fitting_cutoff(sample: Sample, cutoff: int, longest: int) -> int:
 def _cpu_budget(sample: Sample, cutoff: int, settings: dict[str, Any]) -> dict[str, Any]:
     mean = statistics.fmean(min(length, cutoff) for length in sample.lengths)
     mean *= 2 if settings.get("train.loss") == "dpo" else 1
-    batch_size = 4 if mean < 150 else 2 if mean <= 512 else 1
+    batch_size = 4 if mean < 150 else 2 if mean <= 512 or settings.get("train.loss") == "kto" else 1
     half = max(4, round(_CPU_TRIAL_TOKENS / (2 * batch_size * mean)))
     scored = 32 if mean < 100 else 16 if mean < 250 else 8
     # A share of right answers needs more examples than a loss does.
