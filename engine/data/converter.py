@@ -20,6 +20,7 @@ Records = Callable[[Tally], Iterator[Record]]
 
 _PLACEHOLDER = re.compile(r"\{\{ ?[^\W\d][\w .-]{1,40}\}\}")
 _PAIR = "pairs; supervised training takes the chosen answer, and only a preference train.loss uses the rejected one"
+_NO_LABEL = 'no label to train on; to read the texts as documents, give the source `columns: {{{}: ""}}`'
 
 
 class Converter:
@@ -78,7 +79,8 @@ class Converter:
         for rule in row.corrections:
             tally.correct(rule)
         if conversation is None:
-            tally.skip("no answer to train on", where)
+            labelled = (shape := self._shape(row, layout)) and shape.kind == "labelled"
+            tally.skip(_NO_LABEL.format(shape.needs[1]) if shape and labelled else "no answer to train on", where)
             return None
         if conversation.bad and not self._keep_bad:
             tally.skip("marked as a bad answer, which only train.loss: kto learns from", where)
@@ -94,6 +96,8 @@ class Converter:
         for key, value in row.unread():
             if not (isinstance(value, str) and value in texts):  # a copy of what was read
                 tally.unread(f"the column {key[:60]!r}", where)
+            if not conversation.plain and (note := marks.unheeded(key, value, layout.mark_names)):
+                tally.note(note, where)
         for key in dict.fromkeys(row.unread_in_turns):
             tally.unread(f"the {key[:60]!r} of a turn", where)
         return conversation
@@ -182,6 +186,8 @@ class Converter:
                 return turns
             else:
                 text = cells.plain_text(value, row)
+                if isinstance(value, list) and len(value) > 1 and all(isinstance(item, str) for item in value):
+                    row.notes.append("with a list of texts for an answer, all of which is trained as JSON")
         return [{"role": "assistant", "content": text or ""}] if (text or "").strip() or prompted else []
 
     def _pair(self, row: Row, shape: Shape) -> tuple[list[Turn], list[Turn], list[Turn]]:

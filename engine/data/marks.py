@@ -31,7 +31,7 @@ def marked(
         value, named = row.peek(name), name in row.columns.renamed
         if not (named or _is_plain(value) or holds_marks(name)):
             continue
-        if not is_filled(row.take(name)):
+        if not _is_given(row.take(name)):
             continue
         if (good := is_good(value)) is None:
             raise BadRecord(f"{name} must say whether the answer is good (true or false), but is {value!r:.60}")
@@ -52,12 +52,26 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, bool | str) and str(value).strip().lower() in ("true", "false")
 
 
+def _is_given(value: Any) -> bool:
+    return is_filled(value) and fold(str(value)) not in ("none", "null", "n/a", "na", "-")
+
+
+def unheeded(key: str, value: Any, considered: list[str]) -> str | None:
+    """A note for a cell that was not read, if it looks like a bad mark. A `label` that was considered is a class."""
+    if fold(key) not in set(MARK_NAMES) - ({"label"} & set(considered)) or is_good(value) is not False:
+        return None
+    return (
+        f"as good answers, though their {key[:60]!r} may mark them as bad. If it does, give the source "
+        f"`columns: {{label: {key[:60]}}}`"
+    )
+
+
 def are_marks(name: str, rows: Iterable[tuple[Any, Any]]) -> bool:
     """Whether a column holds nothing but marks. Each row is its cell and the row's answer."""
     answers: set[tuple[bool | None, str]] = set()
     numbered, count = True, 0
     for cell, answer in rows:
-        if not is_filled(cell):
+        if not _is_given(cell):
             continue
         # A label that is a sentiment describes the text, and does not judge the answer.
         if is_good(cell) is None or (name == "label" and fold(str(cell)) in ("positive", "negative")):

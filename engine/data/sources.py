@@ -85,11 +85,6 @@ def first_records(path: Path, encoding: str = "utf-8", header: Sequence[str] | N
     return found
 
 
-def columns_of(path: Path, encoding: str = "utf-8") -> list[str]:
-    """The columns in `first_records`."""
-    return list({key: None for record in first_records(path, encoding) for key in record.values}) or ["text"]
-
-
 def locate(sources: Sources, tally: Tally) -> list[Located]:
     located = []
     for source in sources if isinstance(sources, tuple) else (sources,):

@@ -41,9 +41,9 @@ def write_generation_config(folder: Path, outline: Outline) -> None:
     (folder / "generation_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
 
-def load_adapter(model: Any, folder: Path) -> Any:
+def load_adapter(model: Any, folder: Path, whole: bool = True) -> Any:
     """With stock `peft`, which changes `model` for good."""
-    return load_refitted(model, folder).eval()
+    return load_refitted(model, folder, whole).eval()
 
 
 def mean_loss(model: Any, base: Base, examples: Examples | Sequence[Example], bench: Workbench) -> float:

@@ -18,6 +18,7 @@ from engine.model.libraries import transformers
 
 _MOST_BYTES = 200 * 1024  # with the other settings, it has to fit a spec file
 _DIRECTIVE = re.compile("%-?[aAbBcdDeFGHIjmMpSTuUVwWxXyY]")
+_EARLIER_CLOCK = re.compile(r"^\{% macro strftime_now\(format\) %\}.*\n", re.MULTILINE)
 
 
 def chosen_template(model: ModelConfig) -> str | None:
@@ -31,6 +32,7 @@ def chosen_template(model: ModelConfig) -> str | None:
         raise InputError(f"model.chat_template: there is no file or folder {name}")
     try:
         found = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False).chat_template
+        found = found or processor_template(name)
     except Exception as error:  # the Hub and odd tokenizers can raise anything
         reason = str(error).strip().partition("\n")[0][:300]
         raise InputError(f"model.chat_template: {name} is neither a file nor a model that loads ({reason})") from error
@@ -41,6 +43,13 @@ def chosen_template(model: ModelConfig) -> str | None:
     if not found:
         raise InputError(f"model.chat_template: {name} has no chat template to borrow")
     return found
+
+
+def processor_template(name: str, revision: str | None = None) -> str | None:
+    """Some multimodal checkpoints keep their template in a file that only their image processor reads."""
+    options = {"revision": revision, "_raise_exceptions_for_missing_entries": False}
+    file = transformers.utils.cached_file(name, "chat_template.json", **options)
+    return json.loads(Path(file).read_bytes())["chat_template"] if file else None
 
 
 def _read(path: Path) -> str:
@@ -60,7 +69,7 @@ def prints_date(tokenizer: Any) -> bool:
 
 
 def set_template(tokenizer: Any, model: ModelConfig) -> None:
-    found = chosen_template(model) or tokenizer.chat_template
+    found = chosen_template(model) or tokenizer.chat_template or processor_template(model.name, model.revision)
     if isinstance(found, dict):
         tokenizer.chat_template = {name: _with_settings(text, model) for name, text in found.items()}
     elif found:
@@ -83,6 +92,7 @@ def _with_settings(template: str, model: ModelConfig) -> str:
         if _reads(template, name)
     ]
     if model.template_date and "strftime_now" in template:
+        template = _EARLIER_CLOCK.sub("", template)  # an export has one, which would win
         lines.append(_frozen_clock(template, model.template_date))
     return "".join(lines) + template
 

@@ -94,7 +94,7 @@ def assess(job: protocol.Assess, bench: Workbench) -> protocol.Assessed:
     prompts = work.prompts(lambda _: True, job.answers)
     base_replies, reference = work.answer(base.model, base, prompts), before
     if config.adapter.init_from and tokens[:, BAD].any():
-        reference, _ = work.score(load_adapter(base.model, Path(config.adapter.init_from)), base)
+        reference, _ = work.score(load_adapter(base.model, Path(config.adapter.init_from), whole=False), base)
         del base
         base = _loaded(config, bench)
     model = load_adapter(base.model, Path(job.adapter))

@@ -15,7 +15,7 @@ from engine.data.conversation import Conversation, read_conversations
 from engine.data.cutting import ANSWER
 from engine.data.templates.first_rendering import FirstChat
 from engine.errors import InputError
-from engine.model.chat_settings import chosen_template, prints_date, set_template, unread_options
+from engine.model.chat_settings import chosen_template, prints_date, processor_template, set_template, unread_options
 from engine.model.libraries import transformers
 from engine.model.vocabulary import add_tokens
 from engine.worker.workbench import Workbench
@@ -28,6 +28,11 @@ def template_facts(chat: Chat, model: ModelConfig) -> protocol.TemplateFacts:
         f"model.template_options: {name} has no effect, since the chat template does not read it"
         for name in unread_options(chat.tokenizer, model)
     ]
+    if chat.template.is_stand_in:
+        notices.append(
+            "The model has no chat template, so any prompt and its answer are joined by a line break. "
+            "model.chat_template gives it one"
+        )
     if not chat.template.closers and (ending := chat.template.after_answer.strip()):
         notices.append(
             f"The chat template ends an answer with {ending[:40]!r}, which is no special token of this tokenizer, "
@@ -39,7 +44,9 @@ def template_facts(chat: Chat, model: ModelConfig) -> protocol.TemplateFacts:
 
 
 def compare_rendering(job: protocol.CompareRendering, bench: Workbench) -> protocol.Compared:
-    now = bench.outline(job.model)
+    model, now = job.model, bench.outline(job.model)
+    if processor_template(model.name, model.revision) and not _tokenizer(model).chat_template:
+        return protocol.Compared(difference="its chat template is in chat_template.json, which was not read then")
     is_dated = prints_date(now.chat.tokenizer)
     # Version 1 printed whatever day it was.
     then = bench.outline(job.model.model_copy(update={"template_date": _ANOTHER_DAY})) if is_dated else now
@@ -50,15 +57,19 @@ def compare_rendering(job: protocol.CompareRendering, bench: Workbench) -> proto
     return protocol.Compared(difference=f"its chat template {why}")
 
 
-def _chat(model: ModelConfig, tokens: tuple[str, ...]) -> Chat:
-    """Needs only the tokenizer's files."""
+def _tokenizer(model: ModelConfig) -> Any:
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
+        return transformers.AutoTokenizer.from_pretrained(
             model.name, revision=model.revision, trust_remote_code=model.trust_remote_code
         )
     except Exception as error:  # the Hub and odd tokenizers can raise anything
         reason = str(error).strip().partition("\n")[0][:300]
         raise InputError(f"--model: cannot load a tokenizer from {model.name}: {reason}") from error
+
+
+def _chat(model: ModelConfig, tokens: tuple[str, ...]) -> Chat:
+    """Needs only the tokenizer's files."""
+    tokenizer = _tokenizer(model)
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise InputError(f"--model: {model.name} has no tokenizer files")
     add_tokens(tokenizer, tokens)

@@ -30,6 +30,8 @@ _RISKY_KEYS = (
         "adapter.targets",
         "adapter.dropout",
         "adapter.train_tokens",
+        "train.loss",
+        "train.batch_size",
     ),
 )
 _LENGTH_KEYS = ("data.cutoff_len", "train.steps", "train.epochs", "train.batch_size", "train.eval_every")

@@ -38,7 +38,7 @@ def read_changes(overrides: Overrides) -> dict[str, Any]:
             hint = "pass --tracking URI" if key == "tracking.uri" else "a replay changes only a trial's settings"
             raise InputError(f"--set {key}: that belongs to the sweep; {hint}")
         decides_text = key.startswith(("data.", "model.chat_template", "model.template_"))
-        if decides_text and key not in DATA_LOCATION_KEYS and why_unsweepable(key):
+        if key == "adapter.train_tokens" or (decides_text and key not in DATA_LOCATION_KEYS and why_unsweepable(key)):
             raise InputError(
                 f"--set {key}: it changes what is scored, so a replay could not be compared with its original. "
                 "Run a new sweep for that"

@@ -1,5 +1,6 @@
 """Equal configurations against the hardware that they ran on."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,7 +47,7 @@ class Configuration:
     def difference(self, result: Trial, metric: str) -> float | None:
         """From the first complete run of the original. A changed replay prefers one on its own hardware."""
         complete = [other for other in (self.original or self).results if other.state == "complete"]
-        complete = [other for other in complete if other.rendering == result.rendering]
+        complete = [other for other in complete if _scored_alike(other, result)]
         alike = [other for other in complete if self.original and other.hardware == result.hardware]
         reference = next(iter(alike + complete), result)
         if reference is result or result.state != "complete":
@@ -168,6 +169,12 @@ def differing_versions(compared: Sequence[Configuration]) -> dict[str, dict[str,
     return {library: versions for library, versions in sorted(seen.items()) if len(versions) > 1}
 
 
+def _scored_alike(one: Trial, other: Trial) -> bool:
+    """Under two renderings, the base model has the same loss only on the same tokens."""
+    bases = [trial.metrics.get("base_eval_loss", math.nan) for trial in (one, other)]
+    return one.rendering == other.rendering or math.isclose(*bases, rel_tol=1e-5)
+
+
 def _mixed_renderings(compared: Sequence[Configuration]) -> Iterator[str]:
     """One experiment on a team's server may hold the sweeps of several releases."""
     seen: dict[int, dict[str, None]] = {}
@@ -178,7 +185,7 @@ def _mixed_renderings(compared: Sequence[Configuration]) -> Iterator[str]:
         version = min(seen)
         yield (
             f"these runs used version {version} of the chat rendering, so they may be scored on other tokens than the "
-            f"rest, and no difference from those is given: {', '.join(seen[version])}"
+            f"rest. A difference is given only where the base model scores the same: {', '.join(seen[version])}"
         )
 
 

@@ -35,6 +35,7 @@ def trial_of(tags: dict[str, str], run_id: str | None = None) -> Trial:
         start_with=json.loads(tags["trial.start_with"]),
         rungs=json.loads(tags.get("trial.rungs", "{}")),
         promoted_at=tags.get("trial.promoted_at", 0),
+        draw=tags.get("trial.draw"),
         retry_of=tags.get("trial.retry_of"),
         replay=json.loads(tags.get("replay.changes", "null")),
         replay_of=tags.get("replay.of"),

@@ -1,12 +1,14 @@
 """What the `peft` folder of `adapter.init_from` fixes, and what it demands of the spec."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from engine.config import AdapterConfig
+from engine.config import AdapterConfig, TrialConfig
 from engine.errors import InputError
 from engine.facts import ModelFacts
+from orchestrator.spec.loading import load_spec
 
 
 def saved_settings(folder: Path) -> dict[str, Any]:
@@ -42,3 +44,19 @@ def refuse_other_tokens(adapter: AdapterConfig, facts: ModelFacts) -> None:
             f"adapter.train_tokens: must be those of adapter.init_from, in their order. It has the token numbers "
             f"{rows}, and the spec's are {asked}. An export's spec.yaml lists them"
         )
+
+
+def other_template(config: TrialConfig) -> str | None:
+    """An export has its spec inside, and a trial's adapter has it beside it."""
+    if not (folder := config.adapter.init_from):
+        return None
+    for file in (Path(folder, "spec.yaml"), Path(folder).with_name("spec.yaml")):
+        with suppress(InputError):
+            then, now = load_spec(file).model, config.model
+            if (then.chat_template, then.template_options) != (now.chat_template, now.template_options):
+                return (
+                    f"adapter.init_from was trained with another model.chat_template or model.template_options, so "
+                    f"it is now given text that it has not seen. {file} has its own"
+                )
+            break
+    return None

@@ -90,6 +90,8 @@ class Recorder:
         settings = json.dumps(trial.config.flat())
         for index, start in enumerate(range(0, len(settings), _TAG_CHARACTERS)):
             tags[f"trial.config.{index}"] = settings[start : start + _TAG_CHARACTERS]
+        if trial.draw is not None:
+            tags["trial.draw"] = str(trial.draw)
         if trial.retry_of is not None:
             tags["trial.retry_of"] = str(trial.retry_of)
         if trial.replay is not None:

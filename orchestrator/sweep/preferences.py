@@ -1,8 +1,10 @@
 """Whether a sweep's data suits its losses, and what each of them would leave out."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from engine.config import TAKES, Takes
+from engine.data.conversation import read_conversations
 from engine.data.split import PreparedData
 from engine.errors import InputError
 from engine.facts import Lengths
@@ -21,16 +23,27 @@ def _needing_pairs(spec: Spec) -> str:
     return ", ".join(loss for loss in spec.losses if TAKES[loss] == "pairs")
 
 
+def _kinds(data: PreparedData) -> tuple[int, int, int]:
+    """The good answers, the bad ones and the pairs that are trained on."""
+    kinds = Counter(data.train_kinds)
+    if kinds.total() > data.train_count:
+        sample = read_conversations(data.train, keep_bad=True)
+        kinds = Counter("pair" if found.rejected else "bad" if found.bad else "good" for found in sample)
+    return kinds["good"], kinds["bad"], kinds["pair"]
+
+
 def refuse_unfit_training(spec: Spec, data: PreparedData) -> None:
-    good, bad, pairs = (data.train_kinds.get(kind, 0) for kind in ("good", "bad", "pair"))
+    good, bad, pairs = _kinds(data)
+    is_sample = data.train_count < sum(data.train_kinds.values())
+    where = f"the sample of {data.train_count:,} (data.max_train_examples)" if is_sample else "data.train"
     if (losses := _needing_pairs(spec)) and not pairs:
         advice = f"It has {_THUMBS}: set train.loss: kto" if bad else "Give it some, or set train.loss: sft"
-        raise InputError(f"train.loss: {losses} needs {_PAIRS}, and data.train has none. {advice}")
+        raise InputError(f"train.loss: {losses} needs {_PAIRS}, and {where} has none. {advice}")
     if not good + pairs:
-        raise InputError("every answer in data.train is marked bad, so there is nothing to prefer to them")
+        raise InputError(f"every answer in {where} is marked bad, so there is nothing to prefer to them")
     if "kto" in spec.losses and not bad + pairs:
         raise InputError(
-            f"train.loss: kto needs bad answers beside the good ones, and data.train has none. Give it {_THUMBS}, "
+            f"train.loss: kto needs bad answers beside the good ones, and {where} has none. Give it {_THUMBS}, "
             f"or {_PAIRS}; or set train.loss: sft"
         )
 
@@ -49,6 +62,5 @@ def refuse_unfit_held_out(spec: Spec, held_out: Lengths, cutoff: int) -> None:
 
 
 def notices(spec: Spec, data: PreparedData) -> Iterator[str]:
-    unpaired = data.train_kinds.get("good", 0) + data.train_kinds.get("bad", 0)
-    if (losses := _needing_pairs(spec)) and unpaired:
+    if (losses := _needing_pairs(spec)) and (unpaired := sum(_kinds(data)[:2])):
         yield f"train.loss: {losses} skips {unpaired:,} training examples that are not pairs"

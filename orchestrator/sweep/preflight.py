@@ -132,6 +132,10 @@ class Preflight:
                 yield f"{prefix}Held-out data at {self.eval_cutoff} tokens: {describe_counts(found.held_out_counts)}"
         if any(_values(self.spec, "adapter.init_from")):
             yield "adapter.init_from decides the method, targets, rank and alpha; the spec's own have no effect"
+            for values in (values for name in self.models for values in _variants(self.spec, name)):
+                if notice := continuing.other_template(self.resolve(self.spec.trial(values))):
+                    yield notice
+                    break
 
 
 def run_preflight(
@@ -148,7 +152,8 @@ def run_preflight(
     config = spec.data.model_copy(update={"max_train_examples": _only_sample(spec, earlier)})
     keep_bad = spec.prefers if keep_bad is None else keep_bad
     pool = prepare(config, cache, lambda done: progress.count("Reading", done), keep_bad)
-    preferences.refuse_unfit_training(spec, pool)
+    for most in _values(spec, "data.max_train_examples") if spec.prefers else [None]:
+        preferences.refuse_unfit_training(spec, sampled(pool, most, spec.data.seed))
     data = sampled(pool, largest_sample(spec), spec.data.seed)
     retain = read_retain(spec.data, cache, progress)
     progress.status("Starting a worker")
@@ -182,7 +187,7 @@ def run_preflight(
                 "a loss per token, cannot be compared. Set search.objective: eval_bits_per_byte"
             )
         found = cut_as_text(found, models, worker, progress)
-    _refuse_what_cannot_train(found)
+    _refuse_what_cannot_train(found, earlier)
     progress.status(None)
     return found
 
@@ -243,7 +248,7 @@ def cut_as_text(found: Preflight, models: list[ModelConfig], worker: Worker, pro
     return _inspected(replace(found, held_out=held_out), models, worker, progress)
 
 
-def _refuse_what_cannot_train(found: Preflight) -> None:
+def _refuse_what_cannot_train(found: Preflight, earlier: SweepInfo | None) -> None:
     spec, cutoff = found.spec, max(_values(found.spec, "data.cutoff_len"))
     for name, model in found.models.items():
         if not model.counts[cutoff].examples:
@@ -253,11 +258,14 @@ def _refuse_what_cannot_train(found: Preflight) -> None:
             raise InputError(f"no held-out example keeps any answer at data.eval_cutoff_len {found.eval_cutoff}")
         if model.held_out:
             preferences.refuse_unfit_held_out(spec, model.held_out, found.eval_cutoff)
-        if _TOKENS in spec.space.keys and (added := model.facts.tokens.added):
+        varies = len(_values(spec, _TOKENS)) > 1 or (earlier and _TOKENS in earlier.swept)
+        if varies and (added := model.facts.tokens.added):
             raise InputError(
-                f"space: {_TOKENS} cannot be swept here, since {name} lacks {', '.join(added)}, and adding a token "
-                "changes what the trials are scored on. Give it one value"
+                f"{_TOKENS} cannot be swept here, nor differ between trials, since {name} lacks {', '.join(added)}, "
+                "and adding a token changes what the trials are scored on. Give it one value"
             )
+        if _TOKENS in spec.space.keys and earlier and _TOKENS in earlier.settings and _TOKENS not in earlier.swept:
+            raise InputError(f"space: {_TOKENS} was fixed in this sweep, and may have added tokens; use another name")
         for values in _variants(spec, name):
             config = found.resolve(spec.trial(values))
             if config.adapter.method != "prefix":

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from engine.config import TrialConfig
 from engine.errors import InputError
 from orchestrator.export import winner
 from orchestrator.judge.assessment import Candidate, assess
@@ -18,6 +19,7 @@ from orchestrator.spec.overrides import Overrides
 from orchestrator.spec.schema import Objective
 from orchestrator.spec.values import own_reasons
 from orchestrator.store import judgements
+from orchestrator.store.identity import FOLDER_KEYS, config_digest
 from orchestrator.store.judgements import Judgement
 from orchestrator.store.records import Trial
 from orchestrator.store.trial_files import Cursor, TrialFiles
@@ -41,8 +43,12 @@ def evaluate(
     progress: Progress,
 ) -> Judgement:
     trial = stored.winner(number)
-    config = winner.config_here(stored, trial, overrides, also=("data.eval_cutoff_len", "data.encoding"))
+    config = winner.config_here(
+        stored, trial, overrides, also=("data.eval_cutoff_len", "data.encoding", "adapter.init_from")
+    )
     wanted = _wanted(stored, metrics, progress)
+    if wanted.preferences:
+        _refuse_another_reference(trial, config)
     with winner.opened(stored, trial, config, device, None) as chosen:
         path = os.path.abspath(os.path.expanduser(data))
         sample = read_whole(Path(path).name, config.data, path, wanted.preferences, chosen.scratch / "cache", progress)
@@ -58,6 +64,18 @@ def evaluate(
         judgement = assess(candidate, "file", sample, wanted, seen, progress)
         _keep(stored, trial, judgement, chosen.scratch, progress)
     return judgement
+
+
+def _refuse_another_reference(trial: Trial, config: TrialConfig) -> None:
+    """Preferences are gains over `adapter.init_from`."""
+    folders = trial.config.with_values({key: config.flat()[key] for key in FOLDER_KEYS})
+    if (trial.config.adapter.init_from or config.adapter.init_from) and (
+        config_digest(folders, trial.data_digest) != trial.config_digest
+    ):
+        raise InputError(
+            f"trial {trial.number} is measured against adapter.init_from, and {config.adapter.init_from} or the base "
+            "model is not as it was. Say where it is with --set adapter.init_from=FOLDER"
+        )
 
 
 def _wanted(stored: StoredSweep, given: Metrics, progress: Progress) -> Wanted:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from engine.config import DataConfig, HubSource
 from engine.data.readers.records import MAX_RECORD_CHARS, Tally
-from engine.data.sources import columns_of, read_sources
+from engine.data.sources import first_records, read_sources
 from engine.errors import InputError
 
 PAIRS = [["a, b; c", "NA"], ["007", 'café "1.10"\n{x}']]
@@ -163,7 +163,7 @@ def test_rows_above_the_header_are_counted(tmp_path):
     path = write(tmp_path / "a.csv", "Menu, by area\nMarch\n\nmr;ref;n\na, b;c, d;1\n")
     assert texts(path, tally, prompt="{mr}", response="{ref}") == [["a, b", "c, d"]]
     assert tally.notices() == [f"Skipped 2 rows: above the header (first at {path}, line 1)"]
-    assert columns_of(path) == ["mr", "ref", "n"]
+    assert list(next(iter(first_records(path, "utf-8"))).values) == ["mr", "ref", "n"]
 
 
 def test_folders_globs_and_lists(tmp_path):

@@ -343,3 +343,27 @@ def test_prompts_come_row_by_row_and_a_bad_one_costs_no_other(tmp_path, name, te
     first, bad, last = (found for _, found in read_prompts(DataConfig(train="?", **settings), str(tmp_path / name)))
     assert (first, last) == (Conversation([user("a, b")]), Conversation([user("e")]))
     assert isinstance(bad, BadRecord)
+
+
+def test_a_bad_mark_that_is_not_read_is_pointed_out(read):
+    rows = [{"q": "q", "a": "a", "label": good} for good in (True, False)]
+    found, notices = read(*rows, prompt="{q}", response="{a}")
+    assert len(found) == 2
+    assert [notice for notice in notices if notice.startswith("Kept 1 row: as good answers") and "columns:" in notice]
+    assert len(read(*rows, prompt="{q}", response="{a}", columns={"label": "label"})[0]) == 1
+
+
+def test_a_word_for_no_mark_leaves_the_others_marks(read):
+    assert len(read(*({"prompt": "q", "completion": "a", "thumbs": mark} for mark in ("up", "down", "none")))[0]) == 2
+
+
+def test_a_list_for_an_answer_gets_a_notice(read_json):
+    assert read_json({"instruction": "q", "output": ["a", "b"]})[1] == [
+        "Kept 1 row: with a list of texts for an answer, all of which is trained as JSON"
+    ]
+
+
+def test_texts_with_no_labels_are_told_how_to_be_documents(read_json):
+    with pytest.raises(InputError, match=r'columns: \{label: ""\}'):
+        read_json({"text": "t", "label": None})
+    assert read_json({"text": "t", "label": None}, columns={"label": ""})[0][0].plain == "document"

@@ -43,6 +43,18 @@ def test_a_lost_ledger_is_rebuilt_from_the_journals(sweeps):
     assert "had lost 3" in sweeps.output
 
 
+def test_a_rebuilt_ledger_goes_on_as_the_lost_one_would_have(sweeps):
+    space = {"space.optimizer.lr": {"low": 1e-4, "high": 0.1, "log": True}, "space.optimizer.beta1": [0.5, 0.7, 0.9]}
+    settings = space | {"search.pruner": "none", "train.steps": 1}
+    for name in ("sweep", "lost"):
+        drawn = sweeps.run(settings | {"search.trials": 5}, name=name)
+    assert any(trial.draw is not None for trial in drawn)
+    unbroken = sweeps.run(settings | {"search.trials": 7})
+    sweeps.store.optuna_db.unlink()
+    rebuilt = sweeps.run(settings | {"search.trials": 7}, name="lost")
+    assert [(trial.params, trial.draw) for trial in rebuilt] == [(trial.params, trial.draw) for trial in unbroken]
+
+
 def test_an_older_copy_of_the_ledger_catches_up(sweeps):
     sweeps.run(RATES | {"search.trials": 1})
     older = sweeps.store.optuna_db.read_bytes()

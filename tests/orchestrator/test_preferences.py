@@ -179,3 +179,10 @@ def test_a_win_that_costs_the_chosen_answers_is_marked_beside_its_rank(tmp_path)
     assert "Trial 0: it wins its pairs, but the loss on the chosen answers rose from the reference's 2 to 4" in (
         printed.getvalue()
     )
+
+
+def test_a_sample_with_no_bad_answer_is_refused_for_kto(sweeps):
+    rows = [{"prompt": f"Is {n} a number?", "completion": "yes", "label": n > 1} for n in range(400)]
+    settings = {"data.train": write_rows(sweeps.folder / "rare.jsonl", rows), "data.max_train_examples": 4}
+    with pytest.raises(InputError, match=r"the sample of 4 .* has none"):
+        sweeps.run(settings | {"train.loss": "kto"})

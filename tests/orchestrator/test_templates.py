@@ -8,8 +8,11 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
+from engine.config import ModelConfig
 from engine.errors import InputError
+from engine.model.chat_settings import set_template
 from engine.model.libraries import transformers
+from engine.model.tiny import byte_tokenizer
 from orchestrator.cli import app
 from orchestrator.replay import runner as replay_runner
 from orchestrator.report import comparison
@@ -121,7 +124,41 @@ def test_an_affected_older_sweep_is_not_resumed_or_replayed_and_still_exports(
         command("replay", "sweep")
     assert "the examples saved with it" in " ".join(command("export", "sweep", "--out", "out").output.split())
 
-    newer = trial.model_copy(update={"rendering": 2, "hardware": "another"})
-    (compared,) = comparison.configurations([("old", trial), ("new", newer)])
-    assert compared.difference(newer, "eval_loss") is None
+    alike = trial.model_copy(update={"rendering": 2, "hardware": "another"})
+    newer = alike.model_copy(update={"metrics": trial.metrics | {"base_eval_loss": 1.0}})
+    (compared,) = comparison.configurations([("old", trial), ("new", newer), ("new", alike)])
+    assert [compared.difference(result, "eval_loss") for result in (newer, alike)] == [None, 0]
     assert "version 1 of the chat rendering" in comparison.remarks([compared])[0]
+
+
+def test_a_template_that_only_the_processor_would_read_is_used(sweeps, tiny):
+    folder = shutil.copytree(tiny, sweeps.folder / "multimodal")
+    template = (folder / "chat_template.jinja").read_text()
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    assert sweeps.run({"model.name": str(folder)})[0].evaluations == sweeps.run(name="usual")[0].evaluations
+    assert "no chat template" not in sweeps.output
+    bare = shutil.copytree(folder, sweeps.folder / "bare", ignore=shutil.ignore_patterns("chat_template.*"))
+    sweeps.run({"model.name": str(bare)}, name="bare")
+    assert "The model has no chat template" in sweeps.output
+
+
+def test_continuing_an_adapter_under_another_template_gets_a_notice(sweeps, tiny):
+    own = {"model.chat_template": (tiny / "chat_template.jinja").read_text().replace("assistant", "bot")}
+    start = {"adapter.init_from": str(sweeps.adapter(sweeps.run(own)[0]))}
+    for name, settings, noticed in (("forgot", start, True), ("same", start | own, False)):
+        sweeps.run(settings, name=name)
+        assert ("trained with another model.chat_template" in sweeps.output) == noticed
+
+
+def test_a_token_cannot_be_added_to_some_trials_only(sweeps):
+    with pytest.raises(InputError, match="nor differ between trials"):
+        sweeps.run(SEARCH | {"search.start_with": [{"adapter.train_tokens": ["<new>"]}]})
+
+
+def test_a_new_date_replaces_the_one_in_an_exported_template():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "{{ strftime_now('%Y') }}"
+    for year in (2001, 2002):
+        set_template(tokenizer, ModelConfig(name="any", template_date=f"{year}-02-03"))
+        assert tokenizer.apply_chat_template([{"role": "user", "content": ""}], tokenize=False) == str(year)

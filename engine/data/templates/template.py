@@ -43,6 +43,7 @@ class ChatTemplate:
         if not tokenizer.chat_template:
             tokenizer.chat_template = "{{ bos_token }}" * adds_bos + _PLAIN
         self._tokenizer, self.source = tokenizer, source_of(tokenizer)
+        self.is_stand_in = self.source.endswith(_PLAIN)
         self._specials = {
             token for token in (*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens) if token.strip()
         }
