@@ -19,6 +19,7 @@ from engine.errors import InputError
 WRAPPERS = ("data", "rows", "records", "examples", "items", "instances")
 _BLOCK_CHARS = 2**16
 _LONGEST_TOKEN = 16  # A number, literal or escape that a block cuts short fails this near to the block's end.
+_NO_RECORDS = re.compile(r"\[[ \t]*[^\s{\]]")  # Such as `[1]`, which is one bad line and not a broken list.
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")  # Files that were joined keep their byte-order marks.
 _WRAPPED_LIST = re.compile(rf'"({"|".join(WRAPPERS)})"\s*:\s*\[\s*\{{')
 
@@ -84,7 +85,7 @@ class _Scanner:
 
     def records(self) -> Iterator[Record]:
         while self._peek():
-            if self._take("["):
+            if not _NO_RECORDS.match(self._text, self._at) and self._take("["):
                 yield from self._list()
             else:
                 yield self._record_or_problem()
