@@ -75,7 +75,7 @@ def replay(table: Table, seeds: int, changes: dict[str, Any]) -> tuple[float, li
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=[name for name in WIDTHS if (TABLES / f"{name}.csv").exists()])
-    parser.add_argument("--seeds", type=int, default=100)
+    parser.add_argument("--seeds", type=int, default=50)
     parser.add_argument("--trials", type=int, default=16)
     arguments = parser.parse_args()
     header("Table", "Sampler", "Pruner", "Trainings", "Lost to pruning", "At worst", "Above the table's best")

@@ -20,6 +20,7 @@ def _go_on(trial: Trial, curves: Curves, shares: list[float]) -> None:
     total = trial.total_steps
     scheduled, rungs = trial.config.train.eval_steps(total), {rung_step(share, total) for share in shares} - {total}
     for step in sorted(step for step in scheduled | rungs if step > trial.metrics["steps"]):
+        trial.seconds += step - trial.metrics["steps"]  # a step takes a second
         trial.metrics["steps"], loss = step, curves(trial.config, step)
         if math.isnan(loss):
             trial.state = "failed"
@@ -42,12 +43,15 @@ def simulate(
     """`spec` has to give `train.steps`. `earlier` are the trials of the sweep that this one resumes."""
     sampler = Sampler(spec, lambda config: (width, config.train.total_steps(0)), lessons)
     ladder, trials, proposing = Ladder(spec), list(earlier or ()), True
+    saved: set[int] = set()
     while True:
         proposing &= len(trials) < spec.trial_count
         if promoted := ladder.promotions(trials, proposing):
             for trial in promoted:
                 trial.promoted_at = max(trial.rungs)
+                trial.seconds += 0 if trial.number in saved else trial.promoted_at  # it starts again
                 _go_on(trial, curves, ladder.ahead(trial))
+                saved.add(trial.number)
         elif not proposing:
             break
         elif proposal := sampler.propose(trials, {}):
@@ -57,8 +61,10 @@ def simulate(
             trial.metrics = {"steps": 0, "base_eval_loss": curves(config, 0)}
             trials.append(trial)
             _go_on(trial, curves, ladder.ahead(trial))
+            saved.add(trial.number)
         else:
             proposing = False
+        saved &= ladder.contenders(trials)
     for trial in trials:
         trial.state = "pruned" if trial.waits else trial.state
     return trials
@@ -69,4 +75,4 @@ def best(trials: list[Trial]) -> float:
 
 
 def trainings(trials: list[Trial]) -> float:
-    return sum(trial.share_done for trial in trials)
+    return sum(trial.seconds / trial.total_steps for trial in trials)

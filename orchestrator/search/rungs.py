@@ -21,6 +21,8 @@ class Rung:
     """Of a trial's length."""
     one_in: int
     fewest: int
+    apart: float = 1
+    """Learning rates that differ by less than this factor compete for one place, as long as others are close."""
 
     def places(self, settings: int) -> int:
         return min(settings, max(self.fewest, math.ceil(settings / self.one_in)))
@@ -31,11 +33,13 @@ class Rung:
 
 ROUND = 16
 # Two complete trials are the fewest that a verdict can compare.
-_RUNGS = (Rung(1 / 8, one_in=4, fewest=3), Rung(3 / 8, one_in=8, fewest=2))
+_RUNGS = (Rung(1 / 8, one_in=4, fewest=3, apart=1.4), Rung(3 / 8, one_in=8, fewest=2))
 # A trial is judged once this share of its length has passed since its warm-up ended.
 _SETTLING = 0.05
 # A free place does not go to a setting that has gained less than this share of what the leader has.
 _LEAST_GAIN = 0.25
+# One that has gained this share is close.
+_CLOSE_GAIN = 0.7
 # How far luck alone may set a trial back, for each objective that has rungs. An accuracy moves in steps of one pair:
 # this is its standard error on a hundred.
 _LUCK = {"eval_loss": 0.0, "eval_bits_per_byte": 0.0, "preference_accuracy": 0.05}
@@ -133,23 +137,38 @@ class Ladder:
         if not any(rung.holds(trial) for setting in settings[start:] for trial in setting):
             return
         costs = {index: cost for index, setting in enumerate(settings) if (cost := _mean(setting, rung)) is not None}
-        order = sorted(costs, key=costs.__getitem__)[: rung.places(start + size)]
+        if not (order := sorted(costs, key=costs.__getitem__)):
+            return
+        leader = costs[order[0]], settings[order[0]]
+        close = [index for index in order if costs[index] <= self._bar(*leader, _CLOSE_GAIN)]
+        unlike = _unlike({index: settings[index][0].config.optimizer.lr for index in close}, rung.apart)
+        order = [*unlike, *(index for index in order if index not in unlike)][: rung.places(start + size)]
         for index in [index for index in order if index >= start][: rung.places(size)]:
             stopped = any(trial.state == "pruned" for trial in settings[index])
-            if not stopped and not self._is_hopeless(costs[index], costs[order[0]], settings[order[0]]):
+            if not stopped and costs[index] <= self._bar(*leader, _LEAST_GAIN):
                 yield from filter(rung.holds, settings[index])
 
-    def _is_hopeless(self, cost: float, least: float, leader: Setting) -> bool:
+    def _bar(self, least: float, leader: Setting, gain: float) -> float:
+        """The cost of a setting that has gained this share of what the leader has."""
         name = self._objectives[0].name
         bases = (trial.metrics[f"base_{name}"] for trial in leader if f"base_{name}" in trial.metrics)
         untrained = 0.5 if name == "preference_accuracy" else next(bases, math.inf)
-        return untrained > least and cost - least > max(_LUCK[name], (1 - _LEAST_GAIN) * (untrained - least))
+        return least + max(_LUCK[name], (1 - gain) * (untrained - least)) if untrained > least else math.inf
 
     def _last_hope(self, settings: Sequence[Setting]) -> list[Trial]:
         """When the places are held by trials that were pruned for good, the sweep must still end with an adapter."""
         waiting = [own for setting in settings if (own := [trial for trial in setting if trial.waits])]
         merits = {index: found.order for index, own in enumerate(waiting) if (found := merit(own, self._objectives))}
         return waiting[min(merits, key=merits.__getitem__)] if merits else []
+
+
+def _unlike(rates: dict[int, float], apart: float) -> list[int]:
+    """The first at each rate. The rate that leads early is often not the one that ends best."""
+    kept: list[int] = []
+    for index, rate in rates.items():
+        if not any(1 / apart < rate / rates[other] < apart for other in kept):
+            kept.append(index)
+    return kept
 
 
 def _mean(setting: Setting, rung: Rung) -> float | None:

@@ -93,6 +93,16 @@ def test_the_spec_suits_the_machine(machine, model, trials, tmp_path):
     assert (spec.model.name, spec.trial_count) == (model, trials)
 
 
+def test_a_shorter_run_gets_higher_rates_on_all_layers_at_one_alpha(data, tmp_path):
+    gpu = Machine("cuda", "T4", 15)
+    short, long = (
+        read_spec(starter(file, tmp_path, given, gpu).text(), tmp_path / "a.yaml")
+        for file, given in ((data, {"data.train": str(data)}), (None, {}))
+    )
+    assert [spec.space.extremes("optimizer.lr") for spec in (short, long)] == [[4e-4, 1e-2], [1e-4, 3e-3]]
+    assert (short.space.extremes("adapter.targets"), short.space.extremes("adapter.alpha")) == (["all"], [32])
+
+
 def test_the_smallest_visible_gpu_counts(tmp_path, monkeypatch):
     program = tmp_path / "nvidia-smi"
     program.write_text("#!/bin/sh\necho '0, GPU-a, 81920, Large'\necho '1, GPU-b, 16384, Small'\n")

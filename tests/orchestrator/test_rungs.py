@@ -3,11 +3,13 @@
 import math
 import random
 from collections import Counter
+from statistics import fmean
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.recorded import Table, replay
 from benchmarks.simulation import best, simulate, trainings
 from orchestrator.search.lessons import Lessons
 from orchestrator.search.rungs import Ladder
@@ -15,7 +17,7 @@ from orchestrator.spec.loading import load_spec
 from orchestrator.store.records import point, settings_of
 
 RATES = {"space.optimizer.lr": {"low": 1e-6, "high": 0.1, "log": True}}
-GRID = {"space.optimizer.lr": [round(1e-3 * 1.1**n, 6) for n in range(16)], "search.sampler": "grid"}
+GRID = {"space.optimizer.lr": [round(1e-4 * 1.5**n, 6) for n in range(16)], "search.sampler": "grid"}
 
 
 def spec_of(given):
@@ -36,15 +38,23 @@ def steps(trials):
 
 def test_sixteen_trials_cost_four_and_a_quarter_trainings_and_the_best_two_complete():
     spec = spec_of(GRID)
-    trials = simulate(spec, bowl(1.97e-3))
+    trials = simulate(spec, bowl(2e-3))
     assert steps(trials) == {10: 12, 30: 2, 80: 2}
     assert [trial.number for trial in trials if trial.state == "complete"] == [7, 8]
     assert trainings(trials) == Ladder(spec).work(16) == 4.25
 
 
 def test_a_promoted_trial_that_fails_gives_its_place_to_the_next():
-    trials = simulate(spec_of(GRID), bowl(1, lambda config, step: config.optimizer.lr > 2.8e-3 and step > 30))
+    trials = simulate(spec_of(GRID), bowl(1, lambda config, step: config.optimizer.lr > 7e-3 and step > 30))
     assert [trial.state for trial in trials[9:]] == ["complete"] * 2 + ["failed"] * 5
+
+
+def test_rates_that_are_nearly_the_same_leave_a_place_for_a_late_winner():
+    def curves(config, step):
+        return bowl(1e-3 if step == 10 else 3e-3)(config, step)
+
+    trials = simulate(spec_of(GRID | {"space.optimizer.lr": [0.9e-3, 1e-3, 1.1e-3, 1.2e-3, 3e-3]}), curves)
+    assert best(trials) == trials[4].metrics["eval_loss"]
 
 
 def test_a_free_place_does_not_go_to_a_trial_that_learns_nothing():
@@ -59,7 +69,7 @@ def test_no_trial_is_judged_while_any_could_be_warming_up():
 
 def test_later_trials_go_on_only_if_they_rank_among_all_so_far():
     first = simulate(spec_of(GRID), bowl(5e-3))
-    more = {"space.optimizer.lr": [*GRID["space.optimizer.lr"], 1e-4, 5e-3]}
+    more = {"space.optimizer.lr": [*GRID["space.optimizer.lr"], 1e-5, 5e-3]}
     trials = simulate(spec_of(GRID | more), bowl(5e-3), earlier=[trial.model_copy(deep=True) for trial in first])
     assert trials[:16] == first
     assert [(trial.state, trial.metrics["steps"]) for trial in trials[16:]] == [("pruned", 10), ("complete", 80)]
@@ -134,3 +144,11 @@ def test_an_earlier_sweep_gives_the_start_though_its_losses_were_lower_and_its_s
     assert taught[0].params == winner.params | {"adapter.rank": 16}
     assert 1 < best(taught) < best(alone)
     assert len(simulate(spec_of(RATES | {"search.trials": 12}), bowl(2e-2), lessons=lessons)) == 12
+
+
+@pytest.mark.parametrize(("name", "tolerated"), [("short", 0.005), ("overfit", 0.02)])
+def test_on_recorded_curves_pausing_is_cheap_and_loses_little(name, tolerated):
+    """Without places for unlike rates, the erratic curves of `overfit` lose 5%."""
+    cost, gaps, _ = replay(Table(name), 10, {})
+    assert cost <= 4.5
+    assert fmean(gaps) < tolerated
