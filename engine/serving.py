@@ -60,7 +60,7 @@ class Serving(BaseModel, frozen=True):
     """The different ones in the held-out data, two at most. None stands for a conversation without."""
     takes_system: bool
     bos: str
-    """The start token, if prompts begin with it."""
+    """The start token, if the tokenizer adds it and prompts begin with it. Servers are then told to add it too."""
     stops: dict[int, str]
     sample: list[dict[str, Any]] | None
     """A short held-out question."""

@@ -35,7 +35,7 @@ def describe(chat: Chat, stops: Sequence[int], held_out: Sequence[Conversation],
         misrendered=misrendered(found, render, chats) if found else [],
         system_prompts=list(dict.fromkeys(m["content"] if m["role"] == "system" else None for m in firsts))[:2],
         takes_system=_takes_system(chat),
-        bos=chat.tokenizer.bos_token if start == chat.tokenizer.bos_token_id else "",
+        bos=chat.tokenizer.bos_token if [start] == chat.document_start else "",
         stops={token: chat.tokenizer.decode([token]) for token in stops if token < len(chat.tokenizer)},
         sample=next((q for q in questions if sum(len(m["content"]) for m in q) <= _SAMPLE_CHARACTERS), None),
     )

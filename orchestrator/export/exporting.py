@@ -57,12 +57,8 @@ class _Draft:
         self.agreements += self.converted.agreements
 
     def add_modelfile(self) -> None:
-        serving = self.result.serving
-        if self.converted:
-            source, adds_bos = f"./{self.converted.file.name}", bool(serving.bos)
-        else:
-            source, adds_bos = ".", _read(self.files / "tokenizer_config.json").get("add_bos_token", False)
-        written = modelfile.modelfile(source, self.chosen.config, serving, self.result.plain, adds_bos)
+        source = f"./{self.converted.file.name}" if self.converted else "."
+        written = modelfile.modelfile(source, self.chosen.config, self.result.serving, self.result.plain)
         (self.files / modelfile.FILE).write_text(written.text, encoding="utf-8", newline="\n")
         self.notes += written.notes
 
@@ -83,14 +79,10 @@ class _Draft:
     def add_card(self, stored: StoredSweep, target: Path, merged: bool) -> None:
         spec = dump_trial(self.chosen.config, self.name, stored.objectives, stored.folder)
         (self.files / "spec.yaml").write_text(spec, encoding="utf-8")
-        adapter = None if merged else _read(self.files / "adapter_config.json")
+        adapter = None if merged else json.loads((self.files / "adapter_config.json").read_bytes())
         contents = Contents(adapter, self.converted.file.name if self.converted else None)
         card = model_card(self.name, self.chosen, self.result, target, contents, self.notes)
         (self.files / "README.md").write_text(card, encoding="utf-8")
-
-
-def _read(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes())
 
 
 def _drafted(stored: StoredSweep, chosen: winner.Winner, request: Request) -> _Draft:

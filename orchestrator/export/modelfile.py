@@ -94,14 +94,12 @@ def _limits(serving: Serving, plain: bool, system_varies: bool) -> list[Note]:
     return notes
 
 
-def modelfile(source: str, config: TrialConfig, serving: Serving, plain: bool, adds_bos: bool) -> Modelfile:
-    """`adds_bos`: Ollama will itself put the start token before each prompt."""
+def modelfile(source: str, config: TrialConfig, serving: Serving, plain: bool) -> Modelfile:
     system, varies = system_prompt(config, serving)
     quoted = _quoted(system or "")
+    template = "{{ .Prompt }}"
     if serving.format:
-        template = _go_template(serving.format, serving.bos * adds_bos, None if quoted else system)
-    else:
-        template = _action(_literal(serving.bos * (plain and not adds_bos))) + "{{ .Prompt }}"
+        template = _go_template(serving.format, serving.bos, None if quoted else system)
     lines = [f"FROM {source}", f'TEMPLATE """{template}"""', *[f"SYSTEM {quoted}"] * bool(quoted and serving.format)]
     lines += [f"PARAMETER stop {stop}" for stop in filter(None, map(_quoted, serving.stops.values()))]
     lines += ["# Answers were scored without sampling or a penalty.", "PARAMETER temperature 0"]

@@ -46,7 +46,7 @@ def rendered(tmp_path_factory):
 
 def _written(chat, held_out=()):
     serving = describe(chat, [], [Conversation(messages) for messages in held_out], plain=False)
-    return serving, modelfile("./base", CONFIG, serving, plain=False, adds_bos=False)
+    return serving, modelfile("./base", CONFIG, serving, plain=False)
 
 
 @needs_programs
@@ -80,7 +80,7 @@ def test_a_stop_token_stays_text(rendered):
     chat = Chat(real_templates.tokenizer_for(TEMPLATE))
     stops = {1: '"""\nSYSTEM """other', 2: '<"end">'}
     serving = describe(chat, [], [], plain=False).model_copy(update={"stops": stops})
-    written = modelfile("./base", CONFIG, serving, plain=False, adds_bos=False)
+    written = modelfile("./base", CONFIG, serving, plain=False)
     assert rendered(written.text, [QUESTION]) == [chat.prompt_text([QUESTION])]
     assert 'PARAMETER stop """<"end">"""' in written.text
     assert [note.warning for note in written.notes] == [True]
