@@ -51,14 +51,17 @@ def run(
     retry_failed: bool = False,
 ) -> list[dict[str, Any]]:
     """Runs or resumes a sweep, and returns its trials."""
+    from orchestrator.export.report import conclude
     from orchestrator.report.progress import Progress
     from orchestrator.report.text import make_console
     from orchestrator.store.store import Store
     from orchestrator.sweep.runner import run_sweep
+    from orchestrator.sweep.stored import StoredSweep
 
     spec = load_spec(spec) if isinstance(spec, str | Path | Mapping) else spec
     with Progress(make_console()) as progress:
         run_sweep(spec, Store(store), progress, devices, cluster, hardware, restart, retry_failed)
+        conclude(StoredSweep(spec, Store(store)), progress.note)
     return trials(spec.name, store)
 
 

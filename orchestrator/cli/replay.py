@@ -25,6 +25,7 @@ def command(
     tracking: options.TrackingUri = None,
 ) -> None:
     """Run trials of a sweep again on this machine, unpruned and outside the search."""
+    from orchestrator.export.report import conclude
     from orchestrator.replay.reproduction import read_changes
     from orchestrator.replay.runner import run_replays, select
     from orchestrator.report import comparison, seeds
@@ -33,11 +34,9 @@ def command(
     from orchestrator.report.text import make_console, say, show_table
     from orchestrator.report.verdict import show_verdict
     from orchestrator.store.identity import may_change
-    from orchestrator.store.records import ranked
     from orchestrator.store.store import Store
     from orchestrator.sweep.confirming import fresh_seeds
     from orchestrator.sweep.stored import StoredSweep
-    from orchestrator.verdict.reaching import verdict_of
 
     changes = read_changes(overrides or ())
     if seed_count and "seed" in changes:
@@ -47,13 +46,14 @@ def command(
     with Progress(console) as progress:
         new_seeds = fresh_seeds(stored.trials, seed_count or 0)
         replays = run_replays(stored, originals, changes, progress, new_seeds, device, hardware)
+    verdict = conclude(StoredSweep(sweep, stored.store, tracking), lambda text: say(console, text))
     say(console)
     if seed_count:
         show_table(console, *seeds.table(replays, stored.objectives))
         learned = any(not may_change(key) for replay in replays for key in (replay.replay or {}).keys() - {"seed"})
         remarks = ["These replays change the settings, so they say nothing about the sweep's verdict."] * learned
-        if not learned and ranked(stored.trials, stored.objectives):
-            show_verdict(console, verdict_of(StoredSweep(sweep, stored.store, tracking)))
+        if verdict and not learned:
+            show_verdict(console, verdict)
     else:
         compared = comparison.configurations((stored.id, trial) for trial in (*originals, *replays))
         show_table(console, *comparison.table(compared, stored.objectives))

@@ -43,6 +43,7 @@ def run_and_show(
     retry_failed: bool = False,
 ) -> None:
     from engine.errors import FinesweepError
+    from orchestrator.export.report import conclude
     from orchestrator.report.judgements import show_closing
     from orchestrator.report.progress import Progress
     from orchestrator.report.ranking import show_failures, show_ranking
@@ -52,7 +53,6 @@ def run_and_show(
     from orchestrator.store.store import Store
     from orchestrator.sweep.runner import run_sweep
     from orchestrator.sweep.stored import StoredSweep
-    from orchestrator.verdict.reaching import verdict_of
 
     console, opened = make_console(), Store(store)
     try:
@@ -69,8 +69,8 @@ def run_and_show(
     if not ranked(trials, spec.search.objectives):
         raise FinesweepError("no trial completed")
     show_closing(console, stored.judgements(stored.winner()))
-    if spec.data.eval != "none":
-        show_verdict(console, verdict_of(stored))
+    if verdict := conclude(stored, lambda text: say(console, text)):
+        show_verdict(console, verdict)
     say(console, f"\nExport the best adapter:  {options.command_line('export', spec.name, store, '--out', 'adapter')}")
     say(
         console, f"See the curves:           {options.command_line('report', spec.name, store, '--out', 'report.html')}"

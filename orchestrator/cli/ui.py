@@ -18,7 +18,7 @@ def command(
     from orchestrator.report.text import make_console, say
     from orchestrator.store.store import Store
     from orchestrator.tracking.connection import Tracking
-    from orchestrator.tracking.server import HOST, serving, wait_until_listening
+    from orchestrator.tracking.server import HOST, LOG, serving, wait_until_listening
     from orchestrator.tracking.views import page_of
 
     opened, console = Store(store), make_console()
@@ -40,4 +40,5 @@ def command(
         say(console, f"MLflow is at http://{HOST}:{port}. Ctrl-C stops it.")
         for experiment in experiments:
             say(console, f"  {experiment.name}: http://{HOST}:{port}{page_of(experiment)}")
-        raise FinesweepError(f"MLflow's server ended with status {server.wait()}")
+        say(console, "Press `Model training` at the top left once, and a click on a sweep opens its runs.", "dim")
+        raise FinesweepError(f"MLflow's server ended with status {server.wait()}; see {opened.root / LOG}")

@@ -4,10 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from engine.errors import FinesweepError, InputError
-from orchestrator.report.page import SIGNATURE, Contents, render
+from orchestrator.report.layout import SIGNATURE, without_links
+from orchestrator.report.verdict import Verdict
 from orchestrator.store.records import Trial, ranked
 from orchestrator.store.store import write_whole
 from orchestrator.sweep.stored import StoredSweep
+from orchestrator.tracking.runs import delete_artifact
+from orchestrator.verdict.announcing import announce
+from orchestrator.verdict.reaching import verdict_of
 
 _ARTIFACT = "report.html"
 _NEWEST_TAG = "finesweep.report"
@@ -29,26 +33,48 @@ def _prepare(out: Path) -> None:
         raise InputError(f"--out: cannot write {out}: {error.strerror}") from error
 
 
-def _attach(stored: StoredSweep, trial: Trial, page: str) -> None:
+def _attached_to(stored: StoredSweep) -> str | None:
+    """The run that has the sweep's report."""
+    with stored.tracking.errors():
+        experiment = stored.tracking.client.get_experiment_by_name(stored.name)
+    uri = experiment.tags.get(_NEWEST_TAG, "") if experiment else ""
+    return next((run.run_id for _, run in stored.runs if uri == f"runs:/{run.run_id}/{_ARTIFACT}"), None)
+
+
+def _attach(stored: StoredSweep, page: str) -> Trial | None:
     """An experiment cannot hold files, and a run of the report's own would stand among the trials."""
+    present = {run.run_id for _, run in stored.runs}  # a run may not have been sent yet, or someone may have deleted it
+    holders = (*ranked(stored.trials, stored.objectives), *reversed(stored.trials))
+    if not (holder := next((trial for trial in holders if trial.run_id in present), None)):
+        return None
+    before = _attached_to(stored)
     with stored.tracking.errors():
         client = stored.tracking.client
-        client.log_text(trial.run_id, page, _ARTIFACT)
-        experiment = client.get_run(trial.run_id).info.experiment_id
-        client.set_experiment_tag(experiment, _NEWEST_TAG, f"runs:/{trial.run_id}/{_ARTIFACT}")
+        client.log_text(holder.run_id, without_links(page), _ARTIFACT)
+        experiment = client.get_run(holder.run_id).info.experiment_id
+        client.set_experiment_tag(experiment, _NEWEST_TAG, f"runs:/{holder.run_id}/{_ARTIFACT}")
+    if before and before != holder.run_id:
+        delete_artifact(stored.tracking, before, _ARTIFACT)
+    return holder
+
+
+def _page(stored: StoredSweep, verdict: Verdict | None, runs: list[tuple[str, Trial]] | None) -> str:
+    from orchestrator.report.page import Contents, render  # loads matplotlib, which the end of a run seldom needs
+
+    answers, judged = (stored.answers(verdict.winner), stored.judgements(verdict.winner)) if verdict else ([], [])
+    return render(Contents(stored.name, stored.objectives, stored.trials, stored.curve, answers, runs, verdict, judged))
 
 
 def publish(stored: StoredSweep, out: Path, note: Callable[[str], None]) -> None:
     out = out.expanduser()
     _prepare(out)
-    best = ranked(stored.trials, stored.objectives)
-    answers = stored.answers(best[0]) if best else []
     try:
         runs = stored.runs
     except FinesweepError as error:
         runs = None
         note(f"Note: the report leaves out any replays, and is not attached to the sweep. {error}")
-    page = render(Contents(stored.name, stored.objectives, stored.trials, stored.curve, answers, runs))
+    verdict = verdict_of(stored) if ranked(stored.trials, stored.objectives) else None
+    page = _page(stored, verdict, runs)
     try:
         write_whole(out.resolve(), page)
     except PermissionError as error:
@@ -56,12 +82,25 @@ def publish(stored: StoredSweep, out: Path, note: Callable[[str], None]) -> None
     note(f"Wrote {out}")
     if runs is None:
         return
-    # A run may not have been sent yet, or someone may have deleted it.
-    present = {run.run_id for _, run in runs}
-    if not (holders := [trial for trial in [*best, *reversed(stored.trials)] if trial.run_id in present]):
-        return note("Note: it is not attached to the sweep, which has no run in MLflow yet.")
     try:
-        _attach(stored, holders[0], page)
+        if not (holder := _attach(stored, page)):
+            return note("Note: it is not attached to the sweep, which has no run in MLflow yet.")
+        note(f"In MLflow it is the artifact {_ARTIFACT} of trial {holder.number}")
+        if verdict:
+            announce(stored, verdict)
     except FinesweepError as error:
-        return note(f"Note: it is not attached to the sweep. {error}")
-    return note(f"In MLflow it is the artifact {_ARTIFACT} of trial {holders[0].number}")
+        note(f"Note: the sweep in MLflow could not be brought up to date. {error}")
+
+
+def conclude(stored: StoredSweep, note: Callable[[str], None]) -> Verdict | None:
+    """After new results: the verdict, which also goes to MLflow. A report that is attached there is made anew."""
+    if not any(stored.objectives[0].name in trial.metrics for trial in ranked(stored.trials, stored.objectives)):
+        return None
+    verdict = verdict_of(stored)
+    try:
+        announce(stored, verdict)
+        if _attached_to(stored):
+            _attach(stored, _page(stored, verdict, stored.runs))
+    except FinesweepError as error:
+        note(f"Note: the sweep in MLflow could not be brought up to date. {error}")
+    return verdict

@@ -43,19 +43,22 @@ def _verdict(score: Score, other: float | None, lead: Interval | None, rival: st
     return f"may owe its lead over {rival} to chance" if lead and lead[0] <= 0 <= lead[1] else None
 
 
-def show_judgement(console: Console, judgement: Judgement, worst: bool = True) -> None:
-    title, scores = judgement.source, judgement.metrics
-    say(console, f"Trial {judgement.trial} on {title}, {counted(judgement.examples, 'example')}:", "bold")
-    with_majority = any(score.majority is not None for score in scores.values())
+def score_table(judgement: Judgement) -> tuple[list[str], list[list[str]]]:
+    with_majority = any(score.majority is not None for score in judgement.metrics.values())
     rows = [
         [
             *(name, figure(name, score.adapter), _span(score.interval)),
             *(figure(name, score.base), _span(score.difference_interval, "+")),
             *[figure(name, score.majority)] * with_majority,
         ]
-        for name, score in scores.items()
+        for name, score in judgement.metrics.items()
     ]
-    show_table(console, ["", "adapter", "95% interval", "base", "adapter − base", *["majority"] * with_majority], rows)
+    return ["", "adapter", "95% interval", "base", "adapter − base", *["majority"] * with_majority], rows
+
+
+def show_judgement(console: Console, judgement: Judgement, worst: bool = True) -> None:
+    say(console, f"Trial {judgement.trial} on {judgement.source}, {counted(judgement.examples, 'example')}:", "bold")
+    show_table(console, *score_table(judgement))
     if judgement.classification:
         _show_classes(console, judgement.classification)
     for warning in warnings(judgement):
@@ -68,16 +71,20 @@ def show_judgement(console: Console, judgement: Judgement, worst: bool = True) -
         _show_exchanges(console, "The worst answers:", judgement.worst, ("reference", "answer"))
 
 
-def _show_classes(console: Console, classes: Classification) -> None:
+def class_table(classes: Classification) -> tuple[list[str], list[list[str]]]:
+    """The confusion matrix, or where that would be too large, the commonest mistakes."""
     names = [*(_shortened(label, 24) for label in classes.labels), "(no label)"]
-    say(console)
     if len(classes.labels) <= _LABELS_IN_A_MATRIX:
         rows = [[name, *map(str, row)] for name, row in zip(names, classes.confusion, strict=False)]
-        show_table(console, ["right \\ answered", *names], rows)
-    else:
-        cells = [(n, r, a) for r, row in enumerate(classes.confusion) for a, n in enumerate(row) if n and a != r]
-        commonest = sorted(cells, key=lambda cell: -cell[0])[:_MISTAKES_LISTED]
-        show_table(console, ["right", "answered", "times"], [[names[r], names[a], str(n)] for n, r, a in commonest])
+        return ["right \\ answered", *names], rows
+    cells = [(n, r, a) for r, row in enumerate(classes.confusion) for a, n in enumerate(row) if n and a != r]
+    commonest = sorted(cells, key=lambda cell: -cell[0])[:_MISTAKES_LISTED]
+    return ["right", "answered", "times"], [[names[r], names[a], str(n)] for n, r, a in commonest]
+
+
+def _show_classes(console: Console, classes: Classification) -> None:
+    say(console)
+    show_table(console, *class_table(classes))
     base = "" if classes.base_no_label is None else f" (the base model: {classes.base_no_label:,})"
     say(console, f"Answers that are no label: {classes.no_label:,}{base}")
 

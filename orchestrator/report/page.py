@@ -5,26 +5,29 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import jinja2
 
 from engine.protocol import Answer
-from orchestrator.report import charts, comparison, importance
+from orchestrator.report import charts, comparison, importance, judgements, layout
+from orchestrator.report.cards import cards, change
 from orchestrator.report.failures import group_failures
 from orchestrator.report.ranking import HEADERS, in_rank_order, shown_metrics
+from orchestrator.report.summary import by_mean, shortfalls
 from orchestrator.report.text import figure, printable
+from orchestrator.report.verdict import Verdict
 from orchestrator.spec.schema import Objective
 from orchestrator.spec.space import distinct
 from orchestrator.spec.writing import as_text, short
+from orchestrator.store.judgements import Exchange, Judgement
 from orchestrator.store.records import Trial, pareto_front, ranked
-
-SIGNATURE = "<!DOCTYPE html><!-- finesweep report -->"
-"""How every report begins."""
 
 _MOST_CURVES = 30
 _MOST_FAILED_CURVES = 6
 _MOST_ANSWERS = 8
+_ROWS_SHOWN = 16
+_Asked = TypeVar("_Asked", Answer, Exchange)
 
 
 @dataclass(frozen=True)
@@ -38,12 +41,9 @@ class Contents:
     """The best trial's."""
     runs: Sequence[tuple[str, Trial]] | None
     """Trials and replays; None if MLflow, which alone knows the replays, could not be read."""
-
-
-def _change(trial: Trial, loss: str) -> float | None:
-    """Against the trial's own base, which differs between models and quantizations."""
-    own, base = trial.metrics.get(loss), trial.metrics.get(f"base_{loss}")
-    return own / base - 1 if own is not None and base else None
+    verdict: Verdict | None = None
+    judgements: Sequence[Judgement] = ()
+    """The best trial's."""
 
 
 def _shared_base(trials: Sequence[Trial], loss: str) -> float | None:
@@ -57,14 +57,22 @@ def _curves(contents: Contents, loss: str, colours: dict[int, str]) -> dict[str,
     chosen = [trial for trial in ordered if not trial.failure][: _MOST_CURVES - len(failed)] + failed
     prefers = any("preference_accuracy" in trial.metrics for trial in chosen)
     panels: dict[str, list[tuple[Trial, charts.Curve]]] = {}
-    for metric in ("train_loss", loss, *["preference_accuracy"] * prefers):
+    for metric in (*["preference_accuracy"] * prefers, loss, "train_loss"):
         for trial in chosen:
-            if points := [point for point in contents.curve(trial, metric) if math.isfinite(point[1])]:
+            at_rungs = contents.curve(trial, f"rung_{metric}") if trial.state != "complete" else ()
+            if points := [
+                point for point in sorted([*contents.curve(trial, metric), *at_rungs]) if math.isfinite(point[1])
+            ]:
                 base = trial.metrics.get(f"base_{metric}")
                 panels.setdefault(metric, []).append((trial, [(0, base), *points] if base else points))
     base = _shared_base(contents.trials, loss)
     return {
-        "chart": charts.loss_curves(panels, colours, {loss: base} if base else {}) if panels else None,
+        "charts": [
+            charts.loss_curves(name, drawn, colours, base if name == loss else None) for name, drawn in panels.items()
+        ],
+        "legend": {f"trial {number}": colour for number, colour in colours.items()}
+        | ({"others": charts.GREY} if len(chosen) > len(colours) + len(failed) else {})
+        | ({"failed": charts.RED} if failed else {}),
         "count": len({trial.number for lines in panels.values() for trial, _ in lines}),
     }
 
@@ -79,12 +87,44 @@ def _trade_offs(best: Sequence[Trial], objectives: Sequence[Objective], loss: st
     return drawn
 
 
+def _keys(trials: Sequence[Trial]) -> list[str]:
+    return distinct(key for trial in trials for key in trial.params)
+
+
+def _one_a_prompt(answers: Sequence[_Asked]) -> list[_Asked]:
+    """Data often has several references for a prompt, in neighbouring rows."""
+    first: dict[str, _Asked] = {}
+    for answer in answers:
+        first.setdefault(answer.prompt, answer)
+    return list(first.values())
+
+
+def _ranking(trials: Sequence[Trial], objectives: Sequence[Objective], loss: str) -> dict[str, Any]:
+    """The cells that follow a trial's number and outcome: the objectives, then the settings, then the rest."""
+    columns: dict[str, list[str]] = {}
+    named = {objective.name for objective in objectives}
+    metrics = shown_metrics(trials, objectives)
+    for name in (name for name in metrics if name in named or name == loss):
+        columns[HEADERS.get(name, name)] = [figure(name, trial.metrics.get(name)) for trial in trials]
+        if name == loss:
+            if not _shared_base(trials, loss):
+                columns["base"] = [figure(loss, trial.metrics.get(f"base_{loss}")) for trial in trials]
+            columns["against base"] = ["" if (c := change(t, loss)) is None else f"{c:+z.1%}" for t in trials]
+    for key in _keys(trials):
+        columns[key] = [short(trial.params[key]) if key in trial.params else "" for trial in trials]
+    for name in metrics:
+        columns.setdefault(HEADERS.get(name, name), [figure(name, trial.metrics.get(name)) for trial in trials])
+    rows = [[cells[at] for cells in columns.values()] for at in range(len(trials))]
+    width = layout.width_needed(["trial", "outcome", *columns], [["start_with", "oom_device", *row] for row in rows])
+    return {"headers": list(columns), "rows": rows, "width": width, "shown": _ROWS_SHOWN}
+
+
 def _importance(trials: Sequence[Trial], objectives: Sequence[Objective]) -> dict[str, Any]:
     first = objectives[0].name
     scored = [trial for trial in trials if trial.state in ("complete", "pruned") and first in trial.metrics]
     return {
         "shares": {o.name: shares for o in objectives if (shares := importance.importances(trials, o))},
-        "chart": charts.scores_by_setting(scored, first) if sum(bool(t.params) for t in scored) > 1 else None,
+        "charts": [charts.scores_by_setting(scored, key, first) for key in _keys(scored) if len(scored) > 1],
         "fewest": importance.FEWEST_TRIALS,
         "fewest_complete": importance.FEWEST_COMPLETE,
     }
@@ -107,9 +147,23 @@ def _hardware(contents: Contents) -> dict[str, Any]:
     }
 
 
-def _fixed_settings(trials: Sequence[Trial]) -> dict[str, Any]:
+def _fixed_settings(trials: Sequence[Trial]) -> list[tuple[str, str]]:
     first, *others = [trial.config.flat() for trial in trials] or [{}]
-    return {key: v for key, v in first.items() if v is not None and all(other[key] == v for other in others)}
+    return [(key, as_text(v)) for key, v in first.items() if v is not None and all(o[key] == v for o in others)]
+
+
+def _cautions(best: Trial, contents: Contents) -> list[str]:
+    judged = (
+        f"On {judgement.source}: {warning}"
+        for judgement in contents.judgements
+        if judgement.kind in ("test", "retain")
+        for warning in judgements.warnings(judgement)
+    )
+    return [
+        *shortfalls(best, contents.objectives),
+        *[f"Trial {best.number}: {best.warning}."] * bool(best.warning),
+        *judged,
+    ]
 
 
 def _template() -> jinja2.Template:
@@ -120,8 +174,10 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"short": short, "as_text": as_text}
-    return environment.get_template("page.html.jinja", globals={"figure": figure, "change": _change})
+    environment.filters |= {"short": short, "breakable": layout.breakable, "one_a_prompt": _one_a_prompt}
+    return environment.get_template(
+        "page.html.jinja", globals={"figure": figure, "layout": layout, "judging": judgements}
+    )
 
 
 def render(contents: Contents) -> str:
@@ -129,32 +185,38 @@ def render(contents: Contents) -> str:
     best, loss = ranked(trials, objectives), comparison.loss_metric(objectives)
     finished = [trial for trial in trials if trial.finished]
     colours = dict(zip((trial.number for trial in best), charts.LEADERS, strict=False))
-    groups = group_failures(trials)
+    groups, ordered = group_failures(trials), in_rank_order(trials, objectives)
+    scored = any(objectives[0].name in trial.metrics for trial in best)
     body = _template().render(
         name=contents.name,
         written=datetime.now(UTC),
         objectives=objectives,
         loss=loss,
-        trials=in_rank_order(trials, objectives),
+        trials=ordered,
+        ranking=_ranking(ordered, objectives, loss),
+        verdict=contents.verdict,
+        cards=list(cards(best[0], objectives, contents.verdict, contents.judgements)) if scored else [],
+        cautions=_cautions(best[0], contents) if scored else [],
+        by_mean=by_mean(trials, objectives) if scored else None,
+        judgements=contents.judgements,
         states=Counter(trial.state for trial in trials),
         best=best[0] if best else None,
-        scored=any(objectives[0].name in trial.metrics for trial in best),
+        scored=scored,
         has_loss=any(loss in trial.metrics or f"base_{loss}" in trial.metrics for trial in trials),
         base=_shared_base(trials, loss),
-        keys=distinct(key for trial in trials for key in trial.params),
-        metrics={name: HEADERS.get(name, name) for name in shown_metrics(trials, objectives) if name != loss},
+        keys=_keys(trials),
         front={trial.number for trial in pareto_front(trials, objectives)} if len(objectives) > 1 else set(),
         colours=colours,
         curves=_curves(contents, loss, colours),
         trade_offs=_trade_offs(best, objectives, loss),
         importance=_importance(trials, objectives),
         groups=groups,
-        failure_map=charts.failure_map(finished) if groups and any(trial.params for trial in finished) else None,
+        failure_maps=[charts.failure_map(finished, key) for key in _keys(finished) if groups],
         hardware=_hardware(contents),
-        answers=contents.answers[:_MOST_ANSWERS],
-        answer_count=len(contents.answers),
+        answers=_one_a_prompt(contents.answers)[:_MOST_ANSWERS],
+        answer_count=len(_one_a_prompt(contents.answers)),
         fixed=_fixed_settings(trials),
     )
     # A log can hold control codes, which a browser drops, and half a surrogate pair, which UTF-8 cannot hold.
     text = printable(body.replace("\r\n", "\n")).encode(errors="backslashreplace").decode()
-    return f"{SIGNATURE}\n{text}\n"
+    return f"{layout.SIGNATURE}\n{text}\n"

@@ -25,16 +25,16 @@ _RUN_NAME_CHARACTERS = 200
 _TAG_CHARACTERS = 5000
 
 
-def _markdown(text: str) -> str:
+def markdown(text: str) -> str:
     return re.sub(r"([\\<>\[\]*_!#&`])", r"\\\1", text)
 
 
 def _failure_note(failure: Failure) -> str:
     """MLflow shows it at the top of the run's page. Only a remedy's code spans are markup."""
     parts = re.split(r"(`[^`\n]+`)", failure.remedy)
-    remedy = "".join(part if index % 2 else _markdown(part) for index, part in enumerate(parts))
-    where = f"**{_markdown(failure.mode)}** in {failure.phase}, step {failure.step}"
-    return f"{where}: {_markdown(failure.evidence)}\n\n**Remedy:** {remedy}"
+    remedy = "".join(part if index % 2 else markdown(part) for index, part in enumerate(parts))
+    where = f"**{markdown(failure.mode)}** in {failure.phase}, step {failure.step}"
+    return f"{where}: {markdown(failure.evidence)}\n\n**Remedy:** {remedy}"
 
 
 def _run_name(trial: Trial) -> str:

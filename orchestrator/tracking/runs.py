@@ -34,7 +34,8 @@ class SweepTag(BaseModel):
 
 
 def experiment_tags(info: SweepInfo) -> dict[str, str]:
-    return {SWEEP_TAG: SweepTag.model_validate(info, from_attributes=True).model_dump_json()} | view_tags(info)
+    views = view_tags(info.objectives, info.swept, ranked=False)
+    return {SWEEP_TAG: SweepTag.model_validate(info, from_attributes=True).model_dump_json()} | views
 
 
 def sweep_names(tracking: Tracking) -> list[str]:
@@ -85,3 +86,10 @@ def download(tracking: Tracking, run_id: str, artifact: str, folder: Path) -> Pa
         if artifact not in [found.path for found in tracking.client.list_artifacts(run_id)]:
             return None
         return Path(tracking.client.download_artifacts(run_id, artifact, str(folder)))
+
+
+def delete_artifact(tracking: Tracking, run_id: str, artifact: str) -> None:
+    with tracking.errors():
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+        get_artifact_repository(tracking.client.get_run(run_id).info.artifact_uri).delete_artifacts(artifact)

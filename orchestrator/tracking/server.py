@@ -14,6 +14,7 @@ from engine.errors import FinesweepError, InputError
 from orchestrator.tracking.connection import Tracking
 
 HOST = "127.0.0.1"
+LOG = "ui.log"
 # Meant for a team's server: a static prefix, say, would break the links that we print.
 _NOT_INHERITED = ("MLFLOW_SERVER_", "MLFLOW_STATIC_PREFIX", "MLFLOW_ARTIFACTS_", "UVICORN_")
 _STOP_SECONDS = 10
@@ -46,7 +47,11 @@ def serving(tracking: Tracking, port: int) -> Iterator[subprocess.Popen[bytes]]:
     command += ["--no-serve-artifacts", "--default-artifact-root", store.artifacts.as_uri()]
     # In a session of its own: Ctrl-C would reach its worker twice, and end it with a traceback.
     # In the store, because its worker imports from the working folder.
-    server = subprocess.Popen(command, cwd=store.root, env=_environment(), start_new_session=True)
+    # Its output goes to a file: it logs errors for ordinary things, such as opening an artifact.
+    with (store.root / LOG).open("wb") as log:
+        server = subprocess.Popen(
+            command, cwd=store.root, env=_environment(), stdout=log, stderr=log, start_new_session=True
+        )
     command = [sys.executable, "-I", "-c", _WATCHDOG, str(server.pid)]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
@@ -74,4 +79,6 @@ def wait_until_listening(server: subprocess.Popen[bytes], port: int) -> None:
             if probe.connect_ex((HOST, port)) == 0:
                 return
         time.sleep(0.1)
-    raise FinesweepError(f"MLflow's server ended with status {server.returncode} before it was ready")
+    raise FinesweepError(
+        f"MLflow's server ended with status {server.returncode} before it was ready; see {LOG} in the store"
+    )

@@ -1,14 +1,17 @@
 """Saved views for MLflow's UI, whose own table opens with no metric or param in it."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
+from orchestrator.spec.schema import Objective
 from orchestrator.store.journal import metric_key
-from orchestrator.store.records import SweepInfo
 
+RANK_TAG, VERDICT_TAG = "trial.rank", "trial.verdict"
 _TAG = "mlflow.sharedViewState."
-_REMEDY = "tags.`failure.remedy`"
-_RANKING, _FAILURES = "finesweep-ranking", "finesweep-failures"
+_RANKING, _FAILURES, _MACHINES = "finesweep-ranking", "finesweep-failures", "finesweep-machines"
+_WIDTHS = {"tags.`failure.remedy`": 800, f"tags.`{RANK_TAG}`": 100, f"tags.`{VERDICT_TAG}`": 180}
+_TRIALS = "tags.`run.kind` = 'trial'"
 
 
 def _columns(kind: str, *keys: str) -> list[str]:
@@ -17,37 +20,58 @@ def _columns(kind: str, *keys: str) -> list[str]:
 
 def _view(name: str, columns: list[str], **state: Any) -> str:
     # A narrower param would lose its exponent, and show 4.8e-05 as 4.8.
-    widths = {column: 190 if column.startswith("params") else 130 for column in columns} | {_REMEDY: 800}
+    widths = {column: _WIDTHS.get(column, 190 if column.startswith("params") else 130) for column in columns}
     state |= {"selectedColumns": columns, "columnOrder": columns, "columnWidths": widths}
     return json.dumps({"name": name, "createdAt": 0, "state": json.dumps(state)})
 
 
-def view_tags(info: SweepInfo) -> dict[str, str]:
-    """Experiment tags, in the form that the UI's own `Save view` writes."""
-    first = info.objectives[0]
-    objectives = [metric_key(objective.name) for objective in info.objectives]
-    metrics = _columns("metrics", *dict.fromkeys([*objectives, "eval_loss", "peak_memory_gib", "tokens_per_second"]))
-    settings = _columns("params", *info.swept)
-    chart = {"uuid": "settings", "metricSectionId": "sweep", "type": "PARALLEL", "deleted": False, "isGenerated": False}
-    chart |= {"selectedParams": info.swept, "selectedMetrics": objectives, "showAllRuns": True}
-    section = {"uuid": "sweep", "name": "Sweep", "display": True, "isReordered": True, "columns": 1}
-    curves = {"uuid": "curves", "name": "Model metrics", "display": True}  # the UI fills a section of this name
-    ranking = _view(
-        "Ranking",
-        [metrics[0], *_columns("tags", "trial.state", "failure.mode"), *settings, *metrics[1:], "tags.`hardware`"],
-        # A trial that ended early can be the smallest or the fastest.
-        searchFilter="tags.`trial.state` = 'complete'" * (first.name in ("peak_memory_gib", "tokens_per_second")),
-        orderByKey=metrics[0],
-        orderByAsc=first.direction == "minimize",
-        runsHiddenMode="SHOW_ALL",
-        **({"compareRunCharts": [chart], "compareRunSections": [section, curves]} if info.swept else {}),
-    )
+def _charts(objectives: list[str], swept: Sequence[str]) -> dict[str, Any]:
+    """The UI draws each metric that has no chart yet in the section `Model metrics`, which starts closed."""
+
+    def chart(name: str, section: str, **fields: Any) -> dict[str, Any]:
+        return {"uuid": name, "metricSectionId": section, "deleted": False, "isGenerated": False, **fields}
+
+    line = {"type": "LINE", "xAxisKey": "step", "scaleType": "linear", "xAxisScaleType": "linear", "lineSmoothness": 0}
+    curves = [*["preference_accuracy"] * ("preference_accuracy" in objectives), "eval_loss", "train_loss", "memory_gib"]
+    charts = [chart(key, "curves", metricKey=key, **line) for key in curves]
+    charts.append(chart("lr", "others", metricKey="lr", deleted=True, **line))  # the schedule would read as the setting
+    sections = [{"uuid": "curves", "name": "Curves", "display": True, "isReordered": True}]
+    if swept:
+        chosen = {"selectedParams": list(swept), "selectedMetrics": objectives, "showAllRuns": True}
+        charts.append(chart("settings", "sweep", type="PARALLEL", **chosen))
+        sections.append({"uuid": "sweep", "name": "Settings", "display": True, "isReordered": True, "columns": 1})
+    sections.append({"uuid": "others", "name": "Model metrics", "display": False, "isReordered": True})
+    return {"compareRunCharts": charts, "compareRunSections": sections, "isAccordionReordered": True}
+
+
+def view_tags(objectives: Sequence[Objective], swept: Sequence[str], ranked: bool) -> dict[str, str]:
+    """Experiment tags, in the form that the UI's own `Save view` writes.
+
+    Until the runs are `ranked`, the ranking goes by a metric, in which a trial that ended early could come first.
+    """
+    names = [metric_key(objective.name) for objective in objectives]
+    metrics = _columns("metrics", *dict.fromkeys([*names, "eval_loss", "peak_memory_gib", "tokens_per_second"]))
+    settings, (rank, verdict) = _columns("params", *swept), _columns("tags", RANK_TAG, VERDICT_TAG)
+    by_score = {"orderByKey": metrics[0], "orderByAsc": objectives[0].direction == "minimize"}
+    if ranked:
+        order = {"searchFilter": _TRIALS, "orderByKey": rank, "orderByAsc": True}
+    else:
+        order = {"searchFilter": f"{_TRIALS} and tags.`trial.state` = 'complete'", **by_score}
+    rest = [*_columns("tags", "trial.state", "failure.mode"), *metrics[1:], "tags.`hardware`"]
+    columns = [*[verdict] * ranked, metrics[0], *settings, *rest, *[rank] * ranked]
+    ranking = _view("Ranking", columns, runsHiddenMode="SHOW_ALL", **order, **_charts(names, swept))
     failures = _view(
         "Failures",
-        [*_columns("tags", "failure.mode", "failure.phase", "hardware"), *settings, _REMEDY],
+        [*_columns("tags", "failure.mode", "failure.phase", "hardware"), *settings, "tags.`failure.remedy`"],
         searchFilter="tags.`failure.mode` != 'none'",
     )
-    return {_TAG + _RANKING: ranking, _TAG + _FAILURES: failures}
+    machines = _view(
+        "Machines",
+        [*metrics, *_columns("tags", "trial.state", "failure.mode", "hardware", "hardware.memory", "version.torch")],
+        groupBy={"aggregateFunction": "average", "groupByKeys": [{"mode": "tag", "groupByData": "hardware"}]},
+        **by_score,
+    )
+    return {_TAG + _RANKING: ranking, _TAG + _FAILURES: failures, _TAG + _MACHINES: machines}
 
 
 def page_of(experiment: Any) -> str:

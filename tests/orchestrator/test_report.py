@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import math
 import random
 import re
@@ -9,6 +10,7 @@ from html.parser import HTMLParser
 import pytest
 from typer.testing import CliRunner
 
+import orchestrator
 from engine.config import TrialConfig
 from engine.errors import InputError
 from engine.failures.modes import Failure
@@ -23,6 +25,7 @@ from orchestrator.store.store import Store
 from orchestrator.sweep.events import Recorder
 from orchestrator.sweep.stored import StoredSweep
 from tests.orchestrator.reported import HARDWARE, MARKUP, NAME, shared_store
+from tests.support import write_spec
 
 pytestmark = [pytest.mark.xdist_group("report"), pytest.mark.filterwarnings("error::UserWarning")]
 
@@ -108,7 +111,7 @@ def test_a_real_sweep_is_reported_and_attached_to_its_best_run(store, tmp_path):
     assert base[:2] == ["base model", f"{best.metrics['base_eval_loss']:.4f}"]
     assert first[:3] == [str(best.number), "complete", f"{best.metrics['eval_loss']:.4f}"]
     assert [row[1] for row in rest] == ["complete", *["nonfinite"] * 4]
-    assert [page.charts[part] for part in ("curves", "memory", "importance", "failures")] == [1, 1, 1, 1]
+    assert [page.charts[part] for part in ("curves", "memory", "importance", "failures")] == [2, 1, 2, 2]
     assert "too few trials" in page.text["importance"]
     assert "Remedy: Raise optimizer.eps" in page.text["failures"]
     assert f"6 runs on {HARDWARE}" in page.text["hardware"]
@@ -118,7 +121,37 @@ def test_a_real_sweep_is_reported_and_attached_to_its_best_run(store, tmp_path):
     assert len(stored.runs) == len(client.search_runs([client.get_experiment_by_name(NAME).experiment_id])) == 6
     assert client.get_experiment_by_name(NAME).tags["finesweep.report"] == f"runs:/{best.run_id}/report.html"
     (attached,) = (store / "artifacts" / best.run_id).rglob("report.html")
-    assert attached.read_bytes() == out.read_bytes()
+    framed = attached.read_text(encoding="utf-8")
+    assert Page(framed).rows == page.rows and 'href="#' not in framed.replace('xlink:href="#', "")
+    verdict = json.loads(command("best", NAME, "--json", "--store", store))
+    assert all(words in page.text["header"] for words in (*verdict["reasons"], *verdict["advice"]))
+
+
+def test_a_new_winner_takes_the_mark_the_description_and_the_only_report(sweeps):
+    def run(*rates):
+        settings = sweeps.basics | {
+            "space.optimizer.lr": list(rates),
+            "search.sampler": "grid",
+            "search.pruner": "none",
+        }
+        del settings["optimizer.lr"]
+        trials = orchestrator.run(write_spec(sweeps.folder / "sweep.yaml", settings), sweeps.store.root)
+        tags = [sweeps.mlflow.get_run(trial["run_id"]).data.tags for trial in trials]
+        return trials, [(one["trial.rank"], one.get("trial.verdict")) for one in tags]
+
+    def experiment():
+        return sweeps.mlflow.get_experiment_by_name("sweep")
+
+    assert run(1e-4)[1] == [("1", "★ winner, unconfirmed")]
+    command("report", "sweep", "--out", sweeps.folder / "report.html", "--store", sweeps.store.root)
+    trials, marks = run(1e-4, 1e-2)
+    assert marks == [("2", None), ("1", "★ winner, unconfirmed")]
+    assert experiment().tags["mlflow.note.content"].startswith("Trial 1 leads")
+    (report,) = sweeps.store.artifacts.rglob("report.html")
+    assert trials[1]["run_id"] in report.parts and "Trial 1 leads" in report.read_text(encoding="utf-8")
+    sweeps.mlflow.set_experiment_tag(experiment().experiment_id, "mlflow.note.content", "My own words")
+    command("report", "sweep", "--out", sweeps.folder / "report.html", "--store", sweeps.store.root)
+    assert experiment().tags["mlflow.note.content"] == "My own words"
 
 
 def test_each_copy_of_a_store_gets_its_own_report(store, tmp_path):
@@ -175,7 +208,7 @@ def test_text_stays_text():
     page = Page(html.encode().decode())
     assert not page.tags & {"img", "script"}
     assert all(MARKUP in page.text[part] for part in ("head", "header", "failures", "hardware", "answers"))
-    assert "</svg><img>$\\x$你\\x00" in page.text["failures"]  # as a chart's label
+    assert "</svg><img>$\\x$你\\x00" in page.text["failures"].replace(" ", "")  # as a chart's label
     assert "\\x1b[31m \\ud800" in page.text["header"]
 
 
@@ -189,6 +222,7 @@ def test_text_stays_text():
         ([trial(n, None, {"seed": n}, "crash") for n in range(2)], "header", "No trial has completed"),
         ([trial(0, 3.0, {"seed": 0}), trial(1, None, {"seed": 1}, state="running")], "header", "still running"),
         ([trial(0, state="interrupted")], "header", "was interrupted"),
+        ([trial(0, state="paused")], "header", "was interrupted"),
     ],
 )
 def test_a_small_or_unfinished_sweep_says_what_it_lacks(trials, part, says):

@@ -1,0 +1,40 @@
+"""Fitting a report to where it is read, without a script."""
+
+import re
+from collections.abc import Sequence
+
+from markupsafe import Markup, escape
+
+SIGNATURE = "<!DOCTYPE html><!-- finesweep report -->"
+"""How every report begins."""
+WIDTHS = (360, 520, 720, 960, 1340, 1860, 9999)
+"""In a window that is narrower than a table needs, each of its rows becomes a block of labelled values."""
+_CHARACTER_PIXELS, _CELL_PIXELS, _MARGIN_PIXELS = 8, 13, 50
+_SHORT, _LONGEST_WORD = 10, 20
+_BREAKS = re.compile(r"(?<=[._/,])(?=\D)")
+
+
+def _words(text: str) -> list[str]:
+    return [word for part in _BREAKS.split(text) for word in part.split(" ")]
+
+
+def fit(text: str) -> str:
+    """A cell's class: kept `whole`, broken between its `words`, or broken `anywhere`."""
+    return "whole" if len(text) <= _SHORT else "words" if max(map(len, _words(text))) <= _LONGEST_WORD else "anywhere"
+
+
+def width_needed(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> int:
+    pixels = _MARGIN_PIXELS
+    for header, *cells in zip(headers, *rows, strict=True):
+        words = _words(header) + [word for cell in cells for word in ([cell] if fit(cell) == "whole" else _words(cell))]
+        pixels += _CELL_PIXELS + _CHARACTER_PIXELS * min(max(map(len, words)), _LONGEST_WORD)
+    return next((width for width in WIDTHS if pixels <= width), WIDTHS[-1])
+
+
+def breakable(text: str) -> Markup:
+    return Markup("<wbr>").join(map(escape, _BREAKS.split(text)))
+
+
+def without_links(page: str) -> str:
+    """MLflow shows a page in a frame in which no link can be followed. Users' text is escaped, so these are ours."""
+    return re.sub(r'<nav>.*?</nav>|(?<=<a) href="#[^"]*"', "", page, flags=re.DOTALL)
