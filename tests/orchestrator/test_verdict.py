@@ -81,6 +81,26 @@ def test_a_setting_without_effect_is_a_tie_in_which_groups_stay_together(sweeps,
     found = best()
     assert (found["verdict"], found["tied_with"]) == ("tied", [1])
     assert any("optimizer.max_grad_norm made no difference" in piece for piece in found["advice"])
+    follow(found["advice"], "the tied trials")
+    assert (sweeps.folder / "adapter" / "adapter_config.json").exists()
+
+
+def test_a_range_is_widened(sweeps, best, follow):
+    starts = [{"optimizer.lr": lr} for lr in (1e-4, 1e-3)]
+    space = {"space.optimizer.lr": {"low": 1e-4, "high": 1e-3, "log": True}, "optimizer.lr": None}
+    search = {"search.start_with": starts, "search.trials": 2, "search.pruner": "none", "search.time": "1h"}
+    sweeps.run(space | search | {"train.steps": 2})
+    follow(best()["advice"], "at the edge of its range")
+    assert max(trial["params"]["optimizer.lr"] for trial in finesweep.trials("sweep")) > 1e-3
+
+
+def test_an_idle_setting_is_fixed(sweeps, best, follow):
+    starts = [{"optimizer.lr": 0.01, "optimizer.max_grad_norm": norm} for norm in (1e3, 1e4)]
+    space = {"space.optimizer.lr": {"low": 1e-4, "high": 0.1, "log": True}, "optimizer.lr": None}
+    search = {"search.start_with": starts, "search.trials": 2, "search.pruner": "none"}
+    sweeps.run(space | search | {"space.optimizer.max_grad_norm": [1e3, 1e4], "train.steps": 2})
+    follow(best()["advice"], "made no difference")
+    assert [list(trial["params"]) for trial in finesweep.trials("sweep")[2:]] == [["optimizer.lr"]] * 6
 
 
 def test_too_few_examples_and_a_useless_rate_are_named(sweeps, best, follow):
