@@ -37,6 +37,7 @@ def command(
     from orchestrator.store.store import Store
     from orchestrator.sweep.confirming import fresh_seeds
     from orchestrator.sweep.stored import StoredSweep
+    from orchestrator.verdict.reaching import among_replays
 
     changes = read_changes(overrides or ())
     if seed_count and "seed" in changes:
@@ -51,9 +52,11 @@ def command(
     if seed_count:
         show_table(console, *seeds.table(replays, stored.objectives))
         learned = any(not may_change(key) for replay in replays for key in (replay.replay or {}).keys() - {"seed"})
-        remarks = ["These replays change the settings, so they say nothing about the sweep's verdict."] * learned
-        if verdict and not learned:
+        if verdict and not learned and verdict.winner.params in (trial.params for trial in originals):
             show_verdict(console, verdict)
+            remarks = []
+        else:
+            remarks = among_replays(replays, stored.objectives[0])
     else:
         compared = comparison.configurations((stored.id, trial) for trial in (*originals, *replays))
         show_table(console, *comparison.table(compared, stored.objectives))

@@ -58,7 +58,7 @@ class Lead:
             return f"{lead}: more than noise (the margin is {self.margin:.3g})."
         if self.sample_margin:
             return f"{lead}: more than the held-out sample explains, but it may be that seed's luck."
-        return f"{lead}."
+        return f"{lead}: more than seed noise." if self.seeds > 1 else f"{lead}."
 
 
 def standing_of(leads: Sequence[Lead]) -> Standing:

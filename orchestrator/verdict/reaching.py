@@ -7,8 +7,9 @@ from dataclasses import replace
 from engine.data.readers.records import counted
 from engine.data.split import HELD_OUT_CAP
 from engine.errors import FinesweepError
-from orchestrator.judge.leads import Contender, leads
+from orchestrator.judge.leads import Contender, Run, leads
 from orchestrator.report.verdict import FEWEST_GROUPS, Advice, Verdict, numbered
+from orchestrator.spec.schema import Objective
 from orchestrator.store.records import Trial, leaders
 from orchestrator.sweep.stored import StoredSweep
 from orchestrator.verdict.commands import Commands
@@ -48,6 +49,19 @@ def verdict_of(stored: StoredSweep) -> Verdict:
     return replace(
         verdict, caveats=caveats, cheapest=cheapest.number if verdict.rivals("tied") else None, advice=advice
     )
+
+
+def among_replays(replays: Sequence[Trial], objective: Objective) -> list[str]:
+    """The first trial against each other one, by the seeds alone: for replays that the verdict is not about."""
+    runs: dict[int, dict[int, Run]] = {}
+    for replay in replays:
+        if replay.state == "complete" and objective.name in replay.metrics:
+            runs.setdefault(replay.number, {})[replay.config.seed] = Run(replay.metrics[objective.name])
+    if len(runs) < 2:
+        return []
+    first, *rivals = (Contender(number, own) for number, own in runs.items())
+    found = leads(first, rivals, 1 if objective.direction == "maximize" else -1, len(runs))
+    return [f"Trial {first.number} in these replays:", *(f"  {lead.describe(objective.name)}" for lead in found)]
 
 
 def _caveats(verdict: Verdict, stored: StoredSweep, evidence: Evidence, first: Contender, groups: int) -> Iterator[str]:
