@@ -96,8 +96,8 @@ class Converter:
         for key, value in row.unread():
             if not (isinstance(value, str) and value in texts):  # a copy of what was read
                 tally.unread(f"the column {key[:60]!r}", where)
-            if not conversation.plain and (note := marks.unheeded(key, value, layout.mark_names)):
-                tally.note(note, where)
+            if not conversation.plain and (doubt := marks.unheeded(key, value, layout.mark_names)):
+                tally.note(doubt, where)
         for key in dict.fromkeys(row.unread_in_turns):
             tally.unread(f"the {key[:60]!r} of a turn", where)
         return conversation

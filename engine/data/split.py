@@ -44,7 +44,6 @@ class PreparedData(BaseModel):
     notices: list[str]
     train_kinds: dict[Kind, int]
     """Before `max_train_examples` takes its sample. `good` counts the answers that have no rejected one."""
-    eval_kinds: dict[Kind, int]
     eval_groups: list[int]
     """For each held-out line, the key of its cell in `data.group_by`, or 0. Empty without that setting."""
     corrections: list[str]
@@ -162,7 +161,6 @@ def _build(
         skipped=dict(tally.skipped),
         notices=tally.notices(),
         train_kinds=train_kinds,
-        eval_kinds=eval_source.count_kinds(in_eval),
         eval_groups=eval_source.groups[in_eval].tolist() if config.group_by else [],
         corrections=list(tally.corrections),
     )

@@ -139,7 +139,7 @@ class _Winner:
             longest = max(len(label.encode()) for label in sample.references()) + _TOKENS_PAST_A_LABEL
             most = min(longest, self.config.generation.max_new_tokens)
             return self._answering_in(most)._assess("held_out", sample, wanted, seen)
-        before = [answer.answer for answer in base] or [None] * len(answers)
+        before: Sequence[str | None] = [answer.answer for answer in base] if base else [None] * len(answers)
         exchanges = [Exchange(**answer.model_dump(), base=was) for answer, was in zip(answers, before, strict=True)]
         notices: list[str] = []
         return Judgement(

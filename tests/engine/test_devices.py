@@ -136,6 +136,7 @@ def train(folder):
             patch.setattr(hardware, "describe", lambda _: device)
             patch.setattr(workbench, "Meter", lambda _: mock.Mock(peak=int))
             patch.setattr(workbench, "load_weights", weightless)
+            patch.setattr(bitsandbytes.functional, "name2qmap", {})  # it keeps a table on the first device it sees
             if not whole:
                 patch.setattr(loop, "check_plan", lambda *_: None)
             bench = workbench.Workbench(torch.device("meta"), line, folder, folder / "cache")

@@ -206,5 +206,6 @@ def test_answers_marked_bad_are_kept_only_on_request(split_rows):
     records = [{"question": f"q{n // 2}", "answer": str(n), "label": n % 2 == 0} for n in range(40)]
     supervised, both = split_rows(records), split_rows(records, keep_bad=True)
     assert (supervised.train_kinds, sum(supervised.skipped.values())) == ({"good": 18, "bad": 0, "pair": 0}, 20)
-    assert (both.train_kinds, both.eval_kinds) == ({"good": 18, "bad": 18, "pair": 0}, {"good": 2, "bad": 2, "pair": 0})
+    assert both.train_kinds == {"good": 18, "bad": 18, "pair": 0}
+    assert sorted(record.bad for record in read_conversations(both.eval, True)) == [False, False, True, True]
     assert [n % 2 for n in rows(both.train)] == [0] * 18

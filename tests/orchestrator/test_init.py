@@ -200,6 +200,16 @@ def test_the_kind_of_data_decides_the_loss_and_the_objective(started, row, loss,
     assert next(read_sources(spec.data)).messages[0]["content"].startswith("q")
 
 
+@pytest.mark.parametrize(("bad", "loss", "batch_size"), [(0, "sft", 1), (20, "kto", 2)])
+def test_long_examples_go_one_at_a_time_on_a_cpu_unless_kto_needs_a_second(tmp_path, bad, loss, batch_size):
+    tools = [{"name": f"tool_{n}", "description": "Does one thing to the device. " * 4} for n in range(30)]
+    rows = ({"prompt": f"q{n}", "completion": f"a{n}", "tools": tools, "label": n >= bad} for n in range(40))
+    (data := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    draft = starter(data, tmp_path, {"data.train": str(data)}, Machine("cpu", "a CPU", 16))
+    train = read_spec(draft.text(), tmp_path / "a.yaml").train
+    assert (train.loss, train.batch_size) == (loss, batch_size)
+
+
 def test_the_cutoff_leaves_room_for_the_tools(started):
     tools = [{"name": f"tool_{n}", "description": "Does one thing to the device. " * 4} for n in range(30)]
     spec = started({"question": f"q{n}", "answer": "a", "tools": tools} for n in range(9))
