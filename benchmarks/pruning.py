@@ -10,8 +10,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a CSV file of the E2E data set, with the columns mr and ref")
     parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--steps", type=int, default=32)
-    parser.add_argument("--held-out", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=48)
+    parser.add_argument("--held-out", type=int, default=4)
     arguments = parser.parse_args()
     settings = {
         "model.name": arguments.model,

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.materials import header, row
+from engine.failures.modes import Failure, Mode
 from orchestrator.search.sampling import Sampler
 from orchestrator.spec.loading import read_spec
 from orchestrator.store.records import Trial
@@ -27,7 +28,8 @@ def _end(trial: Trial, chance: random.Random) -> None:
     config = trial.config
     lr, rank, length = config.optimizer.lr, config.adapter.rank, config.data.cutoff_len
     if lr > 1e-2 or length * rank > 36_000:
-        trial.state = "failed"
+        mode: Mode = "nonfinite" if lr > 1e-2 else "oom_device"
+        trial.state, trial.failure = "failed", Failure(mode=mode, phase="train", step=1, evidence="", remedy="")
     else:
         loss = 0.1 * math.log10(lr / 3e-3) ** 2 + 0.4 / rank + 20 / length + 0.03 * (config.adapter.targets != "all")
         trial.state, trial.metrics = "complete", {"eval_loss": 1 + loss + chance.gauss(0, 0.005)}
