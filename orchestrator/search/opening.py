@@ -1,11 +1,12 @@
 """A sweep's first trials: settings that are known to be good, and then a bracket around the best learning rate."""
 
 import math
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from engine.config import TrialConfig
-from orchestrator.search.standing import FAILED, merit
+from orchestrator.search.standing import FAILED, merits
 from orchestrator.spec.rates import known_rate
 from orchestrator.spec.schema import Spec
 from orchestrator.spec.space import Dimension
@@ -16,7 +17,7 @@ Measure = Callable[[TrialConfig], tuple[int, int]]
 """The hidden size of a trial's model, and its number of steps."""
 
 RATE = "optimizer.lr"
-_STRIDE = 2.5
+_STRIDE, _FAR = 2.5, 4
 _KNOWN = {"adapter.targets": "all", "adapter.rank": 64}
 _TOO_FAST = ("nonfinite", "divergence", "loss_collapse")
 
@@ -75,8 +76,8 @@ class Opening:
         return [s for s in settings if RATE in s[0].params and point(s[0].params, [RATE, "seed"]) == start]
 
     def _best_rate(self, line: Sequence[Setting]) -> float | None:
-        found = [(merit(setting, self._spec.search.objectives), setting[0].params[RATE]) for setting in line]
-        ran = [(own.order, rate) for own, rate in found if own and own.reach != FAILED]
+        found = zip(merits(line, self._spec.search.objectives), line, strict=True)
+        ran = [(own.order, setting[0].params[RATE]) for own, setting in found if own and own.reach != FAILED]
         return min(ran)[1] if ran else None
 
     def points(self, settings: Sequence[Setting]) -> Iterator[Params]:
@@ -94,16 +95,28 @@ class Opening:
                 strides = (nearest(rates, _rounded(centre * _STRIDE ** (side * count))) for count in range(1, 9))
                 yield self._like(start | {RATE: next((rate for rate in strides if rate != centre), centre)})
 
-    def near_best(self, params: Params, settings: Sequence[Setting]) -> Params:
-        """A random point, with its rate drawn into the bracket wherever the bracket says something about it."""
+    def _centre(self, params: Params, settings: Sequence[Setting]) -> float | None:
+        """The bracket's best rate, as it carries over to this point. None where it says nothing about it."""
         start, rates = self._starts[0], self._rates(params)
         if not rates or rates != self._rates(start) or not (best := self._best_rate(self._line(settings))):
-            return params
+            return None
         own, usual = self._known_rate(params), self._known_rate(start)
+        if own and usual:
+            return best * own / usual
         unlike = any(params.get(key) != start.get(key) for key in ("optimizer.name", "adapter.method", "train.loss"))
-        low, high = min(rates.ends), max(rates.ends)
-        if low == high or (unlike and not (own and usual)):
+        return None if unlike else best
+
+    def near_best(self, params: Params, settings: Sequence[Setting]) -> Params:
+        """This point, with the whole range of rates squeezed into the bracket."""
+        rates, centre = self._rates(params), self._centre(params, settings)
+        if not rates or not centre or (low := min(rates.ends)) == (high := max(rates.ends)):
             return params
         place = 2 * math.log(params[RATE] / low) / math.log(high / low) - 1
-        rate = best * (own / usual if own and usual else 1) * _STRIDE**place
-        return self._like(params | {RATE: _rounded(rate)})
+        return self._like(params | {RATE: _rounded(centre * _STRIDE**place)})
+
+    def not_ruled_out(self, params: Params, settings: Sequence[Setting], seed: int) -> Params:
+        """This point, with a random rate from the bracket if its own lies well outside it."""
+        centre = self._centre(params, settings)
+        if not centre or 1 / _FAR < params[RATE] / centre < _FAR:
+            return params
+        return self._like(params | {RATE: _rounded(centre * _STRIDE ** random.Random(seed).uniform(-1, 1))})

@@ -17,7 +17,7 @@ from orchestrator.search.lessons import Lessons
 from orchestrator.search.opening import Measure, Opening
 from orchestrator.search.risk import failure_risk
 from orchestrator.search.rungs import rungs_of
-from orchestrator.search.standing import COMPLETE, FAILED, Merit, listed_seeds, merit
+from orchestrator.search.standing import COMPLETE, FAILED, Merit, listed_seeds, merits
 from orchestrator.spec.distributions import suggest, translate
 from orchestrator.spec.schema import Spec
 from orchestrator.store.records import Setting, Trial, point, settings_of
@@ -26,6 +26,8 @@ _TRIES_FOR_A_NEW_POINT = 8
 _TOLERATED_RISK = 0.25
 _LOOK_AHEAD = 64
 _LONGEST_BRACKETING = 8
+# With few results, all but one of those in the bracket count as bad to TPE, which then tries the ends of the range.
+_GUIDED_SETTINGS = 20
 _BASE_KEYS = ("model.name", "model.precision", "model.quantization")
 
 
@@ -107,12 +109,12 @@ class Sampler:
 
     def _informed(self, settings: Sequence[Setting], seen: set[str], number: int) -> Proposal | None:
         """TPE's first new point that is unlikely to fail, else its least risky one."""
-        merits = [(self._values(setting[0]), merit(setting, self._objectives)) for setting in settings]
-        outcomes = self._lessons.outcomes + [(values, found.reach == FAILED) for values, found in merits if found]
+        own = [(self._values(s[0]), found) for s, found in zip(settings, merits(settings, self._objectives), strict=True)]
+        outcomes = self._lessons.outcomes + [(values, found.reach == FAILED) for values, found in own if found]
         risk = failure_risk([values for values, _ in outcomes], [failed for _, failed in outcomes], self._space)
         study = optuna.create_study(directions=["minimize"] * len(self._objectives))
         study.add_trials(self._for_optuna(values, Merit(0, [])) for values in self._lessons.laggards)
-        study.add_trials(self._for_optuna(values, found) for values, found in merits)
+        study.add_trials(self._for_optuna(values, found) for values, found in own)
         candidates = []
         for attempt in range(_TRIES_FOR_A_NEW_POINT):
             with warnings.catch_warnings():
@@ -123,6 +125,8 @@ class Sampler:
                 asked = study.ask()
                 params = self._space.sample(lambda dimension: suggest(asked, dimension, self._space))  # noqa: B023
             study.tell(asked, state=TrialState.FAIL)  # which TPE ignores
+            if len(settings) < _GUIDED_SETTINGS:
+                params = self._opening.not_ruled_out(params, settings, self._seed(number, attempt))
             if point(params) not in seen:
                 candidates.append((risk(params), attempt, params))
                 if candidates[-1][0] <= _TOLERATED_RISK:

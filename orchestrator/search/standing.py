@@ -61,3 +61,16 @@ def merit(setting: Setting, objectives: Sequence[Objective]) -> Merit | None:
     reach = max(one.reach for one in found)
     furthest = (one.costs for one in found if one.reach == reach)
     return Merit(reach, [fmean(column) for column in zip(*furthest, strict=True)])
+
+
+def merits(settings: Sequence[Setting], objectives: Sequence[Objective]) -> list[Merit | None]:
+    """A `start_with` setting completes unjudged, so until it beats one that earned that, its first rung counts."""
+    found = [merit(setting, objectives) for setting in settings]
+    known = [any(trial.start_with for trial in setting) for setting in settings]
+    judged = [own for own, setting, free in zip(found, settings, known, strict=True) if own and not free and setting[0].rungs]
+    for index, (own, setting) in enumerate(zip(found, settings, strict=True)):
+        first = [trial.rungs[min(trial.rungs)] for trial in setting if trial.rungs and not trial.failure]
+        beats = own and any(other.reach == own.reach and own.costs <= other.costs for other in judged)
+        if known[index] and first and judged and not beats:
+            found[index] = Merit(1, [fmean(first)])
+    return found

@@ -134,6 +134,13 @@ def test_a_start_that_diverges_is_followed_by_a_lower_rate():
     assert [trial.state == "failed" for trial in trials[:2]] == [True, False]
 
 
+def test_a_poor_known_setting_does_not_draw_the_search_to_itself_by_being_the_first_to_complete():
+    given = RATES | {"search.trials": 16, "search.start_with": [{"optimizer.lr": 2e-6}]}
+    known, *others = simulate(spec_of(given), bowl(5e-3))
+    assert known.state == "complete"
+    assert sum(1e-3 < trial.params["optimizer.lr"] < 2.5e-2 for trial in others) >= 12
+
+
 def test_an_earlier_sweep_gives_the_start_though_its_losses_were_lower_and_its_space_was_another():
     old = spec_of(RATES | {"space.adapter.rank": [4, 12], "search.trials": 16})
     earlier, lessons = simulate(old, bowl(2e-2, luck=lambda _: -0.9)), Lessons()
