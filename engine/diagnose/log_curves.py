@@ -13,6 +13,8 @@ _LASTING = 3
 # A scaler that starts at 2**32 needs about 20 skipped steps to settle, and settles far above this scale.
 _MAX_OVERFLOWS = 40
 _MIN_LOSS_SCALE = 4
+# DPO's loss while the model still equals its reference.
+_NO_PREFERENCE = math.log(2)
 
 
 @dataclass
@@ -45,13 +47,14 @@ class LoggedRun:
         self._finding: Finding | None = None
         self._losses: deque[float] = deque(maxlen=64)
         self._best = math.inf
-        self._policy = False
+        self._policy = self._preference = False
         self._had_gradient = False
         self._overflows = 0
         self._scale = math.inf
         self._since_overflow = 0
         self._nan_loss, self._nan_eval, self._nan_norm = _Streak(), _Streak(), _Streak()
         self._zero_norm, self._zero_loss, self._high = _Streak(), _Streak(), _Streak()
+        self._unearned_zero = _Streak()
 
     def add(self, entry: LossLine, line_number: int) -> None:
         step = int(entry.step) if entry.step is not None and math.isfinite(entry.step) else None
@@ -65,16 +68,19 @@ class LoggedRun:
             return
         if entry.summary or (loss is None and norm is None):
             return
+        if self._watch is None:
+            self._by_step = step is not None
+            self._preference = entry.margin is not None or abs((loss or 0) - _NO_PREFERENCE) < 0.005
+            # A false alarm is withdrawn when the run recovers, so less patience is needed than in a live trial.
+            unit, swing = "step" if self._by_step else "line", 1.0 if self._preference else None
+            self._watch = CurveWatch(_LASTING, growth=0.05, unit=unit, preference_swing=swing)
         if loss is not None:
+            self._unearned_zero.add(self._preference and loss == 0 and not self._has_won(entry.margin), where)
             self._add_loss(loss, where)
         if norm is not None:
             self._had_gradient |= 0 < norm < math.inf
             self._nan_norm.add(not math.isfinite(norm), where, loss)
             self._zero_norm.add(norm == 0, where, loss)
-        if self._watch is None:
-            self._by_step = step is not None
-            # A false alarm is withdrawn when the run recovers, so less patience is needed than in a live trial.
-            self._watch = CurveWatch(_LASTING, growth=0.05, unit="step" if self._by_step else "line")
         position = step if self._by_step and step is not None else line_number
         self._finding = self._watch.add(position, None if self._policy else loss, norm)
 
@@ -82,6 +88,12 @@ class LoggedRun:
         """A step that an fp16 scaler skipped, and the scale that it fell to."""
         self._overflows += scale != self._scale  # Every rank reports the same step.
         self._scale, self._since_overflow = scale, 0
+
+    def _has_won(self, margin: float | None) -> bool:
+        """Whether wide margins can explain a preference loss of 0, which is also how a logger prints NaN."""
+        if margin is not None:
+            return 0 < margin < math.inf
+        return bool(self._losses) and self._losses[-1] < _NO_PREFERENCE / 2
 
     def _add_loss(self, loss: float, where: str) -> None:
         if loss != 0:  # A logger that hides NaN prints 0, which is no recovery.
@@ -91,7 +103,8 @@ class LoggedRun:
         if self._since_overflow >= _LASTING:
             self._overflows, self._scale = 0, math.inf
         if loss > 0 and not self._policy:
-            self._high.add(loss > max(1.8 * self._best, self._best + 0.5), where)
+            level = max(self._best, _NO_PREFERENCE * self._preference)
+            self._high.add(loss > max(1.8 * level, level + 0.5), where)
             if self._losses:
                 self._best = min(self._best, max(loss, self._losses[-1]))
             self._losses.append(loss)
@@ -100,6 +113,9 @@ class LoggedRun:
         """A failure plain enough to be the cause of any error that follows it."""
         if self._finding and not (self._finding.mode == "no_gradient" and self._zero_norm.learning):
             return self._finding
+        if self._unearned_zero.count >= _LASTING:
+            since = self._unearned_zero.since
+            return Finding("loss_collapse", f"The preference loss is exactly 0 from {since} on, with no lead to show.")
         if self._nan_loss.count:
             return Finding("nonfinite", f"The loss is NaN or infinite from {self._nan_loss.since} on.")
         if self._scale <= _MIN_LOSS_SCALE or self._overflows >= _MAX_OVERFLOWS:

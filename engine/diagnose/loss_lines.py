@@ -8,6 +8,7 @@ _NAMES = {
     "eval_loss": r"(?:eval|evaluation|val|valid|validation|dev|test)[_/ ]loss",
     "loss": r"(?:(?:train|training|lm|total|step|batch|avg|mean|running)[_/ ])?loss(?:_step|/train)?",
     "grad_norm": r"(?:train[_/])?(?:grad(?:ient)?[_ -]?norm|gnorm)",
+    "margin": r"(?:train/)?rewards/margins",
     "step": r"(?:train/)?(?:global[_ ]step|current_steps|steps?|iter(?:ation)?)",
     "epoch": r"epoch",
 }
@@ -39,6 +40,8 @@ class LossLine:
     loss: float | None = None
     grad_norm: float | None = None
     eval_loss: float | None = None
+    margin: float | None = None
+    """From preference training: how far the chosen answers lead the rejected ones."""
     step: float | None = None
     epoch: float | None = None
     bar: str | None = None
@@ -112,6 +115,7 @@ def _entry(values: dict[str, float], line: str) -> LossLine | None:
         loss=values.get("loss"),
         grad_norm=values.get("grad_norm"),
         eval_loss=values.get("eval_loss"),
+        margin=values.get("margin"),
         step=values.get("step"),
         epoch=values.get("epoch"),
         bar=count[0] if count else None,
