@@ -29,9 +29,9 @@ def export(job: protocol.Export, bench: Workbench) -> protocol.Exported:
     outline = bench.outline(model)
     chat = outline.chat
     saved, expected = reference_examples.load(Path(job.adapter))
-    examples: Examples | list[Example] = (
-        Examples(bench.tokens(job.held_out, outline), cutoff) if job.held_out else saved
-    )
+    # Where nothing was held out, the training data stands in for questions, and has no recorded loss.
+    recorded = None if job.config.data.eval == "none" else job.held_out
+    examples: Examples | list[Example] = Examples(bench.tokens(recorded, outline), cutoff) if recorded else saved
     held_out = list(islice(read_conversations(Path(job.held_out.path)), _READ)) if job.held_out else []
     folder = write_adapter(Path(job.adapter), model, bench)
     if job.merged and json.loads((folder / "adapter_config.json").read_bytes())["peft_type"] != "LORA":
@@ -64,7 +64,7 @@ def export(job: protocol.Export, bench: Workbench) -> protocol.Exported:
     return protocol.Exported(
         path=str(folder),
         loss=loss,
-        expected_loss=None if job.held_out else expected,
+        expected_loss=None if recorded else expected,
         merged_path=str(merged_folder) if merged_folder else None,
         merged_loss=merged_loss,
         facts=outline.facts,

@@ -64,7 +64,7 @@ class _Draft:
 
     def try_in_ollama(self, program: Path, metrics: dict[str, Metric]) -> None:
         if not (probes := [probe for probe in self.result.serving.probes if probe.messages]):
-            self.notes.append(Note("Ollama was not tried, since there is no held-out question to ask it.", True))
+            self.notes.append(Note("Ollama was not tried, since there is no question to ask it.", True))
             return
         longest = self.chosen.config.generation.max_new_tokens
         remedy = "Serve it with llama.cpp." if self.converted else "--gguf has llama.cpp convert it instead."
@@ -85,9 +85,9 @@ class _Draft:
         (self.files / "README.md").write_text(card, encoding="utf-8")
 
 
-def _drafted(stored: StoredSweep, chosen: winner.Winner, request: Request) -> _Draft:
+def _drafted(stored: StoredSweep, chosen: winner.Winner, request: Request, progress: Progress) -> _Draft:
     questions = (chosen.config.generation.examples or _QUESTIONS) * bool(request.gguf or request.check_ollama)
-    result, notes = folder.checked(stored, chosen, request.merged or bool(request.gguf), questions)
+    result, notes = folder.checked(stored, chosen, request.merged or bool(request.gguf), questions, progress)
     chosen.worker.fetch(result.path, chosen.scratch / "unmerged")
     if result.merged_path:
         chosen.worker.fetch(result.merged_path, chosen.scratch / "merged")
@@ -113,7 +113,7 @@ def export(stored: StoredSweep, request: Request, progress: Progress) -> dict[st
     target.parent.mkdir(parents=True, exist_ok=True)
     with winner.opened(stored, trial, config, request.device, target if target.exists() else target.parent) as chosen:
         progress.status(f"Checking trial {trial.number}")
-        draft = _drafted(stored, chosen, request)
+        draft = _drafted(stored, chosen, request, progress)
         if llama_cpp and kind:
             writer = gguf.GgufWriter(llama_cpp, kind, metrics, config, progress)
             draft.add_gguf(writer, chosen.scratch / "merged")

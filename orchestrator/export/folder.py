@@ -5,12 +5,15 @@ import shutil
 from pathlib import Path
 
 from engine import protocol
+from engine.config import TrialConfig
 from engine.digests import file_digest
 from engine.errors import FinesweepError, InputError
 from orchestrator.export.card import SIGNATURE
 from orchestrator.export.gguf import TYPES
 from orchestrator.export.notes import Note
+from orchestrator.export.training_data import find_training_data
 from orchestrator.export.winner import Winner
+from orchestrator.report.progress import Progress
 from orchestrator.sweep.rendering import rendering_difference
 from orchestrator.sweep.resume import HELD_OUT
 from orchestrator.sweep.stored import StoredSweep
@@ -51,13 +54,30 @@ def _held_out(stored: StoredSweep) -> protocol.DataFile | None:
     return protocol.DataFile(path=str(path), digest=file_digest(path))
 
 
-def checked(stored: StoredSweep, winner: Winner, merged: bool, questions: int) -> tuple[protocol.Exported, list[Note]]:
+def _trained_on(stored: StoredSweep, winner: Winner, progress: Progress) -> protocol.DataFile | None:
+    path = find_training_data(stored, winner.trial, [stored.locations(), {}], winner.scratch, progress)
+    return protocol.DataFile(path=str(path), digest=file_digest(path)) if path else None
+
+
+def _lacks_system_prompt(config: TrialConfig, result: protocol.Exported) -> bool:
+    """No conversation was at hand, and the saved example does not open as a question without one does."""
+    turns = result.serving.format
+    if not turns or result.serving.system_prompts or config.data.system is not None:
+        return False
+    return not result.example.startswith(turns.slots["user"][""].before)
+
+
+def checked(
+    stored: StoredSweep, winner: Winner, merged: bool, questions: int, progress: Progress
+) -> tuple[protocol.Exported, list[Note]]:
     """Has the worker write and score the files, and answer this many questions."""
     config, held_out = winner.config, _held_out(stored)
     changed = held_out and rendering_difference(winner.trial.rendering, config.model, [held_out], winner.worker)
     held_out = None if changed else held_out
+    # With nothing held out, as after `final`, only the training data has the system prompt and questions to ask.
+    stand_in = _trained_on(stored, winner, progress) if config.data.eval == "none" else None
     job = protocol.Export(
-        config=config, adapter=str(winner.adapter), held_out=held_out, merged=merged, questions=questions
+        config=config, adapter=str(winner.adapter), held_out=held_out or stand_in, merged=merged, questions=questions
     )
     result = winner.worker.ask(job, protocol.Exported)
     expected = winner.trial.metrics["eval_loss"] if result.expected_loss is None else result.expected_loss
@@ -68,6 +88,11 @@ def checked(stored: StoredSweep, winner: Winner, merged: bool, questions: int) -
     notes = [Note(check)]
     if changed:
         notes.append(Note(f"the held-out data is not scored again for this older sweep: {changed}.", True))
+    if stand_in and questions:
+        notes.append(Note("Nothing was held out, so the questions below are from the training data."))
+    if _lacks_system_prompt(config, result):
+        text = "it was trained with a system prompt that the export lacks, since the data is not here"
+        notes.append(Note(f"{text}. Send that prompt with each chat.", True))
     if result.merged_loss is not None:
         notes.append(Note(f"The merged model scores {result.merged_loss:.4f}."))
         if not _agrees(result.merged_loss, result.loss, winner, result):

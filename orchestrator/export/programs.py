@@ -12,6 +12,7 @@ import psutil
 import requests
 
 from engine.errors import FinesweepError
+from orchestrator.store.leftovers import stopped_if_killed
 
 HOST = "127.0.0.1"
 _QUOTED_LINES = 4
@@ -30,7 +31,8 @@ def _started(command: Sequence[str | Path], env: Mapping[str, str], log: Path) -
             command, env=env, cwd=log.parent, stdin=subprocess.DEVNULL, stdout=output, stderr=output
         )
     try:
-        yield process
+        with stopped_if_killed(process.pid):
+            yield process
     finally:
         if process.poll() is None:
             with suppress(psutil.NoSuchProcess):

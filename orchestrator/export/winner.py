@@ -9,6 +9,7 @@ from engine.config import TrialConfig
 from engine.errors import InputError
 from orchestrator.spec.loading import parse_overrides
 from orchestrator.spec.overrides import Overrides
+from orchestrator.store.leftovers import removed_if_killed
 from orchestrator.store.records import Trial
 from orchestrator.sweep.stored import StoredSweep
 from orchestrator.workers.interface import Worker
@@ -41,5 +42,5 @@ def config_here(stored: StoredSweep, trial: Trial, overrides: Overrides, also: S
 @contextmanager
 def opened(stored: StoredSweep, trial: Trial, config: TrialConfig, device: str, near: Path | None) -> Iterator[Winner]:
     """Works in a folder inside `near`, since a merged model may not fit the system's temporary folder."""
-    with temporary_pool([device], near=near) as (pool, scratch):
+    with temporary_pool([device], near=near) as (pool, scratch), removed_if_killed(scratch):
         yield Winner(trial, config, stored.adapter(trial, scratch), pool.first(), scratch)

@@ -7,7 +7,7 @@ from orchestrator.report.comparison import loss_metric
 from orchestrator.report.text import figure
 from orchestrator.report.verdict import Verdict
 from orchestrator.spec.schema import Objective
-from orchestrator.store.judgements import Judgement
+from orchestrator.store.judgements import Judgement, Score
 from orchestrator.store.records import Trial
 
 
@@ -33,6 +33,10 @@ def _beside(value: float | None, name: str, rival: str) -> list[str]:
     return [] if value is None else [f"{rival} {figure(name, value)}"]
 
 
+def _rivals(score: Score, name: str) -> list[str]:
+    return [*_beside(score.base, name, "base"), *_beside(score.majority, name, "majority")]
+
+
 def cards(
     best: Trial, objectives: Sequence[Objective], verdict: Verdict | None, judgements: Sequence[Judgement]
 ) -> Iterator[Card]:
@@ -40,6 +44,10 @@ def cards(
     for name in (o.name for o in objectives if o.generated and o.name in metrics):
         rivals = [text for who in ("base", "majority") for text in _beside(metrics.get(f"{who}_{name}"), name, who)]
         yield Card(name, figure(name, metrics[name]), ", ".join(rivals))
+    # A classifier that was ranked by its loss.
+    for scores in (judgement.metrics for judgement in judgements if judgement.kind == "held_out"):
+        if (score := scores.get("accuracy")) and "accuracy" not in metrics:
+            yield Card("accuracy", figure("accuracy", score.adapter), ", ".join(_rivals(score, "accuracy")))
     if "preference_accuracy" in metrics:
         yield Card("Prefers the better answer", f"{metrics['preference_accuracy']:.1%}", "chance is 50%")
     yield from _loss("Against the base model", best, loss)
@@ -50,9 +58,7 @@ def cards(
     for judgement in (judgement for judgement in judgements if judgement.kind == "test" and judgement.metrics):
         name = objectives[0].name if objectives[0].name in judgement.metrics else next(iter(judgement.metrics))
         score = judgement.metrics[name]
-        yield Card(
-            "On the test data", figure(name, score.adapter), ", ".join([name, *_beside(score.base, name, "base")])
-        )
+        yield Card("On the test data", figure(name, score.adapter), ", ".join([name, *_rivals(score, name)]))
     yield from _loss("Forgetting", best, "retain_loss")
     if objectives[0].name == "tokens_per_second":
         yield Card("Speed", figure("tokens_per_second", metrics["tokens_per_second"]), "tokens a second")

@@ -6,6 +6,7 @@ from rich.console import Console
 
 from engine.data.readers.records import counted
 from orchestrator.report.text import figure, say, show_table
+from orchestrator.spec.schema import Objective
 from orchestrator.store.judgements import Classification, Exchange, Interval, Judgement, Score
 
 _CHARACTERS = 240
@@ -33,6 +34,18 @@ def warnings(judgement: Judgement) -> Iterator[str]:
             verdict := _verdict(score, score.base, score.difference_interval, "the base model")
         ):
             yield f"{who} {verdict} on {name}."
+
+
+def cautions(judgements: Sequence[Judgement], objectives: Sequence[Objective]) -> Iterator[str]:
+    """What belongs beside the winner's name. Where answers ranked it, the summary has the held-out ones already."""
+    kinds = ("test", "retain", *["held_out"] * (not any(objective.generated for objective in objectives)))
+    for judgement in (judgement for judgement in judgements if judgement.kind in kinds):
+        yield from (f"On {judgement.source}: {warning}" for warning in warnings(judgement))
+        if judgement.kind == "test" and judgement.overlap:
+            yield (
+                f"The prompts of {counted(judgement.overlap, 'example')} in {judgement.source} were also trained on, "
+                "so its scores look better than they are."
+            )
 
 
 def _verdict(score: Score, other: float | None, lead: Interval | None, rival: str) -> str | None:

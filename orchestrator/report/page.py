@@ -153,16 +153,10 @@ def _fixed_settings(trials: Sequence[Trial]) -> list[tuple[str, str]]:
 
 
 def _cautions(best: Trial, contents: Contents) -> list[str]:
-    judged = (
-        f"On {judgement.source}: {warning}"
-        for judgement in contents.judgements
-        if judgement.kind in ("test", "retain")
-        for warning in judgements.warnings(judgement)
-    )
     return [
         *shortfalls(best, contents.objectives),
         *[f"Trial {best.number}: {best.warning}."] * bool(best.warning),
-        *judged,
+        *judgements.cautions(contents.judgements, contents.objectives),
     ]
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from engine.errors import FinesweepError, InputError
+from orchestrator.store.leftovers import stopped_if_killed
 from orchestrator.tracking.connection import Tracking
 
 HOST = "127.0.0.1"
@@ -18,8 +19,6 @@ LOG = "ui.log"
 # Meant for a team's server: a static prefix, say, would break the links that we print.
 _NOT_INHERITED = ("MLFLOW_SERVER_", "MLFLOW_STATIC_PREFIX", "MLFLOW_ARTIFACTS_", "UVICORN_")
 _STOP_SECONDS = 10
-# Its input closes when we end, however that happens.
-_WATCHDOG = "import os, signal, sys; sys.stdin.read(); os.killpg(int(sys.argv[1]), signal.SIGTERM)"
 
 
 def _environment() -> dict[str, str]:
@@ -52,15 +51,11 @@ def serving(tracking: Tracking, port: int) -> Iterator[subprocess.Popen[bytes]]:
         server = subprocess.Popen(
             command, cwd=store.root, env=_environment(), stdout=log, stderr=log, start_new_session=True
         )
-    command = [sys.executable, "-I", "-c", _WATCHDOG, str(server.pid)]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
-    ) as watchdog:
+    with stopped_if_killed(server.pid, group=True):
         try:
             yield server
         finally:
             _stop(server)
-            watchdog.kill()
 
 
 def _stop(server: subprocess.Popen[bytes]) -> None:

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from engine.config import TrialConfig
 from engine.errors import InputError
 from orchestrator.export import winner
+from orchestrator.export.training_data import find_training_data
 from orchestrator.judge.assessment import Candidate, assess
 from orchestrator.judge.files import Sample, Seen, read_whole
 from orchestrator.judge.scores import Wanted
@@ -26,7 +27,6 @@ from orchestrator.store.trial_files import Cursor, TrialFiles
 from orchestrator.sweep.stored import StoredSweep
 from orchestrator.tracking.runs import experiment_tags
 from orchestrator.tracking.writer import Writer
-from orchestrator.use.training_data import find_training_data
 
 Metrics = str | Metric | Sequence[str | Metric] | Mapping[str, Metric]
 _TRIED_ON = 64

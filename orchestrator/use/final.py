@@ -6,6 +6,7 @@ from typing import Any
 
 from engine.config import TrialConfig
 from engine.errors import InputError
+from orchestrator.export.training_data import find_training_data
 from orchestrator.report.progress import Progress
 from orchestrator.spec.loading import parse_overrides, read_spec
 from orchestrator.spec.overrides import Overrides
@@ -14,7 +15,6 @@ from orchestrator.spec.schema import SearchConfig, Spec
 from orchestrator.spec.writing import dump_trial
 from orchestrator.store.records import Trial
 from orchestrator.sweep.stored import StoredSweep
-from orchestrator.use.training_data import find_training_data
 
 _SUFFIX = "-final"
 _NOTHING_HELD_OUT = {
