@@ -40,6 +40,11 @@ class Device(BaseModel, frozen=True):
             return "fp32"
         return "bf16" if self.native_bf16 else "fp16"
 
+    @property
+    def plans_each_shape(self) -> bool:
+        """MPS builds a graph for each new shape, and from Hopper on PyTorch may ask cuDNN to plan attention."""
+        return self.backend == "mps" or (self.backend == "cuda" and float(self.capability or 0) >= 9)
+
 
 Group = Literal["attention", "mlp", "other", "experts", "router"]
 _GROUPS: dict[str, tuple[Group, ...]] = {
@@ -190,6 +195,8 @@ class Lengths(BaseModel, frozen=True):
     """The tokens that both sides of a pair begin with."""
     common: int = 0
     """The tokens that all examples begin with."""
+    alike: float = 0
+    """Those that one begins with like the next, on average."""
     trained_share: float
     unrendered: dict[str, int] = {}
     """Records that the chat template could not take, by reason."""

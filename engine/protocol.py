@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from engine.config import Checkpointing, Compile, ModelConfig, Takes, TrialConfig
+from engine.config import Checkpointing, Compile, ModelConfig, Precision, Takes, TrialConfig
 from engine.facts import Counts, Device, Lengths, ModelFacts
 from engine.failures.modes import Finding, Phase
 from engine.scores import Followed
@@ -22,15 +22,18 @@ class Plan(Value):
     """How a trial runs. It decides time and memory, never what is learned."""
 
     micro_batch_size: int
+    pass_tokens: int | None = None
+    """A pass takes as many of those examples as come to this many tokens."""
     checkpointing: Checkpointing = "none"
     packed: bool = False
     compile: Compile = "none"
     shared: bool = False
-    """The tokens that packed sequences begin with alike, such as a pair's prompt, run once."""
+    """The tokens that packed sequences begin with alike, such as a system prompt or a pair's prompt, run once."""
 
     def __str__(self) -> str:
         parts = {
-            f"micro-batch {self.micro_batch_size}": True,
+            f"micro-batch {self.micro_batch_size}": not self.pass_tokens,
+            f"passes of {self.pass_tokens or 0:,} tokens": self.pass_tokens,
             "padded": not self.packed,
             "shared prompts": self.shared,
             "recompute": self.checkpointing == "recompute",
@@ -156,6 +159,8 @@ class Train(Message):
     retain: DataFile | None = None
     base_answers: bool = False
     """The base model answers the held-out prompts too."""
+    measured: bool = False
+    """Its memory or its speed ranks it, so a peak that repeats is worth some speed."""
 
 
 class Verdict(Message):
@@ -202,6 +207,14 @@ class Predict(Message):
     """A file of conversations that lack their last answer."""
     skip: int
     batch_size: int
+
+
+class Clock(Message):
+    """Times a matrix product of the shape that most of a model's work has."""
+
+    precision: Precision
+    inputs: int
+    outputs: int
 
 
 class MakeTinyModel(Message):
@@ -283,6 +296,10 @@ class Shown(Result):
     path: str
     remarks: dict[str, int]
     notices: list[str]
+
+
+class Clocked(Result):
+    flops: float
 
 
 class Made(Result):

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
 
 from engine.data.cutting import Example
-from engine.data.sides import common_start
+from engine.data.sides import by_start
 
 IGNORED = -1
+ROUNDED_LENGTH = 64
 T = TypeVar("T")
 
 
@@ -53,9 +53,9 @@ class Batch:
     bounds: np.ndarray | None = None
     """When packed into one row: where each sequence starts, then the row's end."""
     spread: np.ndarray | None = None
-    """When common starts are left out of the row: where in it each token of the packed sequences is found."""
-    firsts: np.ndarray | None = None
-    """The other way: where each of the row's tokens first comes in the packed sequences, which `bounds` describes."""
+    """When common starts are left out of the row: where in it every token of every whole sequence is found."""
+    spread_bounds: np.ndarray | None = None
+    """Where each sequence starts in `spread`, then its end."""
 
 
 def _sequences(examples: Sequence[Example]) -> list[Example]:
@@ -81,17 +81,42 @@ def _labels(
     )
 
 
-def pad(examples: Sequence[Example]) -> Batch:
-    """Pads on the right, where no real token of a causal model looks, so no attention mask is needed."""
+def fixed_size(tokens: int, least: int = 128) -> int:
+    """The next of a few sizes: steps of `least` tokens, and once those are small, four to each doubling."""
+    step = max(least, 2 ** (tokens.bit_length() - 1) // 4)
+    return -(-tokens // step) * step
+
+
+def _fill_labels(batch: Batch) -> Batch:
+    unlabelled = (0, -len(batch.targets) % max(1, batch.ids.size // 4))
+    return replace(
+        batch,
+        predicting=np.pad(batch.predicting, unlabelled),
+        targets=np.pad(batch.targets, unlabelled, constant_values=IGNORED),
+        answers=np.pad(batch.answers, unlabelled),
+    )
+
+
+def pad(examples: Sequence[Example], round_up_to: float = 0) -> Batch:
+    """Pads on the right, where no real token of a causal model looks, so no attention mask is needed.
+
+    The width is one of a few sizes, as long as that is no more than `round_up_to`.
+    """
     sequences = _sequences(examples)
-    width = max(map(len, sequences))
+    longest = max(map(len, sequences))
+    width = int(max(longest, min(fixed_size(longest, ROUNDED_LENGTH), round_up_to)))
     ids = np.stack([np.pad(sequence.ids, (0, width - len(sequence)), mode="edge") for sequence in sequences])
-    return Batch(ids.astype(np.int64), *_labels(examples, range(0, ids.size, width)))
+    batch = Batch(ids.astype(np.int64), *_labels(examples, range(0, ids.size, width)))
+    return _fill_labels(batch) if round_up_to else batch
+
+
+def _bounds(lengths: Iterable[int]) -> np.ndarray:
+    return np.cumsum([0, *lengths], dtype=np.int32)
 
 
 def pack(examples: Sequence[Example]) -> Batch:
     sequences = _sequences(examples)
-    bounds = np.cumsum([0, *map(len, sequences)], dtype=np.int32)
+    bounds = _bounds(map(len, sequences))
     predicting, targets, answers, tokens = _labels(examples, bounds.tolist())
     ids = np.concatenate([sequence.ids for sequence in sequences]).astype(np.int64)
     positions = np.concatenate([np.arange(len(sequence)) for sequence in sequences])
@@ -99,40 +124,51 @@ def pack(examples: Sequence[Example]) -> Batch:
 
 
 def share(examples: Sequence[Example]) -> Batch:
-    """Packs, less the start that each sequence has in common with the one before: a pair's prompt, a system prompt.
+    """Packs the sequences in the order of `by_start`, each less what it has in common with the one before.
 
-    A causal model computes the same for those tokens in both. Only attention needs to see them in every sequence.
+    A causal model computes the same for a system prompt, or a pair's prompt, in every sequence that begins with it.
+    Only attention needs its keys and values in each.
     """
     batch, sequences = pack(examples), _sequences(examples)
-    assert batch.positions is not None and batch.bounds is not None
-    source = np.arange(batch.ids.size)
-    for (before, sequence), (earlier, start) in zip(pairwise(sequences), pairwise(batch.bounds), strict=False):
-        common = common_start(before.ids, sequence.ids)
-        source[start : start + common] = source[earlier : earlier + common]
-    firsts, spread = np.unique(source, return_inverse=True)
-    kept = {"ids": batch.ids[:, firsts], "positions": batch.positions[:, firsts]}
-    return replace(batch, **kept, predicting=spread[batch.predicting], spread=spread, firsts=firsts)
-
-
-def fixed_size(tokens: int) -> int:
-    """The next of a few sizes: steps of 128 tokens, and from 1,024 on, four to each doubling."""
-    step = max(128, 2 ** (tokens.bit_length() - 1) // 4)
-    return -(-tokens // step) * step
+    order, commons = by_start(sequences)
+    bounds = _bounds(len(sequences[at]) - common for at, common in zip(order, commons, strict=True))
+    places, last = {}, np.zeros(0, int)
+    for at, common, start, end in zip(order, commons, bounds, bounds[1:], strict=False):
+        places[at] = last = np.concatenate([last[:common], np.arange(start, end)])
+    place = np.concatenate([places[at] for at in range(len(sequences))])
+    ids, positions = np.zeros((2, 1, bounds[-1]), np.int64)
+    ids[:, place], positions[:, place] = batch.ids, batch.positions
+    return replace(
+        batch,
+        ids=ids,
+        predicting=place[batch.predicting],
+        positions=positions,
+        bounds=bounds,
+        spread=np.concatenate(list(places.values())),
+        spread_bounds=_bounds(map(len, places.values())),
+    )
 
 
 def fill(batch: Batch, examples: int) -> Batch:
     """Grows a packed batch of at most this many examples to a fixed size, with one unlabelled filler example."""
-    assert batch.positions is not None and batch.bounds is not None and batch.spread is None
-    size = fixed_size(batch.ids.size)
-    extra = ((0, 0), (0, size - batch.ids.size))
-    unlabelled = (0, -len(batch.targets) % (size // 4))
-    sequences = examples * (2 if batch.tokens.all(1).any() else 1)
-    return Batch(
-        np.pad(batch.ids, extra, mode="edge"),
-        np.pad(batch.predicting, unlabelled),
-        np.pad(batch.targets, unlabelled, constant_values=IGNORED),
-        np.pad(batch.answers, unlabelled),
-        np.pad(batch.tokens, ((0, examples - len(batch.tokens)), (0, 0))),
-        np.pad(batch.positions, extra),
-        np.pad(batch.bounds, (0, sequences + 2 - len(batch.bounds)), constant_values=size),
+    assert batch.positions is not None and batch.bounds is not None
+    real = batch.ids.size
+    # The filler takes the spare keys, so it needs a token of its own for them to be the keys of.
+    size = fixed_size(real + (batch.spread is not None))
+    extra = ((0, 0), (0, size - real))
+    unused = (0, examples * (2 if batch.tokens.all(1).any() else 1) + 2 - len(batch.bounds))
+    batch = replace(
+        batch,
+        ids=np.pad(batch.ids, extra, mode="edge"),
+        positions=np.pad(batch.positions, extra),
+        tokens=np.pad(batch.tokens, ((0, examples - len(batch.tokens)), (0, 0))),
+        bounds=np.pad(batch.bounds, unused, constant_values=size),
     )
+    if batch.spread is not None and batch.spread_bounds is not None:
+        keys = size * -(-(len(batch.spread) + size - real) // size)
+        batch = replace(
+            batch,
+            spread=np.pad(batch.spread, (0, keys - len(batch.spread)), constant_values=size - 1),
+            spread_bounds=np.pad(batch.spread_bounds, unused, constant_values=keys),
+        )
+    return _fill_labels(batch)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -13,6 +14,12 @@ def common_start(first: np.ndarray, second: np.ndarray) -> int:
     """How many tokens both begin with."""
     size = min(len(first), len(second))
     return int(np.argmax(np.append(first[:size] != second[:size], True)))
+
+
+def by_start(sequences: Sequence[Example]) -> tuple[list[int], list[int]]:
+    """An order in which each begins most like the one before, and by how many tokens. Its last one never counts."""
+    order = sorted(range(len(sequences)), key=lambda at: sequences[at].ids.astype(np.int32).tobytes())
+    return order, [0, *(common_start(sequences[a].ids, sequences[b].ids[:-1]) for a, b in pairwise(order))]
 
 
 def _prompt_length(example: Example) -> int:

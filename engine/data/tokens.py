@@ -6,6 +6,7 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -55,12 +56,12 @@ class Tokens:
             ]
         judged: dict[str, Any] = {}
         if rows["bad"].any() or rows["rejected"].any():
-            common = self.span(rows[0]["start"], rows[0]["length"]).ids
-            for row in rows:
-                common = common[: common_start(common, self.span(row["start"], row["length"]).ids)]
-            judged = {name: rows[name].tolist() for name in ("bad", "rejected", "shared")} | {"common": len(common)}
+            judged = {name: rows[name].tolist() for name in ("bad", "rejected", "shared")}
+        alike = [common_start(*both) for both in pairwise(self.span(row["start"], row["length"]).ids for row in rows)]
         return Lengths(
             **judged,
+            common=min(alike, default=0),
+            alike=sum(alike) / max(len(alike), 1),
             total=len(self.rows),
             lengths=rows["length"].tolist(),
             floors=rows["floor"].tolist(),

@@ -9,12 +9,13 @@ from engine.data.chat import Chat, UnrenderableError, answer_text
 from engine.data.conversation import Conversation, Turn
 from engine.data.cutting import ANSWER, CONTEXT, Example
 from engine.model.base import Base
+from engine.protocol import Plan
 from engine.serving import Probe
-from engine.training import evaluation
+from engine.training.answering import answer_all
 from engine.worker.workbench import Workbench
 
 _SCORED_TOKENS = 64
-_BATCH = 8
+_STOCK = Plan(micro_batch_size=2)
 
 
 def plain_messages(conversation: Conversation) -> list[Turn] | None:
@@ -57,7 +58,7 @@ def saved_probes(chat: Chat, examples: Sequence[Example]) -> list[Probe]:
 
 def answered(probes: Sequence[Probe], model: Any, base: Base, max_new_tokens: int, bench: Workbench) -> list[Probe]:
     prompts = [tuple(probe.prompt) for probe in probes]
-    answers = evaluation.answer_all(model, base, prompts, _BATCH, max_new_tokens, lambda _: bench.channel.beat())
+    answers = answer_all(model, base, _STOCK, prompts, max_new_tokens, lambda _: bench.channel.beat())
     return [probe.model_copy(update={"answer": answers[tuple(probe.prompt)][0]}) for probe in probes]
 
 

@@ -23,36 +23,55 @@ from engine.model.loading import DTYPES, int8_layers
 from engine.model.saved_adapters import load_refitted
 
 
-class Buffers:
-    """An adapter's weights, gradients and per-layer scales. Trials of the same layout reuse them, and their graphs."""
+def lora_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, peft.tuners.lora.LoraLayer)}
 
-    def __init__(self, layout: tuple[Any, ...], size: int, layers: int, dtype: torch.dtype, device: Any) -> None:
-        self.layout = layout
+
+class Buffers:
+    """Room for an adapter. Later trials whose adapters fit take its first part, so earlier graphs stay valid."""
+
+    def __init__(self, size: int, layers: int, dtype: torch.dtype, device: Any) -> None:
         self.weights = torch.zeros(size, dtype=dtype, device=device)
         self.gradients = torch.zeros_like(self.weights)
+        # Tensors, so that another alpha or rate of dropout needs no new graph and no new compilation.
         self.scales = torch.zeros(layers, device=device)
-        self.graphs: dict[Any, Any] = {}
+        self.kept_share = torch.ones((), device=device)
+        self.graphs: Any = None
+
+    def holds(self, size: int, layers: int, dtype: torch.dtype) -> bool:
+        return size <= len(self.weights) and layers <= len(self.scales) and dtype == self.weights.dtype
 
 
 class Adapter:
     def __init__(self, model: Any, config: TrialConfig, spare: list[Buffers]) -> None:
-        """`spare` holds the last trial's buffers, if any, and is left holding this one's."""
+        """`spare` holds earlier trials' buffers, if any, and is left holding this one's."""
         self.model = model
-        self.layers = {name: m for name, m in model.named_modules() if isinstance(m, peft.tuners.lora.LoraLayer)}
+        self.layers = lora_layers(model)
         trainable = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
         # The B matrices come last, since LoRA+ gives them a learning rate of their own.
         self.parameters = dict(sorted(trainable, key=lambda item: "lora_B" in item[0]))
         self.b_start = sum(parameter.numel() for name, parameter in trainable if "lora_B" not in name)
         dtype = DTYPES["fp32" if config.adapter.precision == "fp32" else config.model.precision]
         shapes = ((name, parameter.shape) for name, parameter in self.parameters.items())
-        layout = (dtype, config.adapter.dropout, config.adapter.train_tokens, *shapes)
+        self.dropout = config.adapter.dropout
+        # A loaded adapter may have layers that only `peft` can run, with the rate built in.
+        self.layout = (
+            self.dropout if config.adapter.init_from else bool(self.dropout),
+            config.adapter.train_tokens,
+            *shapes,
+        )
+        """Adapters that agree in it, and in their buffers, can replay the same graphs."""
         sizes = [parameter.numel() for parameter in self.parameters.values()]
-        if not spare or spare[0].layout != layout:
+        needs = sum(sizes), len(self.layers), dtype
+        if not spare or not spare[0].holds(*needs):
             spare.clear()
-            spare.append(Buffers(layout, sum(sizes), len(self.layers), dtype, model.device))
-        self.buffers = spare[0]
-        self.weights, self.gradients = self.buffers.weights, self.buffers.gradients.zero_()
-        self.buffers.scales.copy_(torch.tensor([layer.scaling["default"] for layer in self.layers.values()]))
+            spare.append(Buffers(*needs, model.device))
+        self.buffers = buffers = spare[0]
+        self.weights, self.gradients = buffers.weights[: sum(sizes)], buffers.gradients[: sum(sizes)].zero_()
+        self.unused_bytes = 2 * (buffers.weights.nbytes - self.weights.nbytes)
+        buffers.scales[: len(self.layers)].copy_(
+            torch.tensor([layer.scaling["default"] for layer in self.layers.values()])
+        )
         views = zip(self.parameters.values(), self.weights.split(sizes), self.gradients.split(sizes), strict=True)
         for parameter, weights, gradients in views:
             parameter.data = weights.view_as(parameter).copy_(parameter.data)
@@ -63,6 +82,12 @@ class Adapter:
     def set_training(self, training: bool) -> None:
         for module in self._modal:
             module.train(training)
+        self.set_dropout(training)
+
+    def set_dropout(self, on: bool) -> None:
+        for layer in self.layers.values():
+            layer.lora_dropout.train(on)
+        self.buffers.kept_share.fill_(1 - self.dropout * on)
 
     def first_nonfinite(self, gradients: bool = False) -> str | None:
         for name, parameter in self.parameters.items():

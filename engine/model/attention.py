@@ -1,4 +1,7 @@
-"""Attention over examples packed into one row: it stays inside each example, and builds no length-squared mask."""
+"""Attention over examples packed into one row: it stays inside each example, and builds no length-squared mask.
+
+An example whose start is shared has more keys than queries. Its queries are always those of its last positions.
+"""
 
 import importlib
 from collections.abc import Iterator
@@ -11,6 +14,8 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
+from engine.data.batches import ROUNDED_LENGTH, fixed_size
+from engine.model.answer_cache import AnswerCache
 from engine.model.libraries import transformers
 from engine.planning.sizes import ATTENTION_BLOCK, piece
 
@@ -19,54 +24,68 @@ _NAME = "finesweep_packed"
 _NAME_UNCAPPED = "finesweep_packed_uncapped"
 
 
-def _flash(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float, window: int | None) -> Tensor:
+def _flash(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, key_bounds: Tensor, scale: float, window: int | None
+) -> Tensor:
     # The operator behind `torch.nn.attention.varlen`, whose own signature differs between releases.
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-    longest = query.shape[0]
     return torch.ops.aten._flash_attention_forward(
-        query, key, value, bounds, bounds, longest, longest, 0.0, True, False, scale=scale, **sides
+        query, key, value, bounds, key_bounds, query.shape[0], key.shape[0], 0.0, True, False, scale=scale, **sides
     )[0][None]
 
 
 def _block(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
-    """Attention of queries that are the last of these keys' positions."""
     positions = torch.arange(key.shape[2], device=key.device)
     distance = positions[-query.shape[2] :, None] - positions
     visible = (distance >= 0) & (distance < (window or key.shape[2]))
     if not cap:
-        return scaled_dot_product_attention(query, key, value, visible, scale=scale)
+        return scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=query.is_cpu)
     scores = torch.tanh(query @ key.transpose(2, 3) * (scale / cap)) * cap
     return scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
 
 
 def _example(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
-    length, block = query.shape[2], piece(ATTENTION_BLOCK)
+    length, block = key.shape[2], piece(ATTENTION_BLOCK)
+    shared = length - query.shape[2]
+    if cap or not query.is_cpu:  # outside FlashAttention, grouped heads would send CUDA to its length-squared kernel
+        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
     # MPS has no fused backward pass, so it would keep every score.
     whole = not cap and length <= (piece(window) if window else length) and (not query.is_mps or length <= block)
-    if whole and query.is_cpu:
-        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
-    # Outside FlashAttention, grouped heads would send CUDA to its length-squared kernel.
-    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
-    if whole:
-        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
-    if length <= block:
+    if whole and 2 * shared <= length:  # idle queries for a short start cost less than a mask does
+        query = pad(query, (0, 0, shared, 0)) if shared else query
+        output = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=query.is_cpu)
+        return output[:, :, shared:]
+    if query.shape[2] <= block:
         return _block(query, key, value, scale, window, cap)
     outputs = []
-    for start, queries in zip(range(0, length, block), query.split(block, 2), strict=True):
+    for start, queries in zip(range(shared, length, block), query.split(block, 2), strict=True):
         seen = slice(max(0, start - window + 1) if window else 0, start + block)
         arguments = queries, key[:, :, seen], value[:, :, seen], scale, window, cap
         outputs.append(checkpoint(_block, *arguments, use_reentrant=False, preserve_rng_state=False))
     return torch.cat(outputs, 2)
 
 
+def _rounded_example(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+    """MPS builds a graph for each new shape. No real query sees the keys that are added at the end."""
+    own, size = query.shape[2], fixed_size(key.shape[2], ROUNDED_LENGTH)
+    after = size - key.shape[2]
+    before = min(size, fixed_size(own + after, ROUNDED_LENGTH)) - own - after
+    key, value = (pad(tensor, (0, 0, 0, after)) for tensor in (key, value))
+    return _example(pad(query, (0, 0, before, after)), key, value, *options)[:, :, before : before + own]
+
+
+def _split(tensor: Tensor, bounds: Tensor) -> tuple[Tensor, ...]:
+    return tensor.split([end - start for start, end in pairwise(bounds.tolist()) if end > start], 2)
+
+
 @torch.compiler.disable
 def _each_example(
-    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float, window: int | None, cap: float | None
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, key_bounds: Tensor, *options: Any
 ) -> Tensor:
-    lengths = [end - start for start, end in pairwise(bounds.tolist()) if end > start]
-    examples = zip(*(tensor.split(lengths, 2) for tensor in (query, key, value)), strict=True)
-    outputs = [_example(q, k, v, scale, window, cap).transpose(1, 2) for q, k, v in examples]
+    attend = _rounded_example if query.is_mps else _example
+    examples = zip(_split(query, bounds), _split(key, key_bounds), _split(value, key_bounds), strict=True)
+    outputs = [attend(q, k, v, *options).transpose(1, 2) for q, k, v in examples]
     return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0].contiguous()
 
 
@@ -77,28 +96,36 @@ def _attend(
     value: Tensor,
     attention_mask: None,
     *,
-    example_bounds: Tensor,
+    example_bounds: Tensor | None,
     spread: Tensor | None = None,
-    firsts: Tensor | None = None,
+    spread_bounds: Tensor | None = None,
+    answer_cache: AnswerCache | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Bounds on a GPU ask for FlashAttention. Bounds on the host are read without waiting for the device."""
+    """Bounds on a GPU ask for FlashAttention. Bounds on the host are read without waiting for the device.
+
+    With no bounds, the row is the next token of each answer in `answer_cache`.
+    """
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if spread is not None:  # the row has each shared prompt once: see `batches.share`
-        query, key, value = (t.transpose(1, 2).index_select(1, spread).transpose(1, 2) for t in (query, key, value))
+    if example_bounds is None:
+        assert answer_cache
+        return answer_cache.attend(module, query, key, value, scale, sliding_window, softcap), None
+    if spread is not None:  # the row has each common start once: see `batches.share`
+        key, value = (tensor.transpose(1, 2).index_select(1, spread).transpose(1, 2) for tensor in (key, value))
+    if answer_cache:
+        answer_cache.keep(module, key, value)
     # Fused kernels take heads of one size, a multiple of 8, and latent attention's values are narrower than its keys.
     # Zeros change no score, and their share of the output is dropped.
     own, width = value.shape[-1], (max(query.shape[-1], value.shape[-1]) + 7) // 8 * 8
     query, key, value = (t if t.shape[-1] == width else pad(t, (0, width - t.shape[-1])) for t in (query, key, value))
+    bounds = example_bounds, example_bounds if spread_bounds is None else spread_bounds
     if example_bounds.is_cuda:
-        output = _flash(query, key, value, example_bounds, scale, sliding_window)
+        output = _flash(query, key, value, *bounds, scale, sliding_window)
     else:
-        output = _each_example(query, key, value, example_bounds, scale, sliding_window, softcap)
-    if firsts is not None:
-        output = output.index_select(1, firsts)
+        output = _each_example(query, key, value, *bounds, scale, sliding_window, softcap)
     return output if own == width else output[..., :own].contiguous(), None
 
 

@@ -1,5 +1,6 @@
 """A loaded base model, with what is worth keeping from one trial to the next."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,8 @@ class Base:
     device: Device
     scores: dict[Any, Any] = field(default_factory=dict)
     checked_plans: set[Any] = field(default_factory=set)
+    answers_leanly: dict[bool, bool] = field(default_factory=dict)
+    """With an adapter and without, once that has been checked."""
     spare_buffers: list[Buffers] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -38,6 +41,11 @@ class Base:
     def scores_singly(self) -> bool:
         """int8's outlier columns and dynamic RoPE depend on what else is in the pass."""
         return self.int8 or self.outline.facts.length_dependent
+
+    def positions(self, model: Any) -> float:
+        """The longest input of this base, or of an adapter on it, whose prefix takes some."""
+        prefix = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", 0)
+        return (self.outline.facts.positions or math.inf) - prefix
 
     def forget_lengths(self) -> None:
         """Dynamic RoPE remembers the longest input until it sees a short one."""

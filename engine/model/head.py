@@ -67,6 +67,11 @@ class Head:
         logits = raw.float() if self.scale == 1 else raw.float() * self.scale
         return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
 
+    def logits(self, states: Tensor) -> Tensor:
+        """Of a few of the rows that `inputs` gave."""
+        rows = trained_rows(self.layer())
+        return self.finish(self._project(states, rows.ids if rows else None))
+
     def chunk(
         self, hidden: Tensor, targets: Tensor, with_slopes: bool, trained: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from engine.model import anatomy, token_rows
-from engine.model.adapters import Adapter
+from engine.model.adapters import Adapter, lora_layers
 from engine.model.libraries import peft
 from engine.planning.sizes import TILE_TOKENS, piece
 
@@ -19,30 +19,44 @@ from engine.planning.sizes import TILE_TOKENS, piece
 class LeanLora(nn.Module):
     """LoRA in the base's precision. `peft`'s layer keeps an fp32 copy of its input, and runs twice the kernels."""
 
-    def __init__(self, layer: Any, scale: Tensor) -> None:
+    def __init__(self, layer: Any, a: Tensor, b: Tensor, scale: Tensor | float, kept_share: Tensor | None) -> None:
+        """With `kept_share`, that stands in for the layer's own dropout, whose rate would be compiled in."""
         super().__init__()
-        self.base_layer = layer.base_layer
+        self.base_layer, self.a, self.b, self.scale, self.kept_share = layer.base_layer, a, b, scale, kept_share
         self.dropout = layer.lora_dropout["default"]
-        self.a, self.b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-        # A tensor, so that a new alpha needs no new graph and no new compilation.
-        self.scale = scale
 
     def forward(self, x: Tensor) -> Tensor:
-        base = self.base_layer(x)
-        low = functional.linear(self.dropout(x), self.a.to(x.dtype)) * self.scale
+        base, scale = self.base_layer(x), self.scale
+        if self.kept_share is None:
+            x = self.dropout(x)
+        else:
+            x, scale = x * (torch.rand_like(x, dtype=torch.float32) < self.kept_share), scale / self.kept_share
+        low = functional.linear(x, self.a.to(x.dtype)) * scale
         return torch.addmm(base.flatten(0, -2), low.flatten(0, -2), self.b.to(x.dtype).T).view(base.shape)
 
 
 @contextmanager
-def lean_lora(adapter: Adapter) -> Iterator[None]:
+def lean_lora(model: Any, training: Adapter | None = None, fixed: bool = False) -> Iterator[None]:
+    """`fixed`: the pass will be captured or compiled. With no adapter in `training`, its weights are cast only once."""
     with ExitStack() as undo:
-        for (name, layer), scale in zip(adapter.layers.items(), adapter.buffers.scales, strict=True):
+        for at, (name, layer) in enumerate(lora_layers(model).items()):
             plain = "default" in layer.lora_A and not layer.lora_variant and layer.lora_B["default"].bias is None
-            if plain and not isinstance(layer, peft.tuners.lora.ParamWrapper):  # which adapts stacked experts
-                path, _, leaf = name.rpartition(".")
-                parent = adapter.model.get_submodule(path)
-                setattr(parent, leaf, LeanLora(layer, scale))
-                undo.callback(setattr, parent, leaf, layer)
+            if not plain or isinstance(layer, peft.tuners.lora.ParamWrapper):  # which adapts stacked experts
+                continue
+            a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+            if training:
+                buffers = training.buffers
+                lean = LeanLora(
+                    layer, a, b, buffers.scales[at], buffers.kept_share if fixed and training.dropout else None
+                )
+            else:
+                lean = LeanLora(
+                    layer, a.detach().to(model.dtype), b.detach().to(model.dtype), layer.scaling["default"], None
+                )
+            path, _, leaf = name.rpartition(".")
+            parent = model.get_submodule(path)
+            setattr(parent, leaf, lean)
+            undo.callback(setattr, parent, leaf, layer)
         yield
 
 

@@ -16,9 +16,10 @@ _LONGEST_CONSIDERED = 2**24
 def longest_sequence(planner: Planner) -> int:
     """The most tokens in one wholly trained example that the leanest allowed plan fits, up to the model's positions."""
     plan, facts = planner.ladder()[-1], planner.work.facts
+    together = 1 if planner.config.execution.micro_batch_size == "auto" else plan.micro_batch_size
 
     def too_long(tokens: int) -> bool:
-        size = Pass(tokens * plan.micro_batch_size, tokens * plan.micro_batch_size, tokens)
+        size = Pass(tokens * together, tokens * together, tokens)
         estimate = predict(planner.config, facts, planner.device, plan, size)
         return not planner.has_room(estimate.peak + estimate.graphs, estimate.host)
 

@@ -8,7 +8,6 @@ from typing import Literal
 from engine.config import Checkpointing, Compile, TrialConfig
 from engine.facts import Device
 from engine.planning.predict import Estimate, predict, predict_scoring
-from engine.planning.sizes import scoring_examples
 from engine.planning.workload import Workload
 from engine.protocol import Plan, Value
 
@@ -18,6 +17,8 @@ _HOPELESS = 1.5
 # Past this many tokens a pass, launching kernels is no longer what the GPU waits for.
 _MOST_GRAPH_TOKENS = 8192
 _FEWEST_GRAPH_STEPS = 20
+# Budgets of tokens that differ by less than this factor are not worth an attempt each.
+_STEP = 1.25
 _COMPILE_SECONDS, _COMPILE_SAVING, _GPU_FLOPS = 40, 0.25, 2e14
 
 
@@ -47,7 +48,8 @@ def capacity(config: TrialConfig, device: Device) -> int:
 
 
 def _speed_level(plan: Plan) -> int:
-    return plan.packed + ("none", "graphs", "full").index(plan.compile)
+    """From 0, padded, through packed, shared and graphs to 4, fused kernels."""
+    return {"none": plan.packed + plan.shared, "graphs": 3, "full": 4}[plan.compile]
 
 
 class Planner:
@@ -92,12 +94,13 @@ class Planner:
 
     def weigh(self, plan: Plan) -> Choice:
         work, device = self.work, self.device
-        size = work.training_pass(plan.micro_batch_size, plan.packed, plan.shared)
+        size = work.training_pass(plan)
         estimate = predict(self.config, work.facts, device, plan, size)
         peak = int(estimate.peak * self._correction(plan, estimate.peak))
         needs = peak
-        if scored := work.scoring_pass(scoring_examples(plan, device.backend), plan.packed, plan.shared):
-            needs = max(peak, predict_scoring(self.config, work.facts, device, plan, scored))
+        if scored := work.scoring_pass(plan, device.backend):
+            answering = work.answering_tokens(plan)
+            needs = max(peak, predict_scoring(self.config, work.facts, device, plan, scored, answering))
         needs += estimate.graphs
         return Choice(plan, estimate, peak, needs, self.has_room(needs, estimate.host))
 
@@ -109,31 +112,37 @@ class Planner:
         execution, batch = self.config.execution, self.config.train.batch_size
         # A fast path is to blame only if the trial then ran without it.
         blamed = [a for trial in self._history if trial[-1].outcome == "done" for a in trial if a.base == self.base]
-        ceiling = min((_speed_level(a.plan) for a in (*earlier, *blamed) if a.outcome == "fast_path"), default=4)
+        ceiling = min((_speed_level(a.plan) for a in (*earlier, *blamed) if a.outcome == "fast_path"), default=5)
         prefix = self.config.adapter.method == "prefix"
         packed = self.work.facts.packable and not prefix and ceiling > 1
 
-        if execution.micro_batch_size == "auto":
-            sizes = sorted({math.ceil(batch / 2**power) for power in range(batch.bit_length() + 1)}, reverse=True)
-        else:
-            sizes = [min(execution.micro_batch_size, batch)]
+        size = batch if execution.micro_batch_size == "auto" else min(execution.micro_batch_size, batch)
+        # With dropout each example needs a mask of its own over the start, and int8 picks its outliers across a pass.
+        exact = not self.config.adapter.dropout and self.work.facts.quantization(self.config) != "int8"
+        shared = packed and ceiling > 2 and exact and self.work.sharing_pays(size)
         first: Checkpointing = "none" if execution.checkpointing == "auto" else execution.checkpointing
-        # With dropout, the two sides of a pair each need a mask of their own over the prompt.
-        shared = packed and self.config.train.loss != "sft" and not self.config.adapter.dropout
-        plans = [Plan(micro_batch_size=size, checkpointing=first, packed=packed, shared=shared) for size in sizes]
+        whole = Plan(micro_batch_size=size, checkpointing=first, packed=packed, shared=shared)
+        passes = [whole, *(self._smaller_passes(whole) if execution.micro_batch_size == "auto" else ())]
+        plans = list(passes)
         if execution.checkpointing == "auto" and not prefix:
             plans += [plans[-1].model_copy(update={"checkpointing": kind}) for kind in ("recompute", "offload")]
 
         wanted = self._compile() if packed and first == "none" else "none"
-        allowed: Compile = "none" if ceiling <= 2 else "graphs" if ceiling == 3 and wanted == "full" else wanted
+        allowed: Compile = "none" if ceiling <= 3 else "graphs" if ceiling == 4 and wanted == "full" else wanted
         if allowed == "none":
             return plans
-        compiled = [plan.model_copy(update={"compile": allowed, "shared": False}) for plan in plans[: len(sizes)]]
+        compiled = [plan.model_copy(update={"compile": allowed}) for plan in passes]
         if execution.compile != "auto":
             return compiled
-        return [
-            p for p in compiled if self.work.training_pass(p.micro_batch_size, True).tokens <= _MOST_GRAPH_TOKENS
-        ] + plans
+        return [plan for plan in compiled if self.work.training_pass(plan).tokens <= _MOST_GRAPH_TOKENS] + plans
+
+    def _smaller_passes(self, whole: Plan) -> list[Plan]:
+        """Budgets of tokens, down to the longest example's. Powers of two are sizes that graphs have too."""
+        most = self.work.training_pass(whole).tokens
+        least = self.work.training_pass(whole.model_copy(update={"micro_batch_size": 1})).tokens
+        powers = (2**power for power in range(most.bit_length(), 0, -1))
+        budgets = [tokens for tokens in powers if least * _STEP < tokens < most / _STEP] + [least] * (least < most)
+        return [whole.model_copy(update={"pass_tokens": tokens}) for tokens in budgets]
 
     def _compile(self) -> Compile:
         config, work = self.config, self.work
@@ -159,7 +168,8 @@ class Planner:
             return False  # graphs are the first thing to go
         kinds = ("none", "recompute", "offload")
         new, old = (
-            (kinds.index(p.checkpointing), -p.micro_batch_size, p.compile == "none") for p in (plan, failed.plan)
+            (kinds.index(p.checkpointing), -self.work.training_pass(p).tokens, p.compile == "none")
+            for p in (plan, failed.plan)
         )
         return new > old
 

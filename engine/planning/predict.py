@@ -1,6 +1,6 @@
 """Predicting peak memory from a model's shape: what autograd keeps for each token, added up."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engine.config import TrialConfig
 from engine.data.batches import fixed_size
@@ -115,7 +115,9 @@ def _activations(config: TrialConfig, facts: ModelFacts, device: Device, plan: P
         attention += facts.heads * 8 * (min(size.longest, ATTENTION_BLOCK) if plan.packed else size.longest)
     tokenwise = 4 * facts.norm_width + facts.mlp_tensors * mlp + _adapter_inputs(config, facts, device, plan, "mlp")
     gradients = mlp + 2 * hidden
-    repeated = size.repeated * (2 * query + 2 * key)
+    repeated = size.repeated * 2 * key
+    if size.repeated and not facts.takes_flash_attention(device, element == 2):  # idle queries, or else a mask
+        repeated += size.repeated * 2 * query if size.repeated <= tokens else tokens * size.longest * element
     if plan.checkpointing == "none":
         return facts.layers * (tokens * (attention + tokenwise) + repeated), tokens * gradients
     inputs = 0 if plan.checkpointing == "offload" and device.backend == "cuda" else tokens * facts.layers * hidden
@@ -160,7 +162,7 @@ def _resting(config: TrialConfig, facts: ModelFacts, device: Device) -> tuple[in
 def predict(config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, size: Pass) -> Estimate:
     """The peak of a training pass of this size."""
     if plan.compile != "none":
-        size = Pass(fixed_size(size.tokens), size.labelled, size.longest)
+        size = replace(size, tokens=fixed_size(size.tokens + plan.shared))
     kept, working = _activations(config, facts, device, plan, size)
     if plan.packed and plan.checkpointing == "none" and _element(config) < _adapter_element(config):
         kept += adapter_parameters(config, facts) * _element(config)  # its weights, cast for this pass
@@ -180,12 +182,19 @@ def predict(config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, 
     )
 
 
-def predict_scoring(config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, size: Pass) -> int:
-    """The peak of an evaluation pass, in which `peft`'s own layers compute in the adapter's precision."""
+def predict_scoring(
+    config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, size: Pass, answering_tokens: int
+) -> int:
+    """The peak of an evaluation pass. On a padded plan, `peft`'s own layers compute in the adapter's precision."""
+    element = _element(config)
+    lean = plan.packed and config.adapter.method == "lora"
     tokenwise = min(size.tokens, TILE_TOKENS) if plan.checkpointing == "offload" else size.tokens
-    widest = 2 * _element(config) + 2 * _adapter_element(config)
-    working = size.tokens * facts.hidden * (widest + 4 * _element(config)) + tokenwise * facts.mlp_width * widest
-    working += _updated_experts(config, facts)
-    if config.adapter.train_tokens:  # `peft` copies the table to put their rows in
-        working += facts.vocabulary * facts.tokens.width * _element(config)
-    return sum(_resting(config, facts, device)) + int(max(working, _loss(config, facts, device, size)))
+    widest = 2 * element + 2 * (element if lean else _adapter_element(config))
+    working = size.tokens * facts.hidden * (widest + 4 * element) + tokenwise * facts.mlp_width * widest
+    working += _updated_experts(config, facts) + size.repeated * 2 * facts.query_width * element
+    if config.adapter.train_tokens and not plan.packed:  # `peft` copies the table to put their rows in
+        working += facts.vocabulary * facts.tokens.width * element
+    kept = answering_tokens * facts.layers * 2 * facts.key_width * element
+    if lean and element < _adapter_element(config):
+        kept += adapter_parameters(config, facts) * element
+    return sum(_resting(config, facts, device)) + kept + int(max(working, _loss(config, facts, device, size)))

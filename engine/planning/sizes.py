@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from engine.data.fitting import Room
 from engine.protocol import Plan
 
 TILE_TOKENS = 2048
@@ -33,7 +34,22 @@ def loss_rows(vocabulary: int, backend: str) -> int:
     return piece(max(32, (512 if backend == "cuda" else 48) * 2**20 // (4 * vocabulary) // 32 * 32))
 
 
-def scoring_examples(plan: Plan, backend: str) -> int:
-    """With no gradients to keep, a GPU has room for more examples in a pass, and needs more to be kept busy."""
-    roomy = backend == "cuda" and plan.checkpointing == "none" and plan.micro_batch_size > 1
-    return plan.micro_batch_size * (4 if roomy else 1)
+def training_room(plan: Plan) -> Room:
+    return Room(plan.micro_batch_size, plan.pass_tokens)
+
+
+def _widened(plan: Plan, times: int, most_tokens: int) -> Room:
+    """Where training keeps every block's activations, a pass that keeps none has room for several times as much."""
+    if plan.checkpointing != "none" or plan.micro_batch_size == 1:
+        return training_room(plan)
+    return Room(times * plan.micro_batch_size, min(most_tokens, times * (plan.pass_tokens or most_tokens)))
+
+
+def scoring_room(plan: Plan, backend: str) -> Room:
+    """A GPU needs large passes to be kept busy. A CPU only loses its cache by them."""
+    return _widened(plan, 4, 2**14 if backend == "cuda" else 2**11)
+
+
+def answering_room(plan: Plan) -> Room:
+    """Its tokens are those whose keys and values are kept."""
+    return _widened(plan, 8, 2**15)

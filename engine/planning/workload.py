@@ -1,17 +1,23 @@
 """How many tokens a trial puts through the model, worked out from the examples' lengths."""
 
-from dataclasses import dataclass
+from bisect import bisect_left
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from engine.config import Takes, TrialConfig
-from engine.data.batches import Order
+from engine.data.batches import Order, split
 from engine.data.cutting import lay_out
+from engine.data.fitting import Room, alike_in_length, first_fit
 from engine.data.sides import taken
 from engine.facts import Lengths, ModelFacts
+from engine.planning.sizes import answering_room, scoring_room, training_room
+from engine.protocol import Plan
 
-_SIMULATED_EXAMPLES = 20_000
+_SIMULATED_EXAMPLES, _GROUPED_EXAMPLES = 20_000, 2_000
+# A common start that is shorter than this many tokens, or this share of an example, saves less than sharing it costs.
+_FEWEST_SHARED, _LEAST_SHARED = 16, 0.04
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,15 @@ class Pass:
     labelled: int
     longest: int
     repeated: int = 0
-    """Beside `tokens`: those of shared prompts, which only attention takes again."""
+    """Beside `tokens`: those of shared prompts, which only attention takes again, as keys and values."""
+
+
+@dataclass(frozen=True)
+class Passes:
+    """On average."""
+
+    a_step: float
+    tokens: float
 
 
 def _cut(sample: Lengths, cutoff: int, takes: Takes) -> np.ndarray:
@@ -38,17 +52,37 @@ def _cut(sample: Lengths, cutoff: int, takes: Takes) -> np.ndarray:
     return rows * [1, 0, 0] if takes == "good" else rows
 
 
-def _largest(batches: np.ndarray, size: int, packed: bool, shared: bool, sample: Lengths) -> Pass:
-    """The costliest pass when each row of examples, as `_cut` gives them, is taken `size` at a time."""
-    groups = np.pad(batches, ((0, 0), (0, -batches.shape[1] % size), (0, 0))).reshape(-1, size, 3)
-    sequences = groups[:, :, :2].reshape(len(groups), -1)
+def _commons(rows: np.ndarray, sample: Lengths, cutoff: int) -> np.ndarray:
+    """How much of the start that all examples have is sure to be in each. A cut takes the middle of a prompt."""
+    lengths = rows[..., 0]
+    return np.minimum(lengths - 1, np.where(rows[..., :2].max(-1) < cutoff, sample.common, 0)).clip(0)
+
+
+def _largest(batches: np.ndarray, size: int, plan: Plan) -> Pass:
+    """The costliest pass when each row of examples is taken `size` at a time. Its `labelled` are all of its tokens."""
+    groups = np.pad(batches, ((0, 0), (0, -batches.shape[1] % size), (0, 0))).reshape(-1, size, 4)
+    sequences, commons = groups[:, :, :2].reshape(len(groups), -1), groups[:, :, 3]
     real = sequences.sum(1)
-    tokens = real if packed else sequences.max(1) * (sequences > 0).sum(1)
-    common = np.minimum(groups[:, 1:, 0], min(sample.common, sequences.max() // 2))
-    repeated = (groups[:, :, 2].sum(1) + common.sum(1)) * shared
+    tokens = real if plan.packed else sequences.max(1) * (sequences > 0).sum(1)
+    repeated = (groups[:, :, 2].sum(1) + commons.sum(1) - commons.max(1)) * plan.shared
     most = np.argmax(tokens - repeated)
-    labelled = max(1, int(real.max() * sample.trained_share))
-    return Pass(int(tokens[most] - repeated[most]), labelled, int(sequences.max()), int(repeated[most]))
+    return Pass(int(tokens[most] - repeated[most]), int(real.max()), int(sequences.max()), int(repeated[most]))
+
+
+def _fullest(batches: np.ndarray, room: Room, plan: Plan, sample: Lengths) -> Pass:
+    found = _largest(batches, room.examples, plan)
+    if room.tokens and room.tokens < found.tokens:  # then it lies between that and the costliest example alone
+        alone = _largest(batches, 1, plan)
+        tokens, ends = max(room.tokens, alone.tokens), (alone.tokens, found.tokens)
+        labelled = int(np.interp(tokens, ends, (alone.labelled, found.labelled)))
+        found = Pass(tokens, labelled, found.longest, int(np.interp(tokens, ends, (alone.repeated, found.repeated))))
+    return replace(found, labelled=max(1, int(found.labelled * sample.trained_share)))
+
+
+def _rows(sample: Lengths, cutoff: int, takes: Takes) -> np.ndarray:
+    """The columns of `_cut`, and then `_commons`."""
+    rows = _cut(sample, cutoff, takes)
+    return np.column_stack([rows, _commons(rows, sample, cutoff)])
 
 
 @dataclass(frozen=True)
@@ -60,12 +94,12 @@ class Workload:
 
     @cached_property
     def _lengths(self) -> np.ndarray:
-        return _cut(self.train, self.config.data.cutoff_len, self.config.train.takes)
+        return _rows(self.train, self.config.data.cutoff_len, self.config.train.takes)
 
     @cached_property
     def _held_out_lengths(self) -> np.ndarray:
         cutoff = self.config.data.eval_cutoff_len or self.config.data.cutoff_len
-        return _cut(self.held_out, cutoff, "all") if self.held_out else np.zeros((0, 3), int)
+        return _rows(self.held_out, cutoff, "all") if self.held_out else np.zeros((0, 4), int)
 
     @property
     def examples(self) -> int:
@@ -83,7 +117,7 @@ class Workload:
         """The trial's own batches when all lengths are known, and ones like them otherwise."""
         size = self.config.train.batch_size
         if not len(self._lengths):
-            return np.tile([1, 0, 0], (1, size, 1))
+            return np.tile([1, 0, 0, 0], (1, size, 1))
         order = Order(len(self._lengths), size, self.config.seed)
         steps = min(self.steps, max(1, _SIMULATED_EXAMPLES // size))
         return self._lengths[[order.batch(step) for step in range(1, steps + 1)]]
@@ -107,10 +141,53 @@ class Workload:
     def longest(self) -> int:
         return int(max(self._lengths.max(initial=0), self._held_out_lengths.max(initial=0)))
 
-    def training_pass(self, examples: int, packed: bool, shared: bool = False) -> Pass:
-        return _largest(self._batches, examples, packed, shared, self.train)
+    def sharing_pays(self, examples: int) -> bool:
+        """In passes of this many examples."""
+        paired, alike = self._lengths[:, 2].any(), self.train.alike
+        return bool(
+            paired or (examples > 1 and alike >= max(_FEWEST_SHARED, _LEAST_SHARED * self._batches[..., 0].mean()))
+        )
 
-    def scoring_pass(self, examples: int, packed: bool, shared: bool = False) -> Pass | None:
+    def training_pass(self, plan: Plan) -> Pass:
+        return _fullest(self._batches, training_room(plan), plan, self.train)
+
+    def examples_that_fit(self, plan: Plan) -> int:
+        """The largest fixed number of examples a pass that takes no more tokens than this plan does."""
+        sizes, most = range(2, plan.micro_batch_size + 1), self.training_pass(plan).tokens
+        return 1 + bisect_left(sizes, True, key=lambda size: _largest(self._batches, size, plan).tokens > most)
+
+    def scoring_pass(self, plan: Plan, backend: str) -> Pass | None:
         if not self.held_out or not len(self._held_out_lengths):
             return None
-        return _largest(self._held_out_lengths[None], examples, packed, shared, self.held_out)
+        longest_first = self._held_out_lengths[np.argsort(-self._held_out_lengths[:, :2].sum(1))]
+        return _fullest(longest_first[None], scoring_room(plan, backend), plan, self.held_out)
+
+    def answering_tokens(self, plan: Plan) -> int:
+        """Those whose keys and values are kept while it answers, if every answer runs to its limit."""
+        generation, rows, room = self.config.generation, self._held_out_lengths, answering_room(plan)
+        if not generation.examples or not self.held_out or not len(rows):
+            return 0
+        common = int(rows[:, 3].min()) * plan.packed
+        own = max(1, int(rows[:, 0].max() * (1 - self.held_out.trained_share)) - common) + generation.max_new_tokens
+        together = common + own * min(generation.examples, len(rows), room.examples)
+        return max(common + own, min(together, room.tokens or together))
+
+    def passes(self, plan: Plan) -> Passes:
+        found, room = [], training_room(plan)
+        steps = self._batches[: max(1, _GROUPED_EXAMPLES // self.config.train.batch_size)]
+        for rows in steps:
+            common = rows[:, 3].min() * plan.shared
+            sizes, widths = rows[:, :2].sum(1) - rows[:, 2] * plan.shared, rows[:, :2].max(1)
+            sides = (rows[:, :2] > 0).sum(1)
+            groups: list[list[int]]
+            if not room.tokens:
+                groups = list(map(list, split(range(len(rows)), room.examples)))
+            elif plan.packed:
+                order = np.arange(len(rows)) if plan.shared else np.argsort(-sizes)
+                groups = [order[own].tolist() for own in first_fit(sizes[order].tolist(), [common] * len(rows), room)]
+            else:
+                groups = alike_in_length(widths.tolist(), room, sides.tolist())
+            for own in groups:
+                packed = sizes[own].sum() - common * (len(own) - 1)
+                found.append(packed if plan.packed else widths[own].max() * sides[own].sum())
+        return Passes(len(found) / len(steps), float(np.mean(found)))

@@ -12,7 +12,8 @@ from engine.data.tokens import Examples
 from engine.failures.modes import TrialError
 from engine.model.base import Base
 from engine.protocol import Answer, Rows, Train
-from engine.training.evaluation import answer_held_out, rows_of, score_each
+from engine.training.answering import answer_held_out
+from engine.training.evaluation import rows_of, score_each
 from engine.worker.workbench import Workbench
 
 T = TypeVar("T")

@@ -1,4 +1,4 @@
-"""CUDA graphs of a fixed-size pass, one for each size, in one memory pool.
+"""CUDA graphs of a fixed-size pass, one for each size and kind of work, in one memory pool.
 
 Only the forward and backward pass is captured. The update acts on one flat tensor, so it is cheap to launch, and the
 schedule, the loss scale and the NaN guard stay ordinary code.
@@ -8,7 +8,7 @@ process has one set of graphs at a time, and a set is only ever dropped whole.
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache
 
@@ -18,6 +18,8 @@ from torch import Tensor
 from engine.training.meter import Meter
 
 Inputs = dict[str, Tensor]
+# Each holds some device memory of its own, beside the pool.
+_MOST_GRAPHS = 128
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Graphs:
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
         self._pool = torch.cuda.graph_pool_handle()
-        self._captured: dict[tuple[torch.Size, ...], _Captured] = {}
+        self._captured: dict[Hashable, _Captured] = {}
         _sets.add(self)
 
     def drop(self) -> None:
@@ -44,9 +46,9 @@ class Graphs:
             self._captured.clear()
         self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
 
-    def run(self, work: Callable[[Inputs], Tensor], inputs: Inputs) -> Tensor:
-        """The result is valid until the next call."""
-        size = tuple(tensor.shape for tensor in inputs.values())
+    def run(self, work: Callable[[Inputs], Tensor], inputs: Inputs, kind: Hashable = None) -> Tensor:
+        """The result is valid until the next call. `kind` tells this work from any other."""
+        size = kind, *(tensor.shape for tensor in inputs.values())
         if size not in self._captured:
             return self._run_and_capture(work, inputs, size)
         captured = self._captured[size]
@@ -57,12 +59,12 @@ class Graphs:
         self._meter.count_unseen(captured.working_bytes)
         return captured.loss
 
-    def _run_and_capture(
-        self, work: Callable[[Inputs], Tensor], inputs: Inputs, size: tuple[torch.Size, ...]
-    ) -> Tensor:
+    def _run_and_capture(self, work: Callable[[Inputs], Tensor], inputs: Inputs, size: Hashable) -> Tensor:
         """The warm-up is the real pass, and capturing executes nothing, so neither leaves a trace."""
         for other in set(_sets) - {self}:
             other.drop()
+        if len(self._captured) == _MOST_GRAPHS:
+            self.drop()
         inputs = {name: tensor.clone() for name, tensor in inputs.items()}
         stream = _capture_stream()
         stream.wait_stream(torch.cuda.current_stream())

@@ -46,9 +46,9 @@ def train(job: Train, bench: Workbench) -> Trained:
     bench.meter.cap(config.limits.memory_bytes)
     bench.meter.tune_heap(frugal=True)  # loading leaves the most gaps
     base = bench.base(config.model)
-    bench.meter.tune_heap(frugal=job.plan.checkpointing != "none")
+    bench.meter.tune_heap(frugal=job.measured or job.plan.checkpointing != "none")
     if job.plan.compile == "none":
-        base.spare_buffers.clear()  # and with them, the last trial's graphs
+        base.spare_buffers.clear()  # and with them, earlier trials' graphs
     scorer = Scorer(job, bench, base, held_out) if held_out else None
     base_scores = scorer.of_base() if scorer else {}
     extras = Extras(job, bench, base)
@@ -85,13 +85,10 @@ class Training:
     def _checked_passes(self) -> Passes:
         self.channel.enter("load")
         capture = self.plan.compile != "none" and self.base.flash_attention
-        kept, key = self.adapter.buffers.graphs, (self.plan, self.config.train.loss)
-        if key not in kept:
-            kept.clear()  # first, so that the check has their memory
         check_plan(self.base, self.adapter, self.plan, self.examples[0], Graphs(self.meter) if capture else None)
-        if capture and key not in kept:
-            kept[key] = Graphs(self.meter)
-        return Passes(self.base, self.adapter, self.plan, kept.get(key), self.config.train)
+        buffers = self.adapter.buffers
+        buffers.graphs = (buffers.graphs or Graphs(self.meter)) if capture else None
+        return Passes(self.base, self.adapter, self.plan, buffers.graphs, self.config.train)
 
     def run(self, base_scores: dict[str, float], extras: Extras) -> Trained:
         totals = self.state.totals
@@ -170,7 +167,7 @@ class Training:
         totals.tokens += tokens
         totals.train_seconds += seconds
         totals.curve.append([loss, grad_norm])
-        self.peak = self.meter.peak()
+        self.peak = self.meter.peak() - self.adapter.unused_bytes  # which a larger trial left
         self.meter.check()
         print({"step": step, "loss": loss, "grad_norm": grad_norm, "learning_rate": others["lr"]})
         costs = {"memory_gib": self.peak / GIB, "tokens_per_second": tokens / seconds}

@@ -14,10 +14,12 @@ import numpy as np
 
 from engine.config import TrialConfig
 from engine.data.cutting import Example
+from engine.data.fitting import Room
 from engine.data.sides import mismatched
 from engine.digests import quick_digest
 from engine.model.adapters import Adapter
 from engine.model.base import Base
+from engine.planning.sizes import training_room
 from engine.protocol import Plan
 from engine.training.losses import LOSSES
 from engine.training.passes import Anchor, log_probabilities
@@ -64,8 +66,8 @@ class Reference:
             with self._as_at_the_start() as model:
                 # Alone in its pass, an example rounds the same whichever trial came to it first. A GPU is not
                 # repeatable to the last bit anyway, and would mostly wait.
-                size = 1 if self._base.device.backend == "cpu" else self._plan.micro_batch_size
-                values = log_probabilities(model, self._base, self._plan, list(missing.values()), size, self._beat)
+                room = Room(1) if self._base.device.backend == "cpu" else training_room(self._plan)
+                values = log_probabilities(model, self._base, self._plan, list(missing.values()), room, self._beat)
             found = dict(zip(missing, values.tolist(), strict=True))
             if values.isfinite().all():  # else this attempt fails, and another plan may do better
                 self._known |= found
@@ -77,15 +79,12 @@ class Reference:
         if self._config.adapter.method == "prefix" and not self._config.adapter.init_from:
             yield self._base.model  # a new prefix, unlike a new LoRA, already changes the model
             return
-        dropouts = [layer.lora_dropout for layer in adapter.layers.values()]
         # Between steps the gradients are not needed, so the weights wait there and the device holds nothing more.
         adapter.gradients.copy_(adapter.weights)
         adapter.weights.copy_(self._start)
-        for dropout in dropouts:
-            dropout.eval()
+        adapter.set_dropout(False)
         try:
             yield adapter.model
         finally:
             adapter.weights.copy_(adapter.gradients)
-            for dropout in dropouts:
-                dropout.train()
+            adapter.set_dropout(True)

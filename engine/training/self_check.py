@@ -24,7 +24,7 @@ from engine.training.graphs import Graphs
 from engine.training.passes import Passes
 
 # Examples that outgrow a real tile would not fit the plain path where tiles are needed, so the tiles shrink instead.
-_LENGTHS, _PROMPT_TOKENS, _SHARED_TOKENS, _PIECE_TOKENS = (21, 11), 3, 5, 12
+_LENGTHS, _PROMPT_TOKENS, _SHARED_TOKENS, _PIECE_TOKENS = (21, 11), 3, 6, 12
 _ROUNDINGS = 3
 # Relative. int8 off the CPU picks its outlier columns across a pass, so there packing itself changes the result.
 _LEAST_ALLOWED, _LEAST_ALLOWED_IN_INT8 = 1e-3, 0.3
@@ -71,8 +71,7 @@ class _Comparison:
 
     def _begin(self) -> None:
         self.adapter.gradients.zero_()
-        for layer in self.adapter.layers.values():
-            layer.lora_dropout.eval()
+        self.adapter.set_dropout(False)
 
     def _round_otherwise(self, _: Any, __: Any, embedded: Tensor) -> Tensor:
         wobble = torch.empty(embedded.shape).uniform_(-1, 1, generator=self.random) * torch.finfo(embedded.dtype).eps
@@ -143,16 +142,20 @@ def _refusal(plan: Plan, evidence: str) -> Exception:
 
 
 def check_plan(base: Base, adapter: Adapter, plan: Plan, sample: Example, graphs: Graphs | None) -> None:
-    """`graphs` must be a throwaway: what it captures has dropout off. A padded plan has none plainer to give way to."""
+    """`graphs` must be a throwaway, since it captures small pieces. A padded plan has none plainer to give way to."""
     # Other layers, or another kind of adapter, run other code. Another rank does not.
-    key = plan, adapter.weights.dtype, tuple(adapter.parameters)
+    key = plan.model_copy(update={"pass_tokens": None}), adapter.weights.dtype, tuple(adapter.parameters)
     if key in base.checked_plans:
         return
     if plan.packed and not base.window_is_visible:
         raise FastPathError("the model does not tell attention its sliding window")
     names = ["the loss", *(f"the gradient of {short_name(name)}" for name in adapter.parameters)]
     # Packed examples always share a pass here, since a leak between them is the likeliest fault.
-    tried = plan.model_copy(update={"micro_batch_size": max(2, plan.micro_batch_size)}) if plan.packed else plan
+    tried = (
+        plan.model_copy(update={"micro_batch_size": max(2, plan.micro_batch_size), "pass_tokens": None})
+        if plan.packed
+        else plan
+    )
     passes = Passes(base, adapter, tried, graphs)
     votes, misses = torch.zeros(len(names)), torch.zeros(2, len(names))
     for draw in range(_DRAWS):

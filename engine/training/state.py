@@ -88,7 +88,7 @@ class TrialState:
 
     def save(self, path: Path) -> None:
         saved = {
-            "weights": self.adapter.weights,
+            "weights": self.adapter.weights.to("cpu", copy=True),  # a view would be saved with all of its buffer
             "best_weights": self.best_weights,
             "optimizer": self.optimizer.state_dict(),
             "tally": asdict(self.totals),

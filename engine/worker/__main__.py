@@ -68,6 +68,7 @@ def _serve(channel: Channel, device: str, scratch: Path, cache: Path) -> None:
         protocol.Generate: answer_jobs.generate,
         protocol.Assess: answer_jobs.assess,
         protocol.Predict: answer_jobs.predict,
+        protocol.Clock: jobs.clock,
         protocol.MakeTinyModel: jobs.make_tiny_model,
     }
     bench = Workbench(hardware.choose(device), channel, scratch, cache)

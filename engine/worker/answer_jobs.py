@@ -1,14 +1,15 @@
 """The jobs that use a finished adapter: scoring a file with it, and answering prompts."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from engine import protocol
 from engine.config import TrialConfig
+from engine.data.batches import split
 from engine.data.chat import UnrenderableError
 from engine.data.conversation import Conversation, read_conversations
 from engine.data.cutting import ANSWER, BAD, GOOD
@@ -16,25 +17,26 @@ from engine.data.tokens import Examples
 from engine.errors import InputError
 from engine.export.check import load_adapter
 from engine.model.base import Base
-from engine.training import evaluation, reference_examples
-from engine.training.evaluation import Prompt
+from engine.training import answering, reference_examples
+from engine.training.decoding import Prompt, is_exact
+from engine.training.evaluation import score_each
 from engine.worker.jobs import is_plain
 from engine.worker.workbench import Workbench
 
-T = TypeVar("T")
 _TOKENS_AN_EXAMPLE = 512
 _BATCHES_A_WINDOW = 4
 
 
-def _batches(items: Sequence[T], length: Callable[[T], int], size: int) -> Iterator[list[T]]:
-    """Items of like length together, and fewer of them where they are long."""
-    batch: list[T] = []
-    for item in sorted(items, key=length):
-        if batch and (len(batch) + 1) * max(length(item), _TOKENS_AN_EXAMPLE) > size * _TOKENS_AN_EXAMPLE:
-            yield batch
-            batch = []
-        batch.append(item)
-    yield from [batch] if batch else ()
+def _plan(model: Any, base: Base, size: int, sample: Prompt) -> protocol.Plan:
+    """With tiles, in case the examples are long."""
+    lean = is_exact(model, base, sample)
+    return protocol.Plan(
+        micro_batch_size=size * _BATCHES_A_WINDOW,
+        pass_tokens=size * _TOKENS_AN_EXAMPLE,
+        checkpointing="offload",
+        packed=lean,
+        shared=lean,
+    )
 
 
 def _loaded(config: TrialConfig, bench: Workbench) -> Base:
@@ -59,20 +61,22 @@ class _Assessment:
 
     def score(self, model: Any, base: Base) -> tuple[np.ndarray, np.ndarray]:
         found, tokens = np.zeros((2, len(self.examples), 2))
-        for batch in _batches(range(len(self.examples)), lambda at: self.examples.lengths[at], self.job.batch_size):
-            plan = protocol.Plan(micro_batch_size=len(batch), checkpointing="offload")
-            examples = [self.examples[at] for at in batch]
-            found[batch], tokens[batch] = evaluation.score_each(model, base, plan, examples, lambda: None)
-            self._advance(len(batch))
+        plan = _plan(model, base, self.job.batch_size, tuple(self.examples[0].ids.tolist()))
+        for window in map(list, split(range(len(self.examples)), plan.micro_batch_size)):
+            examples = [self.examples[at] for at in window]
+            found[window], tokens[window] = score_each(model, base, plan, examples, lambda: self._advance(0))
+            self._advance(len(window))
         return found, tokens
 
     def prompts(self, among: Callable[[int], bool], most: int | None) -> dict[int, Prompt]:
         conversations = ((at, c) for at, c in enumerate(read_conversations(Path(self.job.data.path))) if among(at))
-        prompts = ((at, evaluation.scored_prompt(self.chat, c, self.cutoff)) for at, c in conversations)
+        prompts = ((at, answering.scored_prompt(self.chat, c, self.cutoff)) for at, c in conversations)
         return dict(islice(((at, prompt) for at, prompt in prompts if prompt), most))
 
     def answer(self, model: Any, base: Base, prompts: dict[int, Prompt]) -> dict[int, protocol.Reply]:
-        replies = _answer(model, base, [*prompts.values()], self.job.config, self.job.batch_size, self._advance)
+        job, beat = self.job, self.bench.channel.beat
+        replies = _answer(model, base, [*prompts.values()], job.config, job.batch_size, lambda n: beat(self.done + n))
+        self._advance(len({*prompts.values()}))
         return dict(zip(prompts, replies, strict=True))
 
     def sizes(self) -> list[float]:
@@ -126,12 +130,12 @@ def assess(job: protocol.Assess, bench: Workbench) -> protocol.Assessed:
 
 
 def _answer(
-    model: Any, base: Base, prompts: Sequence[Prompt], config: TrialConfig, size: int, advance: Callable[[int], None]
+    model: Any, base: Base, prompts: Sequence[Prompt], config: TrialConfig, size: int, beat: Callable[[int], None]
 ) -> list[protocol.Reply]:
-    found: dict[Prompt, tuple[str, bool]] = {}
-    for batch in _batches(sorted(set(prompts)), len, size):
-        found |= evaluation.answer_all(model, base, batch, size, config.generation.max_new_tokens, lambda _: None)
-        advance(len(batch))
+    if not prompts:
+        return []
+    plan = _plan(model, base, size, prompts[0])
+    found = answering.answer_all(model, base, plan, prompts, config.generation.max_new_tokens, beat)
     return [protocol.Reply(text=found[prompt][0], ended=found[prompt][1]) for prompt in prompts]
 
 
@@ -156,8 +160,8 @@ def generate(job: protocol.Generate, bench: Workbench) -> protocol.Generated:
     base, most = bench.fresh_base(job.config.model), job.config.generation.max_new_tokens
     prompt = _whole_prompt(Conversation(job.messages), _was_trained_plain(job.adapter), base, job.config)
     bench.channel.enter("eval")
-    (before,) = evaluation.generate(base.model, base, [prompt], most)
-    (after,) = evaluation.generate(load_adapter(base.model, Path(job.adapter)), base, [prompt], most)
+    (before,) = answering.generate(base.model, base, [prompt], most)
+    (after,) = answering.generate(load_adapter(base.model, Path(job.adapter)), base, [prompt], most)
     return protocol.Generated(base=before, adapter=after)
 
 

@@ -1,17 +1,23 @@
-"""The jobs that look at a model and data."""
+"""The jobs that look at a model, data or the device."""
 
+import time
 from itertools import groupby
 from pathlib import Path
+from statistics import fmean
+
+import torch
 
 from engine import protocol
 from engine.data.common_text import fit_text
 from engine.data.conversation import read_conversations
 from engine.data.cutting import ANSWER, Example
 from engine.data.tokens import Examples
-from engine.model.loading import Outline
+from engine.model.loading import DTYPES, Outline
 from engine.model.tiny import save_random_model
 from engine.worker.rendering_jobs import template_facts
 from engine.worker.workbench import Workbench
+
+_CLOCKED_SECONDS = 0.3
 
 
 def text_runs(example: Example, outline: Outline) -> list[tuple[str, bool]]:
@@ -53,6 +59,18 @@ def cut_text(job: protocol.CutText, bench: Workbench) -> protocol.Made:
             file.writelines(f"{piece.to_json()}\n" for piece in fit_text(conversation, chats, job.cutoff))
             bench.channel.beat()
     return protocol.Made(path=str(path))
+
+
+def clock(job: protocol.Clock, bench: Workbench) -> protocol.Clocked:
+    rows = 256 if bench.device.backend == "cpu" else 4096
+    shapes = (rows, job.inputs), (job.outputs, job.inputs)
+    tokens, weights = (torch.ones(shape, dtype=DTYPES[job.precision], device=bench.torch_device) for shape in shapes)
+    times: list[float] = []
+    while len(times) < 3 or sum(times[1:]) < _CLOCKED_SECONDS:  # the first sets the library up
+        began = time.perf_counter()
+        (tokens @ weights.T)[0, 0].item()
+        times.append(time.perf_counter() - began)
+    return protocol.Clocked(flops=2 * rows * weights.numel() / fmean(times[1:]))
 
 
 def make_tiny_model(_: protocol.MakeTinyModel, bench: Workbench) -> protocol.Made:

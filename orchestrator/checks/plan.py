@@ -1,5 +1,8 @@
 """What a sweep will take, worked out before it runs."""
 
+from collections.abc import Callable
+from functools import cache
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -8,17 +11,24 @@ from engine.facts import Device, Lengths
 from engine.planning.adapted import describe_adapter
 from engine.planning.advice import longest_sequence, memory_remedy
 from engine.planning.applicability import inert, model_notices, risks
-from engine.planning.plans import Planner
+from engine.planning.plans import Choice, Planner
 from engine.planning.predict import adapter_file_bytes, predict
 from engine.planning.sizes import CUDA_CONTEXT_BYTES
-from engine.planning.workload import Pass
-from engine.protocol import Inspected, Plan
+from engine.planning.timing import predict_time
+from engine.planning.workload import Pass, Workload
+from engine.protocol import Clock, Clocked, Inspected, Plan
 from engine.units import GIB
+from orchestrator.search.rungs import Ladder
 from orchestrator.spec.corners import MEMORY_KEYS, corners
 from orchestrator.spec.dimensions import written
 from orchestrator.spec.space import distinct
 from orchestrator.sweep.preflight import Preflight
+from orchestrator.workers.interface import Worker
 
+Speed = Callable[[Workload], float]
+# About what an RTX 4090 reaches in bf16.
+IMAGINED_FLOPS = 1.5e14
+_WIDEST_CLOCKED = 4096
 _MOST_SHOWN = 12
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _RISKY_KEYS = (
@@ -79,13 +89,18 @@ def _ranked_corners(preflight: Preflight, device: Device) -> list[dict[str, Any]
     return sorted(corners(preflight.spec.space), key=cost)
 
 
-def _estimate(preflight: Preflight, device: Device, params: dict[str, Any]) -> dict[str, Any]:
-    config = preflight.resolve(preflight.spec.trial(params))
-    work = preflight.workload(config)
+def _planned(preflight: Preflight, device: Device, params: dict[str, Any]) -> tuple[Planner, Choice]:
+    work = preflight.workload(preflight.resolve(preflight.spec.trial(params)))
     planner = Planner(work, device, trials_left=preflight.spec.trial_count)
     choice = planner.next_plan()
     assert choice
-    parts = choice.estimate
+    return planner, choice
+
+
+def _estimate(preflight: Preflight, device: Device, params: dict[str, Any], speed: Speed) -> dict[str, Any]:
+    planner, choice = _planned(preflight, device, params)
+    work, config, parts = planner.work, planner.config, choice.estimate
+    passes = work.passes(choice.plan)
     sizes = {
         "peak_memory": choice.peak,
         "weights": parts.weights,
@@ -103,6 +118,9 @@ def _estimate(preflight: Preflight, device: Device, params: dict[str, Any]) -> d
         **describe_adapter(config, work.facts),
         **{f"{name}_gib": size / GIB for name, size in sizes.items()},
         "plan": choice.plan.model_dump(),
+        "passes_a_step": passes.a_step,
+        "tokens_a_pass": passes.tokens,
+        "trial_seconds": predict_time(work, device, choice.plan, speed(work)).trial,
         "longest_sequence": longest_sequence(planner),
         "remedy": None if choice.fits else memory_remedy(planner, False),
     }
@@ -129,10 +147,33 @@ def _tokens(preflight: Preflight) -> dict[str, int]:
     }
 
 
-def forecast(preflight: Preflight, device: Device) -> dict[str, Any]:
-    """As `plan --json` prints it."""
+def _time(preflight: Preflight, device: Device, speed: Speed) -> dict[str, float]:
+    """On one device, at the mean of the corners. A trial that pauses is evaluated for that too."""
+    spec, ladder = preflight.spec, Ladder(preflight.spec)
+    planned = [_planned(preflight, device, p) for p in _spread(corners(spec.space, (*MEMORY_KEYS, *_LENGTH_KEYS)))]
+    times = [predict_time(planner.work, device, choice.plan, speed(planner.work)) for planner, choice in planned]
+    trial, evaluation = fmean(found.trial for found in times), fmean(found.evaluation for found in times)
+    evaluations = 1 + spec.trial_count * bool(ladder.rungs)
+    return {"trial_seconds": trial, "sweep_seconds": ladder.work(spec.trial_count) * trial + evaluations * evaluation}
+
+
+def _speed(worker: Worker | None) -> Speed:
+    @cache
+    def clocked(job: Clock) -> float:
+        return worker.ask(job, Clocked).flops if worker else IMAGINED_FLOPS
+
+    def speed(work: Workload) -> float:
+        sizes = {"inputs": work.facts.hidden, "outputs": min(work.facts.mlp_width, _WIDEST_CLOCKED)}
+        return clocked(Clock(precision=work.config.model.precision, **sizes))
+
+    return speed
+
+
+def forecast(preflight: Preflight, device: Device, worker: Worker | None = None) -> dict[str, Any]:
+    """As `plan --json` prints it. With no `worker` on the device, its speed is assumed."""
     spec, data = preflight.spec, preflight.data
-    estimates = [_estimate(preflight, device, params) for params in _spread(_ranked_corners(preflight, device))]
+    speed = _speed(worker)
+    estimates = [_estimate(preflight, device, params, speed) for params in _spread(_ranked_corners(preflight, device))]
     models = {name: _tokenized(found) for name, found in preflight.models.items()}
     room = Planner(preflight.workload(preflight.resolve(spec.trial(corners(spec.space)[0]))), device).capacity
     return {
@@ -154,5 +195,6 @@ def forecast(preflight: Preflight, device: Device) -> dict[str, Any]:
         "warnings": _warnings(preflight, device),
         "estimates": estimates,
         "tokens": _tokens(preflight),
+        "time": _time(preflight, device, speed) | {"assumed_flops": None if worker else IMAGINED_FLOPS},
         "adapters_disk_gib": spec.trial_count * max(found["adapter_disk_gib"] for found in estimates),
     }

@@ -17,7 +17,7 @@ def command(
     device: options.Device = "auto",
     store: options.StoreDir = options.DEFAULT_STORE,
 ) -> None:
-    """Check a spec and its data, and predict memory. Trains nothing, and needs no weights."""
+    """Check a spec and its data, and predict memory and time. Trains nothing, and needs no weights."""
     from orchestrator.checks.plan import forecast, imagined_card
     from orchestrator.report.forecast import show_forecast
     from orchestrator.report.progress import Progress
@@ -42,7 +42,7 @@ def command(
         preflight.refuse_failing_metrics(metrics)
         for notice in Closing(preflight, metrics, progress).notices():
             progress.note(notice)
-        found = forecast(preflight, card or preflight.device)
+        found = forecast(preflight, card) if card else forecast(preflight, preflight.device, pool.first())
     if as_json:
         print_json(found)
     else:

@@ -6,7 +6,7 @@ from typing import Any
 from rich.console import Console
 
 from engine.protocol import Plan
-from engine.units import GIB, format_bytes
+from engine.units import GIB, format_bytes, format_seconds
 from orchestrator.report.text import describe_params, say, show_table
 from orchestrator.spec.writing import dump_yaml
 
@@ -75,6 +75,10 @@ def _show_memory(console: Console, device: dict[str, Any], estimates: list[dict[
         extras = {"more for the graphs": found["graphs_gib"], "of host RAM": found["host_memory_gib"]}
         needs = "".join(f"; {format_bytes(size * GIB)} {what}" for what, size in extras.items() if size)
         say(console, f"{number}: {describe_params(found['params']) or 'every trial'} [{Plan(**found['plan'])}{needs}]")
+        passes = f"{found['passes_a_step']:.3g} × {found['tokens_a_pass']:,.0f} tokens"
+        say(
+            console, f"   A step runs {passes} on average; a trial takes about {format_seconds(found['trial_seconds'])}"
+        )
         if found["remedy"]:
             say(console, f"   Does not fit. {found['remedy']}", "red")
 
@@ -88,6 +92,10 @@ def show_forecast(console: Console, forecast: dict[str, Any], notices: Iterable[
     for key, values in space["read"].items():
         say(console, f"  {key}: {dump_yaml(values, flow=True).strip()}")
     say(console, f"About {tokens['train']:,} tokens to train and {tokens['eval']:,} to evaluate, before any pruning")
+    time = forecast["time"]
+    trial, sweep = (format_seconds(time[f"{whole}_seconds"]) for whole in ("trial", "sweep"))
+    where = f"a card that does {time['assumed_flops'] / 1e12:.0f} TFLOP/s" if time["assumed_flops"] else "this device"
+    say(console, f"Roughly {trial} a whole trial and {sweep} in all on {where}, loading aside")
     say(console, f"Adapters will take at most {format_bytes(forecast['adapters_disk_gib'] * GIB)} of disk")
     for warning in forecast["warnings"]:
         say(console, f"Warning: {warning}", "yellow")

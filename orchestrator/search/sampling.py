@@ -109,7 +109,9 @@ class Sampler:
 
     def _informed(self, settings: Sequence[Setting], seen: set[str], number: int) -> Proposal | None:
         """TPE's first new point that is unlikely to fail, else its least risky one."""
-        own = [(self._values(s[0]), found) for s, found in zip(settings, merits(settings, self._objectives), strict=True)]
+        own = [
+            (self._values(s[0]), found) for s, found in zip(settings, merits(settings, self._objectives), strict=True)
+        ]
         outcomes = self._lessons.outcomes + [(values, found.reach == FAILED) for values, found in own if found]
         risk = failure_risk([values for values, _ in outcomes], [failed for _, failed in outcomes], self._space)
         study = optuna.create_study(directions=["minimize"] * len(self._objectives))

@@ -67,7 +67,9 @@ def merits(settings: Sequence[Setting], objectives: Sequence[Objective]) -> list
     """A `start_with` setting completes unjudged, so until it beats one that earned that, its first rung counts."""
     found = [merit(setting, objectives) for setting in settings]
     known = [any(trial.start_with for trial in setting) for setting in settings]
-    judged = [own for own, setting, free in zip(found, settings, known, strict=True) if own and not free and setting[0].rungs]
+    judged = [
+        own for own, setting, free in zip(found, settings, known, strict=True) if own and not free and setting[0].rungs
+    ]
     for index, (own, setting) in enumerate(zip(found, settings, strict=True)):
         first = [trial.rungs[min(trial.rungs)] for trial in setting if trial.rungs and not trial.failure]
         beats = own and any(other.reach == own.reach and own.costs <= other.costs for other in judged)

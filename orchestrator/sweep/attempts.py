@@ -148,6 +148,7 @@ class TrialRun:
             checkpoint=worker.put(checkpoint) if checkpoint.exists() else None,
             retain=worker.put_data(preflight.retain.file) if preflight.retain else None,
             base_answers=bool(self.context.metrics),
+            measured=self.context.one_plan,
             rungs=self.context.rungs_ahead(self.trial),
             best_by=followed(preflight.spec.search.objectives, [self.config.train.loss]),
         )

@@ -91,15 +91,16 @@ def _one_plan(preflight: Preflight) -> dict[str, Any]:
     spec = preflight.spec
     if not any(objective.measures_the_plan for objective in spec.search.objectives):
         return {}
-    choices = []
+    batches, split, kinds = [], [], []
     for params in corners(spec.space):
         config = preflight.resolve(spec.trial(params), {"execution.compile": "none"})
-        choices.append((config, Planner(preflight.workload(config), preflight.device).next_plan()))
-    fitting = [(config, choice.plan) for config, choice in choices if choice and choice.fits]
-    split = [plan.micro_batch_size for config, plan in fitting if plan.micro_batch_size < config.train.batch_size]
-    kinds = [plan.checkpointing for _, plan in fitting]
+        work = preflight.workload(config)
+        batches.append(config.train.batch_size)
+        if (choice := Planner(work, preflight.device).next_plan()) and choice.fits:
+            kinds.append(choice.plan.checkpointing)
+            split += [size] if (size := work.examples_that_fit(choice.plan)) < batches[-1] else []
     return {
-        "execution.micro_batch_size": min(split, default=max(config.train.batch_size for config, _ in choices)),
+        "execution.micro_batch_size": min(split, default=max(batches)),
         "execution.checkpointing": max(kinds, key=("none", "recompute", "offload").index, default="none"),
         "execution.compile": "none",
     }

@@ -32,14 +32,37 @@ def random_examples(lengths, seed=0):
     ]
 
 
+def alike(examples):
+    """They now all begin the same, and some go on alike for longer, into their answers too."""
+    longest = max(examples, key=len).ids.copy()
+    for at, example in enumerate(examples):
+        common = min(len(example) - 1, (20, 3, 20, 30, 7)[at % 5])
+        example.ids[:common] = longest[:common]
+    return examples
+
+
+def stock_answer(model, prompt, most, stops):
+    """Alone, and with no cache."""
+    ids = list(prompt)
+    with torch.no_grad():
+        while len(ids) < len(prompt) + most:
+            token = int(
+                model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0, -1].argmax()
+            )
+            if token in stops:
+                break
+            ids.append(token)
+    return ids[len(prompt) :]
+
+
 def stir(adapter):
     """A fresh LoRA has B = 0, and so no gradient for A."""
     noise = torch.randn(len(adapter.weights), generator=torch.Generator().manual_seed(1))
     adapter.weights += (0.05 * noise).to(adapter.weights)
 
 
-def own_gradient(base, config, checkpointing="none"):
-    plan = Plan(micro_batch_size=2, packed=base.outline.facts.packable, checkpointing=checkpointing)
+def own_gradient(base, config, checkpointing="none", plan=None):
+    plan = plan or Plan(micro_batch_size=2, packed=base.outline.facts.packable, checkpointing=checkpointing)
     with adapted(base.model, base.outline.facts, config, []) as adapter:
         stir(adapter)
         passes = Passes(base, adapter, plan)

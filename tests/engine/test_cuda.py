@@ -6,6 +6,7 @@ import torch
 import orchestrator
 from engine.model.adapters import adapted
 from engine.protocol import Plan
+from engine.training.decoding import is_exact
 from engine.training.graphs import Graphs
 from engine.training.meter import Meter
 from engine.training.passes import Passes
@@ -17,16 +18,19 @@ pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available()
 PLANS = [
     Plan(micro_batch_size=4, packed=True),
     Plan(micro_batch_size=2, packed=True, checkpointing="offload"),
+    Plan(micro_batch_size=4, pass_tokens=64, packed=True, shared=True),
     Plan(micro_batch_size=2, packed=True, compile="graphs"),
+    Plan(micro_batch_size=4, packed=True, shared=True, compile="graphs"),
     Plan(micro_batch_size=4, packed=True, compile="full"),
+    Plan(micro_batch_size=4, packed=True, shared=True, compile="full"),
 ]
 
 
 @pytest.mark.parametrize(
     ("family", "shape", "plan"),
     [("llama", {}, plan) for plan in [*PLANS, Plan(micro_batch_size=2)]]
-    + [("mistral", {}, plan) for plan in PLANS[:3]]
-    + [("deepseek_v3", {"first_k_dense_replace": 2}, plan) for plan in PLANS[:2]],  # latent attention, and no routing
+    + [("mistral", {}, plan) for plan in PLANS[:5]]
+    + [("deepseek_v3", {"first_k_dense_replace": 2}, plan) for plan in PLANS[:3]],  # latent attention, and no routing
     ids=str,
 )
 def test_plans_match_the_plain_path_in_half_precision(family, shape, plan, tmp_path):
@@ -41,13 +45,23 @@ def test_plans_match_the_plain_path_in_half_precision(family, shape, plan, tmp_p
         stock, weights = plain.stock_model(folder, tmp_path / "adapter", device_map="cuda"), adapter.weights.clone()
         passes = Passes(base, adapter, plan, Graphs(Meter(base.model.device)) if plan.compile != "none" else None)
         for seed in range(3):  # the first captures, and the others replay
-            examples = plain.random_examples((37, 5, 22, 50), seed)
+            examples = plain.alike(plain.random_examples((37, 5, 22, 50), seed))
             expected_loss, expected = plain.loss_and_gradient(stock, adapter, examples)
             adapter.gradients.zero_()
             with passes.training():
                 assert passes.backward(examples, 256).item() == pytest.approx(expected_loss, rel=5e-3)
             assert plain.relative_error(adapter.gradients / 256, expected) < 0.03
         assert torch.equal(adapter.weights, weights)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_lean_answering_gives_the_plain_paths_logits(family, precision, tmp_path):
+    config = plain.config_for(save_family(tmp_path, family, initializer_range=0.1), {"model.precision": precision})
+    base = plain.load_base(config, "cuda")
+    with adapted(base.model, base.outline.facts, config, []) as adapter:
+        plain.stir(adapter)
+        assert is_exact(adapter.model, base, tuple(range(3, 40)))
 
 
 def run(tmp_path, settings):

@@ -117,16 +117,15 @@ def weightless(model, facts, device):
 def train(folder):
     """Returns what the last step did, with the faults of the whole trial. `whole` adds the self-check and scoring."""
 
-    def run(family, device, plan=None, settings=(), steps=1, whole=False, faulty=False):
+    def run(family, device, plan=None, settings=(), steps=1, whole=False, faulty=False, earlier=()):
         if not (folder / family).exists():
             transformers.AutoConfig.for_model(family, num_hidden_layers=2, **SHAPES[family]).save_pretrained(
                 folder / family
             )
             byte_tokenizer().save_pretrained(folder / family)
         own = {"model.precision": device.default_precision, "train.batch_size": 2, "train.steps": steps}
-        config = config_for(
-            folder / family, own | {"train.eval_every": steps, "data.cutoff_len": 2048} | dict(settings)
-        )
+        own |= {"train.eval_every": steps, "data.cutoff_len": 2048}
+        configs = [config_for(folder / family, own | dict(trial)) for trial in (*earlier, settings)]
         accelerator = Accelerator(device)
         line, data = (
             Line(accelerator, steps, whole),
@@ -140,12 +139,13 @@ def train(folder):
             if not whole:
                 patch.setattr(loop, "check_plan", lambda *_: None)
             bench = workbench.Workbench(torch.device("meta"), line, folder, folder / "cache")
-            plan = plan or (PACKED if bench.outline(config.model).facts.packable else PADDED)
-            job = protocol.Train(config=config, plan=plan, train=data, held_out=data if whole else None)
-            # Some faults make even `meta` raise.
-            with accelerator.plugged_in(patch), contextlib.suppress(EnoughError, *[RuntimeError] * faulty):
-                loop.train(job, bench)
-        assert len(line.steps) == steps or faulty
+            plan = plan or (PACKED if bench.outline(configs[0].model).facts.packable else PADDED)
+            with accelerator.plugged_in(patch):
+                for config in configs:
+                    job = protocol.Train(config=config, plan=plan, train=data, held_out=data if whole else None)
+                    with contextlib.suppress(EnoughError, *[RuntimeError] * faulty):  # some faults make `meta` raise
+                        loop.train(job, bench)
+        assert len(line.steps) == steps * len(configs) or faulty
         return line.steps[-1] if line.steps else accelerator.seen
 
     return run
@@ -174,6 +174,9 @@ def test_each_family_gets_its_kernel_and_waits_once_a_step(train, family, device
         (A100, PACKED, {"model.quantization": "nf4", "adapter.precision": "model"}),
         (T4, Plan(micro_batch_size=1, packed=True, checkpointing="recompute"), {"adapter.dropout": 0.1}),
         (T4, PADDED, {}),
+        (T4, Plan(micro_batch_size=2, pass_tokens=1200, packed=True), {}),
+        (T4, SHARED, {}),
+        (MAC, SHARED, {}),
         (MAC, PACKED, {}),
         (MAC, Plan(micro_batch_size=2, packed=True, checkpointing="recompute"), {"adapter.dropout": 0.1}),
     ],
@@ -194,9 +197,26 @@ def test_a_prefix_mixes_nothing(train):
     assert not train("llama", T4, PADDED, {"adapter.method": "prefix"}, whole=True).faults
 
 
-def test_a_captured_pass_needs_nothing_from_the_host(train):
-    step = train("llama", A100, GRAPHS, steps=2, whole=True)
+@pytest.mark.parametrize(
+    ("plan", "settings"),
+    [(GRAPHS, {}), (GRAPHS, {"adapter.dropout": 0.1}), (GRAPHS.model_copy(update={"shared": True}), {})],
+    ids=named,
+)
+def test_a_captured_pass_needs_nothing_from_the_host(train, plan, settings):
+    step = train("llama", A100, plan, settings, steps=2, whole=True)
     assert (step.faults, len(step.waits), step.replays) == ([], 1, 1), step
+
+
+def test_a_shared_start_keeps_flash_attention(train):
+    step = train("mistral", A100, SHARED)
+    assert (step.faults, len(step.waits), step.kernels, step.squared) == ([], 1, {"varlen"}, False), step
+
+
+def test_a_rank_that_comes_again_finds_its_graphs(train):
+    earlier = [{"adapter.rank": 16}, {"adapter.rank": 8}, {"adapter.rank": 16, "adapter.dropout": 0.1}]
+    for rank, replays in ((16, 1), (8, 1), (4, 0)):
+        step = train("llama", A100, GRAPHS, {"adapter.rank": rank, "adapter.alpha": 3}, earlier=earlier)
+        assert (step.faults, step.replays) == ([], replays)
 
 
 @pytest.mark.parametrize(

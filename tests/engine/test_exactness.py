@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from engine.facts import Device
 from engine.failures.modes import FastPathError
 from engine.model import attention, head, patches
 from engine.model.adapters import adapted
@@ -35,6 +36,12 @@ PLANS = [
     *(Plan(micro_batch_size=size, packed=packed) for size in (1, 2, 3, 5) for packed in (True, False)),
     *(Plan(micro_batch_size=2, packed=p, checkpointing=c) for c in ("recompute", "offload") for p in (True, False)),
     *(Plan(micro_batch_size=size, packed=True, compile="graphs") for size in (2, 5)),
+    *(
+        Plan(micro_batch_size=5, pass_tokens=60, packed=p, shared=s)
+        for p, s in ((True, True), (True, False), (False, False))
+    ),
+    *(Plan(micro_batch_size=5, packed=True, shared=True, checkpointing=c) for c in ("none", "recompute", "offload")),
+    Plan(micro_batch_size=5, pass_tokens=64, packed=True, shared=True, compile="graphs"),
 ]
 
 
@@ -48,7 +55,7 @@ def small_pieces(monkeypatch):
 
 def compare(folder, tmp_path, plans, settings=(), tolerance=1e-4, **loading):
     config = plain.config_for(folder, settings)
-    base, examples = plain.load_base(config), plain.random_examples(LENGTHS)
+    base, examples = plain.load_base(config), plain.alike(plain.random_examples(LENGTHS))
     with adapted(base.model, base.outline.facts, config, []) as adapter:
         plain.stir(adapter)
         adapter.save(tmp_path / "adapter")
@@ -99,23 +106,64 @@ def test_a_recurrent_model_is_padded(tmp_path):
     assert not compare(folder, tmp_path, plans, {"adapter.targets": ["in_proj"]}).outline.facts.packable
 
 
-def test_fused_kernels_match_and_a_new_rank_does_not_compile_again(tiny, tmp_path):
-    plans = [Plan(micro_batch_size=5, packed=True, compile="full")]
-    with pytest.MonkeyPatch.context() as patch:
-        # Tracing is ours to get right. Generating C++ is PyTorch's, and takes minutes.
-        compile_ = torch.compile
-        patch.setattr(torch, "compile", lambda function, **options: compile_(function, backend="eager", **options))
-        compare(tiny, tmp_path / "first", plans, {"adapter.rank": 4})
-        graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-        assert graphs
-        compare(tiny, tmp_path / "second", plans, {"adapter.rank": 12, "adapter.alpha": 5})
-        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
+@pytest.mark.parametrize("shared", [False, True])
+def test_fused_kernels_match_and_a_usual_sweep_compiles_once(shared, tiny, tmp_path, monkeypatch):
+    # Tracing is ours to get right. Generating C++ is PyTorch's, and takes minutes.
+    compile_, stats = torch.compile, torch._dynamo.utils.counters["stats"]
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend="eager", **options))
+    plan = Plan(micro_batch_size=5, packed=True, shared=shared, compile="full")
+
+    def compilations(settings):
+        before = stats["unique_graphs"]
+        if "adapter.dropout" not in settings:
+            compare(tiny, tmp_path / str(len(list(tmp_path.iterdir()))), [plan], settings)
+        else:
+            config = plain.config_for(tiny, settings)
+            plain.own_gradient(plain.load_base(config), config, plan=plan)
+        return stats["unique_graphs"] - before
+
+    assert compilations({"adapter.rank": 4})
+    assert not compilations({"adapter.rank": 12, "adapter.alpha": 5})
+    assert not compilations({"adapter.rank": 32, "adapter.rslora": True})
+    if not shared:
+        assert compilations({"adapter.dropout": 0.05})
+        assert not compilations({"adapter.dropout": 0.2, "adapter.rank": 6})
+        assert not compilations({"adapter.rank": 8})
+
+
+def test_dropout_in_a_fixed_pass_drops_its_share_and_keeps_the_mean(tiny):
+    config = plain.config_for(tiny, {"adapter.dropout": 0.25, "adapter.targets": ["q_proj"]})
+    base = plain.load_base(config)
+    with adapted(base.model, base.outline.facts, config, []) as adapter, torch.no_grad():
+        plain.stir(adapter)
+        name, stock = next(iter(adapter.layers.items()))
+        x = torch.eye(stock.in_features)[0].expand(20_000, -1)  # one input, so each row is dropped or kept whole
+        whole = (stock(x) - stock.base_layer(x))[0]
+        adapter.set_training(True)
+        with patches.lean_lora(base.model, adapter, fixed=True):
+            shares = (base.model.get_submodule(name.removeprefix("base_model.model."))(x) - stock.base_layer(x)) @ whole
+    shares /= whole @ whole
+    assert (shares.abs() < 1e-3).float().mean() == pytest.approx(0.25, abs=0.015)
+    assert shares.mean() == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_lengths_that_are_rounded_for_mps_change_nothing(family, tmp_path, monkeypatch):
+    shapes, example = set(), attention._example
+    monkeypatch.setattr(
+        attention, "_example", lambda q, k, *rest: shapes.add((q.shape[2], k.shape[2])) or example(q, k, *rest)
+    )
+    monkeypatch.setattr(torch.Tensor, "is_mps", property(lambda tensor: tensor.dim() == 4))
+    monkeypatch.setattr(Device, "plans_each_shape", True)
+    plans = [Plan(micro_batch_size=3, packed=packed, shared=shared) for packed, shared in ((1, 1), (1, 0), (0, 0))]
+    compare(save_random_model(tmp_path / "model", family, **SHARP | FAMILIES[family]), tmp_path, plans)
+    assert shapes == {(64, 64)}
 
 
 def test_the_self_check_catches_attention_that_leaks_between_examples(tiny, monkeypatch):
     each = attention._each_example
     monkeypatch.setattr(
-        attention, "_each_example", lambda q, k, v, bounds, *rest: each(q, k, v, bounds[[0, -1]], *rest)
+        attention, "_each_example", lambda q, k, v, own, keys, *rest: each(q, k, v, own[[0, -1]], keys[[0, -1]], *rest)
     )
     config = plain.config_for(tiny)
     base = plain.load_base(config)
@@ -127,8 +175,9 @@ def test_the_self_check_catches_attention_that_leaks_between_examples(tiny, monk
         assert not adapter.gradients.any()
 
 
+@pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
-def test_a_lean_plan_keeps_nothing_the_size_of_the_logits_or_of_a_mask(family, tmp_path):
+def test_a_lean_plan_keeps_nothing_the_size_of_the_logits_or_of_a_mask(family, shared, tmp_path):
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Largest(TorchDispatchMode):
@@ -142,14 +191,15 @@ def test_a_lean_plan_keeps_nothing_the_size_of_the_logits_or_of_a_mask(family, t
 
     length = 400
     config = plain.config_for(save_random_model(tmp_path, family, **FAMILIES[family]))
-    base, examples = plain.load_base(config), plain.random_examples([length])
-    plan = Plan(micro_batch_size=1, packed=True, checkpointing="offload")
+    base, examples = plain.load_base(config), plain.random_examples([length] * (1 + shared))
+    examples[-1].ids[:300] = examples[0].ids[:300]
+    plan = Plan(micro_batch_size=len(examples), packed=True, shared=shared, checkpointing="offload")
     with adapted(base.model, base.outline.facts, config, []) as adapter, Largest() as largest:
         passes = Passes(base, adapter, plan)
         with passes.training():
             passes.backward(examples)
         score(adapter.model, base, plan, examples, lambda: None)
-    assert largest.size <= length * base.outline.facts.hidden
+    assert largest.size <= len(examples) * length * base.outline.facts.hidden
 
 
 @pytest.mark.parametrize(

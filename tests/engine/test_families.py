@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -21,7 +22,8 @@ from engine.planning.applicability import unsupported
 from engine.planning.plans import Planner
 from engine.planning.predict import adapter_parameters
 from engine.planning.workload import Workload
-from engine.training.evaluation import generate, score
+from engine.training.answering import answer_all, generate
+from engine.training.evaluation import score
 from engine.training.passes import Passes
 from engine.training.self_check import check_plan
 from tests.engine import plain
@@ -43,7 +45,7 @@ def named_class(folder):
 
 
 def fastest_and_leanest(config, base):
-    lengths = Lengths(total=3, lengths=list(LENGTHS), floors=[2] * 3, plain=[False] * 3, trained_share=0.5)
+    lengths = Lengths(total=3, lengths=list(LENGTHS), floors=[2] * 3, plain=[False] * 3, trained_share=0.5, alike=20)
     ladder = Planner(Workload(config, base.outline.facts, lengths, None), base.device).ladder()
     return ladder[0], ladder[-1]
 
@@ -51,7 +53,7 @@ def fastest_and_leanest(config, base):
 def conform(folder, tmp_path, settings=()):
     """Returns the first plan that a trial would get, and the names of what it trains."""
     config = plain.config_for(folder, {"train.batch_size": 3} | dict(settings))
-    base, examples = plain.load_base(config), plain.random_examples(LENGTHS)
+    base, examples = plain.load_base(config), plain.alike(plain.random_examples(LENGTHS))
     facts, plans = base.outline.facts, fastest_and_leanest(config, base)
     tokens = list(facts.tokens.ids.values())
     examples[0].ids[-1 - len(tokens) : -1] = tokens
@@ -81,10 +83,13 @@ def conform(folder, tmp_path, settings=()):
             nats, tokens = score(adapter.model, base, plan, examples, lambda: None)
             assert (loss, nats / tokens) == pytest.approx((expected_loss, expected_loss), rel=1e-5), plan
             assert plain.relative_error(adapter.gradients, expected) < 2e-4, plan
-        prompt = examples[2].ids[:6].tolist()
-        theirs = stock.generate(input_ids=torch.tensor([prompt]), max_new_tokens=2, do_sample=False, eos_token_id=1)
-        answer = base.outline.chat.tokenizer.decode(theirs[0, 6:], skip_special_tokens=True)
-        assert generate(adapter.model, base, [prompt], 2) == [answer]
+        prompts = [tuple(example.ids[:length].tolist()) for example, length in zip(examples, (24, 5, 22), strict=True)]
+        decode = partial(base.outline.chat.tokenizer.decode, skip_special_tokens=True)
+        theirs = [decode(plain.stock_answer(stock, prompt, 3, {1})) for prompt in prompts]
+        assert generate(adapter.model, base, prompts[1:2], 3) == theirs[1:2]
+        ours = answer_all(adapter.model, base, plans[0], prompts, 3, lambda _: None)
+        assert [ours[prompt][0] for prompt in prompts] == theirs
+        assert base.answers_leanly == ({True: True} if plans[0].packed else {})
         names = [name.removeprefix(f"base_model.model.{facts.blocks}.") for name in adapter.parameters]
     torch.testing.assert_close(base.model.state_dict(), untouched, rtol=0, atol=0)
     return plans[0], names
@@ -93,7 +98,7 @@ def conform(folder, tmp_path, settings=()):
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_a_family_conforms(kind, checkpoints, tmp_path):
     plan, names = conform(checkpoints(kind), tmp_path)
-    assert plan.packed == FAMILIES[kind].packed
+    assert plan.packed == plan.shared == FAMILIES[kind].packed
     assert all(name[0].isdigit() for name in names), "only the language model's blocks are adapted"
     assert not any(part in name for name in names for part in (".experts.", "router", ".gate.", "expert_gate"))
 

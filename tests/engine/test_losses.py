@@ -221,7 +221,7 @@ def test_a_step_runs_each_token_once(tiny):
 def test_the_self_check_catches_a_model_that_does_not_pass_the_sharing_on(tiny, monkeypatch):
     attend = attention._attend
 
-    def unaware(*arguments, spread=None, firsts=None, example_bounds, **options):
+    def unaware(*arguments, spread=None, spread_bounds=None, example_bounds, **options):
         bounds = example_bounds.clamp(max=arguments[1].shape[2])
         return attend(*arguments, example_bounds=bounds, **options)
 

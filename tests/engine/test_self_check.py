@@ -37,7 +37,9 @@ def scaling_gradient(suffix, factor):
 
 def leaking_attention(patch):
     each = attention._each_example
-    patch.setattr(attention, "_each_example", lambda q, k, v, bounds, *rest: each(q, k, v, bounds[[0, -1]], *rest))
+    patch.setattr(
+        attention, "_each_example", lambda q, k, v, own, keys, *rest: each(q, k, v, own[[0, -1]], keys[[0, -1]], *rest)
+    )
 
 
 def attention_to_the_future(patch):

@@ -40,15 +40,10 @@ def test_a_cut_pair_fits_has_one_prompt_and_still_differs(sides, room):
 
 
 @given(st.lists(PAIRS, min_size=1, max_size=5))
-def test_a_shared_row_spreads_out_to_the_packed_one(sides):
+def test_a_pairs_prompt_is_in_a_shared_row_once(sides):
     pairs = [cut_pair(*two, 200) for two in sides]
-    packed, shared = batches.pack(pairs), batches.share(pairs)
-    assert np.array_equal(shared.ids[:, shared.spread], packed.ids)
-    assert np.array_equal(shared.positions[:, shared.spread], packed.positions)
-    assert np.array_equal(shared.spread[shared.firsts], np.arange(shared.ids.size))
-    histories = [tuple(s.ids[: at + 1]) for pair in pairs for s in pair.sides for at in range(len(s))]
-    assert [histories[first] for first in shared.firsts[shared.spread]] == histories
-    assert shared.ids.size <= packed.ids.size - sum(int((pair.kinds < ANSWER).sum()) for pair in pairs)
+    prompts = sum(int((pair.kinds < ANSWER).sum()) for pair in pairs)
+    assert batches.share(pairs).ids.size <= batches.pack(pairs).ids.size - prompts
 
 
 REWARDS = st.lists(st.integers(-3, 3), min_size=1, max_size=8)

@@ -133,7 +133,7 @@ def test_every_layout_holds_the_same_predictions(lengths, spare):
     examples = random_examples(lengths)
     expected = [(e.ids[at], e.ids[at + 1]) for e in examples for at in e.predicting]
     filled = batches.fill(batches.pack(examples), len(examples) + spare)
-    for batch in (batches.pad(examples), batches.pack(examples), filled):
+    for batch in (batches.pad(examples), batches.pad(examples, 200), batches.pack(examples), filled):
         real = batch.targets != batches.IGNORED
         assert list(zip(batch.ids.flatten()[batch.predicting[real]], batch.targets[real], strict=True)) == expected
     assert len(filled.bounds) == len(examples) + spare + 2

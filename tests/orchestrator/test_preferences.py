@@ -61,7 +61,7 @@ def test_every_loss_ranks_in_one_sweep_on_the_same_held_out_answers(sweeps, pair
         assert metrics["preference_accuracy"] == 1
         assert metrics["reward_margin"] == pytest.approx(metrics["reward_chosen"] - metrics["reward_rejected"])
         assert metrics["reward_margin"] == max(margins.values()) > margins[1] > 0
-        assert trial.attempts[-1].plan.shared == (trial.config.train.loss != "sft")
+        assert trial.attempts[-1].plan.shared or trial.config.train.loss == "sft"
     dpo, kto = trials[1], trials[4]
     assert sweeps.curve(dpo, "train_loss")[1] == pytest.approx(math.log(2), abs=1e-5)
     assert sweeps.curve(kto, "train_loss")[1] == pytest.approx(0.5, abs=1e-5)
