@@ -3,7 +3,7 @@ BIN := .venv/bin
 # `make gpu-check RUN=python3` uses an environment that is already there, and so needs no network.
 RUN ?= $(BIN)/python
 READY := $(if $(filter $(BIN)/python,$(RUN)),.venv/dev-ready)
-GPU_PARTS := gpu-tests gpu-memory gpu-long gpu-1b gpu-8b gpu-8b-batch-16 gpu-8b-nf4
+GPU_PARTS := gpu-tests gpu-memory gpu-long gpu-1b gpu-1b-instruction gpu-8b gpu-8b-batch-16 gpu-8b-nf4 gpu-8b-24gib
 
 .PHONY: demo test gpu-check has-gpu $(GPU_PARTS)
 
@@ -18,23 +18,15 @@ test: .venv/dev-ready
 	$(BIN)/mypy
 	$(BIN)/pytest -q -rfEs -n 2 --dist loadgroup
 
-# Each part is meant to take under ten minutes, and can be made alone.
-gpu-check: $(GPU_PARTS)
+# Each part is meant to take under ten minutes, and can be made alone. All add their figures to gpu-check.md.
+gpu-check: has-gpu
+	$(RUN) -m benchmarks.gpu_check $(GPU_PARTS)
+
+$(GPU_PARTS): has-gpu
+	$(RUN) -m benchmarks.gpu_check $@
 
 has-gpu: $(READY)
 	@$(RUN) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch sees no CUDA device')"
-
-gpu-tests: has-gpu
-	$(RUN) -m pytest -q -m cuda tests/engine/test_cuda.py
-
-gpu-memory: has-gpu
-	$(RUN) -m benchmarks.memory gpu
-
-gpu-long: has-gpu
-	$(RUN) -m benchmarks.memory gpu-long
-
-gpu-1b gpu-8b gpu-8b-batch-16 gpu-8b-nf4: has-gpu
-	$(RUN) -m benchmarks.versus_trl $@
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

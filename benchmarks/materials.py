@@ -27,6 +27,21 @@ from orchestrator.store.store import Store
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FINESWEEP = [sys.executable, "-P", "-m", "orchestrator"]
 GRID = {"search.sampler": "grid", "search.pruner": "none"}
+E2E = {"data.prompt": "{mr}", "data.response": "{ref}"}
+INSTRUCTION = (
+    "You write short entries for a city guide to places that serve food. Each request lists what is known about one "
+    "place, as attributes with their values in square brackets. Turn that list into one or two plain sentences that a "
+    "visitor could read on a phone while walking. Begin with the name of the place whenever that sounds natural. "
+    "Mention every attribute that is listed, exactly once, and add nothing that is not listed. Keep names of places "
+    "and landmarks exactly as they are spelled. Give a price range in the words or figures that were supplied, and "
+    "never convert a currency. Report a customer rating as the opinion of customers, not as your own. If a place is "
+    "marked as friendly to families, say that children are welcome; if it is marked otherwise, say so politely. Treat "
+    "a nearby landmark as a way to find the place, not as a recommendation. Use British spelling and the present "
+    "tense. Avoid exclamation marks, questions, lists, headings and quotation marks. Do not greet the reader, do not "
+    "explain these rules, and do not apologise when little is known. Answer with the finished entry alone, as a "
+    "single paragraph, and stop there."
+)
+"""Of 200 words."""
 
 
 def _llama(hidden: int, mlp: int, layers: int, heads: int, groups: int, vocabulary: int, tied: bool) -> dict[str, Any]:
@@ -82,13 +97,20 @@ def _words(size: int, chance: random.Random) -> str:
     return " ".join(chance.choices(_WORDS, k=size))[:size]
 
 
-def pairs(path: Path, count: int, prompt: tuple[int, int] = (30, 90), answer: tuple[int, int] = (40, 180)) -> str:
+def pairs(
+    path: Path,
+    count: int,
+    prompt: tuple[int, int] = (30, 90),
+    answer: tuple[int, int] = (40, 180),
+    long_share: float = 0,
+) -> str:
     """Prompts and answers of these ranges of bytes. With the defaults an example has about 190 byte tokens."""
     chance = random.Random(0)
     with path.open("w", encoding="utf-8") as file:
         for number in range(count):
             asked = f"{number} {_words(chance.randint(*prompt), chance)}"
-            file.write(json.dumps({"prompt": asked, "completion": _words(chance.randint(*answer), chance)}) + "\n")
+            size = chance.randint(*answer) * (10 if long_share and chance.random() < long_share else 1)
+            file.write(json.dumps({"prompt": asked, "completion": _words(size, chance)}) + "\n")
     return str(path)
 
 
@@ -104,10 +126,11 @@ def write_spec(folder: Path, name: str, settings: Mapping[str, Any]) -> Path:
     return path
 
 
-def sweep(folder: Path, name: str, settings: Mapping[str, Any]) -> tuple[list[Trial], float]:
+def sweep(folder: Path, name: str, settings: Mapping[str, Any], code: Path | None = None) -> tuple[list[Trial], float]:
     """Runs the command as a user would. Returns the trials, and the seconds from its start to its exit."""
-    began = time.perf_counter()
-    done = subprocess.run([*FINESWEEP, "run", write_spec(folder, name, settings)], cwd=folder, capture_output=True)
+    command, began = [*FINESWEEP, "run", str(write_spec(folder, name, settings))], time.perf_counter()
+    environment = os.environ | ({"PYTHONPATH": str(code)} if code else {})
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True)
     seconds = time.perf_counter() - began
     if not (trials := read_trials(Store(folder / "mlruns"), name)):
         sys.exit((done.stdout + done.stderr).decode())

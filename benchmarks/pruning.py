@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.materials import header, row, spans, sweep, workplace
+from benchmarks.materials import E2E, header, row, spans, sweep, workplace
 
 
 def main() -> None:
@@ -16,8 +16,7 @@ def main() -> None:
     settings = {
         "model.name": arguments.model,
         "data.train": str(arguments.data.resolve()),
-        "data.prompt": "{mr}",
-        "data.response": "{ref}",
+        **E2E,
         "data.max_train_examples": 2 * arguments.steps,
         "data.max_eval_examples": arguments.held_out,
         "adapter.alpha": 32,

@@ -3,6 +3,7 @@
 It is handed tokenized examples, and it tracks and saves nothing, all of which favours it.
 """
 
+import gc
 import json
 import sys
 import time
@@ -13,6 +14,7 @@ import optuna
 import torch
 
 from engine.model.libraries import peft, transformers
+from engine.units import GIB
 
 
 class Clock(transformers.TrainerCallback):
@@ -63,7 +65,7 @@ def _dpo(base: Any, lora: Any, job: dict[str, Any], beta: float, settings: dict[
     )
 
 
-def train(job: dict[str, Any], rank: int, lr: float, beta: float) -> dict[str, float]:
+def train(job: dict[str, Any], size: int, rank: int, lr: float, beta: float) -> dict[str, float]:
     began, cuda = time.time(), torch.cuda.is_available()
     dtype = torch.bfloat16 if cuda else torch.float32
     options: dict[str, Any] = {"dtype": dtype, "device_map": {"": "cuda" if cuda else "cpu"}}
@@ -71,6 +73,8 @@ def train(job: dict[str, Any], rank: int, lr: float, beta: float) -> dict[str, f
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )
+    if job["memory_gib"] and cuda:
+        torch.cuda.set_per_process_memory_fraction(min(1, job["memory_gib"] * GIB / torch.cuda.mem_get_info()[1]))
     base = transformers.AutoModelForCausalLM.from_pretrained(job["model"], **options)
     torch.manual_seed(0)
     lora = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
@@ -78,14 +82,15 @@ def train(job: dict[str, Any], rank: int, lr: float, beta: float) -> dict[str, f
         "output_dir": str(Path(sys.argv[1]).parent),
         "seed": 0,  # `DPOTrainer` starts the adapter from it
         "max_steps": job["steps"],
-        "per_device_train_batch_size": job["batch"],
-        "per_device_eval_batch_size": job["batch"] * (4 if cuda else 1),
+        "per_device_train_batch_size": size,
+        "gradient_accumulation_steps": job["batch"] // size,
+        "per_device_eval_batch_size": size * (4 if cuda else 1),
         "train_sampling_strategy": "sequential",
         "learning_rate": lr,
         "lr_scheduler_type": "cosine",
         "bf16": cuda,
         "use_cpu": not cuda,
-        "gradient_checkpointing": False,
+        "gradient_checkpointing": bool(job.get("checkpointing")),
         "eval_strategy": "steps",
         "eval_steps": job["eval_every"],
         "logging_steps": job["eval_every"],
@@ -103,12 +108,25 @@ def train(job: dict[str, Any], rank: int, lr: float, beta: float) -> dict[str, f
     return found | {"eval_loss": best["eval_loss"], "ended": time.time()}
 
 
+def _train_what_fits(job: dict[str, Any], *point: Any) -> dict[str, float]:
+    """Halves the examples a pass as a user would, and keeps that for later trials. Checkpointing comes last."""
+    while True:
+        try:
+            return train(job, job.setdefault("size", job["batch"]), *point)
+        except torch.OutOfMemoryError:
+            if job.get("checkpointing"):
+                raise
+        job["size"], job["checkpointing"] = max(1, job["size"] // 2), job["size"] == 1
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 def main() -> None:
     job, results = json.loads(Path(sys.argv[1]).read_bytes()), []
 
     def objective(trial: optuna.Trial) -> float:
         lr, beta = (trial.suggest_float(name, 0, 1) for name in ("lr", "beta"))
-        results.append(train(job, trial.suggest_int("rank", 1, 256), lr, beta))
+        results.append(_train_what_fits(job, trial.suggest_int("rank", 1, 256), lr, beta))
         return results[-1]["eval_loss"]
 
     study = optuna.create_study(pruner=optuna.pruners.NopPruner())

@@ -1,4 +1,4 @@
-"""The same trials, batches and precision through finesweep and through TRL + Optuna, each in its own process."""
+"""The same trials, batches and precision through finesweep, TRL + Optuna and LLaMA-Factory, one after another."""
 
 import argparse
 import json
@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,7 +14,21 @@ from typing import Any
 import numpy as np
 
 import orchestrator
-from benchmarks.materials import GRID, SMOL, header, pairs, random_model, row, spans, sweep, usage, workplace
+from benchmarks import llamafactory_runs
+from benchmarks.materials import (
+    E2E,
+    GRID,
+    INSTRUCTION,
+    SMOL,
+    header,
+    pairs,
+    random_model,
+    row,
+    spans,
+    sweep,
+    usage,
+    workplace,
+)
 from engine.data.batches import Order
 from engine.data.cutting import ANSWER, Example
 from engine.data.split import prepare
@@ -38,18 +52,27 @@ class Case:
     betas: tuple[float, ...] = ()
     data: Path | None = None
     default_reference: bool = False
+    llamafactory: Path | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Further keys of finesweep's spec."""
+    uneven: bool = False
+    """Of its made-up text, one example in twenty is ten times as long."""
+    memory_gib: int | None = None
 
 
 _PAIRS = Path(__file__).parent.parent / "experiments" / "data" / "support.jsonl"
 # What each side's trials are compared on. Under DPO, TRL's `eval_loss` is not a cross-entropy.
-_RESULTS = {"sft": ("eval_loss",), "dpo": ("train_loss", "preference_accuracy", "reward_margin")}
+_RESULTS = {"sft": ("train_loss", "eval_loss"), "dpo": ("train_loss", "preference_accuracy", "reward_margin")}
 CASES = {
     "cpu": Case("135M", 12, 4, (8, 16), (5e-4, 2e-3)),
+    "cpu-instruction": Case("135M", 12, 8, (8, 16), (5e-4, 2e-3), settings=E2E | {"data.system": INSTRUCTION}),
     "cpu-dpo": Case("135M", 14, 4, (8,), (1e-4, 4e-4), held_out=24, loss="dpo", betas=(0.1, 0.3), data=_PAIRS),
     "gpu-1b": Case("1B", 200, 4, (8, 16), (1e-4, 2e-4, 4e-4)),
+    "gpu-1b-instruction": Case("1B", 100, 8, (8, 16), (2e-4, 4e-4), settings={"data.system": INSTRUCTION}),
     "gpu-8b": Case("8B", 100, 4, (16,), (1e-4, 2e-4, 4e-4)),
     "gpu-8b-batch-16": Case("8B", 50, 16, (16,), (1e-4, 2e-4, 4e-4)),
     "gpu-8b-nf4": Case("8B", 80, 4, (16,), (1e-4, 2e-4, 4e-4), "nf4"),
+    "gpu-8b-24gib": Case("8B", 20, 16, (16,), (2e-4, 4e-4), "nf4", uneven=True, memory_gib=24),
 }
 
 
@@ -107,7 +130,9 @@ def compare(folder: Path, case: Case, model: str, data: str) -> None:
         "train.eval_every": case.steps,
         "space.adapter.rank": list(case.ranks),
         "space.optimizer.lr": list(case.rates),
-    }
+    } | case.settings
+    if case.memory_gib:
+        settings |= {"limits.memory": f"{case.memory_gib}GiB", "data.cutoff_len": 2048}
     if case.betas:
         settings |= {"train.loss": case.loss, "space.train.beta": list(case.betas), "data.eval": 0.3}
     began = time.time()
@@ -150,6 +175,16 @@ def compare(folder: Path, case: Case, model: str, data: str) -> None:
         row(*point[: len(varied)], *(f"{found[name]:.4f}" for name in names for found in results))
     inside = ours[-1]["train_seconds"] + ours[-1]["eval_seconds"]
     print(f"\nOutside training and evaluation, the last trial took {our_times['The last trial, warm'] - inside:.2f} s")
+    if case.llamafactory:
+        llamafactory_runs.compare(case.llamafactory, folder, job, seconds)
+
+
+def _made_up(folder: Path, case: Case) -> tuple[Case, str, str]:
+    """The random model's tokens are bytes, so the instruction and the rest are cut to the real case's tokens."""
+    path, model = folder / "data.jsonl", random_model(folder, case.shape)
+    if "data.system" in case.settings:
+        return replace(case, settings={"data.system": INSTRUCTION[:260]}), model, pairs(path, 2000, (20, 40), (15, 45))
+    return case, model, pairs(path, 2000, long_share=0.05 * case.uneven)
 
 
 def main() -> None:
@@ -159,6 +194,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="in each trial, in place of the case's own")
     parser.add_argument("--held-out", type=int, help="examples, in place of the case's own")
     parser.add_argument("--default-reference", action="store_true", help="TRL runs DPO's reference in every step")
+    parser.add_argument("--llamafactory", type=Path, help="the llamafactory-cli of another environment, to run too")
     arguments = parser.parse_args()
     case = replace(CASES[arguments.case], **{k: v for k, v in vars(arguments).items() if v and k != "case"})
     # Either side would spread over every card that it can see.
@@ -167,7 +203,7 @@ def main() -> None:
         if case.data:
             compare(folder, case, SMOL, str(case.data.resolve()))
         else:
-            compare(folder, case, random_model(folder, case.shape), pairs(folder / "data.jsonl", 2000))
+            compare(folder, *_made_up(folder, case))
 
 
 if __name__ == "__main__":
