@@ -137,6 +137,12 @@ def sweep(folder: Path, name: str, settings: Mapping[str, Any], code: Path | Non
     return trials, seconds
 
 
+def forecast(folder: Path, name: str) -> dict[str, Any]:
+    """What `plan` says of a sweep that has been run."""
+    done = subprocess.run([*FINESWEEP, "plan", f"{name}.yaml", "--json"], cwd=folder, capture_output=True, check=True)
+    return dict(json.loads(done.stdout))
+
+
 @dataclass
 class Usage:
     peak_bytes: int = 0

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from benchmarks.materials import header, one_sequence, pairs, random_model, row, sweep, workplace
+from benchmarks.materials import GRID, forecast, header, one_sequence, pairs, random_model, row, sweep, workplace
 from orchestrator.store.records import Trial
 
 # Shape, quantization, tokens in an example, examples in a pass, checkpointing, and anything else.
@@ -46,7 +46,8 @@ def _figures(trial: Trial) -> tuple[str, ...]:
 
 
 def table(folder: Path, rows: list[Row]) -> None:
-    header("Model", "Base", "Tokens a pass", "Checkpointing", "Other", "Predicted GiB", "Measured GiB", "Error")
+    set_up = "Model", "Base", "Tokens a pass", "Checkpointing", "Other"
+    header(*set_up, "Predicted GiB", "Measured GiB", "Error", "Time, of that predicted")
     for number, (shape, quantization, length, examples, checkpointing, others) in enumerate(rows):
         settings = {
             "model.name": random_model(folder, shape),
@@ -61,7 +62,30 @@ def table(folder: Path, rows: list[Row]) -> None:
         }
         (trial,), _ = sweep(folder, f"row-{number}", settings | others)
         other = ", ".join(f"{key.rpartition('.')[2]} {value}" for key, value in others.items())
-        row(shape, quantization, f"{examples} × {length:,}", checkpointing, other, *_figures(trial))
+        slower = trial.metrics.get("train_seconds", 0) / forecast(folder, f"row-{number}")["time"]["trial_seconds"]
+        row(shape, quantization, f"{examples} × {length:,}", checkpointing, other, *_figures(trial), f"{slower:.1f}×")
+
+
+def repeats(folder: Path) -> None:
+    """Every trial of a rank needs the same memory, since all examples are cut to one length."""
+    settings = GRID | {
+        "model.name": random_model(folder, "135M"),
+        "data.train": pairs(folder / "data.jsonl", 20, (32, 32), (128, 128)),
+        "data.max_eval_examples": 2,
+        "data.cutoff_len": 96,
+        "train.steps": 2,
+        "train.batch_size": 2,
+        "space.seed": [0, 1, 2],
+        "space.adapter.rank": [4, 64],
+    }
+    header("Objective", "Rank", "Each trial's peak, GiB", "Spread", "Training")
+    for objective in ("eval_loss", "peak_memory_gib"):
+        trials, _ = sweep(folder, objective, settings | {"search.objective": objective})
+        for rank in (4, 64):
+            own = [trial.metrics for trial in trials if trial.config.adapter.rank == rank]
+            peaks, seconds = [one["peak_memory_gib"] for one in own], sum(one["train_seconds"] for one in own)
+            each = ", ".join(f"{peak:.3f}" for peak in peaks)
+            row(f"`{objective}`", rank, each, f"{max(peaks) / min(peaks) - 1:.1%}", f"{seconds:.1f} s")
 
 
 def long_sequences(folder: Path, shape: str, lengths: list[int], others: dict[str, Any]) -> None:
@@ -75,12 +99,14 @@ def long_sequences(folder: Path, shape: str, lengths: list[int], others: dict[st
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["cpu", "cpu-long", "gpu", "gpu-long"])
+    parser.add_argument("what", choices=["cpu", "cpu-long", "cpu-repeats", "gpu", "gpu-long"])
     what = parser.parse_args().what
     with workplace() as folder:
         if what == "cpu-long":
             lengths = [2048, 4096, 8192, 16384, 20480]
             long_sequences(folder, "wide-vocabulary", lengths, {"limits.memory": "3GiB"})
+        elif what == "cpu-repeats":
+            repeats(folder)
         elif what == "gpu-long":
             long_sequences(folder, "8B", [102400], {"model.quantization": "nf4", "limits.memory": "22GiB"})
         else:

@@ -20,6 +20,7 @@ from benchmarks.materials import (
     GRID,
     INSTRUCTION,
     SMOL,
+    forecast,
     header,
     pairs,
     random_model,
@@ -175,6 +176,7 @@ def compare(folder: Path, case: Case, model: str, data: str) -> None:
         row(*point[: len(varied)], *(f"{found[name]:.4f}" for name in names for found in results))
     inside = ours[-1]["train_seconds"] + ours[-1]["eval_seconds"]
     print(f"\nOutside training and evaluation, the last trial took {our_times['The last trial, warm'] - inside:.2f} s")
+    print(f"`plan` expects {forecast(folder, 'ours')['time']['sweep_seconds']:.0f} s in all, loading aside")
     if case.llamafactory:
         llamafactory_runs.compare(case.llamafactory, folder, job, seconds)
 

@@ -169,6 +169,20 @@ def test_plan_shows_the_data_and_warns_of_adams_epsilon(sweeps, command, basics)
     assert not sweeps.store.names()
 
 
+def test_plan_estimates_the_time_of_a_trial_and_of_the_sweep(sweeps, command, basics):
+    def forecast(settings, *options):
+        grid = {"space.optimizer.lr": [n / 1000 for n in range(1, 17)], "search.sampler": "grid", "train.steps": 400}
+        spec = write_spec(sweeps.folder / "timed.yaml", basics | grid | settings)
+        return json.loads(command("plan", spec, "--json", *options))
+
+    paused = forecast({"execution.micro_batch_size": 1, "train.batch_size": 4})
+    assert paused["estimates"][0]["passes_a_step"] == 4
+    assert paused["time"]["assumed_flops"] is None
+    assert 4.25 < paused["time"]["sweep_seconds"] / paused["time"]["trial_seconds"] < 5
+    whole = forecast({"search.pruner": "none"}, "--memory", "24GiB")["time"]
+    assert whole["assumed_flops"] and whole["sweep_seconds"] / whole["trial_seconds"] == pytest.approx(16, abs=0.25)
+
+
 def test_doctor_trains_every_precision_and_quantization(command):
     found = json.loads(command("doctor", "--json", "--devices", "cpu"))
     assert len({(check["precision"], check["quantization"]) for check in found["checks"]}) == 12
