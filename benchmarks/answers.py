@@ -1,6 +1,7 @@
 """Generating answers behind a 200-word instruction, here and with the code of an earlier commit."""
 
 import argparse
+import csv
 import subprocess
 from pathlib import Path
 
@@ -9,11 +10,19 @@ from orchestrator.store.store import Store
 from orchestrator.store.trial_files import ANSWERS, TrialFiles, read_answers
 
 
+def _one_row_a_prompt(data: Path, path: Path) -> Path:
+    """The data set repeats each prompt, and a prompt is answered only once."""
+    with data.open(encoding="utf-8", newline="") as source, path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([("mr", "ref"), *{one["mr"]: one["ref"] for one in csv.DictReader(source)}.items()])
+    return path
+
+
 def _answer(folder: Path, data: Path, count: int, code: Path | None) -> tuple[float, float, list[str]]:
     """The seconds of the whole process, and of what follows the trial's one evaluation."""
     settings = E2E | {
         "model.name": SMOL,
-        "data.train": str(data.resolve()),
+        "data.train": str(data),
+        "data.eval": 0.3,
         "data.system": INSTRUCTION,
         "data.max_eval_examples": count,
         "generation.examples": count,
@@ -39,9 +48,9 @@ def main() -> None:
         (earlier := folder / "code").mkdir()
         archive = subprocess.run(["git", "archive", arguments.commit], capture_output=True, check=True).stdout
         subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
+        data = _one_row_a_prompt(arguments.data, folder / "data.csv")
         (*now, ours), (*before, theirs) = (
-            _answer(folder / name, arguments.data, arguments.answers, code)
-            for name, code in (("now", None), ("before", earlier))
+            _answer(folder / name, data, arguments.answers, code) for name, code in (("now", None), ("before", earlier))
         )
     header("", "Now", arguments.commit, "Ratio")
     for what, own, their in zip(("The whole process", "Answering alone"), now, before, strict=True):

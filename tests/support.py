@@ -31,9 +31,10 @@ def write_spec(path, settings):
     return path
 
 
-def write_data(path, count=40):
+def write_data(path, count=40, prompt="Count to {end}{please} ({n})."):
     rows = (
-        {"prompt": f"Count to {n % 9 + 2}{', please' * (n % 4)} ({n}).", "completion": _count(n)} for n in range(count)
+        {"prompt": prompt.format(n=n, end=n % 9 + 2, please=", please" * (n % 4)), "completion": _count(n)}
+        for n in range(count)
     )
     path.write_text("".join(f"{json.dumps(row)}\n" for row in rows), encoding="utf-8")
     return path

@@ -86,7 +86,7 @@ def prepare(
 
 
 def sampled(whole: PreparedData, most: int | None, seed: int) -> PreparedData:
-    """What `prepare` would give for this `max_train_examples`, taken from an unsampled split and not from the files."""
+    """What `prepare` would give for this `max_train_examples`, with no file read. The notices stay `whole`'s."""
     chosen = _sample(np.ones(whole.train_count, dtype=bool), most, seed)
     if chosen.all():
         return whole

@@ -18,7 +18,7 @@ from orchestrator.sweep import runner as sweep_module
 from orchestrator.tracking.connection import Tracking
 from orchestrator.workers import temporary
 from orchestrator.workers.local import LocalPool
-from tests.support import write_spec
+from tests.support import write_data, write_spec
 
 
 class WarmPool(LocalPool):
@@ -47,6 +47,13 @@ def empty_store(tmp_path_factory):
     assert Tracking(store).uri
     open_storage(store)
     return store.root
+
+
+@pytest.fixture(scope="session")
+def unlike(tmp_path_factory):
+    """Settings for many examples that begin differently, so that a large batch of them takes memory."""
+    path = write_data(tmp_path_factory.mktemp("unlike") / "pairs.jsonl", 1220, "({n}) Count to {end}{please}.")
+    return {"data.train": str(path), "data.max_eval_examples": 8}
 
 
 @dataclass

@@ -14,6 +14,7 @@ from engine.errors import FinesweepError, InputError
 from engine.model.libraries import transformers
 from engine.model.tiny import save_random_model
 from orchestrator.export.prompts import messages_for
+from orchestrator.tracking.connection import Tracking
 from tests.support import write_spec
 
 GRID = {"search.sampler": "grid", "search.pruner": "none"}
@@ -110,7 +111,8 @@ def test_registered_versions_outlive_cleaning(sweeps, command):
     assert json.loads(command("trials", "--json")) == []
     from mlflow.artifacts import download_artifacts
 
-    version = download_artifacts("models:/counter/1", dst_path=str(sweeps.folder / "fetched"))
+    with Tracking(sweeps.store).errors():
+        version = download_artifacts("models:/counter/1", dst_path=str(sweeps.folder / "fetched"))
     assert (Path(version) / "adapter_model.safetensors").exists()
     assert len(sweeps.run({"train.steps": 1})) == 1
 

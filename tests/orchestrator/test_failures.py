@@ -122,8 +122,8 @@ def test_a_killed_worker_continues_from_its_checkpoint_to_the_same_loss(sweeps, 
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/clear_refs"), reason="the peak is only sampled here")
-def test_a_small_trial_after_a_large_one_reports_a_small_peak(sweeps):
-    space = {"space.train.batch_size": [2, 600, 1], "train.steps": 1}
+def test_a_small_trial_after_a_large_one_reports_a_small_peak(sweeps, unlike):
+    space = {"space.train.batch_size": [2, 600, 1], "train.steps": 1} | unlike
     before, large, after = (trial.metrics["peak_memory_gib"] for trial in sweeps.run(GRID | space))
     assert large > before + 0.15
     assert after < before + 0.05

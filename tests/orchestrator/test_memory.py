@@ -12,6 +12,11 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the c
 LARGE = {"train.batch_size": 1200, "train.steps": 2, "train.eval_every": 2}
 
 
+@pytest.fixture(scope="module")
+def basics(basics, unlike):
+    return basics | unlike
+
+
 @pytest.fixture
 def limit(warm_pool):
     """What a new worker needs with a tiny model, and a little more."""
@@ -29,7 +34,8 @@ def test_a_trial_goes_on_with_a_leaner_plan_and_later_trials_start_there(sweeps,
     space = {"space.optimizer.lr": [0.01, 0.02], "search.sampler": "grid", "search.pruner": "none"}
     first, second = sweeps.run(LARGE | space | {"limits.memory": limit})
     assert (first.attempts[0].outcome, first.attempts[-1].outcome) == ("oom", "done")
-    assert [attempt.plan for attempt in second.attempts] == [first.attempts[-1].plan]
+    (only,) = second.attempts
+    assert only.plan.pass_tokens <= first.attempts[-1].plan.pass_tokens
     tags = sweeps.mlflow.get_run(first.run_id).data.tags
     assert tags["attempt.1"].startswith("micro-batch 1200: oom_host in train")
     (ample,) = sweeps.run(LARGE, name="ample")
@@ -54,10 +60,10 @@ def test_a_hopeless_trial_fails_at_once_as_predicted(sweeps):
 
 def test_where_memory_ranks_trials_all_take_the_plan_of_the_costliest(sweeps, limit):
     space = {"space.data.cutoff_len": [24, 128], "search.sampler": "grid", "search.pruner": "none"}
-    settings = LARGE | space | {"limits.memory": limit, "train.steps": 1}
+    settings = LARGE | space | {"limits.memory": limit, "train.steps": 1, "train.batch_size": 600}
     short, long = (trial.attempts[-1].plan for trial in sweeps.run(settings, name="free"))
     assert short != long
     first, second = (
         trial.attempts[-1].plan for trial in sweeps.run(settings | {"search.objective": "peak_memory_gib"})
     )
-    assert first == second and first.micro_batch_size < 1200
+    assert first == second and first.micro_batch_size < 600

@@ -34,7 +34,8 @@ def states(trials):
 def test_a_sample_of_the_split_is_the_sample_that_reading_gives(data, tmp_path, most):
     config = DataConfig(train=str(data), eval=0.2, seed=3)
     read = prepare(config.model_copy(update={"max_train_examples": most}), tmp_path)
-    assert sampled(prepare(config, tmp_path), most, 3) == read
+    taken = sampled(prepare(config, tmp_path), most, 3)
+    assert taken.model_dump(exclude={"notices"}) == read.model_dump(exclude={"notices"})
 
 
 def test_data_that_is_edited_during_a_sweep_is_not_read_again(sweeps, monkeypatch):

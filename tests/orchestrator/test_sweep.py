@@ -41,7 +41,8 @@ def test_a_sweep_is_recorded_under_the_public_names(sweeps):
         expected = {"trial.state": "complete", "failure.mode": "none", "hardware.backend": "cpu"}
         assert run.data.tags.items() >= (expected | {"hardware": shown["hardware"]}).items()
         assert run.data.tags.keys() >= {"version.torch", "execution.checkpointing", "data.digest", "config.digest"}
-        assert {a.path for a in sweeps.mlflow.list_artifacts(trial.run_id)} == {"adapter", "log.txt", "spec.yaml"}
+        files = {a.path for a in sweeps.mlflow.list_artifacts(trial.run_id)}
+        assert files == {"adapter", "log.txt", "row_scores.json", "spec.yaml"}
         assert shown["metrics"]["eval_loss"] == min(trial.evaluations.values()) < shown["metrics"]["base_eval_loss"]
 
 
