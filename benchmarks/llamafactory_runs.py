@@ -13,6 +13,7 @@ from typing import Any
 
 from benchmarks.materials import header, row, usage
 from engine.units import GIB
+from orchestrator.spec.writing import dump_yaml
 
 
 def _save_examples(folder: Path, job: dict[str, Any]) -> None:
@@ -52,9 +53,9 @@ def _train(program: Path, folder: Path, job: dict[str, Any], rank: int, lr: floa
         "save_strategy": "no",
         "report_to": "none",
     }
-    (folder / "llamafactory.json").write_text(json.dumps(settings), encoding="utf-8")
+    (folder / "llamafactory.yaml").write_text(dump_yaml(settings), encoding="utf-8")
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    command = [str(program.absolute()), "train", "llamafactory.json"]
+    command = [str(program.absolute()), "train", "llamafactory.yaml"]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
