@@ -19,7 +19,7 @@ from engine.config import TrialConfig
 from orchestrator.spec.loading import read_spec
 from orchestrator.spec.schema import Spec
 
-WIDTHS = {"short": 576, "overfit": 768, "long": 768}
+WIDTHS = {"short": 576, "overfit": 768, "long": 768, "text": 768}
 
 
 class Table:

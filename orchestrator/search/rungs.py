@@ -40,6 +40,9 @@ _SETTLING = 0.05
 _LEAST_GAIN = 0.25
 # One that has gained this share is close.
 _CLOSE_GAIN = 0.7
+# A high rate is noisy until the schedule has brought it down, and then often ends best. So the second place goes to the
+# highest rate that is behind by no more than this share, both of the leader's gain and of its cost.
+_BOLD_LAG = 0.1
 # How far luck alone may set a trial back, for each objective that has rungs. An accuracy moves in steps of one pair:
 # this is its standard error on a hundred.
 _LUCK = {"eval_loss": 0.0, "eval_bits_per_byte": 0.0, "preference_accuracy": 0.05}
@@ -140,9 +143,12 @@ class Ladder:
         if not (order := sorted(costs, key=costs.__getitem__)):
             return
         leader = costs[order[0]], settings[order[0]]
-        close = [index for index in order if costs[index] <= self._bar(*leader, _CLOSE_GAIN)]
-        unlike = _unlike({index: settings[index][0].config.optimizer.lr for index in close}, rung.apart)
-        order = [*unlike, *(index for index in order if index not in unlike)][: rung.places(start + size)]
+        rates = {index: settings[index][0].config.optimizer.lr for index in order}
+        close = {index: rate for index, rate in rates.items() if costs[index] <= self._bar(*leader, _CLOSE_GAIN)}
+        most = min(self._bar(*leader, 1 - _BOLD_LAG), leader[0] + _BOLD_LAG * abs(leader[0]))
+        bold = [index for index in order if costs[index] <= most]
+        first = order[0], max(bold, key=rates.__getitem__)
+        order = list(dict.fromkeys([*first, *_unlike(close, rung.apart), *order]))[: rung.places(start + size)]
         for index in [index for index in order if index >= start][: rung.places(size)]:
             stopped = any(trial.state == "pruned" for trial in settings[index])
             if not stopped and costs[index] <= self._bar(*leader, _LEAST_GAIN):

@@ -36,11 +36,11 @@ def steps(trials):
     return Counter(trial.metrics["steps"] for trial in trials)
 
 
-def test_sixteen_trials_cost_four_and_a_quarter_trainings_and_the_best_two_complete():
+def test_sixteen_trials_cost_four_and_a_quarter_trainings_and_the_best_completes_with_a_high_rate_near_it():
     spec = spec_of(GRID)
     trials = simulate(spec, bowl(2e-3))
     assert steps(trials) == {10: 12, 30: 2, 80: 2}
-    assert [trial.number for trial in trials if trial.state == "complete"] == [7, 8]
+    assert [trial.number for trial in trials if trial.state == "complete"] == [7, 13]
     assert trainings(trials) == Ladder(spec).work(16) == 4.25
 
 
@@ -77,13 +77,13 @@ def test_later_trials_go_on_only_if_they_rank_among_all_so_far():
 
 @pytest.mark.parametrize("sampler", ["grid", "random", "tpe"])
 def test_the_seeds_of_a_setting_go_on_together_by_their_mean(sampler):
-    rates = [1e-3, 2e-3, 4e-3, 8e-3, 16e-3]
+    rates = [16e-3, 8e-3, 4e-3, 2e-3, 1e-3]
     spec = spec_of({"space.seed": [0, 1, 2], "space.optimizer.lr": rates, "search.sampler": sampler})
 
     def luck(config):
-        return (config.optimizer.lr == 16e-3) * (-0.5 if config.seed == 1 else 0.25)
+        return (config.optimizer.lr == 1e-3) * (-0.5 if config.seed == 1 else 0.25)
 
-    found = settings_of(simulate(spec, bowl(1e-3, luck=luck)))
+    found = settings_of(simulate(spec, bowl(16e-3, luck=luck)))
     reached = {setting[0].params["optimizer.lr"]: [trial.metrics["steps"] for trial in setting] for setting in found}
     assert [reached[rate] for rate in rates] == [[80] * 3, [80] * 3, [30] * 3, [10] * 3, [10] * 3]
 
@@ -153,9 +153,9 @@ def test_an_earlier_sweep_gives_the_start_though_its_losses_were_lower_and_its_s
     assert len(simulate(spec_of(RATES | {"search.trials": 12}), bowl(2e-2), lessons=lessons)) == 12
 
 
-@pytest.mark.parametrize(("name", "tolerated"), [("short", 0.005), ("overfit", 0.02)])
+@pytest.mark.parametrize(("name", "tolerated"), [("short", 0.005), ("overfit", 0.01), ("long", 0.014)])
 def test_on_recorded_curves_pausing_is_cheap_and_loses_little(name, tolerated):
-    """Without places for unlike rates, the erratic curves of `overfit` lose 5%."""
+    """Without a place for a high rate, the last two lose over 1.6%."""
     cost, gaps, _ = replay(Table(name), 10, {})
     assert cost <= 4.5
     assert fmean(gaps) < tolerated
