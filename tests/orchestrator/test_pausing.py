@@ -13,7 +13,7 @@ from orchestrator.store.ledger import read_trials
 from orchestrator.store.store import Store
 from orchestrator.sweep import budget
 from tests.orchestrator.clusters import Cluster
-from tests.orchestrator.test_references import HELD_OUT, TRAIN, write_pairs
+from tests.orchestrator.test_references import TRAIN, WORSENING, write_pairs
 from tests.support import COMMAND, write_spec
 
 # The rungs are at steps 2 and 6, and neither has an evaluation of its own.
@@ -59,8 +59,8 @@ def stop_when(sweeps, settings, monkeypatch, event, wanted):
 
 def test_a_promoted_trial_ends_as_an_unbroken_one_though_a_rung_scored_better(sweeps):
     data = {"data.train": write_pairs(sweeps.folder / "train.jsonl", TRAIN), "adapter.dropout": 0.2}
-    data |= {"data.eval": write_pairs(sweeps.folder / "eval.jsonl", HELD_OUT), "search.sampler": "grid"}
-    settings = data | {"space.optimizer.lr": [0.03, 0.029], "train.steps": 24, "train.eval_every": 12}
+    data |= {"data.eval": write_pairs(sweeps.folder / "eval.jsonl", WORSENING), "search.sampler": "grid"}
+    settings = data | {"space.optimizer.lr": [0.002, 0.0015], "train.steps": 24, "train.eval_every": 12}
     trials = sweeps.run(settings)
     assert "continuing from its checkpoint at step 9" in sweeps.output
     sweeps.run(settings | {"search.pruner": "none"}, name="unbroken")

@@ -21,6 +21,8 @@ from tests.engine.plain import stock_model
 TRAIN = [("Count to 3.", "1 2 3"), ("Count to 5, please.", "1 2 3 4 5"), ("Two?", "1 2"), ("And one?", "1")]
 # So unlike the training answers that its loss soon rises again.
 HELD_OUT = [("Say it.", "1 ézqxwkjyvbcdfghlmnp"), ("Say more.", "ABCDEFGHIJKLMNOPQRSTUVWXYZ")]
+# Its loss rises from the first step, also at rates so low that no processor's rounding changes the curve.
+WORSENING = [("Say it.", "q" * 30)]
 STEPS = 8
 
 
@@ -105,8 +107,8 @@ def test_a_trial_is_a_plain_training_loop_that_keeps_its_best_step(sweeps, tiny,
 
 def test_a_trial_that_is_resumed_after_its_best_step_still_ends_with_it(sweeps, monkeypatch):
     data = {"data.train": write_pairs(sweeps.folder / "train.jsonl", TRAIN), "adapter.dropout": 0.2}
-    data |= {"data.eval": write_pairs(sweeps.folder / "eval.jsonl", HELD_OUT), "execution.save_every": 1e-9}
-    settings = data | {"train.steps": 12, "train.eval_every": 1, "optimizer.lr": 0.03}
+    data |= {"data.eval": write_pairs(sweeps.folder / "eval.jsonl", WORSENING), "execution.save_every": 1e-9}
+    settings = data | {"train.steps": 12, "train.eval_every": 1, "optimizer.lr": 0.002}
     (unbroken,) = sweeps.run(settings, name="unbroken")
     assert unbroken.metrics["best_step"] < 9
     interrupt(sweeps, settings, monkeypatch, 0, 10)
