@@ -8,6 +8,7 @@ import json
 import sys
 import time
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import optuna
@@ -35,7 +36,17 @@ def _supervised(base: Any, lora: Any, job: dict[str, Any], _: float, settings: d
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
-    return SFTTrainer(
+    mean_labels = fmean(sum(label != -100 for label in example["labels"]) for example in job["held_out"])
+
+    class ByToken(SFTTrainer):
+        """`Trainer` averages its batches' losses. Weighted, they give the mean over tokens that finesweep reports."""
+
+        def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+            weight = (inputs["labels"] != -100).sum() / len(inputs["labels"]) / mean_labels
+            loss, *rest = super().prediction_step(model, inputs, *arguments, **options)
+            return loss * weight, *rest
+
+    return ByToken(
         peft.get_peft_model(base, lora),
         SFTConfig(**settings, dataset_kwargs={"skip_prepare_dataset": True}),
         train_dataset=Dataset.from_list(job["train"]),
