@@ -25,10 +25,18 @@ def _save_examples(folder: Path, job: dict[str, Any]) -> None:
     DatasetDict({name: Dataset(pyarrow.Table.from_pylist(own)) for name, own in rows.items()}).save_to_disk(folder)
 
 
+def _save_in_fp32(folder: Path, model: str) -> None:
+    """It trains in the checkpoint's own precision, and most CPUs only emulate bf16, many times as slowly."""
+    from engine.model.libraries import transformers
+
+    transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32").save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+
+
 def _train(program: Path, folder: Path, job: dict[str, Any], rank: int, lr: float) -> dict[str, float]:
     output = folder / f"llamafactory-{rank}-{lr}"
     settings = {
-        "model_name_or_path": job["model"],
+        "model_name_or_path": str(folder / "fp32"),
         "stage": "sft",
         "do_train": True,
         "do_eval": True,
@@ -64,6 +72,7 @@ def _train(program: Path, folder: Path, job: dict[str, Any], rank: int, lr: floa
 
 def compare(program: Path, folder: Path, job: dict[str, Any], our_seconds: float) -> None:
     _save_examples(folder / "tokenized", job)
+    _save_in_fp32(folder / "fp32", job["model"])
     began = time.perf_counter()
     with usage() as used:
         results = [_train(program, folder, job, rank, lr) for rank, lr, _ in job["trials"]]
