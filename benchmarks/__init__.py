@@ -1,3 +1,5 @@
 """Measurements. Run each from the repository's root, as `python -m benchmarks.NAME`."""
 
-import engine  # noqa: F401  (turns the libraries' telemetry off)
+from orchestrator.hosting import own_this_process
+
+own_this_process()

@@ -1,7 +1,5 @@
 """Runs trials. Never imports the orchestrator, Optuna or MLflow."""
 
-import os
-
 QUIET = {
     "DISABLE_SAFETENSORS_CONVERSION": "1",
     "DO_NOT_TRACK": "true",
@@ -12,5 +10,4 @@ QUIET = {
     "MLFLOW_MODEL_CATALOG_URI": "",
     "USE_HUB_KERNELS": "NO",
 }
-# Everything imports this package first, so these are set before any library reads them.
-os.environ.update(QUIET)
+"""The environment that turns the libraries' telemetry and stray requests off. Every process of ours starts with it."""

@@ -117,7 +117,7 @@ class DataConfig(Section):
     system: str | None = None
     """The system prompt, as a template."""
     group_by: str | None = Field(None, min_length=1)
-    """A column. Rows that share its value stay on one side of a held-out share."""
+    """A column. Rows that share its value count as the same example: in the split, in overlaps and in intervals."""
     encoding: str = "utf-8"
     """The encoding of the data files."""
     cutoff_len: int = Field(1024, ge=8)
@@ -152,7 +152,7 @@ class AdapterConfig(Section):
     prefix_len: PositiveInt = 16
     """The virtual tokens of prefix tuning."""
     init_from: str | None = None
-    """A `peft` adapter folder to continue from. Its method, targets, rank and alpha are kept."""
+    """A `peft` adapter folder to continue from. Its method, targets, rank and alpha are kept. Not PiSSA or OLoRA."""
     precision: Literal["fp32", "model"] = "fp32"
     """Of the adapter's weights and optimizer state. `model` also means no loss scaling."""
 

@@ -6,6 +6,10 @@ class FinesweepError(Exception):
 
     exit_status = 1
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Unpickle with the finished message, which a subclass's constructor would wrap again."""
+        return type(self).__new__, (type(self), *self.args)
+
 
 class InputError(FinesweepError):
     """A spec, file or argument is wrong. The message says what, where, and what to do."""

@@ -93,6 +93,8 @@ class Vocabulary(BaseModel, frozen=True):
     """Of the tokens that it was loaded with."""
     added: tuple[str, ...] = ()
     """Those of them that the tokenizer or the model did not have."""
+    visible: tuple[str, ...] = ()
+    """Those of them that are added tokens, and yet appear in answers as any text does."""
     untrained: tuple[str, ...] = ()
     """Tokens of the chat template that the checkpoint seems never to have learned."""
 

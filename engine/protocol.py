@@ -13,6 +13,9 @@ from engine.failures.modes import Finding, Phase
 from engine.scores import Followed
 from engine.serving import Serving
 
+CHECK_FILE = "check.json"
+"""In an adapter's folder: see `engine.training.reference_examples`."""
+
 
 class Value(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
@@ -178,6 +181,15 @@ class Export(Message):
     merged: bool
     questions: int = 0
     """How many held-out questions to answer, for checking a serving program against."""
+    made_up: list[dict[str, Any]]
+    """A question for the model card, which holds none of the user's data."""
+
+
+class Check(Message):
+    """Scores the text that was saved with an adapter, on a base model that may be another than its own."""
+
+    config: TrialConfig
+    adapter: str
 
 
 class Generate(Message):
@@ -327,9 +339,16 @@ class Exported(Result):
     facts: ModelFacts
     quantization: str
     example: str
+    """The made-up question in the chat template."""
     plain: bool
     """It was trained on plain text, with no chat template."""
     serving: Serving
+
+
+class Checked(Result):
+    loss: float
+    expected_loss: float
+    facts: ModelFacts
 
 
 class Generated(Result):

@@ -8,6 +8,14 @@ from pydantic import BaseModel
 TRIMMED = " \t\r\n"
 
 
+class SystemPrompt(BaseModel, frozen=True):
+    """What the chats of `data.train` open with, before any of them is held out."""
+
+    text: str | None = None
+    """The system prompt that all of them have."""
+    varies: bool = False
+
+
 class Slot(BaseModel, frozen=True):
     """A message's place in a prompt."""
 
@@ -56,14 +64,10 @@ class Serving(BaseModel, frozen=True):
     """None if not even a single question can be written that way."""
     misrendered: list[str]
     """The kinds of conversation for which `format` and the chat template differ."""
-    system_prompts: list[str | None]
-    """The different ones in the held-out data, two at most. None stands for a conversation without."""
     takes_system: bool
     bos: str
     """The start token, if the tokenizer adds it and prompts begin with it. Servers are then told to add it too."""
     stops: dict[int, str]
-    sample: list[dict[str, Any]] | None
-    """A short held-out question."""
     probes: list[Probe] = []
     probes_loss: float | None = None
     """The merged model's, on their scored tokens."""

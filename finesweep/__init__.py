@@ -1,11 +1,11 @@
-"""finesweep from Python. Calls leave the program's environment and its MLflow address as they were."""
+"""finesweep from Python. Calls leave the program's own state alone, from any thread."""
 
-from finesweep._neighbours import importing_our_packages
+import finesweep._neighbours  # noqa: F401  (it has to come before the packages that it checks)
 
-with importing_our_packages():
-    from engine.errors import DiskFullError, FinesweepError, InputError, OutsideError
-    from orchestrator import best, evaluate, final, load_spec, predict, run, trials
-    from orchestrator import export_trial as export
+# isort: split
+from engine.errors import DiskFullError, FinesweepError, InputError, OutsideError
+from orchestrator import best, evaluate, final, load_spec, predict, run, trials
+from orchestrator import export_trial as export
 
 __all__ = [
     "DiskFullError",

@@ -1,15 +1,11 @@
 """Our other two packages have common names, and the caller's folder comes first on the import path."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
 
-@contextmanager
-def importing_our_packages() -> Iterator[None]:
-    """Refuses a module of the caller's under either name, without running it."""
+def refuse_other_packages() -> None:
+    """Refuse a module of the caller's under either name, without running it."""
     root = Path(__file__).resolve().parent.parent
     for name in ("engine", "orchestrator"):
         found = find_spec(name)
@@ -20,8 +16,6 @@ def importing_our_packages() -> Iterator[None]:
                 "program to another folder. The `finesweep` command works beside it.",
                 name=name,
             )
-    before = dict(os.environ)
-    yield
-    for name in os.environ.keys() - before.keys():
-        del os.environ[name]
-    os.environ.update(before)
+
+
+refuse_other_packages()

@@ -31,7 +31,6 @@ __all__ = [
 ]
 
 
-@hosted
 def load_spec(path: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | Sequence[str] = ()) -> "Spec":
     """Reads and checks a spec file, or the same as a dict. `overrides` are dotted keys and values, as for `--set`."""
     from orchestrator.spec import loading
@@ -141,7 +140,7 @@ def final(
     from orchestrator.use.final import final_spec
 
     with _opened(sweep, store, tracking) as (stored, progress):
-        spec = final_spec(stored, trial, overrides, progress)
+        spec = final_spec(stored, trial, overrides, device, progress)
     return run(spec, store, devices=[device], restart=restart)
 
 

@@ -3,8 +3,10 @@ import os
 import pytest
 from hypothesis import settings
 
-import engine  # noqa: F401  (turns the libraries' telemetry off)
+from orchestrator.hosting import own_this_process
 from tests.support import write_data
+
+own_this_process()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -7,6 +7,7 @@ the model is given it when it answers, and then what the model has to write.
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -104,6 +105,18 @@ class Chat:
         if plain:
             return self.document_start + self._encoder.ids(messages[-1]["content"])
         return self._encoder.ids(self.prompt_text(messages, tools))
+
+    def decode_answer(self, ids: Sequence[int]) -> str:
+        """Return the text of generated tokens, without the special ones.
+
+        `skip_special_tokens` would also drop a token that was special when the tokenizer was loaded, and no longer is.
+        """
+        return self.tokenizer.decode([token for token in ids if token not in self._special_ids])
+
+    @cached_property
+    def _special_ids(self) -> set[int]:
+        added = {number for number, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        return added | set(self.tokenizer.all_special_ids)
 
     def tokenize(self, texts: Sequence[Rendered]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each text's token ids, and their kinds."""

@@ -75,6 +75,11 @@ class Template:
         literals[-1] += text[end:]
         return cls(setting, tuple(literals), tuple(columns))
 
+    @staticmethod
+    def escape(text: str) -> str:
+        """Return the template that gives this text for every row."""
+        return text.replace("{", "{{").replace("}", "}}")
+
     def cells(self, values: Mapping[str, Any], columns: Columns) -> list[str]:
         cells = []
         for name in self.columns:

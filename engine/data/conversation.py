@@ -39,6 +39,11 @@ class Conversation:
         return [at for at, turn in enumerate(self.messages) if turn["role"] == "assistant" and turn.get("weight") != 0]
 
     @property
+    def system_prompt(self) -> str | None:
+        first = self.messages[0]
+        return first["content"] if first["role"] == "system" else None
+
+    @property
     def sides(self) -> list["Conversation"]:
         """Itself, and if it is a pair, the same with the rejected answer, marked bad."""
         if not self.rejected:

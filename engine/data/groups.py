@@ -1,9 +1,14 @@
-"""Which examples must stay on one side of a split. Each gets a key of eight bytes, and equal keys stay together."""
+"""Which examples are the same example: for the split, for overlap notices and for intervals.
+
+Two are the same if their prompts differ only in case and spacing, or if they share a cell in `data.group_by`. A prompt
+is all that comes before the first answer. Where many conversations open alike, their later turns count too.
+"""
 
 import hashlib
 import json
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
@@ -11,36 +16,81 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.data.conversation import Turn
+from engine.data.readers.records import counted, fold
 
 Keys = NDArray[np.uint64]
+"""Eight bytes for each example."""
+
+HELD_OUT_CAP = 256
+USUAL_SHARE = 0.1
+_FEW = 4
+
+
+@dataclass(frozen=True)
+class GroupedFile:
+    """A file of conversations, and the file with the key of each one's cell in `data.group_by`."""
+
+    path: Path
+    cells: Path | None = None
+
+    def cell_keys(self) -> Keys:
+        """Return a key for each line, which is 0 where it has no cell."""
+        if self.cells:
+            return np.fromfile(self.cells, np.uint64)
+        return np.zeros(sum(1 for _ in _lines(self.path)), np.uint64)
 
 
 def key_of(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 
-def prompt_keys(messages: list[Turn], seed: int) -> Iterator[int]:
-    """First that of all that comes before the first answer to a user, or with no user, of the whole text.
+def cell_key(cell: str) -> int:
+    return key_of(f"cell\0{fold(cell)}") if cell else 0
 
-    Then one for each later turn of the user, which also covers the earlier ones.
+
+def prompt_keys(messages: list[Turn], seed: int = 0, normalize: Callable[[str], str] = str.strip) -> Iterator[int]:
+    """Yield the key of all that comes before the first answer to a user, or with no user, of the whole text.
+
+    Then yield one for each later turn of the user, which also covers the earlier ones.
     """
     texts, asked, turns = [], False, iter(messages)
     for message in turns:
         if asked and message["role"] == "assistant":
             break
         asked |= message["role"] == "user"
-        texts.append(message["content"].strip())
-    yield (key := key_of("\0".join([str(seed), *texts])))
+        texts.append(normalize(message["content"]))
+    key = key_of("\0".join([str(seed), *texts]))
+    yield key
     for message in turns:
         if message["role"] == "user":
-            yield (key := key_of(f"{key}\0{message['content'].strip()}"))
+            key = key_of(f"{key}\0{normalize(message['content'])}")
+            yield key
 
 
-def past_openings(keys: Keys, files: Sequence[Path], most: int, seed: int) -> Keys:
-    """The first prompts' `keys` of the lines of `files`, but with later prompts where over `most` open alike.
+def same_prompts(files: Sequence[Path], share: float = USUAL_SHARE, with_system: bool = True) -> Keys:
+    """Return a key for each line of these files, which is equal for the same prompt."""
 
-    An opening that common is a greeting. Conversations that never part keep their key.
+    def keys_of(messages: list[Turn]) -> Iterator[int]:
+        turns = [message for message in messages if with_system or message["role"] != "system"]
+        return prompt_keys(turns, normalize=fold)
+
+    openings, goes_on = array("Q"), False
+    for line in chain.from_iterable(map(_lines, files)):
+        keys = keys_of(json.loads(line)["messages"])
+        openings.append(next(keys))
+        goes_on = goes_on or next(keys, None) is not None
+    found = np.array(openings, np.uint64)
+    return past_openings(found, files, share, keys_of) if goes_on else found
+
+
+def past_openings(
+    keys: Keys, files: Sequence[Path], share: float, keys_of: Callable[[list[Turn]], Iterator[int]]
+) -> Keys:
+    """Return the first prompts' `keys` of the lines of `files`, but later prompts' where too many open alike.
+
+    An opening that more examples have than could be held out is a greeting. Chats that never part keep their key.
     """
+    most = min(max(round(max(share, USUAL_SHARE) * len(keys)), _FEW), HELD_OUT_CAP, len(keys) - 1)
     groups, sizes = np.unique(keys, return_counts=True)
     crowded = np.isin(keys, groups[sizes > most])
     if not crowded.any():
@@ -48,7 +98,7 @@ def past_openings(keys: Keys, files: Sequence[Path], most: int, seed: int) -> Ke
     prompts, keys = {}, keys.copy()
     for row, line in enumerate(chain.from_iterable(map(_lines, files))):
         if crowded[row]:
-            prompts[row] = array("Q", prompt_keys(json.loads(line)["messages"], seed))
+            prompts[row] = array("Q", keys_of(json.loads(line)["messages"]))
     waiting = [(list(prompts), 0)]
     while waiting:
         rows, depth = waiting.pop()
@@ -62,6 +112,59 @@ def past_openings(keys: Keys, files: Sequence[Path], most: int, seed: int) -> Ke
                 keys[part] = key
             waiting.append((part, depth + 1))
     return keys
+
+
+def group_numbers(prompts: Keys, cells: Keys, share: float = USUAL_SHARE) -> NDArray[np.intp]:
+    """Return a number for each example, which is equal for those that a prompt or a cell links.
+
+    Common prompts can link nearly all cells. If that leaves less than `share` of the examples apart, cells alone count.
+    """
+    own = np.where(cells == 0, prompts, cells)
+    if cells.any():
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import connected_components
+
+        nodes, ends = np.unique(np.concatenate([prompts, own]), return_inverse=True)
+        of_prompts, of_cells = np.split(ends, 2)
+        links = coo_array((np.ones(len(own)), (of_prompts, of_cells)), shape=(len(nodes), len(nodes)))
+        linked = connected_components(links, directed=False)[1][of_prompts].astype(np.intp)
+        if np.bincount(linked).max() <= (1 - share) * len(linked):
+            return linked
+    return np.unique(own, return_inverse=True)[1]
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """How many of a file's `total` examples are also in another: by their prompt, by their cell, and by either."""
+
+    total: int
+    prompts: int
+    cells: int
+    either: int
+
+    def notices(self, name: str, trained: str, group_by: str | None) -> list[str]:
+        of_all = f"of {counted(self.total, 'example')}"
+        facts = []
+        if self.prompts:
+            facts.append(f"the prompt of {self.prompts:,} {of_all} is also trained on")
+        if self.cells:
+            facts.append(f"the {group_by!r} of {self.cells:,} {of_all} is in both")
+        return [f"{name} overlaps {trained}: {fact}, so its scores look better than they are" for fact in facts]
+
+
+def find_overlap(trained: GroupedFile, scored: GroupedFile, with_system: bool) -> Overlap:
+    """A system prompt that is the same in all of training tells no example from another: pass `with_system=False`."""
+    trained_cells, cells = trained.cell_keys(), scored.cell_keys()
+    keys = same_prompts([trained.path, scored.path], with_system=with_system)
+    trained_prompts, prompts = np.split(keys, [len(trained_cells)])
+    by_prompt = np.isin(prompts, trained_prompts)
+    by_cell = np.isin(cells, trained_cells) & (cells != 0)
+    return Overlap(
+        total=len(cells),
+        prompts=int(by_prompt.sum()),
+        cells=int(by_cell.sum()),
+        either=int((by_prompt | by_cell).sum()),
+    )
 
 
 def _lines(path: Path) -> Iterator[bytes]:

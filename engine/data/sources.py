@@ -1,9 +1,12 @@
 """From what a spec names (files, folders, globs, Hub data sets) to a stream of conversations."""
 
+import filecmp
 import glob
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -14,12 +17,13 @@ from engine.data.converter import Converter, Records
 from engine.data.readers.containers import CONTAINERS, HubData, container_of, read_records, suffix_of
 from engine.data.readers.records import BadRecord, Record, Tally, listed, suggestion
 from engine.data.readers.tables import IsHeader
-from engine.data.readers.text_files import read_lines, read_passages
+from engine.data.readers.text_files import read_lines, read_passages, without_last_empty
 from engine.data.shapes import recognise
 from engine.errors import InputError
 
 # Files that sit beside data in a folder, under a data file's suffix.
 _NOT_DATA = {"readme.txt", "license.txt", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_HIDDEN = (".", "~$")
 _RECORDS_FOR_COLUMNS = 100
 
 
@@ -55,7 +59,9 @@ def read_prompts(
             if path and container_of(path) == "text":
                 records = _lines(path, config.encoding, converter.layouts.only_prompt_column())
             else:
-                records = _opener(place, path, config.encoding, converter.layouts.is_prompt_header)(tally)
+                records = _opener(place, path, config.encoding, converter.layouts.is_prompt_header, every_row=True)(
+                    tally
+                )
             for record in records:
                 try:
                     yield record, converter.prompt(record)
@@ -64,9 +70,9 @@ def read_prompts(
 
 
 def _lines(path: Path, encoding: str, column: str) -> Iterator[Record]:
-    for number, line in enumerate(read_lines(path, encoding), 1):
-        if line.strip():
-            yield Record(f"{path}, line {number}", {column: line.removesuffix("\n")})
+    numbered = enumerate(read_lines(path, encoding), 1)
+    for where, text in without_last_empty((f"{path}, line {at}", line.removesuffix("\n")) for at, line in numbered):
+        yield Record(where, {column: text}, None if text.strip() else "the line is empty")
 
 
 def first_records(path: Path, encoding: str = "utf-8", header: Sequence[str] | None = None) -> list[Record]:
@@ -97,6 +103,71 @@ def locate(sources: Sources, tally: Tally) -> list[Located]:
     return located
 
 
+def files_of(sources: Sources | float | None) -> list[Path]:
+    """Return the local files that a `data` setting names, as far as they are there."""
+    files = []
+    for pattern in _patterns(sources):
+        with suppress(InputError):
+            files += _files(pattern, Tally())
+    return files
+
+
+def _patterns(sources: Sources | float | None) -> Iterator[str]:
+    for source in sources if isinstance(sources, tuple) else (sources,):
+        if isinstance(source, FileSource):
+            yield source.path
+        elif isinstance(source, str) and source != "none":
+            yield source
+
+
+def would_read(sources: Sources | float | None, file: Path) -> bool:
+    """Return whether this file is one of the sources', or would become one if it were written."""
+    if file.exists():
+        return any(map(file.samefile, files_of(sources)))
+    if suffix_of(file) not in CONTAINERS or file.name.startswith(_HIDDEN):
+        return False
+    return any(_would_match(Path(pattern), file.resolve()) for pattern in _patterns(sources))
+
+
+def _would_match(pattern: Path, file: Path) -> bool:
+    if pattern.is_dir():
+        pattern /= "*"
+    root = _existing_folder(pattern)
+    if not file.is_relative_to(root.resolve()):
+        return False
+    return _fits(file.relative_to(root.resolve()).parts, pattern.relative_to(root).parts)
+
+
+def _fits(names: Sequence[str], globs: Sequence[str]) -> bool:
+    if not names or not globs:
+        return not names and not globs
+    if globs[0] == "**":
+        return len(globs) == 1 or _fits(names, globs[1:]) or _fits(names[1:], globs)
+    return fnmatch(names[0], globs[0]) and _fits(names[1:], globs[1:])
+
+
+def locate_training(config: DataConfig, tally: Tally) -> list[Located]:
+    """Locate `data.train`. A folder or glob there leaves out the files that are scored, and copies of them."""
+    scored = {f"data.{key}": files_of(getattr(config, key)) for key in ("eval", "test", "retain")}
+
+    def is_scored(file: Path) -> bool:
+        for key, others in scored.items():
+            if any(filecmp.cmp(file, other, shallow=False) for other in others):
+                tally.remark(f"Not trained on: {file}, since {key} names it")
+                tally.left_out.append(file.name)
+                return True
+        return False
+
+    located = []
+    for place in locate(config.train, tally):
+        if isinstance(place.source, FileSource) and not os.path.isfile(place.source.path):
+            place = Located(place.source, [file for file in place.files if not is_scored(file)])
+            if not place.files:
+                raise InputError("\n".join(["data.train: no file is left to train on", *tally.notices()]))
+        located.append(place)
+    return located
+
+
 def read_located(
     located: Iterable[Located], config: DataConfig, tally: Tally, keep_bad: bool = False
 ) -> Iterator[Conversation]:
@@ -121,12 +192,12 @@ def _read(place: Located, config: DataConfig, converter: Converter, tally: Tally
             yield from converter.conversations(_opener(place, path, config.encoding, converter.layouts.is_header))
 
 
-def _opener(place: Located, path: Path | None, encoding: str, is_header: IsHeader) -> Records:
+def _opener(place: Located, path: Path | None, encoding: str, is_header: IsHeader, every_row: bool = False) -> Records:
     """Of one file of a source, or of the whole of a Hub data set."""
     if hub := place.hub:
         return lambda _: hub.records()
     assert path and isinstance(place.source, FileSource)
-    return partial(read_records, path, encoding, is_header, header=place.source.header)
+    return partial(read_records, path, encoding, is_header, header=place.source.header, every_row=every_row)
 
 
 def _read_text(path: Path, config: DataConfig, tally: Tally) -> Iterator[Conversation]:
@@ -149,7 +220,7 @@ def _files(pattern: str, tally: Tally) -> list[Path]:
         entries = list(path.iterdir()) if path.is_dir() else _matches(path)
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: cannot be read: {error}") from None
-    entries = sorted(entry for entry in entries if not entry.name.startswith((".", "~$")))
+    entries = sorted(entry for entry in entries if not entry.name.startswith(_HIDDEN))
     files = [
         entry
         for entry in entries
@@ -165,9 +236,13 @@ def _files(pattern: str, tally: Tally) -> list[Path]:
     return files
 
 
+def _existing_folder(pattern: Path) -> Path:
+    """The folders that exist are taken as they are written: the spec may sit in one named `run [2]`."""
+    return next((parent for parent in pattern.parents if parent.is_dir()), Path())
+
+
 def _matches(pattern: Path) -> list[Path]:
-    # The folders that exist are taken as they are written: the spec may sit in one named `run [2]`.
-    root = next((parent for parent in pattern.parents if parent.is_dir()), Path())
+    root = _existing_folder(pattern)
     if matches := glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True):
         return [root / match for match in matches]
     if pattern.exists():

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,19 +13,27 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from engine.config import DataConfig
 from engine.data.conversation import Conversation
-from engine.data.groups import Keys, key_of, past_openings
+from engine.data.groups import (
+    HELD_OUT_CAP,
+    GroupedFile,
+    Keys,
+    find_overlap,
+    group_numbers,
+    key_of,
+    past_openings,
+    prompt_keys,
+    same_prompts,
+)
 from engine.data.readers.records import Tally, counted, suggestion
-from engine.data.sources import Located, locate, read_located
+from engine.data.sources import Located, locate, locate_training, read_located
 from engine.data.spool import Kind, Mask, Spool, spool
 from engine.digests import file_digest
 from engine.errors import InputError
+from engine.serving import SystemPrompt
 
-HELD_OUT_CAP = 256
-READING = 2  # Raise it when the same files and settings would give other conversations, or another split.
+READING = 3  # Raise it when the same files and settings would give other conversations, or another split.
 _SETTINGS = {"prompt", "response", "system", "encoding", "max_train_examples", "max_eval_examples", "seed"}
 _SETTINGS |= {"group_by"}
-_USUAL_SHARE = 0.1
-_FEW = 4
 
 
 class PreparedData(BaseModel):
@@ -44,30 +53,50 @@ class PreparedData(BaseModel):
     notices: list[str]
     train_kinds: dict[Kind, int]
     """Before `max_train_examples` takes its sample. `good` counts the answers that have no rejected one."""
-    eval_groups: list[int]
-    """For each held-out line, the key of its cell in `data.group_by`, or 0. Empty without that setting."""
+    train_cells: Path | None
+    eval_cells: Path | None
+    """See `GroupedFile`."""
+    system_prompt: SystemPrompt
+    left_out: list[str]
+    """See `Tally.left_out`."""
     corrections: list[str]
     """How this reading may differ from the first release's."""
 
+    @property
+    def training(self) -> GroupedFile:
+        return GroupedFile(self.train, self.train_cells)
+
+    @property
+    def held_out(self) -> GroupedFile | None:
+        return GroupedFile(self.eval, self.eval_cells) if self.eval else None
+
     def read_differently(self, reading: int) -> str | None:
-        """Why a sweep that was made under that `READING` has another digest, even if its files are unchanged."""
-        if reading == READING or not self.corrections:
+        """Return why a sweep that was made under that `READING` has another digest, even if its files are unchanged."""
+        causes = list(self.corrections) if reading < 2 else []
+        if reading < 3 and self.left_out:
+            causes.append(f"a file that is scored is no longer trained on too: {', '.join(self.left_out)}")
+        if not causes:
             return None
-        return f"finesweep reads this data differently now than when the sweep was made ({'; '.join(self.corrections)})"
+        return f"finesweep reads this data differently now than when the sweep was made ({'; '.join(causes)})"
 
 
 def prepare(
-    config: DataConfig, cache: Path, progress: Callable[[int], None] | None = None, keep_bad: bool = False
+    config: DataConfig,
+    cache: Path,
+    progress: Callable[[int], None] | None = None,
+    keep_bad: bool = False,
+    exact_split: bool = False,
 ) -> PreparedData:
     """The training and held-out conversations. `progress` gets the number of records read so far.
 
-    Answers that are marked as bad are skipped and counted, unless `keep_bad`.
+    Answers that are marked as bad are skipped and counted, unless `keep_bad`. `exact_split` is for a stored sweep whose
+    held-out share was drawn with only identical prompts kept together, or only identical cells.
     """
     tally = Tally()
-    train = locate(config.train, tally)
+    train = locate_training(config, tally)
     given = [] if config.eval == "none" or isinstance(config.eval, float) else locate(config.eval, tally)
-    unread = tally.notices()
-    key = _cache_key(config, train, given, unread, keep_bad)
+    options = [tally.notices(), keep_bad, exact_split and isinstance(config.eval, float)]
+    key = _cache_key(config, train, given, options)
     manifest = cache / f"{key}.json"
     if prepared := _cached(manifest):
         return prepared
@@ -77,8 +106,16 @@ def prepare(
     with TemporaryDirectory(prefix="partial-", dir=cache) as folder:
         scratch = Path(folder)
         rows, held_out = (read_located(located, config, tally, keep_bad) for located in (train, given))
-        prepared = _build(config, rows, held_out if given else None, scratch, tally, progress or (lambda _: None))
-        if key != _cache_key(config, train, given, unread, keep_bad):
+        prepared = _build(
+            config,
+            train=rows,
+            given=held_out if given else None,
+            scratch=scratch,
+            tally=tally,
+            progress=progress or (lambda _: None),
+            exact_split=exact_split,
+        )
+        if key != _cache_key(config, train, given, options):
             raise InputError("a data file changed while it was being read. Try again when it is complete.")
         (scratch / "manifest").write_text(prepared.model_dump_json(), encoding="utf-8")
         (scratch / "manifest").replace(manifest)
@@ -92,7 +129,8 @@ def sampled(whole: PreparedData, most: int | None, seed: int) -> PreparedData:
         return whole
     with TemporaryDirectory(prefix="partial-", dir=whole.train.parent) as scratch:
         path, digest = _publish(whole.train, chosen, Path(scratch))
-    changes = {"train": path, "train_count": int(chosen.sum()), "train_digest": digest}
+        cells = _publish_cells(whole.training.cell_keys()[chosen], Path(scratch))
+    changes = {"train": path, "train_cells": cells, "train_count": int(chosen.sum()), "train_digest": digest}
     return whole.model_copy(update=changes | {"digest": _joint_digest(digest, whole.eval_digest)})
 
 
@@ -100,30 +138,27 @@ def _joint_digest(train: str, held_out: str) -> str:
     return hashlib.sha256(f"{train} {held_out}".encode()).hexdigest()
 
 
-def _cache_key(
-    config: DataConfig, train: list[Located], given: list[Located], notices: list[str], keep_bad: bool
-) -> str:
+def _cache_key(config: DataConfig, train: list[Located], given: list[Located], options: list[object]) -> str:
     """Paths are in the key because notices quote them. Moved data is read again, into the same files."""
 
     def described(place: Located) -> object:
         return place.source.model_dump(), [(str(path), file_digest(path)) for path in place.files]
 
     held_out = [described(place) for place in given] or config.eval
-    facts = [READING, config.model_dump(include=_SETTINGS), list(map(described, train)), held_out, notices]
-    return hashlib.sha256(json.dumps([*facts, keep_bad], sort_keys=True).encode()).hexdigest()
+    facts = [READING, config.model_dump(include=_SETTINGS), list(map(described, train)), held_out, options]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 
 def _cached(manifest: Path) -> PreparedData | None:
     try:
         prepared = PreparedData.model_validate_json(manifest.read_bytes())
-        # The cache may have been moved, or damaged.
-        train = manifest.with_name(prepared.train.name)
-        held_out = prepared.eval and manifest.with_name(prepared.eval.name)
-        if file_digest(train) != prepared.train_digest or (held_out and file_digest(held_out) != prepared.eval_digest):
+        # The cache may have been moved, or damaged. Each of its files is named after its digest.
+        files = {name: manifest.with_name(path.name) for name, path in prepared if isinstance(path, Path)}
+        if any(file_digest(path) != path.stem for path in files.values()):
             return None
     except (FileNotFoundError, ValidationError):
         return None
-    return prepared.model_copy(update={"train": train, "eval": held_out})
+    return prepared.model_copy(update=files)
 
 
 def _build(
@@ -133,23 +168,35 @@ def _build(
     scratch: Path,
     tally: Tally,
     progress: Callable[[int], None],
+    exact_split: bool,
 ) -> PreparedData:
     source = eval_source = spool(train, scratch / "train", config.seed, progress)
     in_train, in_eval = source.everything(), ~source.everything()
     if isinstance(config.eval, float):
-        in_train, in_eval = _hold_out(_together(source, config.eval, config, tally), config.eval, config, tally)
+        keys = _shuffling_keys(source, config.eval, config, tally)
+        if not exact_split:
+            keys = _same_for_same_examples(keys, source, config.eval)
+        in_train, in_eval = _hold_out(keys, config.eval, config, tally)
     elif given:
         before = len(source.prompts)
         eval_source = spool(given, scratch / "eval", config.seed, lambda count: progress(before + count))
         in_eval = _sample(eval_source.everything(), config.max_eval_examples, config.seed)
     train_kinds = source.count_kinds(in_train)
     in_train = _sample(in_train, config.max_train_examples, config.seed)
-    for notice in _leaks(source, in_train, eval_source, in_eval, config):
-        tally.remark(notice)
     train_path, train_digest = _publish(source.path, in_train, scratch)
     eval_path, eval_digest = (
         _publish(eval_source.path, in_eval, scratch) if in_eval.any() else (None, hashlib.sha256().hexdigest())
     )
+    train_cells = _publish_cells(source.cells[in_train], scratch)
+    eval_cells = _publish_cells(eval_source.cells[in_eval], scratch)
+    if eval_path and (given or config.group_by or exact_split):  # any other split has no overlap
+        trained, scored = GroupedFile(train_path, train_cells), GroupedFile(eval_path, eval_cells)
+        overlap = find_overlap(trained, scored, with_system=source.system_prompt.varies)
+        for notice in overlap.notices("data.eval", "data.train", config.group_by):
+            tally.remark(notice)
+    if not source.labelled:
+        for notice in _recalled_answers(source.answers[in_train], eval_source.answers[in_eval]):
+            tally.remark(notice)
     return PreparedData(
         train=train_path,
         eval=eval_path,
@@ -161,14 +208,19 @@ def _build(
         skipped=dict(tally.skipped),
         notices=tally.notices(),
         train_kinds=train_kinds,
-        eval_groups=eval_source.groups[in_eval].tolist() if config.group_by else [],
+        train_cells=train_cells,
+        eval_cells=eval_cells,
+        system_prompt=source.system_prompt,
+        left_out=tally.left_out,
         corrections=list(tally.corrections),
     )
 
 
-def _together(source: Spool, share: float, config: DataConfig, tally: Tally) -> Keys:
-    """Equal for the examples that stay on one side."""
-    keys = _prompts([source], share, config.seed)
+def _shuffling_keys(source: Spool, share: float, config: DataConfig, tally: Tally) -> Keys:
+    """Return seeded keys whose order decides what is held out. They are equal for identical prompts, or cells."""
+    keys = source.prompts
+    if source.goes_on:
+        keys = past_openings(keys, [source.path], share, partial(prompt_keys, seed=config.seed))
     if config.group_by:
         if not source.groups.any():
             raise InputError(
@@ -184,36 +236,21 @@ def _together(source: Spool, share: float, config: DataConfig, tally: Tally) -> 
     return keys
 
 
-def _prompts(spools: list[Spool], share: float, seed: int) -> Keys:
-    """An opening that more examples share than could be held out does not make them the same."""
-    keys = np.concatenate([one.prompts for one in spools])
-    if not any(one.goes_on for one in spools):
-        return keys
-    most = min(max(round(max(share, _USUAL_SHARE) * len(keys)), _FEW), HELD_OUT_CAP, len(keys) - 1)
-    return past_openings(keys, [one.path for one in spools], most, seed)
+def _same_for_same_examples(keys: Keys, source: Spool, share: float) -> Keys:
+    """Give all of a group of examples the lowest of their keys, so that they stay on one side."""
+    groups = group_numbers(same_prompts([source.path], share), source.cells, share)
+    lowest = np.full(groups.max() + 1, np.iinfo(np.uint64).max, np.uint64)
+    np.minimum.at(lowest, groups, keys)
+    return lowest[groups]
 
 
-def _leaks(source: Spool, in_train: Mask, eval_source: Spool, in_eval: Mask, config: DataConfig) -> Iterator[str]:
-    """What the held-out examples share with those that are trained on."""
-
-    def shared(trained: Keys, held_out: Keys) -> int:
-        return int((np.isin(held_out[in_eval], trained[in_train]) & (held_out[in_eval] != 0)).sum())
-
-    if not in_eval.any():
-        return
-    of_all, given = f"of {counted(int(in_eval.sum()), 'example')}", eval_source is not source
-    flattered = "so the scores will look better than they are"
-    if given or config.group_by:
-        keys = _prompts([source, eval_source] if given else [source], _USUAL_SHARE, config.seed)
-        if count := shared(keys[: len(in_train)], keys[-len(in_eval) :]):
-            yield f"data.eval overlaps data.train: the prompt of {count:,} {of_all} is also trained on, {flattered}"
-    if count := shared(source.groups, eval_source.groups):
-        yield f"data.eval overlaps data.train: the {config.group_by!r} of {count:,} {of_all} is in both, {flattered}"
-    count = shared(source.answers, eval_source.answers)
-    if 2 * count > np.count_nonzero(eval_source.answers[in_eval]) and not source.labelled:
+def _recalled_answers(trained: Keys, held_out: Keys) -> Iterator[str]:
+    count = int((np.isin(held_out, trained) & (held_out != 0)).sum())
+    if 2 * count > np.count_nonzero(held_out):
         yield (
-            f"Most held-out answers ({count:,} {of_all}) also occur in training, so the scores reward recalling them. "
-            "If rows are rewordings of one another, keep them on one side with data.group_by"
+            f"Most held-out answers ({count:,} of {counted(len(held_out), 'example')}) also occur in training, so the "
+            "scores reward recalling them. If rows are rewordings of one another, keep them on one side with "
+            "data.group_by"
         )
 
 
@@ -265,8 +302,17 @@ def _sample(among: Mask, most: int | None, seed: int) -> Mask:
 
 def _publish(source: Path, chosen: Mask, scratch: Path) -> tuple[Path, str]:
     """Moves the chosen lines into the cache, in file order, under their digest."""
-    partial = scratch / "chosen"
-    with source.open("rb") as lines, partial.open("wb") as file:
+    aside = scratch / "chosen"
+    with source.open("rb") as lines, aside.open("wb") as file:
         file.writelines(line for line, keep in zip(lines, chosen, strict=True) if keep)
-    digest = file_digest(partial)
-    return partial.replace(scratch.with_name(f"{digest}.jsonl")), digest
+    digest = file_digest(aside)
+    return aside.replace(scratch.with_name(f"{digest}.jsonl")), digest
+
+
+def _publish_cells(cells: Keys, scratch: Path) -> Path | None:
+    """The cells have a file of their own, since the digest of the data covers only what is trained and scored."""
+    if not cells.any():
+        return None
+    aside = scratch / "cells"
+    cells.tofile(aside)
+    return aside.replace(scratch.with_name(f"{file_digest(aside)}.cells"))

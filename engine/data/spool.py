@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.data.conversation import Conversation
-from engine.data.groups import Keys, key_of, prompt_keys
+from engine.data.groups import Keys, cell_key, key_of, prompt_keys
 from engine.data.labels import Labels
+from engine.serving import SystemPrompt
 
 _PROGRESS_EVERY = 1000
 
@@ -24,13 +25,16 @@ class Spool:
     path: Path
     prompts: Keys
     groups: Keys
-    """Of the cell in `data.group_by`; 0 where there is none."""
+    """These two are seeded, and of the text as it is written. They shuffle the examples for the split."""
+    cells: Keys
+    """See `cell_key`."""
     answers: Keys
     """0 for plain text and for an answer marked bad."""
     kinds: NDArray[np.uint8]
     goes_on: bool
     """Some conversation has a second prompt."""
     labelled: bool
+    system_prompt: SystemPrompt
 
     def everything(self) -> Mask:
         return np.ones(len(self.prompts), dtype=bool)
@@ -41,7 +45,8 @@ class Spool:
 
 def spool(conversations: Iterable[Conversation], path: Path, seed: int, progress: Callable[[int], None]) -> Spool:
     prompts, groups, answers, kinds = array("Q"), array("Q"), array("Q"), array("B")
-    labels, goes_on = Labels(), False
+    cells, labels, goes_on = array("Q"), Labels(), False
+    system_prompts: set[str | None] = set()
     with path.open("wb") as file:
         for conversation in conversations:
             file.write(f"{conversation.to_json()}\n".encode())
@@ -49,14 +54,27 @@ def spool(conversations: Iterable[Conversation], path: Path, seed: int, progress
             prompts.append(next(keys))
             goes_on = goes_on or next(keys, None) is not None
             groups.append(key_of(f"{seed}\0group\0{conversation.group}") if conversation.group else 0)
+            cells.append(cell_key(conversation.group))
+            if not conversation.plain and len(system_prompts) < 2:
+                system_prompts.add(conversation.system_prompt)
             answers.append(0 if conversation.plain or conversation.bad else _answer_key(conversation))
             kinds.append(2 if conversation.rejected else conversation.bad)
             labels.add(conversation)
             if len(prompts) % _PROGRESS_EVERY == 0:
                 progress(len(prompts))
     progress(len(prompts))
-    asked, grouped, answered = (np.frombuffer(keys, np.uint64) for keys in (prompts, groups, answers))
-    return Spool(path, asked, grouped, answered, np.frombuffer(kinds, np.uint8), goes_on, labels.found)
+    varies = len(system_prompts) > 1
+    return Spool(
+        path=path,
+        prompts=np.frombuffer(prompts, np.uint64),
+        groups=np.frombuffer(groups, np.uint64),
+        cells=np.frombuffer(cells, np.uint64),
+        answers=np.frombuffer(answers, np.uint64),
+        kinds=np.frombuffer(kinds, np.uint8),
+        goes_on=goes_on,
+        labelled=labels.found,
+        system_prompt=SystemPrompt(text=None if varies else next(iter(system_prompts), None), varies=varies),
+    )
 
 
 def _answer_key(conversation: Conversation) -> int:

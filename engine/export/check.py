@@ -15,7 +15,7 @@ from engine.model.loading import Outline
 from engine.model.saved_adapters import load_refitted, refit
 from engine.model.vocabulary import token_id
 from engine.protocol import Plan
-from engine.training import evaluation, reference_examples
+from engine.training import evaluation
 from engine.worker.workbench import Workbench
 
 _PLAIN = Plan(micro_batch_size=1, checkpointing="offload")  # tiles, in case the examples are long
@@ -24,7 +24,9 @@ _PLAIN = Plan(micro_batch_size=1, checkpointing="offload")  # tiles, in case the
 def write_adapter(stored: Path, model: ModelConfig, bench: Workbench) -> Path:
     """A new folder with the stored adapter, naming its base."""
     folder = bench.output()
-    shutil.copytree(stored, folder, ignore=shutil.ignore_patterns(reference_examples.FILE))
+    folder.mkdir()
+    for file in stored.glob("adapter_*"):
+        shutil.copyfile(file, folder / file.name)
     refit(folder, bench.outline(model).facts.blocks)
     settings = json.loads((folder / "adapter_config.json").read_bytes())
     settings |= {"base_model_name_or_path": model.name, "revision": model.revision}

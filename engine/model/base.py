@@ -12,6 +12,7 @@ from engine.model.adapters import Buffers
 from engine.model.attention import announces_window
 from engine.model.head import find_head
 from engine.model.loading import Outline, int8_layers
+from engine.model.score_cache import ScoreCache
 
 
 @dataclass
@@ -19,7 +20,7 @@ class Base:
     model: Any
     outline: Outline
     device: Device
-    scores: dict[Any, Any] = field(default_factory=dict)
+    scores: ScoreCache = field(default_factory=ScoreCache)
     checked_plans: set[Any] = field(default_factory=set)
     answers_leanly: dict[bool, bool] = field(default_factory=dict)
     """With an adapter and without, once that has been checked."""
@@ -41,6 +42,11 @@ class Base:
     def scores_singly(self) -> bool:
         """int8's outlier columns and dynamic RoPE depend on what else is in the pass."""
         return self.int8 or self.outline.facts.length_dependent
+
+    @property
+    def int8_threshold(self) -> float | None:
+        """The threshold that its int8 layers have now, if it has any."""
+        return int8_layers(self.model)[0].state.threshold if self.int8 else None
 
     def positions(self, model: Any) -> float:
         """The longest input of this base, or of an adapter on it, whose prefix takes some."""

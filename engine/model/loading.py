@@ -53,8 +53,8 @@ def load_outline(model: ModelConfig) -> Outline:
         tokenizer = transformers.AutoTokenizer.from_pretrained(model.name, **source)
         if not tokenizer("a", add_special_tokens=False)["input_ids"]:
             raise InputError(f"model.name: {model.name} has no tokenizer files")
-        added = vocabulary.add_tokens(tokenizer, model.tokens)
         set_template(tokenizer, model)
+        added = vocabulary.add_tokens(tokenizer, model.tokens)
         chat = Chat(tokenizer)
         generation = checkpoint.generation_settings(model.model_copy(update={"revision": revision}), config)
         tokens = vocabulary.describe(skeleton, chat, model.tokens, added, checkpoint.stop_ids(generation))
@@ -119,3 +119,13 @@ def int8_layers(model: torch.nn.Module) -> list[Any]:
 def set_int8_threshold(model: torch.nn.Module, threshold: float) -> None:
     for layer in int8_layers(model):
         layer.state.threshold = threshold
+
+
+def weight_checksums(model: torch.nn.Module) -> dict[str, int]:
+    """Return the sum of each weight's bits. The sums wrap around in the weight's own width, so nothing is copied."""
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    checksums = {}
+    for name, parameter in model.named_parameters():
+        bits = parameter.data.view(integers[parameter.element_size()])
+        checksums[name] = int(bits.sum(dtype=bits.dtype))
+    return checksums

@@ -11,6 +11,7 @@ from tokenizers import AddedToken
 from torch import nn
 
 from engine.data.chat import Chat
+from engine.data.templates.template import source_of
 from engine.errors import InputError
 from engine.facts import Vocabulary
 
@@ -26,12 +27,38 @@ def token_id(tokenizer: Any, text: str) -> int | None:
     return ids[0] if len(ids) == 1 and ids[0] != tokenizer.unk_token_id else None
 
 
+def _rendered_probe(tokenizer: Any) -> str:
+    try:
+        return tokenizer.apply_chat_template(_PROBE, tokenize=False) if tokenizer.chat_template else ""
+    except (TemplateError, TypeError):
+        return ""
+
+
 def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> tuple[str, ...]:
-    """Returns those that were new. Markers of turns are special; other tokens stay visible in decoded answers."""
+    """Add the tokens that the tokenizer lacks, and return them. The tokenizer must have its chat template by now.
+
+    Decoding drops special tokens. So only the chat template's markers are special, and not a label like `<|yes|>`.
+    """
     new = tuple(token for token in dict.fromkeys(tokens) if token_id(tokenizer, token) is None)
-    if new:
-        tokenizer.add_tokens([AddedToken(t, normalized=False, special=bool(_MARKER.fullmatch(t))) for t in new])
+    if not tokens:
+        return new
+    # Some templates build a marker from the role's name, so it is not in their source.
+    template = source_of(tokenizer) + _rendered_probe(tokenizer)
+    for token in new:
+        is_marker = bool(_MARKER.fullmatch(token)) and token in template
+        tokenizer.add_tokens([AddedToken(token, normalized=False, special=is_marker)])
+    named = tokenizer.special_tokens_map.values()
+    for known in list(tokenizer.added_tokens_decoder.values()):
+        if known.special and known.content in tokens and known.content not in template and known.content not in named:
+            tokenizer.add_tokens([AddedToken(**known.__getstate__() | {"special": False})])
+            tokenizer.extra_special_tokens = [t for t in tokenizer.extra_special_tokens if str(t) != known.content]
     return new
+
+
+def _visible(tokenizer: Any, ids: dict[str, int]) -> tuple[str, ...]:
+    """Return those of these tokens that were added to the vocabulary, and are not special."""
+    added = tokenizer.added_tokens_decoder
+    return tuple(token for token, number in ids.items() if number in added and not added[number].special)
 
 
 def _refuse_growing(model: Any, tokens: Sequence[str]) -> None:
@@ -63,9 +90,8 @@ def _untrained(chat: Chat, stops: Collection[int]) -> tuple[str, ...]:
     That is how a base model looks without its weights: nothing has taught it to write that token.
     """
     tokenizer = chat.tokenizer
-    try:
-        text = tokenizer.apply_chat_template(_PROBE, tokenize=False)
-    except (TemplateError, TypeError):
+    text = _rendered_probe(tokenizer)
+    if not text:
         return ()
     known = {*stops, tokenizer.eos_token_id} - {None}
     closing = _MARKER.match(text.rpartition("REPLY")[2].lstrip())
@@ -89,6 +115,7 @@ def describe(model: Any, chat: Chat, tokens: Sequence[str], new: Sequence[str], 
         tied=head is not None and head.weight is table,
         ids=ids,
         added=tuple(dict.fromkeys([*new, *rowless])),
+        visible=_visible(chat.tokenizer, ids),
         untrained=_untrained(chat, stops),
     )
 

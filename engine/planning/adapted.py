@@ -6,7 +6,7 @@ from engine.config import TrialConfig
 from engine.facts import Linear, ModelFacts
 from engine.planning.predict import adapter_parameters, layer_parameters, token_parameters
 
-ADAPTING = 2
+ADAPTING = 3
 """The version of how settings become a model and its adapted layers. It rises when a correction changes either."""
 
 _TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -40,6 +40,12 @@ def _was_meant(layer: Linear, targets: str | tuple[str, ...]) -> bool:
 def ran_differently(config: TrialConfig, facts: ModelFacts, version: int) -> str | None:
     """Why these settings, under that version, did not train what they train now."""
     if version >= ADAPTING:
+        return None
+    # Until version 3, answers lost the trained tokens that look like a chat template's markers.
+    lost = [token for token in facts.tokens.visible if token.startswith(("<|", "<｜"))]
+    if lost and config.generation.examples:
+        return f"its generated answers lacked {', '.join(lost)}, which they now hold"
+    if version >= 2:
         return None
     if facts.stored_compute not in (None, _TYPES[config.model.precision]):
         return f"the checkpoint computed in its own {facts.stored_compute}, and now follows model.precision"

@@ -97,7 +97,7 @@ def answer_all(
     for batch, tokens in answer(model, base, plan, distinct, max_new_tokens):
         for prompt, ids in zip(batch, tokens, strict=True):
             end = next((at for at, token in enumerate(ids) if token in stops), len(ids))
-            answers[prompt] = base.outline.chat.tokenizer.decode(ids[:end], skip_special_tokens=True), end < len(ids)
+            answers[prompt] = base.outline.chat.decode_answer(ids[:end]), end < len(ids)
         beat(len(answers))
     return answers
 

@@ -4,14 +4,15 @@ The base model's side of each is worked out once for all the trials on it.
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from engine.data.tokens import Examples
 from engine.failures.modes import TrialError
 from engine.model.base import Base
-from engine.protocol import Answer, Rows, Train
+from engine.model.score_cache import ScoreKey
+from engine.protocol import Answer, DataFile, Rows, Train
 from engine.training.answering import answer_held_out
 from engine.training.evaluation import rows_of, score_each
 from engine.worker.workbench import Workbench
@@ -32,17 +33,24 @@ class Extras:
         self.retain_rows: Rows | None = None
         """Of the last model that was scored."""
         if job.retain:
-            self.base_scores = {"base_retain_loss": self._once(job.retain, self.scores)["retain_loss"]}
-        if job.base_answers:
-            self.base_answers = self._once((job.held_out, job.config.generation), self.answers)
+            self.base_scores = {"base_retain_loss": self._once("retain", job.retain, self.scores)["retain_loss"]}
+        if job.base_answers and job.held_out:
+            self.base_answers = self._once("answers", job.held_out, self.answers)
 
-    def _once(self, what: Hashable, work: Callable[[Any], T]) -> T:
-        base, job = self._base, self._job
-        key = (work.__name__, what, self._cutoff, job.plan.packed, base.int8 and job.config.model.int8_threshold)
-        if key not in base.scores:
+    def _once(self, kind: Literal["retain", "answers"], data: DataFile, work: Callable[[Any], T]) -> T:
+        def compute() -> T:
             self._bench.channel.enter("eval")
-            base.scores[key] = work(base.model)
-        return base.scores[key]
+            return work(self._base.model)
+
+        key = ScoreKey(
+            kind=kind,
+            int8_threshold=self._base.int8_threshold,
+            data_digest=data.digest,
+            cutoff=self._cutoff,
+            packed=self._job.plan.packed,
+            generation=self._job.config.generation,
+        )
+        return self._base.scores.get(key, compute)
 
     def scores(self, model: Any) -> dict[str, float]:
         if not self._retain:

@@ -14,7 +14,7 @@ from engine.failures.curves import CurveWatch
 from engine.failures.modes import FastPathError, TrialError
 from engine.model.adapters import Adapter, adapted
 from engine.model.base import Base
-from engine.protocol import Checkpointed, Evaluated, Started, Stepped, Train, Trained, Verdict
+from engine.protocol import CHECK_FILE, Checkpointed, Evaluated, Started, Stepped, Train, Trained, Verdict
 from engine.scores import cost, rung_step
 from engine.training import nonfinite, reference_examples
 from engine.training.extras import Extras
@@ -49,13 +49,24 @@ def train(job: Train, bench: Workbench) -> Trained:
     bench.meter.tune_heap(frugal=job.measured or job.plan.checkpointing != "none")
     if job.plan.compile == "none":
         base.spare_buffers.clear()  # and with them, earlier trials' graphs
-    scorer = Scorer(job, bench, base, held_out) if held_out else None
-    base_scores = scorer.of_base() if scorer else {}
-    extras = Extras(job, bench, base)
-    with adapted(base.model, outline.facts, config, base.spare_buffers) as adapter:
-        if scorer:
-            base_scores = base_scores | scorer.of_reference(adapter.model)
-        return Training(job, bench, base, adapter, examples, scorer).run(base_scores | extras.base_scores, extras)
+    plan_passed = False
+    try:
+        scorer = Scorer(job, bench, base, held_out) if held_out else None
+        base_scores = scorer.of_base() if scorer else {}
+        extras = Extras(job, bench, base)
+        with adapted(base.model, outline.facts, config, base.spare_buffers) as adapter:
+            if scorer:
+                base_scores = base_scores | scorer.of_reference(adapter.model)
+            training = Training(job, bench, base, adapter, examples, scorer)
+            plan_passed = training.plan_passed
+            return training.run(base_scores | extras.base_scores, extras)
+    except FastPathError:
+        plan_passed = False
+        raise
+    finally:
+        # The base is scored before the self-check, which needs an adapter on it.
+        if not plan_passed:
+            base.scores.clear()
 
 
 class Training:
@@ -69,7 +80,12 @@ class Training:
         self.scheduled = self.config.train.eval_steps(self.steps) if scorer else {self.steps}
         self.rungs = {rung_step(share, self.steps) for share in job.rungs} - {self.steps}
         self.order = Order(len(examples), self.config.train.batch_size, self.config.seed)
-        self.passes = self._checked_passes()
+        self.channel.enter("load")
+        capture = self.plan.compile != "none" and base.flash_attention
+        self.plan_passed = check_plan(base, adapter, self.plan, examples[0], Graphs(self.meter) if capture else None)
+        buffers = adapter.buffers
+        buffers.graphs = (buffers.graphs or Graphs(self.meter)) if capture else None
+        self.passes = Passes(base, adapter, self.plan, buffers.graphs, self.config.train)
         self.reference = None
         if LOSSES[self.config.train.loss].needs_reference:
             self.reference = Reference(base, adapter, self.plan, self.config, self.channel.beat)
@@ -81,14 +97,6 @@ class Training:
             self.watch.add(step, loss, grad_norm)
         self.peak = 0
         self.saved_at = time.monotonic()
-
-    def _checked_passes(self) -> Passes:
-        self.channel.enter("load")
-        capture = self.plan.compile != "none" and self.base.flash_attention
-        check_plan(self.base, self.adapter, self.plan, self.examples[0], Graphs(self.meter) if capture else None)
-        buffers = self.adapter.buffers
-        buffers.graphs = (buffers.graphs or Graphs(self.meter)) if capture else None
-        return Passes(self.base, self.adapter, self.plan, buffers.graphs, self.config.train)
 
     def run(self, base_scores: dict[str, float], extras: Extras) -> Trained:
         totals = self.state.totals
@@ -228,12 +236,12 @@ class Training:
         began = time.perf_counter()
         answers, scores = extras.answers(self.adapter.model), extras.scores(self.adapter.model)
         source = self.scorer.examples if self.scorer else self.examples
-        scored = reference_examples.take(self.adapter.model, self.base, self.plan, source.good())
+        scored = reference_examples.take(self.adapter.model, self.base, self.plan, source.good()[0])
         self.state.totals.eval_seconds += time.perf_counter() - began
         self.channel.enter("save", self.state.totals.step)
         folder = self.bench.output()
         self.adapter.save(folder)
-        (folder / reference_examples.FILE).write_text(scored, encoding="utf-8")
+        (folder / CHECK_FILE).write_text(scored, encoding="utf-8")
         return Trained(
             state="complete",
             metrics=self._metrics() | scores,

@@ -19,19 +19,19 @@ from engine.data.sides import mismatched
 from engine.digests import quick_digest
 from engine.model.adapters import Adapter
 from engine.model.base import Base
+from engine.model.score_cache import ScoreKey
 from engine.planning.sizes import training_room
 from engine.protocol import Plan
 from engine.training.losses import LOSSES
 from engine.training.passes import Anchor, log_probabilities
 
 
-def identity(config: TrialConfig, base: Base) -> tuple[Any, ...]:
-    """What tells one reference on this base from another."""
-    threshold = config.model.int8_threshold if base.int8 else None
+def starting_adapter(config: TrialConfig) -> tuple[str | bytes, ...]:
+    """Return what tells one `adapter.init_from` from another, for a `ScoreKey`."""
     if not config.adapter.init_from:
-        return (threshold,)
+        return ()
     files = sorted(Path(config.adapter.init_from).glob("adapter_*"))
-    return threshold, config.adapter.precision, *map(quick_digest, filter(Path.is_file, files))
+    return config.adapter.precision, *map(quick_digest, filter(Path.is_file, files))
 
 
 def _key(example: Example) -> bytes:
@@ -47,7 +47,8 @@ class Reference:
     def __init__(self, base: Base, adapter: Adapter, plan: Plan, config: TrialConfig, beat: Callable[[], None]) -> None:
         """Comes before anything changes the adapter's weights, a checkpoint included."""
         self._base, self._adapter, self._plan, self._config, self._beat = base, adapter, plan, config, beat
-        self._known: dict[bytes, list[float]] = base.scores.setdefault(("reference", *identity(config, base)), {})
+        key = ScoreKey(kind="reference", int8_threshold=base.int8_threshold, adapter=starting_adapter(config))
+        self._known: dict[bytes, list[float]] = base.scores.get(key, dict)
         self._start = adapter.weights.to("cpu", copy=True)
 
     def anchor(self, batch: Sequence[Example]) -> Anchor:

@@ -8,9 +8,10 @@ import numpy as np
 from engine.data.cutting import BAD, GOOD
 from engine.data.tokens import Examples
 from engine.model.base import Base
+from engine.model.score_cache import ScoreKey
 from engine.protocol import Rows, Train
 from engine.training.evaluation import rows_of, score_each
-from engine.training.reference import identity
+from engine.training.reference import starting_adapter
 from engine.training.rewards import summarise
 from engine.worker.workbench import Workbench
 
@@ -41,7 +42,7 @@ class Scorer:
         if not scored[1][:, BAD].any():
             return {}
         if config.adapter.init_from:
-            scored = self._once(untrained, identity(config, self._base))
+            scored = self._once(untrained, starting_adapter(config))
         self._reference = scored[0]
         return {"reference_eval_loss": self._losses(scored)["eval_loss"]}
 
@@ -56,15 +57,25 @@ class Scorer:
         return {"eval_loss": nats / tokens, "eval_bits_per_byte": nats / math.log(2) / max(size, 1)}
 
     def _of_base(self) -> Scored:
-        return self._once(self._base.model, (self._job.config.model.int8_threshold if self._base.int8 else None,))
+        return self._once(self._base.model)
 
-    def _once(self, model: Any, which: tuple[Any, ...]) -> Scored:
-        """For all the trials on this base."""
-        job, kept = self._job, self._base.scores
-        key = (job.held_out, job.config.data.eval_cutoff_len or job.config.data.cutoff_len, job.plan.packed, *which)
-        if key not in kept:
+    def _once(self, model: Any, adapter: tuple[str | bytes, ...] = ()) -> Scored:
+        """Score the base, or the adapter that training starts from, once for all the trials on this base."""
+        job = self._job
+        assert job.held_out
+
+        def score() -> Scored:
             self._bench.channel.enter("eval")
             self._bench.meter.release()
             self._bench.meter.reset()
-            kept[key] = self._score(model)
-        return kept[key]
+            return self._score(model)
+
+        key = ScoreKey(
+            kind="held_out",
+            int8_threshold=self._base.int8_threshold,
+            adapter=adapter,
+            data_digest=job.held_out.digest,
+            cutoff=job.config.data.eval_cutoff_len or job.config.data.cutoff_len,
+            packed=job.plan.packed,
+        )
+        return self._base.scores.get(key, score)

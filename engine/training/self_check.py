@@ -141,12 +141,15 @@ def _refusal(plan: Plan, evidence: str) -> Exception:
     return TrialError("unsupported", f"with the plan {plan}, {evidence}", remedy)
 
 
-def check_plan(base: Base, adapter: Adapter, plan: Plan, sample: Example, graphs: Graphs | None) -> None:
-    """`graphs` must be a throwaway, since it captures small pieces. A padded plan has none plainer to give way to."""
+def check_plan(base: Base, adapter: Adapter, plan: Plan, sample: Example, graphs: Graphs | None) -> bool:
+    """Raise if the plan computes something else than the plain path. Return False if that could not be told.
+
+    `graphs` must be a throwaway, since it captures small pieces. A padded plan has no simpler one to give way to.
+    """
     # Other layers, or another kind of adapter, run other code. Another rank does not.
     key = plan.model_copy(update={"pass_tokens": None}), adapter.weights.dtype, tuple(adapter.parameters)
     if key in base.checked_plans:
-        return
+        return True
     if plan.packed and not base.window_is_visible:
         raise FastPathError("the model does not tell attention its sliding window")
     names = ["the loss", *(f"the gradient of {short_name(name)}" for name in adapter.parameters)]
@@ -163,14 +166,14 @@ def check_plan(base: Base, adapter: Adapter, plan: Plan, sample: Example, graphs
         with _disturbed(adapter, random):
             found = _Comparison(base, adapter, passes, examples, random).errors(graphs is not None)
         if not found:
-            return  # the trial's own problem, which its first step will name
+            return False  # the trial's own problem, which its first step will name
         errors, allowed = found
         votes += (errors <= allowed) * torch.where(errors <= _CLOSE, _VOTES, 1)
         misses = misses.where(errors <= allowed, torch.stack(found))
         if not (wrong := votes < _VOTES).any():
             print(f"Self-check passed: median difference {errors.median():.2%}, allowed {allowed.median():.2%}")
             base.checked_plans.add(key)
-            return
+            return True
     errors, allowed = misses
     worst = int((errors / allowed).where(wrong, 0).argmax())
     raise _refusal(

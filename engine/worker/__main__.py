@@ -65,6 +65,7 @@ def _serve(channel: Channel, device: str, scratch: Path, cache: Path) -> None:
         protocol.Show: rendering_jobs.show,
         protocol.CutText: jobs.cut_text,
         protocol.Export: export,
+        protocol.Check: answer_jobs.check,
         protocol.Generate: answer_jobs.generate,
         protocol.Assess: answer_jobs.assess,
         protocol.Predict: answer_jobs.predict,

@@ -15,12 +15,11 @@ from engine.data.conversation import Conversation, read_conversations
 from engine.data.cutting import ANSWER, BAD, GOOD
 from engine.data.tokens import Examples
 from engine.errors import InputError
-from engine.export.check import load_adapter
+from engine.export.check import load_adapter, mean_loss
 from engine.model.base import Base
 from engine.training import answering, reference_examples
 from engine.training.decoding import Prompt, is_exact
 from engine.training.evaluation import score_each
-from engine.worker.jobs import is_plain
 from engine.worker.workbench import Workbench
 
 _TOKENS_AN_EXAMPLE = 512
@@ -139,9 +138,14 @@ def _answer(
     return [protocol.Reply(text=found[prompt][0], ended=found[prompt][1]) for prompt in prompts]
 
 
+def check(job: protocol.Check, bench: Workbench) -> protocol.Checked:
+    saved, base = reference_examples.load(Path(job.adapter)), _loaded(job.config, bench)
+    loss = mean_loss(load_adapter(base.model, Path(job.adapter)), base, saved.examples, bench)
+    return protocol.Checked(loss=loss, expected_loss=saved.loss, facts=base.outline.facts)
+
+
 def _was_trained_plain(adapter: str) -> bool:
-    saved, _ = reference_examples.load(Path(adapter))
-    return is_plain(saved[0])
+    return reference_examples.load(Path(adapter)).plain
 
 
 def _whole_prompt(conversation: Conversation, plain: bool, base: Base, config: TrialConfig) -> Prompt:

@@ -26,10 +26,6 @@ def text_runs(example: Example, outline: Outline) -> list[tuple[str, bool]]:
     return [(decode([token for token, _ in run]), trained) for trained, run in groupby(pairs, lambda pair: pair[1])]
 
 
-def is_plain(example: Example) -> bool:
-    return len(example.predicting) == len(example) - 1
-
-
 def describe(job: protocol.Describe, bench: Workbench) -> protocol.Described:
     return protocol.Described(facts=bench.outline(job.model).facts)
 

@@ -72,8 +72,8 @@ def _chat(model: ModelConfig, tokens: tuple[str, ...]) -> Chat:
     tokenizer = _tokenizer(model)
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise InputError(f"--model: {model.name} has no tokenizer files")
-    add_tokens(tokenizer, tokens)
     set_template(tokenizer, model)
+    add_tokens(tokenizer, tokens)
     return Chat(tokenizer)
 
 

@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Hashable
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -13,7 +12,8 @@ from engine.config import ModelConfig
 from engine.data.tokens import Tokens, tokenize
 from engine.model.base import Base
 from engine.model.chat_settings import chosen_template, prints_date
-from engine.model.loading import Outline, load_outline, load_weights, set_int8_threshold
+from engine.model.loading import Outline, load_outline, load_weights, set_int8_threshold, weight_checksums
+from engine.model.score_cache import ScoreCache
 from engine.model.vocabulary import refuse_rowless
 from engine.protocol import DataFile
 from engine.training.meter import Meter
@@ -30,8 +30,10 @@ class Workbench:
         self._outlines: dict[Hashable, Outline] = {}
         self._tokens: dict[tuple[str, str, int], Tokens] = {}
         self._bases: dict[ModelConfig, Base] = {}
+        self._checksums: dict[str, int] = {}
+        """Those of the warm base's weights, as they were loaded."""
         # What each base and reference scored outlasts its weights, since a sweep may come back to it.
-        self._scores: dict[ModelConfig, dict[Any, Any]] = {}
+        self._scores: dict[ModelConfig, ScoreCache] = {}
 
     def outline(self, model: ModelConfig) -> Outline:
         # By its text, since a file may change under a warm worker.
@@ -55,11 +57,14 @@ class Workbench:
 
     def base(self, model: ModelConfig) -> Base:
         key = model.model_copy(update={"int8_threshold": 0.0})
+        if key in self._bases:
+            self._forget_changed_base()
         if key not in self._bases:
             self.drop_base()
             outline = self.outline(model)
             weights = load_weights(model, outline.facts, self.torch_device)
-            self._bases[key] = Base(weights, outline, self.device, scores=self._scores.setdefault(key, {}))
+            self._bases[key] = Base(weights, outline, self.device, scores=self._scores.setdefault(key, ScoreCache()))
+            self._checksums = weight_checksums(weights)
         set_int8_threshold(self._bases[key].model, model.int8_threshold)
         return self._bases[key]
 
@@ -69,7 +74,16 @@ class Workbench:
         outline = outline or self.outline(model)
         return Base(load_weights(model, outline.facts, self.torch_device), outline, self.device)
 
+    def _forget_changed_base(self) -> None:
+        """Drop the warm base and its scores if a trial has changed its weights, as loading some adapters does."""
+        for key, base in list(self._bases.items()):
+            if weight_checksums(base.model) != self._checksums:
+                print("The last trial changed the base model's weights, so they are not used again")
+                base.scores.clear()
+                del self._bases[key]
+
     def drop_base(self) -> None:
+        self._forget_changed_base()
         self._bases.clear()
         self.meter.release()
 

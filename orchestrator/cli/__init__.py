@@ -10,6 +10,7 @@ from types import FrameType
 import typer
 
 from engine.errors import FinesweepError
+from orchestrator.hosting import own_this_process
 
 COMMANDS = (
     *("init", "data", "plan", "doctor", "run", "trials", "best", "ui", "report"),
@@ -45,6 +46,7 @@ def _as_message(error: Exception) -> FinesweepError | None:
 
 
 def main() -> None:
+    own_this_process()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     if isinstance(sys.stdout, io.TextIOWrapper):

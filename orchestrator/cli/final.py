@@ -26,5 +26,5 @@ def command(
 
     stored = StoredSweep(sweep, Store(store), tracking)
     with Progress(make_console()) as progress:
-        spec = final_spec(stored, number, overrides or (), progress)
+        spec = final_spec(stored, number, overrides or (), device, progress)
     run_and_show(spec, store, [device], restart=restart)

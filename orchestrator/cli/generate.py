@@ -31,13 +31,14 @@ def command(
     from orchestrator.sweep.stored import StoredSweep
 
     stored = StoredSweep(sweep, Store(store), tracking)
-    trial = stored.winner(number)
-    config = winner.config_here(stored, trial, overrides or ())
-    messages = messages_for(config.data, prompt, field or (), raw)
-    with Progress(make_console(stderr=True)) as progress, winner.opened(stored, trial, config, device, None) as chosen:
-        progress.status("Generating")
-        job = protocol.Generate(config=config, adapter=str(chosen.adapter), messages=messages)
-        answers = chosen.worker.ask(job, protocol.Generated)
+    with Progress(make_console(stderr=True)) as progress:
+        choice = winner.choose(stored, number, overrides or (), progress)
+        trial, config = choice.trial, choice.config
+        messages = messages_for(config.data, prompt, field or (), raw, system_prompt=choice.system_prompt.text)
+        with winner.opened(choice, device, near=None) as chosen:
+            progress.status("Generating")
+            job = protocol.Generate(config=config, adapter=str(chosen.adapter), messages=messages)
+            answers = chosen.worker.ask(job, protocol.Generated)
     if as_json:
         return print_json(
             {"trial": trial.number, "messages": messages, "base": answers.base, "adapter": answers.adapter}

@@ -23,6 +23,7 @@ def command(
     header: Annotated[str | None, typer.Option(metavar="A,B", help="Column names for a table that has none.")] = None,
 ) -> None:
     """Write a starter spec, from a data file or a LLaMA-Factory config."""
+    from engine.data.readers.containers import CONTAINERS, suffix_of
     from orchestrator.checks.tokens import add_train_tokens
     from orchestrator.spec.llamafactory.convert import import_config
     from orchestrator.spec.loading import read_spec
@@ -37,6 +38,8 @@ def command(
         raise InputError("--header is for --data alone")
     if out.resolve() in [source.resolve() for source in (data, from_llamafactory) if source]:
         raise InputError(f"{out} is the input; give another --out")
+    if out.exists() and suffix_of(out) in CONTAINERS:
+        raise InputError(f"{out} is named like data or a model's file, so it is not replaced; give another --out")
     if model and Path(folder := absolute("model.name", model, Path.cwd())).is_absolute():
         model = relative(Path(folder), out.parent)
     chosen: dict[str, Any] = {"model.name": model, "data.train": data and relative(data, out.parent)}

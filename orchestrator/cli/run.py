@@ -71,7 +71,11 @@ def run_and_show(
     show_closing(console, stored.judgements(stored.winner()))
     if verdict := conclude(stored, lambda text: say(console, text)):
         show_verdict(console, verdict)
-    say(console, f"\nExport the best adapter:  {options.command_line('export', spec.name, store, '--out', 'adapter')}")
+    say(console)
+    if stored.with_adapter(stored.winner()):
+        say(
+            console, f"Export the best adapter:  {options.command_line('export', spec.name, store, '--out', 'adapter')}"
+        )
     say(
         console, f"See the curves:           {options.command_line('report', spec.name, store, '--out', 'report.html')}"
     )

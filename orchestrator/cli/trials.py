@@ -34,6 +34,8 @@ def command(
     console = make_console()
     if sweep:
         stored = StoredSweep(sweep, Store(store), tracking)
+        for notice in stored.notices:
+            say(make_console(stderr=True), f"Note: {notice}", "yellow")
         if as_json:
             print_json([trial.public() for trial in stored.trials])
         elif as_csv:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from engine.config import TrialConfig
 from engine.protocol import Exported
 from orchestrator.export import modelfile, snippets, vllm
-from orchestrator.export.llama_cpp import server_options
+from orchestrator.export.llama_cpp import SERVER_OPTIONS
 from orchestrator.export.notes import Note
 from orchestrator.export.winner import Winner
 from orchestrator.spec.writing import dump_yaml
@@ -44,52 +45,75 @@ def _shell(*command: str | Path) -> str:
     return shlex.join(map(str, command))
 
 
-def _serving(name: str, winner: Winner, folder: Path, contents: Contents) -> list[str]:
+def repository_name(name: str) -> str:
+    """Return a name that Ollama and the Hub both take."""
+    return re.sub(r"[^a-z0-9_]+", "-", name.lower())[-80:].strip("_-")
+
+
+def _serving(name: str, config: TrialConfig, contents: Contents) -> list[str]:
     parts = []
     if contents.merged or contents.gguf:
-        commands = [_shell("ollama", "create", name, "-f", folder / modelfile.FILE), _shell("ollama", "run", name)]
+        commands = [_shell("ollama", "create", name, "-f", modelfile.FILE), _shell("ollama", "run", name)]
         parts += ["### Ollama", _fenced("\n".join(commands), "sh")]
     if contents.gguf:
-        options = [*server_options(winner.config), "--temp", "0"]
-        parts += ["### llama.cpp", _fenced(_shell("llama-server", "-m", folder / contents.gguf, *options), "sh")]
+        command = _shell("llama-server", "-m", contents.gguf, *SERVER_OPTIONS, "--temp", "0")
+        parts += ["### llama.cpp", _fenced(command, "sh")]
     parts.append("### vLLM")
     if contents.adapter and (reason := vllm.obstacle(contents.adapter)):
         return [*parts, reason]
-    command = _fenced(_shell(*vllm.command(name, winner.config, folder, contents.adapter)), "sh")
-    return [*parts, command, *vllm.remarks(name, winner.config, contents.adapter)]
+    command = _fenced(_shell(*vllm.command(name, config, contents.adapter)), "sh")
+    return [*parts, command, *vllm.remarks(name, config, contents.adapter)]
+
+
+def _metadata(config: TrialConfig, contents: Contents) -> dict[str, Any]:
+    tags = ["finesweep", config.adapter.method]
+    if contents.gguf:
+        tags.append("gguf")
+    metadata = {
+        "library_name": "transformers" if contents.merged else "peft",
+        "pipeline_tag": "text-generation",
+        "tags": tags,
+    }
+    if not Path(config.model.name).is_absolute():  # the Hub accepts only its own ids here
+        metadata["base_model"] = config.model.name
+        metadata["base_model_relation"] = "finetune" if contents.merged else "adapter"
+    return metadata
+
+
+def _prompt_format(config: TrialConfig, result: Exported) -> list[str]:
+    if result.plain:
+        return ["It was trained on plain text, with no chat template."]
+    parts = []
+    if templates := config.data.model_dump(include={"system", "prompt", "response"}, exclude_none=True):
+        parts += ["Each `{column}` stands for that column's text.", _yaml(templates)]
+    return [*parts, "A made-up question, as the model is given it:", _fenced(result.example)]
 
 
 def model_card(
-    name: str, winner: Winner, result: Exported, folder: Path, contents: Contents, notes: Sequence[Note]
+    name: str, winner: Winner, published: TrialConfig, result: Exported, contents: Contents, notes: Sequence[Note]
 ) -> str:
+    """`published` are the trial's settings without their local paths."""
     config, trial, merged = winner.config, winner.trial, contents.merged
-    header = {"library_name": "transformers" if merged else "peft", "pipeline_tag": "text-generation"}
-    if not Path(config.model.name).is_absolute():  # the Hub accepts only its own ids here
-        header["base_model"] = config.model.name
-    templates = config.data.model_dump(include={"system", "prompt", "response"}, exclude_none=True)
-    settings = config.model_dump(mode="json", include=_LEARNED, exclude_none=True)
-    title = re.sub(r"[^\w .-]", "_", name)
-    # Ollama is the strictest about names.
-    served_as = re.sub(r"[^a-z0-9_.-]+", "-", name.lower())[-80:].lstrip("_.-")
+    settings = published.model_dump(mode="json", include=_LEARNED, exclude_none=True)
     parts = [
-        f"---\n{dump_yaml(header)}---",
-        f"# {title}",
+        f"---\n{dump_yaml(_metadata(config, contents))}---",
+        "# " + re.sub(r"[^\w .-]", "_", name),
         f"{_KINDS[config.adapter.method]}{', merged into' if merged else ' for'} this base model. {SIGNATURE}.",
-        _yaml(config.model.model_dump()),
+        _yaml(published.model.model_dump()),
         "## Scores",
         _yaml({key: round(value, 4) for key, value in trial.public_metrics().items() if value is not None}),
-        *map(str, notes),
+        *(str(note) for note in notes if not note.is_private),
         "## Use",
-        _fenced(snippets.example(config, result, merged, folder), "python"),
+        _fenced(snippets.example(winner, result, merged), "python"),
         "## Serve",
-        "Send the user's whole turn, in the format below, and with the temperature at 0 for the scored answers.",
-        *_serving(served_as, winner, folder, contents),
+        "Run these in this folder. Send the user's whole turn, in the format below, and with the temperature at 0 for "
+        "the scored answers.",
+        *_serving(repository_name(name), config, contents),
         "## Prompt format",
-        *(["Each `{column}` stands for that column's text.", _yaml(templates)] if templates else []),
-        "An example as the model saw it, perhaps shortened:",
-        _fenced(result.example),
+        *_prompt_format(config, result),
         "## Training",
-        "`finesweep run spec.yaml` trains it again.",
+        "`finesweep run spec.yaml` trains it again. That file names no folders, so give `--set data.train=PATH` and "
+        "the like for whatever lies elsewhere.",
         _yaml(settings | {"cutoff_len": config.data.cutoff_len, "data_digest": trial.data_digest}),
         "## Hardware",
         _yaml({"hardware": trial.hardware, "versions": trial.versions}),

@@ -5,12 +5,12 @@ import shutil
 from pathlib import Path
 
 from engine import protocol
-from engine.config import TrialConfig
 from engine.digests import file_digest
 from engine.errors import FinesweepError, InputError
 from orchestrator.export.card import SIGNATURE
 from orchestrator.export.gguf import TYPES
 from orchestrator.export.notes import Note
+from orchestrator.export.snippets import made_up_question
 from orchestrator.export.training_data import find_training_data
 from orchestrator.export.winner import Winner
 from orchestrator.report.progress import Progress
@@ -18,9 +18,6 @@ from orchestrator.sweep.rendering import rendering_difference
 from orchestrator.sweep.resume import HELD_OUT
 from orchestrator.sweep.stored import StoredSweep
 
-_FP32_TOLERANCE = 1e-3
-# In half precision or int8, another kernel or card rounds differently.
-_ROUNDED_TOLERANCE = 0.02
 # An earlier export's files that would be loaded in place of the new ones. Whatever else the user keeps there stays.
 _MISLEADING = re.compile(
     r"(adapter_|generation_)?config\.json|(adapter_)?model.*\.safetensors.*|tokenizer\.model|added_tokens\.json"
@@ -39,14 +36,6 @@ def refuse_overwriting(out: Path, force: bool) -> None:
             raise InputError(f"--out: {out} holds an earlier export; name a new folder, or replace it with --force")
 
 
-def _agrees(loss: float, expected: float, winner: Winner, result: protocol.Exported) -> bool:
-    # The first release let a quantized checkpoint compute in its stored type.
-    exact = (
-        winner.config.model.precision == "fp32" and result.quantization != "int8" and not result.facts.stored_compute
-    )
-    return abs(loss - expected) <= (_FP32_TOLERANCE if exact else _ROUNDED_TOLERANCE) * max(1, expected)
-
-
 def _held_out(stored: StoredSweep) -> protocol.DataFile | None:
     path = stored.store.sweep(stored.name) / HELD_OUT
     if not stored.info or not path.exists():
@@ -55,16 +44,8 @@ def _held_out(stored: StoredSweep) -> protocol.DataFile | None:
 
 
 def _trained_on(stored: StoredSweep, winner: Winner, progress: Progress) -> protocol.DataFile | None:
-    path = find_training_data(stored, winner.trial, [stored.locations(), {}], winner.scratch, progress)
-    return protocol.DataFile(path=str(path), digest=file_digest(path)) if path else None
-
-
-def _lacks_system_prompt(config: TrialConfig, result: protocol.Exported) -> bool:
-    """No conversation was at hand, and the saved example does not open as a question without one does."""
-    turns = result.serving.format
-    if not turns or result.serving.system_prompts or config.data.system is not None:
-        return False
-    return not result.example.startswith(turns.slots["user"][""].before)
+    data = find_training_data(stored, winner.trial, [stored.locations(), {}], winner.scratch, progress)
+    return protocol.DataFile(path=str(data.train), digest=data.train_digest) if data else None
 
 
 def checked(
@@ -74,28 +55,30 @@ def checked(
     config, held_out = winner.config, _held_out(stored)
     changed = held_out and rendering_difference(winner.trial.rendering, config.model, [held_out], winner.worker)
     held_out = None if changed else held_out
-    # With nothing held out, as after `final`, only the training data has the system prompt and questions to ask.
+    # With nothing held out, as after `final`, only the training data has questions to ask.
     stand_in = _trained_on(stored, winner, progress) if config.data.eval == "none" else None
     job = protocol.Export(
-        config=config, adapter=str(winner.adapter), held_out=held_out or stand_in, merged=merged, questions=questions
+        config=config,
+        adapter=str(winner.adapter),
+        held_out=held_out or stand_in,
+        merged=merged,
+        questions=questions,
+        made_up=made_up_question(winner),
     )
     result = winner.worker.ask(job, protocol.Exported)
     expected = winner.trial.metrics["eval_loss"] if result.expected_loss is None else result.expected_loss
-    scored = "the held-out data" if held_out else "the examples saved with it"
+    scored = "the held-out data" if held_out else "the text saved with it"
     check = f"Reloaded with peft, the adapter scores {result.loss:.4f} on {scored}; training recorded {expected:.4f}."
-    if not _agrees(result.loss, expected, winner, result):
+    if not winner.agrees(result.loss, expected, result.facts):
         raise FinesweepError(f"{check} Nothing was exported. Has the base model changed since the sweep?")
     notes = [Note(check)]
     if changed:
         notes.append(Note(f"the held-out data is not scored again for this older sweep: {changed}.", True))
     if stand_in and questions:
         notes.append(Note("Nothing was held out, so the questions below are from the training data."))
-    if _lacks_system_prompt(config, result):
-        text = "it was trained with a system prompt that the export lacks, since the data is not here"
-        notes.append(Note(f"{text}. Send that prompt with each chat.", True))
     if result.merged_loss is not None:
         notes.append(Note(f"The merged model scores {result.merged_loss:.4f}."))
-        if not _agrees(result.merged_loss, result.loss, winner, result):
+        if not winner.agrees(result.merged_loss, result.loss, result.facts):
             why = f"merging rounds it to {config.model.precision}"
             if result.quantization not in ("none", "nf4", "fp4"):
                 why = f"the base computed in {result.quantization}, and the merged model does not"

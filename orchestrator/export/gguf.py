@@ -5,8 +5,9 @@ from pathlib import Path
 
 from engine.config import TrialConfig
 from engine.errors import FinesweepError, InputError
-from engine.serving import Serving
+from engine.protocol import Exported
 from orchestrator.export.agreement import Agreement, compare
+from orchestrator.export.gguf_template import templates_as_trained
 from orchestrator.export.llama_cpp import LlamaCpp
 from orchestrator.export.notes import Note
 from orchestrator.report.progress import Progress
@@ -38,12 +39,17 @@ class GgufWriter:
     kind: str
     metrics: dict[str, Metric]
     config: TrialConfig
+    system_prompt: str | None
     progress: Progress
 
-    def write(self, merged: Path, name: str, serving: Serving, scratch: Path) -> Gguf:
+    def write(self, merged: Path, name: str, result: Exported, scratch: Path) -> Gguf:
+        serving, tokens = result.serving, result.facts.tokens
         self.progress.status("Converting with llama.cpp")
         source = scratch / "converted.gguf"
-        self.tools.convert(merged, name, source)
+        with templates_as_trained(merged, self.config.model, self.system_prompt, serving.takes_system):
+            self.tools.convert(merged, name, source)
+        if tokens.visible:
+            self.tools.reveal_tokens(source, [tokens.ids[token] for token in tokens.visible])
         losses, agreements, sizes = {"merged": serving.probes_loss}, [], []
         for kind in dict.fromkeys(["f16", self.kind]):
             self.progress.status(f"Checking {kind} in llama.cpp")
@@ -51,7 +57,7 @@ class GgufWriter:
             self.tools.quantize(source, kind, file, serving)
             source.unlink()
             source = file
-            served = self.tools.ask(file, serving.probes, self.config)
+            served = self.tools.ask(file, serving.probes, self.config, self.system_prompt)
             if kind == "f16":
                 _refuse_another_model(served.loss, serving.probes_loss)
             losses[kind] = served.loss

@@ -1,10 +1,10 @@
 """llama.cpp's converter, quantizer and server."""
 
 import importlib.util
-import json
 import os
 import shutil
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -22,18 +22,13 @@ _HARDWARE_OPTIONS = {"LLAMA_ARG_THREADS", "LLAMA_ARG_DEVICE", "LLAMA_ARG_N_GPU_L
 _HOW = f"""Put llama.cpp's programs on your PATH: `brew install llama.cpp`, or `conda install -c conda-forge llama.cpp`.
 The converter is in its source: `git clone https://github.com/ggml-org/llama.cpp`, and set {_VARIABLE} to that folder.
 The converter also needs `pip install sentencepiece`."""
+SERVER_OPTIONS = ("--jinja", "--host", programs.HOST)
 
 
 def _environment() -> dict[str, str]:
     # These stand for options, such as a model to download or another chat template.
     unwanted = {name for name in os.environ if name.startswith(("LLAMA_ARG_", "LLAMA_API_"))} - _HARDWARE_OPTIONS
     return {name: value for name, value in os.environ.items() if name not in unwanted}
-
-
-def server_options(config: TrialConfig) -> list[str]:
-    """The server gives `enable_thinking` a value of its own, which would beat the template's default."""
-    options = config.model.template_options
-    return ["--jinja", "--host", programs.HOST, *["--chat-template-kwargs", json.dumps(options)] * bool(options)]
 
 
 def _find(name: str) -> Path | None:
@@ -64,6 +59,12 @@ class LlamaCpp:
         command: list[str | Path] = [sys.executable, self.converter, model, *options]
         programs.run("llama.cpp's converter", command, _environment(), out.parent)
 
+    def reveal_tokens(self, file: Path, tokens: Sequence[int]) -> None:
+        """The converter takes any token like `<|yes|>` for a control token, which a server leaves out of answers."""
+        script = Path(__file__).with_name("gguf_tokens.py")
+        command: list[str | Path] = [sys.executable, "-P", script, self.converter.parent, file, *map(str, tokens)]
+        programs.run("marking the trained tokens as text", command, _environment(), file.parent)
+
     def quantize(self, source: Path, kind: str, out: Path, serving: Serving) -> None:
         """Also settles what the converter guesses: whether prompts begin with the start token, and what ends a turn."""
         keys = [f"add_bos_token=bool:{'true' if serving.bos else 'false'}"]
@@ -71,16 +72,16 @@ class LlamaCpp:
         options = [part for key in keys for part in ("--override-kv", f"tokenizer.ggml.{key}")]
         programs.run("llama-quantize", [self.quantizer, *options, source, out, kind], _environment(), out.parent)
 
-    def ask(self, model: Path, probes: list[Probe], config: TrialConfig) -> Served:
+    def ask(self, model: Path, probes: list[Probe], config: TrialConfig, system_prompt: str | None) -> Served:
         port, max_new_tokens = programs.free_port(), config.generation.max_new_tokens
         context = max(len(probe.prompt) + max(max_new_tokens, len(probe.continuation)) for probe in probes) + 64
         options = {"--model": model, "--port": port, "--ctx-size": context, "--parallel": 1}
-        command = [str(self.server), "--offline", *server_options(config)]
+        command = [str(self.server), "--offline", *SERVER_OPTIONS]
         command += [str(part) for pair in options.items() for part in pair]
         with programs.serving("llama-server", command, _environment(), port, "/health", model.parent) as post:
             prompts, answers, nats = [], [], []
             for probe in probes:
-                prompts.append(_prompt(post, probe))
+                prompts.append(_prompt(post, probe, system_prompt))
                 body = {"prompt": prompts[-1], "n_predict": max_new_tokens, "temperature": 0, "repeat_penalty": 1}
                 answers.append(post("/completion", body)["content"])
                 nats += _nats(post, probe)
@@ -88,11 +89,17 @@ class LlamaCpp:
         return Served(answers, misread, fmean(nats) if nats else None)
 
 
-def _prompt(post: programs.Post, probe: Probe) -> list[int]:
-    """The tokens that the server makes of a chat."""
+def _prompt(post: programs.Post, probe: Probe, system_prompt: str | None) -> list[int]:
+    """Return the tokens that the server makes of a chat as Ollama sends it, which has thinking turned on.
+
+    The trained system prompt is left out, since the file's template has to add it.
+    """
     if not probe.messages:
         return probe.prompt
-    text = post("/apply-template", {"messages": probe.messages})["prompt"]
+    messages = probe.messages
+    if messages[0] == {"role": "system", "content": system_prompt}:
+        messages = messages[1:]
+    text = post("/apply-template", {"messages": messages, "chat_template_kwargs": {"enable_thinking": True}})["prompt"]
     return post("/tokenize", {"content": text, "add_special": True, "parse_special": True})["tokens"]
 
 

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from engine.config import TrialConfig
-from engine.data.columns import Template
-from engine.serving import TRIMMED, Serving, Slot, TurnFormat
+from engine.serving import TRIMMED, Serving, Slot, SystemPrompt, TurnFormat
 from orchestrator.export.notes import Note
 
 FILE = "Modelfile"
@@ -60,15 +59,6 @@ def _go_template(turns: TurnFormat, added_start: str, inner_system: str | None) 
     return "\n".join([*definitions.values(), *lines])
 
 
-def system_prompt(config: TrialConfig, serving: Serving) -> tuple[str | None, bool]:
-    """The one that every example had, and whether they had different ones instead."""
-    if config.data.system is not None:
-        template = Template.parse(config.data.system, "data.system")
-        return (None, True) if template.columns else (template.fill([]) or None, False)
-    prompts = serving.system_prompts or [None]
-    return (None, True) if len(prompts) > 1 else (prompts[0], False)
-
-
 def context_length(config: TrialConfig) -> int:
     return (config.data.eval_cutoff_len or config.data.cutoff_len) + config.generation.max_new_tokens
 
@@ -94,8 +84,10 @@ def _limits(serving: Serving, plain: bool, system_varies: bool) -> list[Note]:
     return notes
 
 
-def modelfile(source: str, config: TrialConfig, serving: Serving, plain: bool) -> Modelfile:
-    system, varies = system_prompt(config, serving)
+def modelfile(
+    source: str, config: TrialConfig, serving: Serving, system_prompt: SystemPrompt, plain: bool
+) -> Modelfile:
+    system = system_prompt.text
     quoted = _quoted(system or "")
     template = "{{ .Prompt }}"
     if serving.format:
@@ -106,4 +98,4 @@ def modelfile(source: str, config: TrialConfig, serving: Serving, plain: bool) -
     lines.append("PARAMETER repeat_penalty 1")
     if context_length(config) > _DEFAULT_CONTEXT:
         lines.append(f"PARAMETER num_ctx {context_length(config)}")
-    return Modelfile("\n".join(lines) + "\n", _limits(serving, plain, varies))
+    return Modelfile("\n".join(lines) + "\n", _limits(serving, plain, system_prompt.varies))

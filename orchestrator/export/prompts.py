@@ -21,8 +21,13 @@ def _cells(fields: Sequence[str], columns: Sequence[str]) -> dict[str, str]:
     return cells
 
 
-def messages_for(data: DataConfig, prompt: str | None, fields: Sequence[str], raw: bool = False) -> list[Turn]:
-    """`prompt` fills the one column that `fields` leave open. Where there is no such column, it is the whole turn."""
+def messages_for(
+    data: DataConfig, prompt: str | None, fields: Sequence[str], raw: bool = False, system_prompt: str | None = None
+) -> list[Turn]:
+    """`prompt` fills the one column that `fields` leave open. Where there is no such column, it is the whole turn.
+
+    `system_prompt` is the one that all of training had.
+    """
     if raw:
         if prompt is None or fields:
             raise InputError("--raw uses no template, so it takes a PROMPT and no --field")
@@ -31,6 +36,8 @@ def messages_for(data: DataConfig, prompt: str | None, fields: Sequence[str], ra
     templates = {role: Template.parse(text, key) for role, (text, key) in given.items() if text is not None}
     cells = _cells(fields, list(dict.fromkeys(c for template in templates.values() for c in template.columns)))
     turns = {}
+    if system_prompt and not ("system" in templates and templates["system"].columns):
+        turns["system"] = system_prompt
     if prompt is not None:
         open_columns = {*templates["user"].columns} - cells.keys() if "user" in templates else set()
         if len(open_columns) == 1:

@@ -3,20 +3,20 @@
 import os
 import re
 import uuid
+from collections.abc import Sequence
 from importlib import metadata, resources
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import jinja2
 
-from engine.config import TrialConfig
 from engine.errors import FinesweepError, InputError
 from engine.protocol import Exported
 from orchestrator.export import snippets
-from orchestrator.export.modelfile import system_prompt
+from orchestrator.export.winner import Choice
 from orchestrator.store.records import Trial
 from orchestrator.sweep.stored import StoredSweep
-from orchestrator.tracking.connection import Tracking, import_mlflow
+from orchestrator.tracking.connection import import_mlflow
 
 
 def refuse_registering(name: str, stored: StoredSweep, trial: Trial) -> None:
@@ -26,11 +26,12 @@ def refuse_registering(name: str, stored: StoredSweep, trial: Trial) -> None:
         raise FinesweepError(f"--register: {missing}")
 
 
-def _loader(config: TrialConfig, result: Exported, merged: bool) -> str:
+def _loader(choice: Choice, result: Exported, merged: bool) -> str:
+    config = choice.config
     templates = {role: (each.literals, each.columns) for role, each in snippets.templates(config).items()}
     values = {
         "templates": {"user": (("", ""), ("prompt",))} | templates,
-        "system": system_prompt(config, result.serving)[0],
+        "system": choice.system_prompt.text,
         "takes_system": result.serving.takes_system,
         "plain": result.plain,
         "stops": list(result.serving.stops),
@@ -51,17 +52,17 @@ def _requirements(result: Exported, merged: bool) -> list[str]:
     return [f"{name}=={metadata.version(name).partition('+')[0]}" for name in names]
 
 
-def _write_flavour(scratch: Path, key: str, config: TrialConfig, result: Exported, merged: bool) -> Path:
+def _write_flavour(scratch: Path, key: str, choice: Choice, result: Exported, merged: bool) -> Path:
     """The files that make a folder an MLflow model."""
     os.environ.setdefault("MLFLOW_UV_AUTO_DETECT", "false")  # it would take the working folder's project along
     mlflow = import_mlflow()
     # Its own name, since one process may load several versions.
     module = scratch / f"finesweep_model_{key}.py"
-    module.write_text(_loader(config, result, merged), encoding="utf-8")
+    module.write_text(_loader(choice, result, merged), encoding="utf-8")
     types = mlflow.types
     signature = mlflow.models.ModelSignature(
         outputs=types.Schema([types.ColSpec("string")]),
-        params=types.ParamSchema([types.ParamSpec("max_new_tokens", "long", config.generation.max_new_tokens)]),
+        params=types.ParamSchema([types.ParamSpec("max_new_tokens", "long", choice.config.generation.max_new_tokens)]),
     )
     mlflow.pyfunc.save_model(
         scratch / "flavour",
@@ -73,16 +74,19 @@ def _write_flavour(scratch: Path, key: str, config: TrialConfig, result: Exporte
     return scratch / "flavour"
 
 
-def register(
-    tracking: Tracking, name: str, trial: Trial, folder: Path, config: TrialConfig, result: Exported, merged: bool
-) -> str:
-    """Returns the new version. It has a copy of its own, which `clean` leaves alone."""
+def register(name: str, choice: Choice, folder: Path, written: Sequence[Path], result: Exported, merged: bool) -> str:
+    """Return the new version. It has a copy of its own, which `clean` leaves alone.
+
+    `written` are the export's files inside `folder`, where the user may keep others.
+    """
+    tracking, trial = choice.stored.tracking, choice.trial
     key = uuid.uuid4().hex[:8]
     artifact = f"exports/{key}"
     with tracking.errors(), TemporaryDirectory() as scratch:
         client = tracking.client
-        for files in (folder, _write_flavour(Path(scratch), key, config, result, merged)):
-            client.log_artifacts(trial.run_id, str(files), artifact)
+        for file in written:
+            client.log_artifact(trial.run_id, str(folder / file), (artifact / file.parent).as_posix())
+        client.log_artifacts(trial.run_id, str(_write_flavour(Path(scratch), key, choice, result, merged)), artifact)
         try:
             client.create_registered_model(name)
         except Exception as error:

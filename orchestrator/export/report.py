@@ -41,13 +41,14 @@ def _attached_to(stored: StoredSweep) -> str | None:
     return next((run.run_id for _, run in stored.runs if uri == f"runs:/{run.run_id}/{_ARTIFACT}"), None)
 
 
-def _attach(stored: StoredSweep, page: str) -> Trial | None:
+def _attach(stored: StoredSweep, verdict: Verdict | None) -> Trial | None:
     """An experiment cannot hold files, and a run of the report's own would stand among the trials."""
     present = {run.run_id for _, run in stored.runs}  # a run may not have been sent yet, or someone may have deleted it
     holders = (*ranked(stored.trials, stored.objectives), *reversed(stored.trials))
     if not (holder := next((trial for trial in holders if trial.run_id in present), None)):
         return None
     before = _attached_to(stored)
+    page = _page(stored, verdict, stored.runs, for_server=bool(stored.tracking.address))
     with stored.tracking.errors():
         client = stored.tracking.client
         client.log_text(holder.run_id, without_links(page), _ARTIFACT)
@@ -58,16 +59,24 @@ def _attach(stored: StoredSweep, page: str) -> Trial | None:
     return holder
 
 
-def _page(stored: StoredSweep, verdict: Verdict | None, runs: list[tuple[str, Trial]] | None) -> str:
+def _page(
+    stored: StoredSweep, verdict: Verdict | None, runs: list[tuple[str, Trial]] | None, for_server: bool = False
+) -> str:
     from orchestrator.report.page import Contents, render  # loads matplotlib, which the end of a run seldom needs
 
     answers, judged = (stored.answers(verdict.winner), stored.judgements(verdict.winner)) if verdict else ([], [])
+    if for_server:
+        judged = [judgement.without_text() for judgement in judged]
+        if verdict and not verdict.winner.shares_answers:
+            answers = []
     return render(Contents(stored.name, stored.objectives, stored.trials, stored.curve, answers, runs, verdict, judged))
 
 
 def publish(stored: StoredSweep, out: Path, note: Callable[[str], None]) -> None:
     out = out.expanduser()
     _prepare(out)
+    for notice in stored.notices:
+        note(f"Note: {notice}")
     try:
         runs = stored.runs
     except FinesweepError as error:
@@ -83,7 +92,7 @@ def publish(stored: StoredSweep, out: Path, note: Callable[[str], None]) -> None
     if runs is None:
         return
     try:
-        if not (holder := _attach(stored, page)):
+        if not (holder := _attach(stored, verdict)):
             return note("Note: it is not attached to the sweep, which has no run in MLflow yet.")
         note(f"In MLflow it is the artifact {_ARTIFACT} of trial {holder.number}")
         if verdict:
@@ -100,7 +109,7 @@ def conclude(stored: StoredSweep, note: Callable[[str], None]) -> Verdict | None
     try:
         announce(stored, verdict)
         if _attached_to(stored):
-            _attach(stored, _page(stored, verdict, stored.runs))
+            _attach(stored, verdict)
     except FinesweepError as error:
         note(f"Note: the sweep in MLflow could not be brought up to date. {error}")
     return verdict

@@ -6,6 +6,7 @@ from typing import Any
 from engine.config import TrialConfig
 from engine.data.columns import Template
 from engine.protocol import Exported
+from orchestrator.export.winner import Choice
 
 _DTYPES = {"fp32": "torch.float32", "bf16": "torch.bfloat16", "fp16": "torch.float16"}
 
@@ -25,7 +26,12 @@ def loading(config: TrialConfig, result: Exported, merged: bool) -> list[str]:
     ]
     if merged:
         return [*lines, f"model = transformers.{facts.auto_class}.from_pretrained(folder, {options})"]
-    source = repr(model.name) + f", revision={model.revision!r}" * bool(model.revision)
+    source = repr(model.name)
+    if Path(model.name).is_absolute():  # a local path stands only where `peft` itself needs it
+        lines.append("source = peft.PeftConfig.from_pretrained(folder).base_model_name_or_path")
+        source = "source"
+    elif model.revision:
+        source += f", revision={model.revision!r}"
     if facts.expanded or facts.quantized in ("nf4", "fp4"):
         key, value = ("dequantize", "True") if facts.expanded else ("bnb_4bit_compute_dtype", _DTYPES[model.precision])
         lines += [
@@ -66,21 +72,28 @@ def templates(config: TrialConfig) -> dict[str, Template]:
     return {role: Template.parse(text, key) for role, (text, key) in given.items() if text}
 
 
-def _question(config: TrialConfig, result: Exported) -> list[dict[str, Any]]:
+def made_up_question(choice: Choice) -> list[dict[str, Any]]:
+    """Return a chat in the trained format, with placeholders where the user's data would be."""
     turns = {"user": "Hello"} | {
         role: template.fill([f"(your {column})" for column in template.columns])
-        for role, template in templates(config).items()
+        for role, template in templates(choice.config).items()
     }
-    made_up = [{"role": role, "content": turns[role]} for role in ("system", "user") if role in turns]
-    first, *rest = messages = result.serving.sample or made_up
+    if choice.system_prompt.text:
+        turns["system"] = choice.system_prompt.text
+    return [{"role": role, "content": turns[role]} for role in ("system", "user") if role in turns]
+
+
+def _question(choice: Choice, result: Exported) -> list[dict[str, Any]]:
+    first, *rest = messages = made_up_question(choice)
     if first["role"] == "system" and rest and not result.serving.takes_system:
         return [rest[0] | {"content": f"{first['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
     return messages
 
 
-def example(config: TrialConfig, result: Exported, merged: bool, folder: Path) -> str:
+def example(choice: Choice, result: Exported, merged: bool) -> str:
+    config = choice.config
     prompting = [
-        f"messages = {_question(config, result)!r}",
+        f"messages = {_question(choice, result)!r}",
         "inputs = tokenizer.apply_chat_template(",
         "    messages, add_generation_prompt=True, return_dict=True, return_tensors='pt'",
         ")",
@@ -89,7 +102,7 @@ def example(config: TrialConfig, result: Exported, merged: bool, folder: Path) -
     return "\n".join(
         [
             f"{imports(merged)}\n",
-            f"folder = {str(folder)!r}  # where this file is",
+            "folder = '.'  # the folder of this file, or its Hub id",
             *loading(config, result, merged),
             "",
             *(["inputs = tokenizer('The', return_tensors='pt')"] if result.plain else prompting),

@@ -8,6 +8,7 @@ from orchestrator.export.programs import HOST
 
 # The only values that `--max-lora-rank` takes.
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_LOCAL_BASE = "BASE_MODEL_FOLDER"
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -27,16 +28,20 @@ def obstacle(adapter: dict[str, Any]) -> str | None:
     return next((f"{reason}. Export with `--merged` instead." for reason, applies in reasons.items() if applies), None)
 
 
-def command(name: str, config: TrialConfig, folder: Path, adapter: dict[str, Any] | None) -> list[str]:
-    model = config.model
-    common = ["--host", HOST, "--dtype", _DTYPES[model.precision], *["--trust-remote-code"] * model.trust_remote_code]
+def command(name: str, config: TrialConfig, adapter: dict[str, Any] | None) -> list[str]:
+    """Return the command to run in the export's folder."""
+    model, dtype = config.model, _DTYPES[config.model.precision]
+    if adapter is not None and model.precision == "fp32":
+        dtype = "bfloat16"
+    base = _LOCAL_BASE if Path(model.name).is_absolute() else model.name
+    common = ["--host", HOST, "--dtype", dtype, *["--trust-remote-code"] * model.trust_remote_code]
     if adapter is None:
-        return ["vllm", "serve", str(folder), "--served-model-name", name, *common]
+        return ["vllm", "serve", ".", "--served-model-name", name, *common]
     rank = min(rank for rank in _RANKS if rank >= adapter["r"])
     return [
-        *["vllm", "serve", model.name, *["--revision", model.revision or ""] * bool(model.revision), *common],
-        *["--enable-lora", "--max-lora-rank", str(rank), "--lora-modules", f"{name}={folder}"],
-        *["--chat-template", str(folder / "chat_template.jinja"), "--generation-config", str(folder)],
+        *["vllm", "serve", base, *["--revision", model.revision or ""] * bool(model.revision), *common],
+        *["--enable-lora", "--max-lora-rank", str(rank), "--lora-modules", f"{name}=."],
+        *["--chat-template", "./chat_template.jinja", "--generation-config", "."],
     ]
 
 
@@ -45,6 +50,9 @@ def remarks(name: str, config: TrialConfig, adapter: dict[str, Any] | None) -> l
         return []
     cautions = {
         f"Ask for the model `{name}`: under the base's name, vLLM answers without the adapter.": True,
+        f"Put the base model's folder in the place of `{_LOCAL_BASE}`.": Path(config.model.name).is_absolute(),
+        "It was trained in fp32, and vLLM runs adapters only in half precision, which can change an answer. On a GPU "
+        "older than Ampere, use `--dtype float16`.": config.model.precision == "fp32",
         "It was trained on a quantized base, and this command serves it on the original, which changes its answers. "
         "`--merged` keeps the weights that it was trained on.": config.model.quantization != "none",
         "vLLM takes adapters on experts for only some families; `--merged` works for all that it knows.": adapter.get(

@@ -11,7 +11,8 @@ from engine.data.conversation import Conversation, read_conversations
 from engine.data.readers.records import counted
 from orchestrator.judge import scores
 from orchestrator.judge.batching import ask_in_batches
-from orchestrator.judge.files import ENOUGH_TEXTS, Sample, Seen, prompt_key
+from orchestrator.judge.files import Sample, Seen
+from orchestrator.judge.grouping import Grouping
 from orchestrator.judge.scores import Wanted
 from orchestrator.report.progress import Progress
 from orchestrator.search.labels import are_labels
@@ -37,22 +38,15 @@ def assess(
     conversations = list(read_conversations(Path(sample.file.path)))
     found = _ask(candidate, kind, sample, wanted, len(conversations), progress)
     notices = [*sample.notices, *(seen.notices(sample.name) if seen else ()), *_left_out(found, wanted, candidate)]
-    keys = [prompt_key(conversation) for conversation in conversations]
+    grouping = Grouping(sample.grouped)
     rows = [_row(loss.conversation, at, conversations) for at, loss in enumerate(found.losses)]
-    texts = [loss.conversation for loss in found.losses]
-    # One long text can only be resampled by its windows.
-    units = (
-        rows
-        if len({max(at, -1) for at in texts}) < ENOUGH_TEXTS
-        else [row if at < 0 else at for at, row in zip(texts, rows, strict=True)]
-    )
-    groups = [keys[unit] if isinstance(unit, int) else unit for unit in units]
+    groups = grouping.of_examples([loss.conversation for loss in found.losses])
     metrics = _measured(kind, wanted, found.losses, groups, notices)
 
     exchanges = {at: _exchange(conversations[at], found, at) for at in sorted(found.replies)}
     answered = list(exchanges.values())
     if wanted.on_answers and answered:
-        metrics |= scores.answer_scores(wanted, answered, [keys[at] for at in exchanges], notices)
+        metrics |= scores.answer_scores(wanted, answered, grouping.of_examples(list(exchanges)), notices)
     elif wanted.on_answers or (kind == "retain" and not answered):
         notices.append(f"{sample.name} has no prompts to answer, so it is judged by its loss alone")
     classifying = wanted.on_answers and answered and are_labels([e.reference for e in answered], wanted.on_answers)
@@ -65,7 +59,7 @@ def assess(
         examples=len({row for row, loss in zip(rows, found.losses, strict=True) if loss.tokens or wanted.preferences}),
         metrics=metrics,
         classification=scores.classify(answered, seen.labels if seen else ()) if classifying else None,
-        overlap=seen.overlap if seen else None,
+        overlap=seen.overlap.either if seen else None,
         worst=[] if kind == "retain" else scores.worst(wanted, answered, [hardness.get(at, 0) for at in exchanges]),
         answers=answered,
         notices=notices,

@@ -1,6 +1,5 @@
 """Reading a file that a sweep was not trained on, and finding what it shares with the one that it was."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -10,20 +9,19 @@ from typing import Self
 from engine.config import DataConfig, FileSource, HubSource, Sources
 from engine.data.chat import answer_text
 from engine.data.columns import Template
-from engine.data.conversation import Conversation, read_conversations
+from engine.data.conversation import read_conversations
+from engine.data.groups import HELD_OUT_CAP, GroupedFile, Overlap, find_overlap
 from engine.data.readers.containers import container_of, read_records
-from engine.data.readers.records import Tally, counted, fold, listed
+from engine.data.readers.records import Tally, fold, listed
 from engine.data.shapes import recognise
 from engine.data.sources import locate
-from engine.data.split import HELD_OUT_CAP, prepare
+from engine.data.split import PreparedData, prepare
 from engine.errors import InputError
 from engine.protocol import DataFile
 from orchestrator.report.progress import Progress
 from orchestrator.search.labels import MOST_LABELS
 
 _RECORDS_FOR_COLUMNS = 100
-ENOUGH_TEXTS = 20
-"""Fewer can only be resampled by their windows."""
 
 
 @dataclass(frozen=True)
@@ -34,17 +32,28 @@ class Sample:
     file: DataFile
     notices: Sequence[str] = ()
     has_bad_answers: bool = False
+    cells: Path | None = None
+
+    @property
+    def grouped(self) -> GroupedFile:
+        return GroupedFile(Path(self.file.path), self.cells)
 
     def references(self) -> list[str]:
         return [answer_text(c.messages[-1]) for c in read_conversations(Path(self.file.path)) if len(c.messages) > 1]
 
 
-def reading(data: DataConfig, sources: Sources, answered: bool = True) -> tuple[DataConfig, list[str]]:
+def reading(
+    data: DataConfig, sources: Sources, system_prompt: str | None, answered: bool = True
+) -> tuple[DataConfig, list[str]]:
     """Settings that read all of `sources`: through the sweep's templates if it has their columns, else with a notice.
 
-    A file that is not `answered` needs no columns for `data.response`.
+    Rows with no system prompt get `system_prompt`, the one that all of training had. A file that is not `answered`
+    needs no columns for `data.response`.
     """
     texts = {key: text for key in ("prompt", "response", "system") if (text := getattr(data, key)) is not None}
+    fixed = {"system": Template.escape(system_prompt)} if system_prompt else {}
+    if not Template.parse(data.system or "", "data.system").columns:
+        texts |= fixed
     first = sources[0] if isinstance(sources, tuple) else sources
     if isinstance(first, HubSource):
         return _whole(data, sources, **texts), []
@@ -55,8 +64,15 @@ def reading(data: DataConfig, sources: Sources, answered: bool = True) -> tuple[
     if isinstance(sources, str):
         sources = source = _like_training_file(source, columns, data)
     columns |= {fold(name) for name, theirs in source.columns.items() if fold(theirs) in columns}
-    if missing := [name for name in needed if fold(name) not in columns]:
+    missing = [name for name in needed if fold(name) not in columns]
+    of_system = Template.parse(data.system or "", "data.system").columns
+    of_prompt = Template.parse(data.prompt or "", "data.prompt").columns
+    if fixed and missing and set(missing) <= set(of_system) - set(of_prompt):
+        return _whole(data, sources, **texts | fixed), []  # only the columns of `data.system` are missing
+    if missing:
         lacks = f"{Path(source.path).name} lacks the templates' {listed(missing)}"
+        if fixed and not answered:
+            return _whole(data, sources, **fixed), [f"{lacks}, so it is read by its own shape"]
         return _whole(data, sources), [f"{lacks}, so it is read by its own shape, without any of the sweep's templates"]
     return _whole(data, sources, **texts), []
 
@@ -99,13 +115,21 @@ def _read(name: str, config: DataConfig, keep_bad: bool, cache: Path, progress: 
     notices, examples = list(found.notices), sum(found.train_kinds.values())
     if examples > found.train_count:
         notices.append(f"{found.train_count:,} of {examples:,} are scored; a larger data.max_eval_examples raises that")
-    return Sample(name, file, notices, examples > found.train_kinds.get("good", 0))
+    return Sample(name, file, notices, examples > found.train_kinds.get("good", 0), found.train_cells)
 
 
 def read_whole(
-    name: str, data: DataConfig, sources: Sources, keep_bad: bool, cache: Path, progress: Progress
+    name: str,
+    data: DataConfig,
+    sources: Sources,
+    *,
+    system_prompt: str | None,
+    keep_bad: bool,
+    cache: Path,
+    progress: Progress,
 ) -> Sample:
-    config, notices = reading(data, sources)
+    config, notices = reading(data, sources, system_prompt)
+    config = config.model_copy(update={"group_by": data.group_by})
     try:
         sample = _read(name, config, keep_bad, cache, progress)
     except InputError as error:
@@ -124,35 +148,24 @@ def read_retain(data: DataConfig, cache: Path, progress: Progress) -> Sample | N
         raise InputError(f"data.retain, which is read without the templates: {error}") from None
 
 
-def prompt_key(conversation: Conversation) -> bytes:
-    """The same for prompts that differ only in case, spacing or the system prompt. Plain text is its own prompt."""
-    turns = conversation.messages if conversation.plain else conversation.messages[:-1]
-    text = "\0".join(fold(turn["content"]) for turn in turns if turn["role"] != "system")
-    return hashlib.blake2b(text.encode(), digest_size=8).digest()
-
-
 @dataclass(frozen=True)
 class Seen:
     """What training has seen of a file."""
 
-    overlap: int
-    total: int
+    overlap: Overlap
+    group_by: str | None
     labels: set[str]
     """The training answers, if they are few enough to be labels."""
 
     @classmethod
-    def between(cls, train: Path, other: Path) -> Self:
-        keys = [prompt_key(conversation) for conversation in read_conversations(other)]
-        unseen, labels = set(keys), set[str]()
-        for conversation in read_conversations(train):
-            unseen.discard(prompt_key(conversation))
-            if len(labels) <= MOST_LABELS:
-                labels.add(answer_text(conversation.messages[-1]).strip())
-        return cls(sum(key not in unseen for key in keys), len(keys), labels if len(labels) <= MOST_LABELS else set())
+    def between(cls, data: PreparedData, sample: Sample, group_by: str | None) -> Self:
+        labels = set()
+        for conversation in read_conversations(data.train):
+            labels.add(answer_text(conversation.messages[-1]).strip())
+            if len(labels) > MOST_LABELS:
+                labels.clear()
+                break
+        return cls(find_overlap(data.training, sample.grouped, data.system_prompt.varies), group_by, labels)
 
     def notices(self, name: str) -> list[str]:
-        text = (
-            f"{name} overlaps the training data: the prompt of {self.overlap:,} of {counted(self.total, 'example')} "
-            "is also trained on, so its scores look better than they are"
-        )
-        return [text] * bool(self.overlap)
+        return self.overlap.notices(name, "the training data", self.group_by)

@@ -1,63 +1,70 @@
-"""Which held-out examples are one piece of evidence: those with equal prompts, or one cell in `data.group_by`."""
+"""Which scored rows are one piece of evidence, and so are drawn together for an interval."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from scipy.cluster.hierarchy import DisjointSet
+import numpy as np
 
 from engine.data.chat import answer_text
-from engine.data.conversation import Conversation, read_conversations
-from engine.data.split import PreparedData
-from engine.protocol import Answer, DataFile, Rows, Trained
-from orchestrator.judge.files import ENOUGH_TEXTS, Sample, prompt_key
+from engine.data.conversation import read_conversations
+from engine.data.groups import GroupedFile, group_numbers, same_prompts
+from engine.protocol import Answer, Rows, Trained
+from orchestrator.judge.intervals import row_values
+from orchestrator.search.objectives import Metric
 from orchestrator.store.row_scores import GroupedRows, RowScores
 
+# Fewer texts than this can only be resampled by their windows.
+_ENOUGH_TEXTS = 20
 
-class _Grouping:
-    def __init__(self, scored: Path, data: PreparedData | None = None) -> None:
-        """`scored` is the held-out file of `data`, perhaps cut to fit several tokenizers, or one with no column."""
-        self._conversations = list(read_conversations(scored, keep_bad=True))
-        self._joined = DisjointSet(map(prompt_key, self._conversations))
-        if data and data.eval and data.eval_groups:
-            for conversation, cell in zip(read_conversations(data.eval, keep_bad=True), data.eval_groups, strict=True):
-                if cell:
-                    self._join(prompt_key(conversation), cell)
 
-    def _join(self, prompt: Hashable, cell: Hashable) -> None:
-        self._joined.add(prompt)
-        self._joined.add(cell)
-        self._joined.merge(prompt, cell)  # a prompt stays the root, since it was added first
+class Grouping:
+    def __init__(self, file: GroupedFile, cut: Path | None = None) -> None:
+        """`cut` is what was scored in the place of `file`, if that had to be cut to fit several tokenizers."""
+        self._conversations = list(read_conversations(cut or file.path, keep_bad=True))
+        paths, cells = [file.path], file.cell_keys()
+        if cut and cut != file.path:  # its lines have no cells, and reach the file's through their prompts
+            paths, cells = [cut, file.path], np.pad(cells, (len(self._conversations), 0))
+        numbers = group_numbers(same_prompts(paths), cells)[: len(self._conversations)]
+        self._groups = list(map(str, numbers.tolist()))
+        self._good = [line for line, conversation in enumerate(self._conversations) if not conversation.bad]
+        self._bad = [line for line, conversation in enumerate(self._conversations) if conversation.bad]
 
-    def _of(self, conversation: Conversation) -> str:
-        return self._joined[prompt_key(conversation)].hex()
+    def of_examples(self, conversations: Sequence[int]) -> list[str]:
+        """Takes each example's conversation, as `Examples.conversations` numbers it."""
+        lines = [self._good[at] if at >= 0 else self._bad[-1 - at] for at in conversations]
+        groups = [self._groups[line] for line in lines]
+        if len(set(groups)) < _ENOUGH_TEXTS:
+            windows: Counter[str] = Counter()
+            for at, line in enumerate(lines):
+                if self._conversations[line].plain:
+                    windows[groups[at]] += 1
+                    groups[at] += f".{windows[groups[at]]}"
+        return groups
 
     def of_rows(self, rows: Rows) -> GroupedRows:
-        good, bad = ([c for c in self._conversations if c.bad == marked] for marked in (False, True))
-        sources = [good[at] if at >= 0 else bad[-1 - at] for at in rows.conversations]
-        groups = list(map(self._of, sources))
-        if len(set(groups)) < ENOUGH_TEXTS:  # a few long texts are drawn in pieces
-            pieces: Counter[str] = Counter()
-            for at in (at for at, source in enumerate(sources) if source.plain):
-                pieces[groups[at]] += 1
-                groups[at] += f".{pieces[groups[at]]}"
-        return GroupedRows(**vars(rows), groups=groups)
+        return GroupedRows(**vars(rows), groups=self.of_examples(rows.conversations))
 
     def of_answers(self, answers: Sequence[Answer]) -> list[str]:
         """The answers are in the file's order, but some conversations have none."""
-        left = (c for c in self._conversations if len(c.messages) > 1 and not c.bad)
+        lines, groups = iter(self._good), []
+        for answer in answers:
+            for line in lines:
+                *earlier, last = self._conversations[line].messages
+                if earlier and (earlier[-1]["content"], answer_text(last)) == (answer.prompt, answer.reference):
+                    groups.append(self._groups[line])
+                    break
+        return groups
 
-        def source(answer: Answer) -> Conversation:
-            asked = answer.prompt, answer.reference
-            return next(c for c in left if (c.messages[-2]["content"], answer_text(c.messages[-1])) == asked)
 
-        return [self._of(source(answer)) for answer in answers]
-
-
-def row_scores(result: Trained, held_out: DataFile, data: PreparedData, retain: Sample | None) -> RowScores:
-    grouping = _Grouping(Path(held_out.path), data)
+def row_scores(
+    result: Trained, held_out: Grouping, retain: GroupedFile | None, metrics: Mapping[str, Metric]
+) -> RowScores:
+    answers, references = [one.answer for one in result.answers], [one.reference for one in result.answers]
+    values = {name: row_values(metric, answers, references) for name, metric in metrics.items() if answers}
     return RowScores(
-        held_out=grouping.of_rows(result.held_out) if result.held_out else None,
-        retain=_Grouping(Path(retain.file.path)).of_rows(result.retain) if retain and result.retain else None,
-        answer_groups=grouping.of_answers(result.answers),
+        held_out=held_out.of_rows(result.held_out) if result.held_out else None,
+        retain=Grouping(retain).of_rows(result.retain) if retain and result.retain else None,
+        answer_groups=held_out.of_answers(result.answers),
+        answer_values={name: rows for name, rows in values.items() if rows},
     )

@@ -42,29 +42,46 @@ def _mean(scores: ArrayLike) -> Statistic:
     return ratio(scores, np.ones_like(scores, float))
 
 
-def _bleu(answers: list[str], references: list[str]) -> Statistic:
-    scorer = objectives.bleu_scorer(references)
-    rows = (scorer.corpus_score([answer], [[reference]]) for answer, reference in zip(answers, references, strict=True))
-    counts = np.array([[row.sys_len, row.ref_len, *row.counts, *row.totals] for row in rows])
+def _bleu(counts: NDArray[np.float64]) -> Statistic:
+    scorer = objectives.bleu_scorer([])
 
     def statistic(weights: Weights) -> float:
-        answered, wanted, *grams = (weights @ counts).tolist()
+        answered, wanted, *grams = (weights @ counts).astype(int).tolist()
         return scorer.compute_bleu(grams[:4], grams[4:], answered, wanted, scorer.smooth_method).score
 
     return statistic
 
 
+def row_values(metric: Metric, answers: list[str], references: list[str]) -> list[list[float]] | None:
+    """Return the numbers that each answer adds to one of our own metrics. None for any other metric."""
+    function, pairs = getattr(metric, "func", metric), zip(answers, references, strict=True)
+    if function in (objectives.exact_match, objectives.rouge_l):
+        return [[metric([answer], [reference])] for answer, reference in pairs]
+    if function in (labels.accuracy, labels.f1):
+        return np.column_stack(labels.classes(answers, references)).tolist()
+    if function is objectives.bleu:
+        scorer = objectives.bleu_scorer(references)
+        rows = (scorer.corpus_score([answer], [[reference]]) for answer, reference in pairs)
+        return [[row.sys_len, row.ref_len, *row.counts, *row.totals] for row in rows]
+    return None
+
+
+def statistic_of_values(metric: Metric, values: list[list[float]]) -> Statistic:
+    """Takes what `row_values` gave for this metric."""
+    table = np.array(values, float)
+    if metric is labels.accuracy:
+        return _mean(table[:, 0] == table[:, 1])
+    if metric is labels.f1:
+        return partial(labels.macro_f1, *table.astype(np.intp).T)
+    if metric is objectives.bleu:
+        return _bleu(table)
+    return _mean(table[:, 0])
+
+
 def statistic_of(metric: Metric, answers: list[str], references: list[str]) -> Statistic:
     """Our own metrics look at each row once. Any other is called on every resample."""
-    function = getattr(metric, "func", metric)
-    if function in (objectives.exact_match, objectives.rouge_l):
-        return _mean([metric([answer], [reference]) for answer, reference in zip(answers, references, strict=True)])
-    if function is labels.accuracy:
-        return _mean(np.equal(*labels.classes(answers, references)))
-    if function is labels.f1:
-        return partial(labels.macro_f1, *labels.classes(answers, references))
-    if function is objectives.bleu:
-        return _bleu(answers, references)
+    if values := row_values(metric, answers, references):
+        return statistic_of_values(metric, values)
 
     def statistic(weights: Weights) -> float:
         rows = np.repeat(np.arange(len(weights)), weights).tolist()

@@ -48,15 +48,20 @@ def _pairs(winner: Contender, rival: Contender) -> list[tuple[Run, Run]]:
 def _draws(runs: Sequence[Run], timed: bool) -> dict[Run, np.ndarray]:
     """Each run's score on the same resamples of the groups."""
     kept = [(run, run.statistic) for run in runs if run.statistic]
-    places = {group: at for at, group in enumerate(dict.fromkeys(g for run, _ in kept for g in run.groups))}
-    if len(places) < FEWEST_GROUPS:
+    # Runs from different releases name their groups differently, so each is known by its place among them.
+    places: dict[int, np.ndarray] = {}
+    for run, _ in kept:
+        order = {group: at for at, group in enumerate(dict.fromkeys(run.groups))}
+        places.setdefault(len(run.groups), np.array([order[group] for group in run.groups]))
+    count = max((int(rows.max()) + 1 for rows in places.values()), default=0)
+    if count < FEWEST_GROUPS:
         return {}
 
     def over_groups(run: Run, statistic: Statistic) -> Statistic:
-        rows = np.array([places[group] for group in run.groups])
+        rows = places[len(run.groups)]
         return lambda weights: statistic(weights[rows])
 
-    found = resample([over_groups(*one) for one in kept], list(places), timed)
+    found = resample([over_groups(*one) for one in kept], range(count), timed)
     return {run: values for (run, _), values in zip(kept, found, strict=True)}
 
 
@@ -84,6 +89,8 @@ def leads(
         pairs = _pairs(winner, rival)
         own, other = list(winner.searched.values()), list((rival.searched or rival.replayed).values())
         seed_margin = None
+        if len(pairs) == 1 and len(own) > 1:  # a mean over several seeds says nothing against one seed's luck
+            own, other = [pairs[0][0]], [pairs[0][1]]
         if len(pairs) > 1:
             own, other = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
             error = stdev(a.score - b.score for a, b in pairs) / math.sqrt(len(pairs))

@@ -92,19 +92,20 @@ def answer_scores(
     if labels.are_labels(references, wanted.on_answers):
         answers["majority"] = [labels.commonest(references)] * len(references)
     scores = {}
+    # The notices reach a tracking server, so they leave out an error's text, which may quote an answer.
     for name, metric in wanted.on_answers.items():
         values = {"adapter": score_of(name, metric, answers["adapter"], references)}
         for who in list(answers)[1:]:
             try:
                 values[who] = score_of(name, metric, answers[who], references)
             except MetricError as error:
-                notices.append(f"{name} has no {who} score: {error.__cause__!r}")
+                notices.append(f"{name} has no {who} score: it raised {type(error.__cause__).__name__}")
         draws = {}
         try:
             statistics = [statistic_of(metric, answers[who], references) for who in values]
             draws = dict(zip(values, resample(statistics, groups, timed=name not in DIRECTIONS), strict=True))
         except Exception as error:  # a user's function may need what a resample lacks, such as both classes
-            notices.append(f"{name} has no interval: on a resample it raised {error!r}")
+            notices.append(f"{name} has no interval: on a resample it raised {type(error).__name__}")
         scores[name] = _score(values, draws, wanted.direction(name))
         if 0 < (count := len(draws.get("adapter", ()))) < RESAMPLES:
             outcome = f"its intervals rest on {count} resamples" if scores[name].interval else "it has no interval"

@@ -27,7 +27,7 @@ from orchestrator.sweep.resume import HELD_OUT
 from orchestrator.sweep.stored import TRUST, StoredSweep
 from orchestrator.workers.interface import Worker
 
-_ELSEWHERE = "If the sweep's data lies elsewhere, pass --set data.train=PATH, and data.eval likewise if it is a file"
+_ELSEWHERE = "If the sweep's data lies elsewhere, pass --set data.train=PATH, and data.eval and data.test likewise"
 
 
 def read_changes(overrides: Overrides) -> dict[str, Any]:
@@ -64,11 +64,12 @@ class Reproduction:
     def _refuse_other_data(self, config: TrialConfig) -> None:
         # A supervised trial's data has the bad answers too if others in its sweep needed them.
         stored, reading = self._stored, partial(self._progress.count, "Reading")
+        read = partial(prepare, config.data, stored.store.cache, reading, exact_split=stored.exact_split)
         self._keep_bad = any(trial.config.train.loss != "sft" for trial in stored.trials)
         try:
-            found = prepare(config.data, stored.store.cache, reading, self._keep_bad)
+            found = read(keep_bad=self._keep_bad)
             if found.digest != self.original.data_digest and not self._keep_bad:
-                with_bad = prepare(config.data, stored.store.cache, reading, keep_bad=True)
+                with_bad = read(keep_bad=True)
                 self._keep_bad = with_bad.digest == self.original.data_digest
                 found = with_bad if self._keep_bad else found
         except InputError as error:
@@ -110,7 +111,13 @@ class Reproduction:
         stored = self._stored
         spec = Spec.model_validate(nest(self.config.flat()) | {"search": {"objective": stored.objectives}})
         preflight = run_preflight(
-            spec, worker, stored.store.cache, self._progress, keep_bad=self._keep_bad, rendering=self.original.rendering
+            spec,
+            worker,
+            stored.store.cache,
+            self._progress,
+            keep_bad=self._keep_bad,
+            rendering=self.original.rendering,
+            exact_split=stored.exact_split,
         )
         preflight.refuse_missing_weights()
         original = self.original.config.with_values({"model.name": self.config.model.name})
@@ -172,6 +179,7 @@ class Reproduction:
             config_digest=digest,
             data_digest=data_digest,
             rendering=original.rendering,
+            shares_answers=original.shares_answers or "generation.examples" in changes,
             replay=changes,
             replay_of=original.config_digest,
         )

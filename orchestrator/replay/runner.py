@@ -46,10 +46,12 @@ def run_replays(
     store, name = stored.store, stored.name
     with (
         store.own(name, "replay"),
-        Outbox(stored) as outbox,
+        Outbox(stored, "replay") as outbox,
         _worker(stored, device) as worker,
         writing(stored.tracking, name, {}, progress) as writer,
     ):
+        for notice in stored.notices:
+            progress.note_once(notice)
         outbox.take_over(writer)
         metrics = stored.trusted_metrics(progress.note_once)
         reproductions = [Reproduction(original, changes, stored, progress) for original in originals]

@@ -43,8 +43,8 @@ def cautions(judgements: Sequence[Judgement], objectives: Sequence[Objective]) -
         yield from (f"On {judgement.source}: {warning}" for warning in warnings(judgement))
         if judgement.kind == "test" and judgement.overlap:
             yield (
-                f"The prompts of {counted(judgement.overlap, 'example')} in {judgement.source} were also trained on, "
-                "so its scores look better than they are."
+                f"The prompts or groups of {counted(judgement.overlap, 'example')} in {judgement.source} were also "
+                "trained on, so its scores look better than they are."
             )
 
 

@@ -7,7 +7,7 @@ from engine.data.readers.records import counted
 from orchestrator.report.comparison import loss_metric
 from orchestrator.report.text import figure
 from orchestrator.spec.schema import Objective
-from orchestrator.store.records import Trial, ranked_settings
+from orchestrator.store.records import Trial, compared_seeds, lacks_seeds, ranked_settings, under_seeds
 
 
 def _against(name: str, metrics: dict[str, float]) -> str:
@@ -36,12 +36,15 @@ def by_mean(trials: Sequence[Trial], objectives: Sequence[Objective]) -> str | N
     settings, name = ranked_settings(trials, objectives)[:2], objectives[0].name
     if not any("seed" in setting[0].params and len(setting) > 1 for setting in settings):
         return None
-    means = (
-        f"{figure(name, fmean(trial.metrics[name] for trial in setting))} for trial {setting[0].number}'s, "
-        f"over {counted(len(setting), 'seed')}"
-        for setting in settings
-    )
-    return f"Settings rank by their mean {name}: {', then '.join(means)}."
+    seeds, means = compared_seeds(trials), []
+    for setting in settings:
+        counted_trials = under_seeds(setting, seeds)
+        mean = figure(name, fmean(trial.metrics[name] for trial in counted_trials))
+        means.append(f"{mean} for trial {setting[0].number}'s, over {counted(len(counted_trials), 'seed')}")
+    text = f"Settings rank by their mean {name}: {', then '.join(means)}."
+    if short := [str(s[0].number) for s in ranked_settings(trials, objectives) if lacks_seeds(s, seeds)]:
+        text += f" Those that completed only some of the seeds rank last: trial {', '.join(short)}."
+    return text
 
 
 def shortfalls(best: Trial, objectives: Sequence[Objective]) -> Iterator[str]:

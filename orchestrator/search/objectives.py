@@ -15,6 +15,7 @@ from typing import Any
 from engine.errors import FinesweepError, InputError
 from engine.failures.modes import TrialError
 from engine.protocol import Answer
+from orchestrator.hosting import callers_function
 from orchestrator.search import labels
 from orchestrator.spec.schema import Objective
 
@@ -79,6 +80,8 @@ def _users_function(name: str, folder: Path) -> Metric:
             assert found.loader
             module = sys.modules[found.name] = importlib.util.module_from_spec(found)
             found.loader.exec_module(module)
+        elif function := callers_function(module_name, function_name):
+            return function
         else:
             module = importlib.import_module(module_name)
         function = getattr(module, function_name)

@@ -16,7 +16,6 @@ from optuna.trial import FrozenTrial, TrialState
 from orchestrator.search.lessons import Lessons
 from orchestrator.search.opening import Measure, Opening
 from orchestrator.search.risk import failure_risk
-from orchestrator.search.rungs import rungs_of
 from orchestrator.search.standing import COMPLETE, FAILED, Merit, listed_seeds, merits
 from orchestrator.spec.distributions import suggest, translate
 from orchestrator.spec.schema import Spec
@@ -45,8 +44,6 @@ class Sampler:
         self._settings: dict[int, dict[str, Any]] = {}
         self._draws: dict[int, dict[str, Any]] = {}
         self._grid = self._space.grid()
-        # Otherwise a grid keeps its own order.
-        self._seeds_together = spec.search.sampler != "grid" or bool(rungs_of(spec))
 
     @cached_property
     def _opening(self) -> Opening:
@@ -61,10 +58,8 @@ class Sampler:
     def propose(self, trials: Sequence[Trial], previous: Mapping[str, Any]) -> Proposal | None:
         """None when every point has been tried. `previous` is this worker's last trial, whose base it still holds."""
         search = self._spec.search
-        if known := self._known(trials):
-            return known
-        seen = {point(self._as_sampled(trial)) for trial in trials}
-        proposal = self._other_seed(trials, seen) if self._seeds_together else None
+        seen = self._seen(trials)
+        proposal = self._other_seed(trials, seen) or self._known(trials)
         if not proposal and self._space and search.sampler == "tpe":
             proposal = self._learned(trials, seen, previous)
         if not proposal and self._space and search.sampler != "grid":
@@ -74,9 +69,23 @@ class Sampler:
             proposal = next((Proposal(params) for params in self._grid if point(params) not in seen), None)
         return proposal
 
+    def _seen(self, trials: Sequence[Trial]) -> set[str]:
+        return {point(self._as_sampled(trial)) for trial in trials}
+
+    def trials_needed(self, proposal: Proposal, trials: Sequence[Trial]) -> int:
+        """Return how many trials it takes to run this proposal's configuration under all of its seeds."""
+        params, seen = proposal.params, self._seen(trials)
+        others = set(listed_seeds(self._space, params)) - {params.get("seed")}
+        return 1 + sum(point(params | {"seed": seed}) not in seen for seed in others)
+
+    def owes_seeds(self, trials: Sequence[Trial]) -> bool:
+        """Return whether the configuration that was started last still lacks some of its seeds."""
+        latest = [trial for setting in settings_of(trials) if trials[-1] in setting for trial in setting]
+        return self._other_seed(latest, self._seen(trials)) is not None
+
     def _known(self, trials: Sequence[Trial]) -> Proposal | None:
         started = [trial.params for trial in trials if trial.start_with]
-        ran = [point(trial.params) for trial in trials if trial.start_with or trial.state == "complete"]
+        ran = [point(trial.params) for trial in trials if trial.start_with or trial.state in ("complete", "running")]
         for entry in self._spec.search.start_with:
             match = next((p for p in started if all(p.get(key) == value for key, value in entry.items())), None)
             if match is not None:

@@ -1,6 +1,8 @@
 """Paths in settings: absolute in a trial, so that it means the same from any folder, and relative in a file."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +10,33 @@ from engine.config import is_template_text
 
 
 def absolute(key: str, value: Any, folder: Path) -> Any:
-    """The JSON value of a setting, with any paths in it read relative to `folder`."""
+    """Return the JSON value of a setting, with any paths in it read relative to `folder`."""
+    return _with_paths(key, value, folder, partial(_joined, folder))
+
+
+def without_folders(key: str, value: Any, folder: Path) -> Any:
+    """Return the JSON value of a setting as a published file in `folder` may write it: with no name of a local folder.
+
+    A path in `folder`, or in one above it, still leads to its file. Any other becomes `./PATH/TO/NAME`.
+    """
+
+    def shortened(path: str) -> str:
+        parent = Path(os.path.realpath(os.path.dirname(path)))
+        steps = Path(os.path.relpath(parent, folder)).as_posix() if folder.is_relative_to(parent) else "./PATH/TO"
+        return f"{steps}/{os.path.basename(path)}"
+
+    return _with_paths(key, value, folder, shortened)
+
+
+def _with_paths(key: str, value: Any, folder: Path, change: Callable[[str], str]) -> Any:
     if key in ("data.train", "data.test", "data.retain") or (key == "data.eval" and value != "none"):
-        return _sources(value, folder)
+        return _sources(value, change)
     always = key in ("adapter.init_from", "search.modules")
     if isinstance(value, str) and (always or (key == "model.name" and _is_path(value, folder))):
-        return _joined(folder, value)
+        return change(value)
     if key == "model.chat_template" and isinstance(value, str) and not is_template_text(value):
         is_file = value.endswith((".jinja", ".j2")) or os.path.isfile(os.path.join(folder, value))
-        return _joined(folder, value) if is_file or _is_path(value, folder) else value
+        return change(value) if is_file or _is_path(value, folder) else value
     return value
 
 
@@ -39,12 +59,12 @@ def _is_path(name: str, folder: Path) -> bool:
     return written_as_one or os.path.isdir(os.path.join(folder, name))
 
 
-def _sources(source: Any, folder: Path) -> Any:
+def _sources(source: Any, change: Callable[[str], str]) -> Any:
     if isinstance(source, list | tuple):
-        return [_sources(item, folder) for item in source]
+        return [_sources(item, change) for item in source]
     if isinstance(source, dict) and "path" in source:
-        return source | {"path": _sources(source["path"], folder)}
-    return _joined(folder, source) if isinstance(source, str) else source
+        return source | {"path": _sources(source["path"], change)}
+    return change(source) if isinstance(source, str) else source
 
 
 def relative(path: Path, folder: Path) -> str:

@@ -143,11 +143,20 @@ def _losses(train: TrainConfig, space: Space) -> list[LossName]:
 
 
 @dataclass(frozen=True)
+class FinalOf:
+    """The sweep whose winner `final` trained, and that trial's params."""
+
+    sweep: str
+    params: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Origin:
     """The file and the `--set` that gave a spec, for commands that run it again. It does not tell specs apart."""
 
     file: Path | None = field(default=None, compare=False)
     overrides: tuple[str, ...] = field(default=(), compare=False)
+    final_of: FinalOf | None = field(default=None, compare=False)
 
 
 class Spec(TrialConfig):

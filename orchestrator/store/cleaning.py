@@ -4,7 +4,9 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from orchestrator.store.records import SweepInfo, Trial, pareto_front, ranked
+from engine.errors import InputError
+from orchestrator.store.inputs import inputs_in, use_of
+from orchestrator.store.records import SweepInfo, Trial
 from orchestrator.store.store import Store
 from orchestrator.store.trial_files import TrialFiles
 
@@ -18,27 +20,35 @@ def _run_files(store: Store, run_id: str | None) -> list[Path]:
 
 
 def removals(
-    store: Store, info: SweepInfo, trials: Sequence[Trial], logged: Sequence[Trial], keep: int | None, everything: bool
+    store: Store, info: SweepInfo, trials: Sequence[Trial], logged: Sequence[Trial], kept: Sequence[Trial] | None
 ) -> Removals:
-    """By default the best adapter stays, or the Pareto front. `logged` are the runs in the store's MLflow."""
+    """`logged` are the runs in the store's MLflow. The adapters of `kept` stay. With None, the whole sweep goes."""
     folders = {trial.number: TrialFiles(store.trial(info.name, trial.number)) for trial in trials}
     found: Removals = {}
-    if everything:
+    if kept is None:
         files = [path for trial in logged for path in _run_files(store, trial.run_id)]
-        files.append(store.replays(info.name))
-        found[f"the whole sweep, with its {len(trials)} trials and their adapters"] = [store.sweep(info.name), *files]
+        files = [store.sweep(info.name), *files, store.replays(info.name)]
+        others = list(inputs_in(store, apart_from=info.name))
+        for path in files:
+            if use := use_of(path, others):
+                raise InputError(f"--all would remove {use}, which is in {path}. Remove that sweep first")
+        found[f"the whole sweep, with its {len(trials)} trials and their adapters"] = files
     else:
-        best = ranked(trials, info.objectives)
-        front = pareto_front(trials, info.objectives) if len(info.objectives) > 1 else best[:1]
-        kept = front if keep is None else best[:keep]
-        spare = sorted(t.number for t in best if t not in kept and folders[t.number].adapter.exists())
+        inputs = list(inputs_in(store))
 
-        def copies(these: Sequence[Trial]) -> list[Path]:
-            return [store.artifacts / str(trial.run_id) / "artifacts" / "adapter" for trial in these]
+        def spare_copies(trial: Trial) -> list[Path]:
+            copies = [store.artifacts / str(trial.run_id) / "artifacts" / "adapter"]
+            if trial.replay is None:
+                copies.append(folders[trial.number].adapter)
+            if trial in kept or any(use_of(path, inputs) for path in copies):
+                return []
+            return [path for path in copies if path.exists()]
 
-        adapters = [folders[number].adapter for number in spare] + copies([t for t in best if t not in kept])
-        found[f"the adapters of trials {', '.join(map(str, spare))}"] = adapters
-        found["the adapters of replays"] = copies([trial for trial in logged if trial.replay is not None])
+        spare = {trial.number: spare_copies(trial) for trial in trials if trial.state == "complete"}
+        numbers = ", ".join(str(number) for number, copies in spare.items() if copies)
+        replays = [trial for trial in logged if trial.replay is not None]
+        found[f"the adapters of trials {numbers}"] = [path for copies in spare.values() for path in copies]
+        found["the adapters of replays"] = [path for replay in replays for path in spare_copies(replay)]
         found["checkpoints; interrupted and paused trials will start over"] = [f.checkpoint for f in folders.values()]
     found["workers' leftover files"] = [store.scratch(info.name)]
     if not store.is_in_use(apart_from=info.name):

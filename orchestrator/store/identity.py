@@ -71,6 +71,8 @@ def refuse_changes(old: SweepInfo, new: SweepInfo, reread: str | None = None) ->
     swept = {*old.swept, *new.swept}
     if "model.name" in swept and old.day == new.day:
         swept.add("model.template_date")  # only some of the models may print it
+    if old.held_out_digest is None:
+        swept.add("data.group_by")  # with nothing held out, it changes no trial
     swept |= {EXCLUSIVE[key] for key in swept & EXCLUSIVE.keys()}
     was, is_now = DEFAULTS | old.settings, DEFAULTS | new.settings
     differences = [

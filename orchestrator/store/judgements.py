@@ -61,7 +61,7 @@ class Judgement(Value):
     metrics: dict[str, Score]
     classification: Classification | None = None
     overlap: int | None = None
-    """How many examples have a prompt that was trained on. None if that is not known."""
+    """How many examples have a prompt or a group that was trained on. None if that is not known."""
     worst: list[Exchange] = []
     answers: list[Exchange] = []
     """Every answer that was generated, in the file's order."""
@@ -85,6 +85,10 @@ class Judgement(Value):
         values |= {"examples": self.examples, "overlap": self.overlap}
         values["no_label"] = self.classification.no_label if self.classification else None
         return {prefix + name: value for name, value in values.items() if value is not None}
+
+    def without_text(self) -> "Judgement":
+        """Return the scores alone. Prompts, answers and the names of classes are the user's data."""
+        return self.model_copy(update={"classification": None, "worst": [], "answers": []})
 
     def public(self) -> dict[str, Any]:
         """As `evaluate --json` prints it."""

@@ -14,7 +14,7 @@ from engine.config import Precision, TrialConfig
 from engine.facts import Counts
 from engine.failures.modes import Failure
 from engine.planning.plans import Attempt
-from orchestrator.spec.schema import Objective, Origin
+from orchestrator.spec.schema import FinalOf, Objective, Origin
 
 State = Literal["complete", "pruned", "failed", "running", "paused", "interrupted"]
 CORE_METRICS = ("eval_loss", "base_eval_loss", "peak_memory_gib", "tokens_per_second", "steps")
@@ -52,6 +52,8 @@ class SweepInfo(BaseModel):
     """The version of how its settings became adapted layers."""
     reading: int = 1
     """The version of the readers that gave these digests."""
+    exact_split: bool = True
+    """Its held-out share keeps only identical prompts together, as before format 3. See `prepare`."""
     execution: dict[str, Any] = {}
     """The one plan of a sweep whose objective is memory or speed."""
     modules: Path | None = None
@@ -61,6 +63,10 @@ class SweepInfo(BaseModel):
     tracking_uri: str | None = None
     """Without credentials."""
     seconds: float = 0.0
+
+    @property
+    def final_of(self) -> FinalOf | None:
+        return self.origin.final_of
 
     @property
     def aside(self) -> str:
@@ -82,6 +88,8 @@ class Trial(BaseModel):
     versions: dict[str, str] = {}
     run_id: str | None = None
     start_with: bool = False
+    shares_answers: bool = False
+    """The spec itself sets `generation.examples`, so a tracking server may have those answers."""
     retry_of: int | None = None
     """The failed trial whose settings this one tries again. It is beyond `search.trials`."""
     replay: dict[str, Any] | None = None
@@ -105,6 +113,17 @@ class Trial(BaseModel):
     """Its adapter and answers are in the store, and only the scoring of those answers is left."""
     seconds: float = 0.0
     """Spent training and evaluating."""
+
+    @property
+    def config_as_asked(self) -> TrialConfig:
+        """Its settings for a spec file. Running that must not send a server the answers that nobody asked it to."""
+        if self.shares_answers or not self.config.generation.examples:
+            return self.config
+        return self.config.with_values({"generation.examples": None})
+
+    @property
+    def seed(self) -> int:
+        return self.params.get("seed", self.config.seed)
 
     @property
     def finished(self) -> bool:
@@ -185,12 +204,39 @@ def _singly(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Tr
     return sorted((trial for trial in trials if trial.state == "complete"), key=lambda t: _place(t, objectives))
 
 
-def ranked_settings(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Setting]:
-    """The complete trials, by their setting's mean over its seeds. In each setting, the best is first."""
+def compared_seeds(trials: Sequence[Trial]) -> set[int]:
+    """Return the seeds that configurations are compared under: the set of several that covers most complete trials."""
+    settings = settings_of([trial for trial in trials if trial.state == "complete"])
+    completed = [{trial.seed for trial in setting} for setting in settings]
 
-    def mean_place(setting: Setting) -> list[float]:
-        by_seed = {trial.params.get("seed"): _place(trial, objectives) for trial in reversed(setting)}
-        return [fmean(column) for column in zip(*by_seed.values(), strict=True)]
+    def coverage(seeds: set[int]) -> tuple[int, int]:
+        return len(seeds) * sum(seeds <= other for other in completed), len(seeds)
+
+    return max((seeds for seeds in completed if len(seeds) > 1), key=coverage, default=set())
+
+
+def under_seeds(setting: Setting, seeds: set[int]) -> list[Trial]:
+    """Return the first trial under each of these seeds. Seeds that are drawn from a range are shared by no other."""
+    by_seed = {trial.seed: trial for trial in reversed(setting)}
+    return [trial for seed, trial in by_seed.items() if seed in seeds] or list(by_seed.values())
+
+
+def lacks_seeds(setting: Setting, seeds: set[int]) -> bool:
+    own = {trial.seed for trial in setting}
+    is_from_a_range = len(own) == 1 and "seed" in setting[0].params and own.isdisjoint(seeds)
+    return not (seeds <= own or is_from_a_range)
+
+
+def ranked_settings(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Setting]:
+    """Return the complete trials by configuration, in the order of their mean over the same seeds.
+
+    One that has only some of those seeds comes after all that have them. Within each, the best trial is first.
+    """
+    seeds = compared_seeds(trials)
+
+    def mean_place(setting: Setting) -> tuple[bool, list[float]]:
+        places = [_place(trial, objectives) for trial in under_seeds(setting, seeds)]
+        return lacks_seeds(setting, seeds), [fmean(column) for column in zip(*places, strict=True)]
 
     return sorted(settings_of(_singly(trials, objectives)), key=mean_place)
 
@@ -214,7 +260,14 @@ def leaders(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Tr
 
 
 def pareto_front(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
+    """With `seed` in the space, a configuration counts with its mean, and its best trial stands for it."""
     scored = [(trial, costs(trial, objectives)) for trial in ranked(trials, objectives)]
+    if any("seed" in trial.params for trial in trials):
+        seeds, scored = compared_seeds(trials), []
+        for setting in ranked_settings(trials, objectives):
+            if not lacks_seeds(setting, seeds):
+                each = [costs(trial, objectives) for trial in under_seeds(setting, seeds)]
+                scored.append((setting[0], [fmean(column) for column in zip(*each, strict=True)]))
     return [
         trial
         for trial, own in scored

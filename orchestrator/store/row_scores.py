@@ -17,6 +17,8 @@ class RowScores(Value):
     retain: GroupedRows | None = None
     answer_groups: list[str] = []
     """For each of the trial's answers."""
+    answer_values: dict[str, list[list[float]]] = {}
+    """By built-in metric, the numbers that each answer adds to it. With these, a comparison needs no text."""
 
 
 def read_row_scores(path: Path | None) -> RowScores:

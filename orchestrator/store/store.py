@@ -15,8 +15,8 @@ from orchestrator.spec.problems import suggestion
 from orchestrator.store.databases import Schema, bring_up_to_date, revision_of
 from orchestrator.store.records import SweepInfo
 
-# 2 has settings and fields that 1 would choke on. It reads 1 as it is.
-FORMAT = 2
+# Earlier formats are read as they are. An earlier release would misread this one's splits and adapters.
+FORMAT = 3
 # MLflow writes absolute paths into these, and has no way to move them.
 _PATH_COLUMNS = (
     ("experiments", "artifact_location"),

@@ -7,6 +7,8 @@ from engine.config import TrialConfig, nest
 from engine.failures.modes import Failure
 from orchestrator.store.records import Trial
 
+SHARES_ANSWERS = "trial.shares_answers"
+
 
 def _joined(tags: dict[str, str], key: str) -> Any:
     pieces = sorted(
@@ -33,6 +35,7 @@ def trial_of(tags: dict[str, str], run_id: str | None = None) -> Trial:
         versions={key.removeprefix("version."): value for key, value in tags.items() if key.startswith("version.")},
         run_id=run_id,
         start_with=json.loads(tags["trial.start_with"]),
+        shares_answers=json.loads(tags.get(SHARES_ANSWERS, "false")),
         rungs=json.loads(tags.get("trial.rungs", "{}")),
         promoted_at=tags.get("trial.promoted_at", 0),
         draw=tags.get("trial.draw"),

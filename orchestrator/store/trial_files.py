@@ -11,6 +11,7 @@ from orchestrator.store.journal import Journal
 from orchestrator.store.store import write_whole
 
 ANSWERS, BASE_ANSWERS = "answers.json", "base_answers.json"
+SYSTEM_PROMPT = "system_prompt.json"
 
 
 class Cursor(BaseModel):

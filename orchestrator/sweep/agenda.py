@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine.config import TrialConfig
+from engine.errors import InputError
 from engine.facts import Device
 from engine.failures.modes import Failure
 from engine.protocol import Verdict
@@ -60,7 +61,7 @@ class Agenda:
         self._waiting: list[Trial] = []
         self._in_hand: set[int] = set()
         self._ended_now: list[Trial] = []
-        self.budget = Budget(self._spec, self.trials, info.seconds, progress.note)
+        self.budget = Budget(self._spec, self.trials, self._sampler, info.seconds, progress.note)
         self.budget.reserved_seconds = self.ladder.seconds_owed(self.trials)
         self._advanced_with: bool | None = None
         """Whether budget was left when promotions were last sought. None if a trial has come back since."""
@@ -154,6 +155,13 @@ class Agenda:
             early = self._spec.space and self._spec.search.sampler != "grid"
             self.budget.close("Every point of the space has been tried, so no new trial will start" if early else None)
             return None
+        needed = self._sampler.trials_needed(proposal, self.trials)
+        if not self.budget.has_room(needed):
+            lack = f"search.trials leaves no room for the {needed} seeds of the next configuration"
+            if not self.trials:
+                raise InputError(f"{lack}. Raise it to {needed} or more, or list fewer seeds")
+            self.budget.close(f"{lack}, so it is not started")
+            return None
         self._preflight.confirm_folders()  # or the trial would be given the digest of a missing model
         config = self._preflight.resolve(self._spec.trial(proposal.params), self.info.execution)
         return self._add(config, params=proposal.params, start_with=proposal.start_with, draw=proposal.draw)
@@ -166,6 +174,7 @@ class Agenda:
         data = self._preflight.prepared(config.data.max_train_examples).digest
         digest = config_digest(config, data)
         fields["rendering"] = self.info.rendering
+        fields["shares_answers"] = bool(self._spec.generation.examples)
         trial = Trial(number=len(self.trials), config=config, config_digest=digest, data_digest=data, **fields)
         self._ledger.add(trial)
         return trial

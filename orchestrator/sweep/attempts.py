@@ -25,7 +25,7 @@ from orchestrator.store.identity import FOLDER_KEYS
 from orchestrator.store.records import Trial
 from orchestrator.store.row_scores import ROW_SCORES
 from orchestrator.store.store import write_whole
-from orchestrator.store.trial_files import ANSWERS, BASE_ANSWERS, read_answers
+from orchestrator.store.trial_files import ANSWERS, BASE_ANSWERS, SYSTEM_PROMPT, read_answers
 from orchestrator.sweep.events import Recorder
 from orchestrator.sweep.preflight import Preflight
 from orchestrator.workers.interface import Worker, WorkerLostError
@@ -238,8 +238,10 @@ class TrialRun:
             self.files.keep_answers(result.base_answers, BASE_ANSWERS)
         found = self.context.preflight
         if found.held_out:
-            rows = row_scores(result, found.held_out, found.pool, found.retain)
+            retain = found.retain.grouped if found.retain else None
+            rows = row_scores(result, found.held_out_groups(), retain, self.context.metrics)
             write_whole(self.files.artifacts / ROW_SCORES, rows.model_dump_json())
+        write_whole(self.files.artifacts / SYSTEM_PROMPT, found.pool.system_prompt.model_dump_json())
         shutil.rmtree(self.files.adapter, ignore_errors=True)  # from an attempt that was killed at this point
         self.worker.fetch(result.adapter, self.files.adapter)
         trial.trained = True

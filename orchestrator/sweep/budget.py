@@ -4,14 +4,17 @@ import time
 from collections.abc import Callable, Sequence
 
 from engine.units import parse_seconds
+from orchestrator.search.sampling import Sampler
 from orchestrator.spec.schema import Spec
 from orchestrator.store.records import Trial
 
 
 class Budget:
-    def __init__(self, spec: Spec, trials: Sequence[Trial], seconds: float, note: Callable[[str], None]) -> None:
+    def __init__(
+        self, spec: Spec, trials: Sequence[Trial], sampler: Sampler, seconds: float, note: Callable[[str], None]
+    ) -> None:
         """`trials` grows as the sweep runs. Earlier runs took `seconds`."""
-        self._spec, self._trials, self._note = spec, trials, note
+        self._spec, self._trials, self._sampler, self._note = spec, trials, sampler, note
         self._began, self._closed = time.monotonic() - seconds, False
         self.reserved_seconds = 0.0
         """What is kept back of `search.time`, for promoting paused trials."""
@@ -29,13 +32,19 @@ class Budget:
         if why:
             self._note(why)
 
-    def is_left(self) -> bool:
+    def has_room(self, trials: int) -> bool:
+        """Return whether `search.trials` allows this many more."""
         search = self._spec.search
         # A grid that has changed is done when its points are, however many older trials there are.
         whole_grid = search.sampler == "grid" and not search.trials
-        if self._closed or not (whole_grid or len(self._trials) < self.planned):
+        return whole_grid or len(self._trials) + trials <= self.planned
+
+    def is_left(self) -> bool:
+        if self._closed or not self.has_room(1):
             return False
-        if search.time and self.seconds + self.reserved_seconds > parse_seconds(search.time):
-            rest = ", but for what the best paused trials need" * bool(self.reserved_seconds)
-            self.close(f"search.time ({search.time}) is used up{rest}, so no new trial will start")
+        time_limit = self._spec.search.time
+        is_late = time_limit and self.seconds + self.reserved_seconds > parse_seconds(time_limit)
+        if is_late and not self._sampler.owes_seeds(self._trials):
+            rest = ", but for what the best paused trials need" if self.reserved_seconds else ""
+            self.close(f"search.time ({time_limit}) is used up{rest}, so no new trial will start")
         return not self._closed

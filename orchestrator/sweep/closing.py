@@ -4,14 +4,15 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Self
 
 from engine.config import TrialConfig
+from engine.data.groups import find_overlap
 from engine.errors import FinesweepError, InputError
 from orchestrator.judge import scores
 from orchestrator.judge.assessment import Candidate, assess
 from orchestrator.judge.files import Sample, Seen, read_whole
+from orchestrator.judge.grouping import Grouping
 from orchestrator.judge.scores import Wanted
 from orchestrator.report.progress import Progress
 from orchestrator.search.labels import are_labels
@@ -38,23 +39,33 @@ class Closing:
         self._test: tuple[Sample, Seen] | None = None
         if spec.data.test is not None:
             try:
-                test = read_whole("data.test", spec.data, spec.data.test, spec.prefers, preflight.cache, progress)
+                test = read_whole(
+                    "data.test",
+                    spec.data,
+                    spec.data.test,
+                    system_prompt=preflight.pool.system_prompt.text,
+                    keep_bad=spec.prefers,
+                    cache=preflight.cache,
+                    progress=progress,
+                )
             except InputError as error:
                 raise InputError(f"data.test: {error}") from None
             self._test = test, self._seen(test)
 
     def _seen(self, sample: Sample) -> Seen:
-        return Seen.between(self._preflight.data.train, Path(sample.file.path))
+        return Seen.between(self._preflight.data, sample, self._preflight.spec.data.group_by)
 
     def notices(self) -> list[str]:
         notices = []
         if self._test:
             test, seen = self._test
             notices += [*(f"data.test: {notice}" for notice in test.notices), *seen.notices(test.name)]
-            held_out = self._preflight.data.eval
-            if held_out and (shared := Seen.between(held_out, Path(test.file.path)).overlap):
+            data = self._preflight.data
+            if data.held_out and (
+                shared := find_overlap(data.held_out, test.grouped, data.system_prompt.varies).either
+            ):
                 notices.append(
-                    f"data.test shares the prompts of {shared:,} examples with the data that picks the winner"
+                    f"data.test shares the prompts or groups of {shared:,} examples with the data that picks the winner"
                 )
         if retain := self._preflight.retain:
             notices += [*(f"data.retain: {n}" for n in retain.notices), *self._seen(retain).notices(retain.name)]
@@ -72,7 +83,10 @@ class Closing:
         winner = _Winner(best[0].number, config, folders[0], pool, self._wanted, self._progress)
         due: dict[Kind, tuple[Sample, Callable[[Sample], Judgement]]] = {}
         if preflight.held_out and not preflight.spec.prefers:
-            held_out = Sample("the held-out data", preflight.held_out)
+            is_whole = preflight.held_out.digest == preflight.pool.eval_digest  # not cut to fit several tokenizers
+            held_out = Sample(
+                "the held-out data", preflight.held_out, cells=preflight.pool.eval_cells if is_whole else None
+            )
             if are_labels(held_out.references(), self._wanted.on_answers):
                 due["held_out"] = held_out, lambda sample: winner.classes(sample, self._seen(sample))
         if self._test:
@@ -148,9 +162,9 @@ class _Winner:
             source=sample.name,
             data_digest=sample.file.digest,
             examples=len(exchanges),
-            metrics=scores.answer_scores(wanted, exchanges, [exchange.prompt for exchange in exchanges], notices),
+            metrics=scores.answer_scores(wanted, exchanges, Grouping(sample.grouped).of_answers(answers), notices),
             classification=scores.classify(exchanges, seen.labels),
-            overlap=seen.overlap,
+            overlap=seen.overlap.either,
             worst=scores.worst(wanted, exchanges, [0] * len(exchanges)),
             answers=exchanges,
             notices=notices,

@@ -29,7 +29,7 @@ def _due(stored: StoredSweep, info: SweepInfo, context: Context, originals: Sequ
         for original in originals:
             if config := resumed_config(original, context.preflight, info):
                 config = config.with_values({"seed": seed})
-                kept = original.model_dump(include={"number", "params", "data_digest", "rendering"})
+                kept = original.model_dump(include={"number", "params", "data_digest", "rendering", "shares_answers"})
                 digest, replay_of = config_digest(config, original.data_digest), original.config_digest
                 due.append(
                     Trial(**kept, config=config, config_digest=digest, replay={"seed": seed}, replay_of=replay_of)
@@ -52,8 +52,7 @@ def confirm(stored: StoredSweep, info: SweepInfo, context: Context, pool: Pool) 
     progress.expect(info.objectives, len(replays))
     shared = context.preflight, progress, replays, context.metrics, context.hardware, len(replays), context.one_plan
     with (
-        stored.store.own(info.name, "replay"),
-        Outbox(stored) as outbox,
+        Outbox(stored, "run") as outbox,
         writing(stored.tracking, info.name, {}, progress) as writer,
     ):
         outbox.take_over(writer)

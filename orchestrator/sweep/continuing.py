@@ -10,6 +10,9 @@ from engine.errors import InputError
 from engine.facts import ModelFacts
 from orchestrator.spec.loading import load_spec
 
+# With any other `init_lora_weights`, such as PiSSA's or OLoRA's, `peft` rewrites the base model as it loads an adapter.
+_LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+
 
 def saved_settings(folder: Path) -> dict[str, Any]:
     try:
@@ -20,6 +23,12 @@ def saved_settings(folder: Path) -> dict[str, Any]:
             return {"adapter.method": "prefix", "adapter.prefix_len": saved["num_virtual_tokens"]}
         if saved["peft_type"] != "LORA" or saved.get("modules_to_save"):
             raise ValueError("only LoRA, DoRA and prefix adapters, with no modules_to_save, can be continued")
+        if (start := saved.get("init_lora_weights", True)) not in _LEAVE_THE_BASE:
+            raise ValueError(
+                f"it was made with init_lora_weights={start!r}, and loading such an adapter can change the base "
+                "model's weights. Save it as plain LoRA first, with `path_initial_model_for_weight_conversion` in "
+                "peft's `save_pretrained`"
+            )
         modules, experts = saved["target_modules"] or [], ["experts"] * bool(saved.get("target_parameters"))
         names = ["all"] if isinstance(modules, str) else sorted({name.rpartition(".")[2] for name in modules})
         return {

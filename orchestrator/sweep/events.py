@@ -18,6 +18,7 @@ from orchestrator.spec.writing import as_text, dump_trial, short
 from orchestrator.store.journal import metric_key
 from orchestrator.store.records import Trial
 from orchestrator.store.store import write_whole
+from orchestrator.store.tags import SHARES_ANSWERS
 from orchestrator.store.trial_files import ANSWERS, TrialFiles
 
 _STATUSES = {"running": "RUNNING", "paused": "SCHEDULED", "failed": "FAILED", "interrupted": "KILLED"}
@@ -70,7 +71,7 @@ class Recorder:
         if self.state:
             return
         name = f"{sweep[:150]}-trial-{trial.number}"
-        write_whole(self.files.artifacts / "spec.yaml", dump_trial(trial.config, name, objectives, modules))
+        write_whole(self.files.artifacts / "spec.yaml", dump_trial(trial.config_as_asked, name, objectives, modules))
         kind = "trial" if trial.replay is None else "replay"
         tags = {
             "mlflow.runName": _run_name(trial),
@@ -80,6 +81,7 @@ class Recorder:
             "trial.number": str(trial.number),
             "trial.params": as_text(trial.params),
             "trial.start_with": as_text(trial.start_with),
+            SHARES_ANSWERS: as_text(trial.shares_answers),
             "trial.state": "running",
             "failure.mode": "none",
             "config.digest": trial.config_digest,

@@ -5,11 +5,11 @@ import hashlib
 import shutil
 import uuid
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from orchestrator.store.records import Trial
 from orchestrator.store.store import write_whole
-from orchestrator.store.trial_files import TrialFiles
+from orchestrator.store.trial_files import ANSWERS, TrialFiles
 from orchestrator.sweep.attempts import Context, TrialRun
 from orchestrator.sweep.events import Recorder
 from orchestrator.sweep.stored import StoredSweep
@@ -22,10 +22,13 @@ _RECORD = "trial.json"
 class Outbox:
     """The journals of a sweep's replays. Leave it after its writer has closed."""
 
-    def __init__(self, stored: StoredSweep) -> None:
+    def __init__(self, stored: StoredSweep, activity: Literal["run", "replay"]) -> None:
+        """The caller holds the sweep's lock for `activity`. Each has its own journals, so the two can go on at once."""
         self._stored, self._folder = stored, stored.store.replays(stored.name)
         # Two servers may each have a sweep of this name.
         self._prefix = hashlib.sha256((stored.tracking.address or "").encode()).hexdigest()[:8]
+        if activity == "run":
+            self._prefix = f"confirm{self._prefix}"
         self._ended: list[TrialFiles] = []
         self._writer: Writer | None = None
 
@@ -40,8 +43,17 @@ class Outbox:
     def _remove_sent(self) -> None:
         for files in list(self._ended):
             if self._writer and not self._writer.holds(files):
+                self._keep_answers(files)
                 shutil.rmtree(files.folder)
                 self._ended.remove(files)
+
+    def _keep_answers(self, files: TrialFiles) -> None:
+        """The verdict resamples them for a user's own metric, and a server may not have been given them."""
+        answers, run_id = files.artifacts / ANSWERS, files.cursor().run_id
+        if self._stored.info and self._stored.tracking.address and run_id and answers.exists():
+            kept = self._stored.replay_answers(run_id)
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            answers.replace(kept)
 
     def take_over(self, writer: Writer) -> None:
         """We hold the lock, so whatever is here was left by a replay that is gone."""

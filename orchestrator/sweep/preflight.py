@@ -19,6 +19,7 @@ from engine.facts import RENDERING, Counts, Device
 from engine.planning.adapted import ran_differently
 from engine.planning.workload import Workload
 from orchestrator.judge.files import Sample, read_retain
+from orchestrator.judge.grouping import Grouping
 from orchestrator.report.progress import Progress
 from orchestrator.search.objectives import Metric, try_metrics
 from orchestrator.spec.schema import CLASSIFYING, Spec
@@ -61,6 +62,10 @@ class Preflight:
         if sample not in self._samples:
             self._samples[sample] = sampled(self.pool, sample, self.spec.data.seed)
         return self._samples[sample]
+
+    def held_out_groups(self) -> Grouping:
+        assert self.pool.held_out and self.held_out
+        return Grouping(self.pool.held_out, cut=Path(self.held_out.path))
 
     def confirm_folders(self) -> None:
         for name, before in self.contents.items():
@@ -147,11 +152,13 @@ def run_preflight(
     precision: Precision | None = None,
     keep_bad: bool | None = None,
     rendering: int = RENDERING,
+    exact_split: bool = False,
 ) -> Preflight:
-    """`earlier` is what an existing sweep has already settled. `keep_bad` and `rendering` are for a replay."""
+    """`earlier` is what an existing sweep has already settled. A replay gives the arguments after it instead."""
     config = spec.data.model_copy(update={"max_train_examples": _only_sample(spec, earlier)})
     keep_bad = spec.prefers if keep_bad is None else keep_bad
-    pool = prepare(config, cache, lambda done: progress.count("Reading", done), keep_bad)
+    exact_split = earlier.exact_split if earlier else exact_split
+    pool = prepare(config, cache, partial(progress.count, "Reading"), keep_bad=keep_bad, exact_split=exact_split)
     for most in _values(spec, "data.max_train_examples") if spec.prefers else [None]:
         preferences.refuse_unfit_training(spec, sampled(pool, most, spec.data.seed))
     data = sampled(pool, largest_sample(spec), spec.data.seed)

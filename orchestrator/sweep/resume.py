@@ -48,6 +48,7 @@ def settle(preflight: Preflight, store: Store, tracking: Tracking, earlier: Swee
         data_sample=sample,
         reading=READING,
         adapting=ADAPTING,
+        exact_split=earlier.exact_split if earlier else False,
         held_out_digest=preflight.held_out and preflight.held_out.digest,
         retain_digest=preflight.retain.file.digest if preflight.retain else earlier.retain_digest if earlier else None,
         locations=identity.data_locations(spec),

@@ -7,6 +7,7 @@ from engine.errors import InputError
 from orchestrator.report.progress import Progress
 from orchestrator.search.objectives import load_metrics
 from orchestrator.spec.schema import Spec
+from orchestrator.store.inputs import Inputs, inputs_in, use_of
 from orchestrator.store.records import SweepInfo
 from orchestrator.store.store import Store
 from orchestrator.sweep import resume
@@ -53,6 +54,9 @@ def run_sweep(
         for worker in pool.workers() if devices else ():
             worker.ready()  # a device that does not exist is bad input
         if restart and earlier:
+            inputs = [Inputs(spec.name, spec), *inputs_in(store, apart_from=spec.name)]
+            if use := use_of(store.sweep(spec.name), inputs):
+                raise InputError(f"--restart would move {use} away. Use another name instead (--set name=NEW)")
             progress.note(f"The old sweep is now called {resume.set_aside(earlier, store, tracking)}")
             earlier = None
         info = resume.settle(preflight, store, tracking, earlier)

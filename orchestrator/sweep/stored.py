@@ -1,7 +1,9 @@
 """A stored sweep, for the commands that read one: from the store where it is there, else from MLflow."""
 
+import shlex
 import tempfile
 from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,8 @@ from engine.protocol import Answer
 from orchestrator.search.objectives import Metric, load_metrics
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.schema import Spec
-from orchestrator.store.identity import data_locations
+from orchestrator.spec.writing import short
+from orchestrator.store.identity import data_locations, may_change
 from orchestrator.store.judgements import JUDGEMENTS, Judgement, read_judgements
 from orchestrator.store.ledger import read_trials
 from orchestrator.store.records import Trial, ranked
@@ -22,6 +25,9 @@ from orchestrator.tracking import runs
 from orchestrator.tracking.connection import Tracking, default_uri
 
 TRUST = "model.trust_remote_code"
+FINAL_SUFFIX = "-final"
+# `final` gives these its own values.
+_SET_BY_FINAL = ("data.max_train_examples", "train.steps", "train.epochs", "train.eval_every")
 
 
 class StoredSweep:
@@ -46,7 +52,7 @@ class StoredSweep:
         found = self.info or runs.read_sweep_tag(self.tracking, self.name)
         self.id, self.objectives, self.adapting = found.id, found.objectives, found.adapting
         self.held_out_digest, self.revisions, self.reading = found.held_out_digest, found.revisions, found.reading
-        self.retain_digest = found.retain_digest
+        self.retain_digest, self.exact_split, self._final_of = found.retain_digest, found.exact_split, found.final_of
 
     @cached_property
     def runs(self) -> list[tuple[str, Trial]]:
@@ -76,15 +82,62 @@ class StoredSweep:
                 return trial
         raise InputError(f"the sweep {self.name!r} has no trial {number}; it has {len(self.trials)}, counted from 0")
 
-    def winner(self, number: int | None = None) -> Trial:
-        """The best trial, or the one asked for. It has to be complete."""
-        if number is None:
-            if not (best := ranked(self.trials, self.objectives)):
-                raise FinesweepError(f"no trial of {self.name!r} has completed, so there is no adapter")
-            return best[0]
-        if (trial := self.trial(number)).state != "complete":
-            raise InputError(f"trial {number} is {trial.state}, so it has no adapter")
-        return trial
+    def winner(self) -> Trial:
+        best = ranked(self.trials, self.objectives)
+        if not best:
+            raise FinesweepError(f"no trial of {self.name!r} has completed, so there is no adapter")
+        return best[0]
+
+    def chosen(self, number: int | None) -> Trial:
+        """Return the trial that `--trial` names, or else the best."""
+        return self.winner() if number is None else self.trial(number)
+
+    def with_adapter(self, trial: Trial) -> Trial | None:
+        """Return the trial if it has an adapter, and otherwise a replay of its configuration that has one.
+
+        That is the replay under the trial's own seed, or else the best.
+        """
+        files = self.files(trial)
+        if trial.state == "complete" and files and files.adapter.exists():
+            return trial
+        with suppress(FinesweepError):  # replays are only in MLflow, which may be out of reach
+            replays = [run for sweep, run in self.runs if sweep == self.id and run.replay_of == trial.config_digest]
+            alike = [run for run in replays if all(key == "seed" or may_change(key) for key in run.replay or ())]
+            candidates = ranked(alike, self.objectives)
+            candidates.sort(key=lambda replay: replay.config.seed != trial.config.seed)
+            if trial.state == "complete" and not files:
+                candidates.insert(0, trial)
+            for run in candidates:
+                if runs.has_artifact(self.tracking, run.run_id or "", "adapter"):
+                    return run
+        return None
+
+    @cached_property
+    def notices(self) -> list[str]:
+        """What every command that uses the sweep has to say: that `final` made it, from another winner than today's."""
+        made_from = self._final_of
+        if not self.trials or not (made_from or self.name.endswith(FINAL_SUFFIX)):
+            return []
+        name = made_from.sweep if made_from else self.name.removesuffix(FINAL_SUFFIX)
+        try:
+            parent = StoredSweep(name, self.store, None if self.info else self.tracking.uri)
+            winner = parent.winner()
+        except FinesweepError:  # it has been removed, or is out of reach
+            return []
+        own = self.trials[0].config.flat()
+        if made_from:
+            own |= made_from.params
+            now = winner.params
+        else:  # before format 3, only its settings tell
+            now = {key: winner.config.flat()[key] for key in winner.params if key not in _SET_BY_FINAL}
+        changed = [key for key, value in now.items() if key != "seed" and own[key] != value]
+        if not changed:
+            return []
+        differences = ", ".join(f"{key} {short(now[key])}, not {short(own[key])}" for key in changed)
+        return [
+            f"{self.name} was not trained from today's winner of {name}, trial {winner.number}, which has "
+            f"{differences}. `finesweep final {shlex.quote(name)} --restart` trains that one."
+        ]
 
     def refuse_unasked_code(self, trial: Trial, changed: Container[str]) -> None:
         """Settings that come from a server cannot grant trust on this machine."""
@@ -127,11 +180,15 @@ class StoredSweep:
     def adapter(self, trial: Trial, downloads: Path) -> Path:
         if found := self.artifact(trial, "adapter", downloads):
             return found
-        raise FinesweepError(
-            f"the adapter of trial {trial.number} has been cleaned away or not uploaded; its spec.yaml retrains it"
-        )
+        raise FinesweepError(f"the adapter of trial {trial.number} is no longer there")
+
+    def replay_answers(self, run_id: str) -> Path:
+        """Return where the store keeps the answers of a replay, which a tracking server may not have."""
+        return self.store.sweep(self.name) / "replays" / run_id / ANSWERS
 
     def answers(self, trial: Trial) -> list[Answer]:
+        if trial.run_id and self.replay_answers(trial.run_id).exists():
+            return read_answers(self.replay_answers(trial.run_id))
         with tempfile.TemporaryDirectory() as folder:
             return read_answers(self.artifact(trial, ANSWERS, Path(folder)))
 

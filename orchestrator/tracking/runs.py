@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from engine.errors import InputError
 from orchestrator.spec.problems import suggestion
-from orchestrator.spec.schema import Objective
+from orchestrator.spec.schema import FinalOf, Objective
 from orchestrator.store.records import SweepInfo, Trial
 from orchestrator.store.store import FORMAT
 from orchestrator.store.tags import trial_of
@@ -27,6 +27,8 @@ class SweepTag(BaseModel):
     objectives: tuple[Objective, ...]
     reading: int = 1
     adapting: int = 1
+    exact_split: bool = True
+    final_of: FinalOf | None = None
     held_out_digest: str | None = None
     retain_digest: str | None = None
     revisions: dict[str, str | None] = {}
@@ -81,10 +83,15 @@ def _is_ours(run: Any) -> bool:
     return "sweep.id" in run.data.tags and "trial.config.0" in run.data.tags
 
 
-def download(tracking: Tracking, run_id: str, artifact: str, folder: Path) -> Path | None:
+def has_artifact(tracking: Tracking, run_id: str, artifact: str) -> bool:
     with tracking.errors():
-        if artifact not in [found.path for found in tracking.client.list_artifacts(run_id)]:
-            return None
+        return artifact in [found.path for found in tracking.client.list_artifacts(run_id)]
+
+
+def download(tracking: Tracking, run_id: str, artifact: str, folder: Path) -> Path | None:
+    if not has_artifact(tracking, run_id, artifact):
+        return None
+    with tracking.errors():
         return Path(tracking.client.download_artifacts(run_id, artifact, str(folder)))
 
 

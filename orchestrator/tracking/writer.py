@@ -15,6 +15,7 @@ from orchestrator.store.journal import Event
 from orchestrator.store.trial_files import Cursor, TrialFiles
 from orchestrator.tracking.connection import Tracking, import_mlflow, is_refusal
 from orchestrator.tracking.runs import active_runs
+from orchestrator.tracking.sharing import shared_copy, shares_answers
 
 _PAUSE_SECONDS = 2.0
 _EVENTS_A_BATCH = 150
@@ -146,7 +147,7 @@ class Writer:
     def _send(self, files: TrialFiles, closing: bool) -> None:
         cursor = self._start(files)
         if closing and cursor.run_id and cursor.artifacts_owed:
-            cursor.artifacts_owed = not self._upload(files.artifacts, cursor.run_id)
+            cursor.artifacts_owed = not self._upload(files, cursor.run_id)
             files.move_cursor(cursor)
         while not self._abandoned.is_set() and (
             batch := list(islice(files.journal.events(cursor.offset), _EVENTS_A_BATCH))
@@ -155,10 +156,13 @@ class Writer:
             cursor.run_id = cursor.run_id or self._run(events[0])
             last = next((event for event in reversed(events) if event.status), None)
             if last and last.status != "RUNNING":  # first, so that a run that says it is complete has its adapter
-                cursor.artifacts_owed = not self._upload(files.artifacts, cursor.run_id)
+                cursor.artifacts_owed = not self._upload(files, cursor.run_id)
             else:
                 for folder in {event.folder for event in events if event.folder}:
-                    cursor.artifacts_owed |= not self._upload(files.artifacts, cursor.run_id, folder)
+                    cursor.artifacts_owed |= not self._upload(files, cursor.run_id, folder)
+            if self._tracking.address and not shares_answers(files):
+                for event in events:
+                    event.tags.pop("mlflow.loggedArtifacts", None)  # it names the table of answers
             self._log(cursor.run_id, events, last)
             # A crash before this line sends the batch again, and MLflow drops the exact repeats.
             cursor.offset = batch[-1][1]
@@ -188,16 +192,17 @@ class Writer:
         elif last:
             client.set_terminated(run_id, last.status, last.time)
 
-    def _upload(self, artifacts: Path, run_id: str, only: str = "") -> bool:
+    def _upload(self, files: TrialFiles, run_id: str, only: str = "") -> bool:
         """False if it failed. Files often go elsewhere than the metrics do, and must not hold those up."""
         client = self._tracking.client
         location = urlparse(client.get_run(run_id).info.artifact_uri)
         try:
             if location.scheme == "file" and not self._tracking.address:
                 there = Path(url2pathname(location.path), only)
-                shutil.copytree(artifacts / only, there, copy_function=_link, dirs_exist_ok=True)
+                shutil.copytree(files.artifacts / only, there, copy_function=_link, dirs_exist_ok=True)
             else:
-                client.log_artifacts(run_id, str(artifacts / only), only or None)
+                with shared_copy(files) as copy:
+                    client.log_artifacts(run_id, str(copy / only), only or None)
         except Exception as error:
             client.get_run(run_id)  # raises if this is an outage of the whole server
             cause = self._tracking.explain(error).replace(run_id, "RUN")

@@ -42,22 +42,29 @@ def evaluate(
     device: str,
     progress: Progress,
 ) -> Judgement:
-    trial = stored.winner(number)
-    config = winner.config_here(
-        stored, trial, overrides, also=("data.eval_cutoff_len", "data.encoding", "adapter.init_from")
-    )
+    also = ("data.eval_cutoff_len", "data.encoding", "adapter.init_from")
+    choice = winner.choose(stored, number, overrides, progress, also=also)
+    trial, config = choice.trial, choice.config
     wanted = _wanted(stored, metrics, progress)
     if wanted.preferences:
         _refuse_another_reference(trial, config)
-    with winner.opened(stored, trial, config, device, None) as chosen:
+    with winner.opened(choice, device, near=None) as chosen:
         path = os.path.abspath(os.path.expanduser(data))
-        sample = read_whole(Path(path).name, config.data, path, wanted.preferences, chosen.scratch / "cache", progress)
+        sample = read_whole(
+            Path(path).name,
+            config.data,
+            path,
+            system_prompt=choice.system_prompt.text,
+            keep_bad=wanted.preferences,
+            cache=chosen.scratch / "cache",
+            progress=progress,
+        )
         if metrics:
             _refuse_unfit(sample, wanted)
         else:
             wanted = wanted.suited_to(sample.references())
         trained = find_training_data(stored, trial, [stored.locations(), {}], chosen.scratch, progress)
-        if not (seen := Seen.between(trained, Path(sample.file.path)) if trained else None):
+        if not (seen := Seen.between(trained, sample, config.data.group_by) if trained else None):
             unknown = "The training data is not here as it was, so any overlap with it is unknown"
             sample = replace(sample, notices=[*sample.notices, unknown])
         candidate = Candidate(trial.number, config, chosen.adapter, chosen.worker)
@@ -132,7 +139,7 @@ def _refuse_unfit(sample: Sample, wanted: Wanted) -> None:
 def _keep(stored: StoredSweep, trial: Trial, judgement: Judgement, scratch: Path, progress: Progress) -> None:
     """The result is worth showing even if it can be kept nowhere."""
     try:
-        if not (files := stored.files(trial)):  # the sweep is on a server only
+        if not (files := stored.files(trial)):  # a replay, or a sweep that is on a server only
             files = TrialFiles(scratch / "trial")
             files.folder.mkdir()
             files.move_cursor(Cursor(target=stored.tracking.address or "store", run_id=trial.run_id))
@@ -144,6 +151,6 @@ def _keep(stored: StoredSweep, trial: Trial, judgement: Judgement, scratch: Path
     writer.finish(files)
     if not writer.close(0):
         cause = f"{stored.tracking.explain(writer.error)} " if writer.error else ""
-        later = " It is in the store, and the next `run` or `evaluate` sends it." * bool(stored.info)
+        later = " It is in the store, and the next `run` or `evaluate` sends it." if stored.files(trial) else ""
         progress.note(f"{cause}The result has not wholly reached MLflow.{later}", "yellow")
     return progress.status(None)

@@ -13,7 +13,7 @@ from engine import protocol
 from engine.config import DataConfig
 from engine.data.conversation import Conversation
 from engine.data.readers.records import BadRecord, Record, Tally
-from engine.data.sources import locate, read_prompts
+from engine.data.sources import locate, read_prompts, would_read
 from engine.digests import file_digest
 from engine.errors import FinesweepError, InputError
 from orchestrator.export import winner
@@ -22,6 +22,7 @@ from orchestrator.judge.batching import ask_in_batches
 from orchestrator.judge.files import reading
 from orchestrator.report.progress import Progress
 from orchestrator.spec.overrides import Overrides
+from orchestrator.store.inputs import Inputs, refuse_writing_over
 from orchestrator.sweep.stored import StoredSweep
 from orchestrator.use.answer_file import ANSWER, Format, format_of, free_name
 
@@ -54,13 +55,22 @@ def predict(
     device: str,
     progress: Progress,
 ) -> Predictions:
-    out, trial = out.expanduser().resolve(), stored.winner(number)
+    out = out.expanduser().resolve()
     make_format = format_of(out)
-    config = winner.config_here(stored, trial, overrides, also=("data.encoding",))
-    data, notices = reading(config.data, os.path.abspath(os.path.expanduser(file)), answered=False)
-    contents = _contents(data, out)
+    choice = winner.choose(stored, number, overrides, progress, also=("data.encoding",))
+    trial, config = choice.trial, choice.config
+    source = os.path.abspath(os.path.expanduser(file))
+    data, notices = reading(config.data, source, choice.system_prompt.text, answered=False)
+    if out.is_dir():
+        raise InputError(f"--out: {out} is a folder")
+    if would_read(data.train, out):
+        raise InputError(f"--out: {out} is the file to answer, or would be read as one of them; name another")
+    refuse_writing_over(out, stored.store, Inputs(stored.name, config))
+    contents = _contents(data)
     # The job is known by what decides its answers, never by where the input or the model lies.
     job = [stored.id, trial.number, trial.config_digest, config.generation.max_new_tokens, data.encoding, contents]
+    if data.system != config.data.system:
+        job.append(data.system)
     place = hashlib.sha256(os.fsencode(out)).hexdigest()[:24]
     with stored.store.own(place, "prediction", out.name):
         record = stored.store.root / "predictions" / place
@@ -81,7 +91,7 @@ def predict(
             progress.note(f"Going on after row {result.kept:,} of {result.rows:,}")
         out.parent.mkdir(parents=True, exist_ok=True)
         # Beside the output, since the system's temporary folder may be held in memory.
-        with winner.opened(stored, trial, config, device, out.parent) as chosen:
+        with winner.opened(choice, device, near=out.parent) as chosen:
             questions = _spool(data, result.kept, chosen.scratch / "questions.jsonl")
             chosen.worker.ready()
             with out.open("ab") as written:
@@ -90,20 +100,15 @@ def predict(
                 record.write_text(json.dumps(job), encoding="utf-8")
                 written.write(b"" if size else layout.header)
                 _Answering(written, layout, data, result, progress).run(chosen, questions)
-    if contents != _contents(data, out):
+    if contents != _contents(data):
         raise FinesweepError(f"{file} changed while it was being answered, so {out} may be wrong. Run it with --force")
     if result.unended:
         progress.note_once(unended_notice(result.unended, config))
     return result
 
 
-def _contents(data: DataConfig, out: Path) -> list[str]:
-    files = [path for place in locate(data.train, Tally()) for path in place.files]
-    if out.exists() and any(map(out.samefile, files)):
-        raise InputError(f"--out: {out} is the file to answer; name another")
-    if out.is_dir():
-        raise InputError(f"--out: {out} is a folder")
-    return [file_digest(path) for path in files]
+def _contents(data: DataConfig) -> list[str]:
+    return [file_digest(path) for place in locate(data.train, Tally()) for path in place.files]
 
 
 def _survey(data: DataConfig, result: Predictions, notices: list[str], progress: Progress) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import InputError
+from orchestrator.report.verdict import Advice
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.pasting import command_line
 from orchestrator.spec.schema import Spec
@@ -88,6 +89,11 @@ class Commands:
         options += _flagged("--set", _assignments({**moved, **changes}))
         return command_line("replay", self._stored.name, self._store, *options, *self._server)
 
-    def export(self, trial: Trial) -> str:
+    def take(self, trial: Trial, text: str) -> Advice:
+        """Advise exporting this trial, or where its adapter is gone, the replay that makes one."""
+        if not self._stored.with_adapter(trial):
+            return Advice(
+                f"{text}. It has no adapter now, so train it again before you export it:", self.replay([trial])
+            )
         options = "--trial", str(trial.number), "--out", "adapter"
-        return command_line("export", self._stored.name, self._store, *options, *self._server)
+        return Advice(f"{text}:", command_line("export", self._stored.name, self._store, *options, *self._server))

@@ -145,7 +145,7 @@ class Adviser:
         if goes_on and (command := self._commands.extend({key: value}, _MORE_TRIALS)):
             return Advice(f"{text} Fix it at {short(value)}, and spend further trials on the rest:", command)
         chosen = next((s[0] for s in self._settings if s[0].params.get(key) == value), winner)
-        return Advice(f"{text} Trial {chosen.number} will do:", self._commands.export(chosen))
+        return self._commands.take(chosen, f"{text} Trial {chosen.number} will do")
 
 
 def _mean(setting: Sequence[Trial], name: str) -> float:

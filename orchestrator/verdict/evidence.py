@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from engine.errors import FinesweepError
-from orchestrator.judge.intervals import Statistic, preference, ratio, statistic_of
+from orchestrator.judge.intervals import Statistic, preference, ratio, statistic_of, statistic_of_values
 from orchestrator.judge.leads import Contender, Run
 from orchestrator.search.objectives import Metric
 from orchestrator.store.identity import may_change
@@ -73,9 +73,11 @@ class Evidence:
         try:
             kept = self._stored.row_scores(trial)
             if self.objective.generated and kept.answer_groups and self._metric:
-                answers = self._stored.answers(trial)
-                texts = [one.answer for one in answers], [one.reference for one in answers]
-                return Run(score, _forgiving(statistic_of(self._metric, *texts)), kept.answer_groups)
+                if name in kept.answer_values:
+                    return Run(score, statistic_of_values(self._metric, kept.answer_values[name]), kept.answer_groups)
+                if answers := self._stored.answers(trial):
+                    texts = [one.answer for one in answers], [one.reference for one in answers]
+                    return Run(score, _forgiving(statistic_of(self._metric, *texts)), kept.answer_groups)
         except FinesweepError as error:
             self._note(f"The scores of single examples could not be read. {error}".replace(trial.run_id or "\0", "RUN"))
             return Run(score)

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from engine.data.groups import HELD_OUT_CAP
 from engine.data.readers.records import counted
-from engine.data.split import HELD_OUT_CAP
 from engine.errors import FinesweepError
 from orchestrator.judge.leads import Contender, Run, leads
 from orchestrator.report.verdict import FEWEST_GROUPS, Advice, Verdict, numbered
 from orchestrator.spec.schema import Objective
-from orchestrator.store.records import Trial, leaders
+from orchestrator.store.records import Trial, leaders, pareto_front, ranked
 from orchestrator.sweep.stored import StoredSweep
 from orchestrator.verdict.commands import Commands
 from orchestrator.verdict.curves import Adviser
@@ -31,24 +31,35 @@ _SAVINGS: dict[str, tuple[Callable[[Trial], float], float]] = {
 def verdict_of(stored: StoredSweep) -> Verdict:
     winner, objective = stored.winner(), stored.objectives[0]
     if objective.name not in winner.metrics:
-        return Verdict(winner, objective.name, caveats=["With data.eval: none, nothing was scored."])
+        return Verdict(winner, objective.name, caveats=[*stored.notices, "With data.eval: none, nothing was scored."])
     evidence, commands = Evidence(stored), Commands(stored)
     first, *rivals = evidence.contenders()
     sign, sampled = 1 if objective.direction == "maximize" else -1, not objective.measures_the_plan
     found = leads(first, rivals, sign, evidence.tried, sampled, timed=":" in objective.name)
     verdict = Verdict(winner, objective.name, found)
     groups = max(len(set(run.groups)) for run in first.runs)
-    cheapest, saving = _cheapest(winner, [stored.trial(number) for number in verdict.rivals("tied")])
+    cheapest, saving = _cheapest(winner, [stored.trial(number) for number in verdict.rivals("tied")], stored)
     advice = [*_settling(verdict, stored, commands, groups), *_choosing(verdict, stored, commands, cheapest, saving)]
     advice += _more_examples(verdict, stored, commands, groups)
     try:
         advice += Adviser(stored, commands).advice()
     except FinesweepError as error:
         evidence.notes.append(f"The winner's curve could not be read. {error}")
-    caveats = [*_caveats(verdict, stored, evidence, first, groups), *evidence.notes]
+    caveats = [*stored.notices, *_caveats(verdict, stored, evidence, first, groups), *evidence.notes]
     return replace(
         verdict, caveats=caveats, cheapest=cheapest.number if verdict.rivals("tied") else None, advice=advice
     )
+
+
+def worth_keeping(stored: StoredSweep, most: int | None) -> list[Trial]:
+    """Return the trials and replays whose adapters `clean` keeps: the best `most`, or all that may be the best."""
+    best = ranked(stored.trials, stored.objectives)
+    if most is not None or not best:
+        return best[:most]
+    wanted = [best[0], *map(stored.trial, verdict_of(stored).rivals("tied"))]
+    if len(stored.objectives) > 1:
+        wanted += pareto_front(stored.trials, stored.objectives)
+    return [found for found in map(stored.with_adapter, wanted) if found]
 
 
 def among_replays(replays: Sequence[Trial], objective: Objective) -> list[str]:
@@ -97,9 +108,11 @@ def _settling(verdict: Verdict, stored: StoredSweep, commands: Commands, groups:
         yield Advice("Give it a rival:", command or commands.replay([winner], {"optimizer.lr": rates[1]}))
 
 
-def _cheapest(winner: Trial, tied: Sequence[Trial]) -> tuple[Trial, str | None]:
-    """Of those that have an adapter. Costs compare only on one kind of hardware."""
+def _cheapest(winner: Trial, tied: Sequence[Trial], stored: StoredSweep) -> tuple[Trial, str | None]:
+    """Return the cheapest tied trial that still has its adapter, and what it saves."""
+    # Costs compare only on one kind of hardware, and between whole trainings.
     alike = [trial for trial in tied if trial.state == "complete" and trial.hardware == winner.hardware]
+    alike = [trial for trial in alike if stored.with_adapter(trial)]
     for saving, (cost, share) in _SAVINGS.items():
         if cheaper := [trial for trial in alike if cost(trial) < share * cost(winner)]:
             return min(cheaper, key=cost), saving
@@ -115,15 +128,12 @@ def _choosing(
     if worst.seeds > 1 and -worst.size > worst.margin:
         better = stored.trial(worst.rival)
         text = f"Under new seeds, trial {better.number} is better by more than noise."
-        if better.state == "complete":
-            yield Advice(f"{text} Take it instead:", commands.export(better))
-        else:
-            yield Advice(f"{text} It was stopped early, so train it to its end:", commands.replay([better]))
+        yield commands.take(better, f"{text} Take it instead")
     elif saving:
         text = f"Of the tied trials, {cheapest.number} is the cheapest: it {saving} than trial {verdict.winner.number}."
-        yield Advice(f"{text} Take it:", commands.export(cheapest))
+        yield commands.take(cheapest, f"{text} Take it")
     else:
-        yield Advice(f"None of the tied trials is cheaper than {cheapest.number}. Take it:", commands.export(cheapest))
+        yield commands.take(cheapest, f"None of the tied trials is cheaper than {cheapest.number}. Take it")
 
 
 def _more_examples(verdict: Verdict, stored: StoredSweep, commands: Commands, groups: int) -> Iterator[Advice]:

@@ -65,4 +65,4 @@ def worker_environment(inherited: Mapping[str, str]) -> dict[str, str]:
     if given or root.name not in ("site-packages", "dist-packages"):
         environment["PYTHONPATH"] = os.pathsep.join([str(root), *given])
     output = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8", "TQDM_DISABLE": "1"}
-    return _threads(inherited) | _allocator(inherited) | environment | output
+    return _threads(inherited) | _allocator(inherited) | environment | engine.QUIET | output

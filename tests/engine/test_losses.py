@@ -136,7 +136,7 @@ def compare(loss, examples, folder, tmp_path, settings=()):
         expected_loss = trl_loss(loss, trainer, examples)
         expected = torch.cat([gradient.flatten() for gradient in torch.autograd.grad(expected_loss, theirs)])
         for plan in PLANS:
-            for known in base.scores.values():
+            for known in base.scores._values.values():
                 known.clear()
             found, rewards = step(base, adapter, plan, config, references, examples)
             assert found == pytest.approx(expected_loss.item(), rel=1e-4), plan

@@ -1,5 +1,6 @@
 """`export`, `generate`, `plan`, `doctor` and `clean`."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -23,7 +24,8 @@ GRID = {"search.sampler": "grid", "search.pruner": "none"}
 def run_card(folder):
     """Runs the model card's own code, and returns its names."""
     names = {}
-    exec(re.search(r"```python\n(.*?)\n```", (folder / "README.md").read_text(), re.S)[1], names)
+    with contextlib.chdir(folder):
+        exec(re.search(r"```python\n(.*?)\n```", (folder / "README.md").read_text(), re.S)[1], names)
     return names
 
 
@@ -59,7 +61,8 @@ def test_the_cards_code_loads_what_was_scored(sweeps, command, settings, flags):
     loaded = run_card(sweeps.folder / "out")
     loss = stock_loss(loaded["model"], loaded["tokenizer"], sweeps.store.sweep("sweep") / "held_out.jsonl")
     assert loss == pytest.approx(trial.metrics["eval_loss"], abs=1e-4)
-    assert orchestrator.load_spec(sweeps.folder / "out" / "spec.yaml").trial({}) == trial.config
+    places = {key: sweeps.basics[key] for key in ("model.name", "data.train")}
+    assert orchestrator.load_spec(sweeps.folder / "out" / "spec.yaml", places).trial({}) == trial.config
 
 
 @pytest.mark.parametrize("method", ["lora", "dora"])
@@ -86,8 +89,8 @@ def test_a_folder_is_never_overwritten_unasked(sweeps, command):
     sweeps.run({"data.eval": "none", "data.prompt": "``` {prompt}", "data.response": "{completion}"})
     with pytest.raises(InputError, match="not an earlier export"):
         command("export", "sweep", "--out", ".", "--force")
-    assert "the examples saved with it" in command("export", "sweep", "--out", "out")
-    assert "````text\n<begin><turn>user\n``` Count" in (sweeps.folder / "out" / "README.md").read_text()
+    assert "the text saved with it" in command("export", "sweep", "--out", "out")
+    assert "````text\n<begin><turn>user\n``` (your prompt)" in (sweeps.folder / "out" / "README.md").read_text()
     (sweeps.folder / "out" / "notes.txt").write_text("mine")
     with pytest.raises(InputError, match="--force"):
         command("export", "sweep", "--out", "out")
@@ -102,7 +105,7 @@ def test_registered_versions_outlive_cleaning(sweeps, command):
     assert "version 1" in command("export", "sweep", "--out", "a", "--register", "counter", "--trial", 0)
     assert "version 2" in command("export", "sweep", "--out", "b", "--register", "counter")
     assert "trials 0\n" in command("clean", "sweep", "--keep", 2, "--dry-run")
-    assert "trials 0, 2\n" in command("clean", "sweep")
+    assert "trials 0, 2\n" in command("clean", "sweep", "--keep", 1)
     assert [sweeps.adapter(trial).exists() for trial in trials] == [False, True, False]
     assert len(list(sweeps.store.root.rglob("adapter/adapter_model.safetensors"))) == 2  # one file, linked twice
     with pytest.raises(FinesweepError, match="cleaned away"):

@@ -11,6 +11,7 @@ from engine.data.chat import Chat
 from engine.data.conversation import Conversation
 from engine.export.describe import describe
 from engine.model.tiny import save_random_model
+from engine.serving import SystemPrompt
 from orchestrator.export import ollama
 from orchestrator.export.modelfile import modelfile
 from tests.engine import real_templates
@@ -44,9 +45,9 @@ def rendered(tmp_path_factory):
         yield render
 
 
-def _written(chat, held_out=()):
+def _written(chat, held_out=(), system=None):
     serving = describe(chat, [], [Conversation(messages) for messages in held_out], plain=False)
-    return serving, modelfile("./base", CONFIG, serving, plain=False)
+    return serving, modelfile("./base", CONFIG, serving, SystemPrompt(text=system), plain=False)
 
 
 @needs_programs
@@ -70,7 +71,7 @@ def test_ollama_renders_a_real_template_or_the_export_warns(rendered, name):
 def test_a_system_prompt_stays_text(rendered, pieces):
     system = {"role": "system", "content": "".join(pieces) or "plain"}
     chat = Chat(real_templates.tokenizer_for(TEMPLATE.replace(" | trim", "")))
-    _, written = _written(chat, [[system, QUESTION, ANSWER]])
+    _, written = _written(chat, system=system["content"])
     wanted = [chat.prompt_text([system, QUESTION]), chat.prompt_text([SYSTEM, QUESTION])]
     assert rendered(written.text, [QUESTION], [SYSTEM, QUESTION]) == wanted
 
@@ -80,7 +81,7 @@ def test_a_stop_token_stays_text(rendered):
     chat = Chat(real_templates.tokenizer_for(TEMPLATE))
     stops = {1: '"""\nSYSTEM """other', 2: '<"end">'}
     serving = describe(chat, [], [], plain=False).model_copy(update={"stops": stops})
-    written = modelfile("./base", CONFIG, serving, plain=False)
+    written = modelfile("./base", CONFIG, serving, SystemPrompt(), plain=False)
     assert rendered(written.text, [QUESTION]) == [chat.prompt_text([QUESTION])]
     assert 'PARAMETER stop """<"end">"""' in written.text
     assert [note.warning for note in written.notes] == [True]

@@ -16,21 +16,26 @@ from orchestrator.store import identity
 from orchestrator.store.store import FORMAT, Store
 from orchestrator.sweep import runner
 from orchestrator.sweep.stored import StoredSweep
+from orchestrator.tracking.sharing import shared_copy
 from orchestrator.workers import temporary
 from tests.support import ROOT
 
-ARCHIVES = sorted((ROOT / "tests" / "releases").glob("format-*.tar.xz"))
+ARCHIVES = ROOT / "tests" / "releases"
+MOVED = ("--set", "model.name=./model")
+only_format_1 = pytest.mark.parametrize("release", [1], indirect=True)
+only_format_2 = pytest.mark.parametrize("release", [2], indirect=True)
 
 
-@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
+@pytest.fixture(params=[1, 2], ids="format {}".format)
 def release(request, tmp_path, warm_pool, monkeypatch):
     """Works in a copy of the release's folder, and gives what its commands printed there."""
-    with tarfile.open(request.param) as archive:
+    with tarfile.open(ARCHIVES / f"format-{request.param}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     for module, name in ((runner, "_pool"), (replay_runner, "LocalPool"), (temporary, "LocalPool")):
         monkeypatch.setattr(module, name, lambda *_: warm_pool)
-    return {path.stem: json.loads(path.read_bytes()) for path in tmp_path.glob("*.json")}
+    files = [*tmp_path.glob("*.json"), *tmp_path.glob("printed/*.json")]
+    return {path.stem.removesuffix("-old"): json.loads(path.read_bytes()) for path in files}
 
 
 def command(*arguments):
@@ -52,7 +57,7 @@ def assert_holds(now, then):
 
 
 def test_it_opens_whole(release):
-    assert [trial["state"] for trial in release["trials"]] == ["complete", "pruned", "failed", "interrupted"]
+    assert [trial["state"] for trial in release["trials"][:3]] == ["complete", "pruned", "failed"]
     assert_holds(json.loads(command("trials", "old", "--json")), release["trials"])
     assert_holds(json.loads(command("compare", "old", "--json")), release["compare"])
     stored = StoredSweep("old", Store("mlruns"))
@@ -63,6 +68,7 @@ def test_it_opens_whole(release):
     command("report", "old", "--out", "report.html")
 
 
+@only_format_1
 def test_it_resumes_through_the_documented_calls(release, capsys):
     spec = orchestrator.load_spec("old.yaml", {"search.trials": 4})
     trials = orchestrator.run(spec, store="mlruns", devices=(), cluster=None, hardware="third", restart=False)
@@ -80,7 +86,15 @@ def test_it_resumes_through_the_documented_calls(release, capsys):
 
 
 def test_a_replay_lines_up_with_the_old_runs(release):
-    command("replay", "old", "--hardware", "third", "--set", "model.name=./model", "--set", "data.train=data.jsonl")
+    command(
+        "replay",
+        "old",
+        "--hardware",
+        "third",
+        *MOVED,
+        "--set",
+        f"data.train={orchestrator.load_spec('old.yaml').data.train}",
+    )
     compared = json.loads(command("compare", "old", "--json"))
     assert len(compared) == len(release["compare"])
     runs = [trial for _, trial in StoredSweep("old", Store("mlruns")).runs if trial.number == 0]
@@ -109,6 +123,7 @@ def test_a_setting_that_is_added_counts_only_away_from_its_default(release, monk
         identity.refuse_changes(stored.info, changed)
 
 
+@only_format_1
 def test_a_file_that_is_read_differently_now_is_given_as_the_reason(release):
     # The first release passed over this column, so the stored sweep is just what it made of such a file.
     data = Store(".").root / "data.jsonl"
@@ -124,3 +139,63 @@ def test_a_file_that_is_read_differently_now_is_given_as_the_reason(release):
     command("report", "old", "--out", "report.html")
     printed = command("export", "old", "--out", "adapter", "--set", "model.name=./model")
     assert f"scores {release['trials'][0]['metrics']['eval_loss']:.4f} on the held-out data" in printed
+
+
+@only_format_2
+def test_its_other_sweeps_open_whole(release):
+    assert [trial["state"] for trial in release["trials-paused"]] == ["paused"] * 3 + ["interrupted"]
+    for name in ("paused", "pairs", "folder", "old-final"):
+        assert_holds(json.loads(command("trials", name, "--json")), release[f"trials-{name}"])
+        command("report", name, "--out", "report.html")
+    best = json.loads(command("best", "old", "--json"))
+    assert (best["trial"], best["verdict"]) == (release["best"]["trial"], release["best"]["verdict"])
+    assert best["leads"] == [pytest.approx(lead) for lead in release["best"]["leads"]]
+    for name in ("pairs", "folder", "old-final"):
+        command("export", name, "--out", f"{name}-out", *MOVED)
+
+
+@only_format_2
+def test_its_paused_trials_end_as_unbroken_ones_and_its_preference_sweep_goes_on(release):
+    for now, unbroken in zip(orchestrator.run("paused.yaml"), release["unbroken"], strict=True):
+        assert now["state"] == unbroken["state"]
+        assert now["metrics"]["eval_loss"] == pytest.approx(unbroken["metrics"]["eval_loss"], abs=1e-4)
+    trials = orchestrator.run(orchestrator.load_spec("pairs.yaml", {"search.trials": 3}))
+    assert_holds(trials[:2], release["trials-pairs"])
+    assert trials[2]["state"] == "complete"
+
+
+@only_format_2
+def test_a_sweep_keeps_its_split_and_is_told_of_the_overlap(release):
+    printed = command("run", "old.yaml", "--set", "space.optimizer.lr=[0.01, 0.012]", "--set", "search.pruner=none")
+    assert "data.eval overlaps data.train" in printed
+    old, *_, new = StoredSweep("old", Store("mlruns")).trials
+    assert (new.number, new.data_digest) == (5, old.data_digest)
+    assert new.metrics["base_eval_loss"] == pytest.approx(old.metrics["base_eval_loss"], abs=1e-5)
+    assert all(lead["sample_margin"] < 0.05 for lead in orchestrator.best("old")["leads"])
+
+    # The sweep's data is now known to be here, so its system prompt is too.
+    assert (
+        json.loads(command("generate", "old", "Hi", "--trial", "0", "--json", *MOVED))["messages"][0]["content"]
+        == "Be exact."
+    )
+
+
+@only_format_2
+def test_a_sweep_that_trained_on_its_held_out_file_is_not_resumed(release):
+    with pytest.raises(InputError, match=r"no longer trained on too: dev\.jsonl"):
+        orchestrator.run("folder.yaml")
+
+
+@only_format_2
+def test_its_final_sweep_is_known_by_its_settings(release):
+    assert "today's winner" not in command("best", "old-final")
+    command("run", "old.yaml", "--restart", "--set", "space.optimizer.lr=[0.03]", "--set", "train.steps=2")
+    assert "optimizer.lr 0.03, not 0.01" in command("best", "old-final")
+
+
+@only_format_2
+def test_its_examples_do_not_follow_its_adapters_to_a_server(release):
+    stored = StoredSweep("old", Store("mlruns"))
+    with shared_copy(stored.files(stored.winner())) as copy:
+        sent = {path.name for path in copy.rglob("*.*")}
+    assert sent == {"adapter_config.json", "adapter_model.safetensors", "log.txt", "row_scores.json", "spec.yaml"}

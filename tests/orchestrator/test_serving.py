@@ -12,17 +12,24 @@ import pandas
 import pytest
 
 import finesweep
+from engine.config import ModelConfig
+from engine.data.chat import Chat
 from engine.errors import FinesweepError, InputError
+from engine.export.describe import describe
+from engine.model.chat_settings import set_template
 from engine.model.libraries import transformers
 from engine.model.tiny import save_random_model
 from orchestrator.export import ollama, programs, vllm
-from orchestrator.export.llama_cpp import LlamaCpp
+from orchestrator.export.gguf_template import as_trained
+from orchestrator.export.llama_cpp import SERVER_OPTIONS, LlamaCpp
 from orchestrator.store.store import Store
 from orchestrator.sweep import runner
 from orchestrator.sweep.stored import StoredSweep
 from orchestrator.workers import temporary
+from tests.engine import real_templates
 from tests.orchestrator.conftest import Sweeps
 from tests.programs import BINS, LLAMA_CPP, TEMPLATE, needs_programs, save_sentencepiece_tokenizer
+from tests.support import write_jsonl
 
 pytestmark = pytest.mark.xdist_group("serving")
 DATED = "{{ bos_token }}{{ strftime_now('%Y') }}{% if enable_thinking %} think{% endif %}"
@@ -43,7 +50,7 @@ def trained(tmp_path_factory, basics, warm_pool, empty_store):
     settings |= {"data.system": SYSTEM, "data.prompt": "Q: {prompt}", "data.response": "{completion}"}
     settings |= {
         "model.chat_template": TEMPLATE.replace("{{ bos_token }}", DATED),
-        "model.template_options": {"enable_thinking": True},
+        "model.template_options": {"enable_thinking": False},
     }
     settings |= {"model.template_date": "2020-02-03"}
     with pytest.MonkeyPatch.context() as patch:
@@ -73,7 +80,7 @@ def test_ollama_gives_the_scored_answers_from_a_merged_export(trained, tmp_path)
     command = re.search(r"^ollama create .*", (tmp_path / "my model" / "README.md").read_text(), re.M)[0]
     *_, name, _, modelfile = shlex.split(command)
     with ollama.private(ollama.find(), tmp_path / "home") as server:
-        server.create(name, modelfile)
+        server.create(name, tmp_path / "my model" / modelfile)
         for prompt, answer in scored_answers(trained).items():
             body = {"model": name, "prompt": prompt, "stream": False, "options": {"num_predict": 12, "num_thread": 1}}
             assert server.post("/api/generate", body)["response"].strip() == answer.strip()
@@ -109,6 +116,48 @@ def test_plain_text_with_a_new_token_and_nothing_held_out_is_served(trained, tmp
         server.create("plain", tmp_path / "out" / "Modelfile")
         body = {"model": "plain", "prompt": "Count to 5<new>", "stream": False, "options": {"num_predict": 1}}
         assert server.post("/api/generate", body)["prompt_eval_count"] == len(tokens)
+
+
+@needs_programs
+def test_trained_tokens_appear_in_served_answers(trained, tmp_path):
+    labels = ["<|yes|>", "<|no|>"]
+    rows = [{"prompt": f"{n} {('even', 'odd')[n % 2] * 3}", "completion": labels[n % 2]} for n in range(40)]
+    settings = {"model.name": "./base", "data.train": str(write_jsonl(tmp_path / "labels.jsonl", rows))}
+    settings |= {"adapter.train_tokens": labels, "train.steps": 60, "search.objective": "accuracy"}
+    (trial,) = trained.run(settings | {"generation.max_new_tokens": 3}, name="labels")
+    assert trial.metrics["accuracy"] == 1
+    for options in ({"gguf": "f16"}, {"merged": True}):
+        found = finesweep.export(
+            "labels", tmp_path / "out", trained.store.root, check_ollama=True, force=True, **options
+        )
+        assert {served["metrics"]["accuracy"]["served"] for served in found["served"]} == {1}
+
+
+@needs_programs
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("qwen3", {"enable_thinking": False}), ("gemma4", None), ("llama3_1", None), ("gemma", None), ("phi3", None)],
+)
+def test_llama_server_renders_the_trained_prompt_whatever_the_caller_asks(trained, tmp_path, name, options):
+    """From 0.30, Ollama hands a GGUF's own template to the same renderer, and turns thinking on."""
+    model = ModelConfig(name="unused", template_options=options)
+    tokenizer = real_templates.tokenizer_for(real_templates.source(name))
+    set_template(tokenizer, model)
+    chat, system = Chat(tokenizer), "Say \"é\" \\n {{ x }} %} {% y %}\n\tand 'this'."
+    template = as_trained(tokenizer.chat_template, model, system, describe(chat, [], [], plain=False).takes_system)
+    (tmp_path / "template.jinja").write_text(template.replace("bos_token", "'<bos>'").replace("eos_token", "'<eos>'"))
+    tools, port = LlamaCpp.find(), programs.free_port()
+    if not (gguf := trained.folder / "base.gguf").exists():
+        tools.convert(trained.folder / "base", "base", gguf)
+    command = [tools.server, "--offline", *SERVER_OPTIONS, "--port", str(port), "--model", gguf]
+    command += ["--chat-template-file", tmp_path / "template.jinja"]
+    question = {"role": "user", "content": "Why?"}
+    with programs.serving("llama-server", command, os.environ, port, "/health", tmp_path) as post:
+        for thinking in (True, False):
+            body = {"messages": [question], "chat_template_kwargs": {"enable_thinking": thinking}}
+            assert post("/apply-template", body)["prompt"] == chat.prompt_text(
+                [{"role": "system", "content": system}, question]
+            )
 
 
 @needs_programs
@@ -171,7 +220,7 @@ def test_mlflow_serves_a_registered_version(trained, tmp_path):
         assert post("/invocations", {"inputs": [chat]}) == {"predictions": [answer]}
 
 
-def test_the_card_asks_a_real_question_and_gives_vllms_command(trained, tmp_path):
+def test_the_card_asks_a_made_up_question_and_gives_vllms_command(trained, tmp_path):
     before = os.umask(0o027)
     try:
         exported(trained, tmp_path / "out")
@@ -182,23 +231,25 @@ def test_the_card_asks_a_real_question_and_gives_vllms_command(trained, tmp_path
     stored = trained.adapter(StoredSweep("sweep", trained.store).winner())
     assert len({path.stat().st_mode for path in stored.glob("adapter_*")}) == 1
     card = (tmp_path / "out" / "README.md").read_text()
-    assert f"'content': {next(iter(scored_answers(trained)))!r}" in card
+    assert "'content': 'Q: (your prompt)'" in card
     command = shlex.split(re.search(r"^vllm serve .*", card, re.M)[0])
     assert command[command.index("--max-lora-rank") + 1] == "8"
-    assert all(os.path.exists(part.rpartition("=")[2]) for part in command if "/" in part)
+    assert command[command.index("--dtype") + 1] == "bfloat16"
+    assert (tmp_path / "out" / command[command.index("--chat-template") + 1]).exists()
     assert not json.loads((tmp_path / "out" / "adapter_config.json").read_text())["use_rslora"]
 
 
-def test_a_written_spec_finds_a_custom_metric(sweeps, warm_pool, monkeypatch, tmp_path_factory):
+def test_a_written_spec_finds_a_custom_metric(sweeps, warm_pool, monkeypatch):
     monkeypatch.setattr(temporary, "LocalPool", lambda *_: warm_pool)
     (sweeps.folder / "my_counts.py").write_text("def rows(answers, references):\n    return len(answers)\n")
     (trial,) = sweeps.run({"search.objective": "my_counts:rows", "generation.max_new_tokens": 2})
-    out = tmp_path_factory.mktemp("elsewhere")
+    out = sweeps.folder / "exports" / "out"
     exported(sweeps, out)
     # The run put its folder on the path, which would hide the fault.
     monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder != str(sweeps.folder)])
     for file in (sweeps.adapter(trial).parent / "spec.yaml", out / "spec.yaml"):
-        (again,) = finesweep.run(file, sweeps.store.root, restart=True)
+        spec = finesweep.load_spec(file, {key: sweeps.basics[key] for key in ("model.name", "data.train")})
+        (again,) = finesweep.run(spec, sweeps.store.root, restart=True)
         assert again["metrics"]["my_counts:rows"] == 8
 
 

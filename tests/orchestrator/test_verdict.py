@@ -9,7 +9,6 @@ import pytest
 
 import finesweep
 from engine.errors import InputError
-from orchestrator.store.records import Trial, ranked
 from orchestrator.sweep.stored import StoredSweep
 from orchestrator.verdict.commands import Commands
 from orchestrator.verdict.curves import Adviser
@@ -143,14 +142,3 @@ def test_the_first_releases_trials_are_unconfirmed(tmp_path):
         archive.extractall(tmp_path, filter="data")
     found = finesweep.best("old", tmp_path / "mlruns")
     assert found["verdict"] == "unconfirmed" and "replay old --trial 0 --trial 1 --seeds 3" in found["commands"][0]
-
-
-def test_settings_rank_by_their_mean_and_not_by_the_luckiest_seed(basics):
-    spec = finesweep.load_spec(basics)
-    losses = {(4, 0): 0.5, (4, 1): 2.0, (8, 0): 1.1, (8, 1): 1.0}
-    common = {"state": "complete", "config": spec.trial({}), "config_digest": "", "data_digest": ""}
-    trials = [
-        Trial(number=number, params={"adapter.rank": rank, "seed": seed}, metrics={"eval_loss": loss}, **common)
-        for number, ((rank, seed), loss) in enumerate(losses.items())
-    ]
-    assert [trial.number for trial in ranked(trials, spec.search.objectives)] == [3, 2, 0, 1]

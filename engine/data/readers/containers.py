@@ -45,16 +45,24 @@ def container_of(path: Path) -> str:
 
 
 def read_records(
-    path: Path, encoding: str, is_header: IsHeader, tally: Tally, header: Sequence[str] | None = None
+    path: Path,
+    encoding: str,
+    is_header: IsHeader,
+    tally: Tally,
+    header: Sequence[str] | None = None,
+    every_row: bool = False,
 ) -> Iterator[Record]:
-    """The records of any container but running text. `header` names the columns of a table that does not."""
+    """Return the records of any container but running text. `header` names the columns of a table that does not.
+
+    With `every_row`, each row of the file is exactly one record, even if it is blank or broken.
+    """
     container = container_of(path)
     if header and container not in ("csv", "tsv"):
         raise InputError(f"{path}: `header` is for CSV and TSV files. Rename other files' columns with `columns`.")
     if container == "json":
-        return read_json(path, encoding)
+        return read_json(path, encoding, every_row)
     if container in ("csv", "tsv"):
-        return read_table(path, encoding, "," if container == "csv" else "\t", is_header, tally, header)
+        return read_table(path, encoding, "," if container == "csv" else "\t", is_header, tally, header, every_row)
     return _read_arrow(path, container)
 
 

@@ -18,6 +18,7 @@ from engine.errors import InputError
 
 WRAPPERS = ("data", "rows", "records", "examples", "items", "instances")
 _BLOCK_CHARS = 2**16
+_SAMPLE_LINES = 100
 _LONGEST_TOKEN = 16  # A number, literal or escape that a block cuts short fails this near to the block's end.
 _NO_RECORDS = re.compile(r"\[[ \t]*[^\s{\]]")  # Such as `[1]`, which is one bad line and not a broken list.
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")  # Files that were joined keep their byte-order marks.
@@ -58,13 +59,53 @@ def nested_json(value: Any, what: str) -> Any:
         raise BadRecord(TOO_DEEP) from None
 
 
-def read_json(path: Path, encoding: str) -> Iterator[Record]:
-    records = _Scanner(path, encoding).records()
+def read_json(path: Path, encoding: str, every_row: bool = False) -> Iterator[Record]:
+    """With `every_row`, each line of a JSON Lines file is one record, whatever is broken in it or in its neighbours."""
+    if every_row and _is_json_lines(path, encoding):
+        records = _line_records(path, encoding)
+    else:
+        records = _Scanner(path, encoding).records()
     head = list(islice(records, 2))
     if len(head) == 1 and (inside := _unwrapped(head[0].values)):
         yield from (Record(f"{path}, record {number}", values) for number, values in enumerate(inside, 1))
     else:
         yield from chain(head, records)
+
+
+def _line_records(path: Path, encoding: str) -> Iterator[Record]:
+    for number, line in enumerate(read_lines(path, encoding), 1):
+        where = f"{path}, line {number}"
+        if len(line) > MAX_RECORD_CHARS:
+            raise InputError(f"{where}: {TOO_LARGE}")
+        text = line.removeprefix("\ufeff").strip().removesuffix(",")
+        if not text:
+            continue
+        try:
+            values = nested_json(text, "the line")
+        except BadRecord as error:
+            yield Record(where, {}, str(error))
+            continue
+        if isinstance(values, dict):
+            yield Record(where, values)
+        else:
+            yield Record(where, {}, f'expected a JSON object, as in {{"prompt": ...}}, but found {text[:40]!r}')
+
+
+def _is_json_lines(path: Path, encoding: str) -> bool:
+    """Judge by the file's start: each line is an object, or some are and the rest is no valid JSON either."""
+    lines = (line for line in islice(read_lines(path, encoding), _SAMPLE_LINES) if line.strip())
+    whole = [line.startswith("{") and _is_whole(line) for line in lines]
+    if all(whole) or not any(whole):
+        return any(whole)
+    return any(record.problem for record in islice(_Scanner(path, encoding).records(), _SAMPLE_LINES))
+
+
+def _is_whole(line: str) -> bool:
+    try:
+        nested_json(line.rstrip().removesuffix(","), "the line")
+    except BadRecord:
+        return False
+    return True
 
 
 def _unwrapped(whole: dict[str, Any]) -> list[dict[str, Any]] | None:

@@ -44,6 +44,8 @@ class Tally:
         """Some of the columns seen, for a hint."""
         self.corrections: dict[str, None] = {}
         """The rules that applied and that the first release lacked: why an old sweep's data may read differently."""
+        self.left_out: list[str] = []
+        """The files of a folder or glob that are not trained on, since they are scored."""
 
     def skip(self, reason: str, where: str) -> None:
         self.skipped[reason] += 1

@@ -12,7 +12,7 @@ from typing import Literal
 
 from engine.data.readers.records import MAX_RECORD_CHARS, TOO_LARGE, Record, Tally, counted, fold, listed
 from engine.data.readers.table_rows import are_rows, example_names, looks_like_data, repeated_header
-from engine.data.readers.text_files import read_lines
+from engine.data.readers.text_files import read_lines, without_last_empty
 from engine.errors import InputError
 
 DELIMITERS = ",;\t|"
@@ -36,11 +36,18 @@ class _Layout:
 
 
 def read_table(
-    path: Path, encoding: str, delimiter: str, is_header: IsHeader, tally: Tally, given: Sequence[str] | None = None
+    path: Path,
+    encoding: str,
+    delimiter: str,
+    is_header: IsHeader,
+    tally: Tally,
+    given: Sequence[str] | None = None,
+    every_row: bool = False,
 ) -> Iterator[Record]:
     """`delimiter` is the likeliest one. `is_header` tells whether a row names the columns that are needed.
 
-    `given` names the columns of a table that has no header.
+    `given` names the columns of a table that has no header. With `every_row`, a blank row or a repeated header is a
+    record too, so that answers line up with the file.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     sample = list(islice(_whole_lines(path, encoding, _SAMPLE_LINE_CHARS), _SAMPLE_LINES))
@@ -51,6 +58,7 @@ def read_table(
             tally.skip("above the header", f"{path}, line {number}")
 
     rows = _rows(path, encoding, layout, _quoting(path, encoding, layout, tally), tally)
+    rows = without_last_empty(rows) if every_row else (row for row in rows if _filled(row[1]))
     where, header = (f"`header` of {path}", list(given)) if given else next(rows, ("", []))
     if not (given or is_header(header)):
         below = [cells for line, cells in _sample_rows(sample, layout.delimiter).items() if line > layout.header_line]
@@ -62,13 +70,20 @@ def read_table(
             )
     names = _column_names(header, where)
     for where, cells in rows:
+        if not _filled(cells):
+            yield Record(where, dict.fromkeys(filter(None, names), ""), "the row is empty")
+            continue
+        values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
         if again := repeated_header(cells, header):
-            tally.skip("repeats the header", where)
+            if every_row:
+                # In a table of one column, it may as well be a prompt.
+                yield Record(where, values, "the row repeats the header" if len(names) > 1 else None)
+            else:
+                tally.skip("repeats the header", where)
             if cells != header:
                 tally.correct("a header that comes again, in another spelling or order, is no longer an example")
             names, header = _column_names(again, where), again
             continue
-        values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
         if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
             problem = (
                 f"the row has {counted(len(cells), 'cell')}, but the header has {len(names)} ({listed(names)}). "
@@ -114,7 +129,7 @@ def _record_lines(path: Path, encoding: str, layout: _Layout, kept: list[str]) -
 def _rows(
     path: Path, encoding: str, layout: _Layout, quoting: Literal[0, 3], tally: Tally
 ) -> Iterator[tuple[str, list[str]]]:
-    """The header and the rows below it that are not blank, each with the line on which it starts."""
+    """The header and the rows below it, each with the line on which it starts."""
     start = layout.header_line + 1
     lines: list[str] = []
     source = _record_lines(path, encoding, layout, lines)
@@ -125,8 +140,7 @@ def _rows(
         for cells in reader:
             if are_rows(lines, layout.delimiter, len(cells)):
                 tally.note(_SWALLOWED, f"{path}, line {start}")
-            if _filled(cells):
-                yield f"{path}, line {start}", cells
+            yield f"{path}, line {start}", cells
             start += len(lines)
             lines.clear()
     except csv.Error as error:

@@ -3,12 +3,15 @@
 import codecs
 import gzip
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sized
 from pathlib import Path
+from typing import TypeVar
 
 from engine.data.conversation import Conversation
 from engine.data.readers.records import MAX_RECORD_CHARS
 from engine.errors import InputError
+
+Cells = TypeVar("Cells", bound=Sized)
 
 PASSAGE_CHARS = 2000
 _SHORTEST_PASSAGE = 500
@@ -34,6 +37,16 @@ def read_lines(path: Path, encoding: str, longest: int = MAX_RECORD_CHARS + 1) -
         raise InputError(f"{path}, line {number}: this is not {encoding} text. {_ENCODING_ADVICE}") from None
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: cannot be read: {error}") from None
+
+
+def without_last_empty(rows: Iterable[tuple[str, Cells]]) -> Iterator[tuple[str, Cells]]:
+    """Take pairs of a place and its content. Empty lines at the end of a file are no rows, unlike those inside it."""
+    held = []
+    for row in rows:
+        held.append(row)
+        if row[1]:
+            yield from held
+            held.clear()
 
 
 def read_passages(path: Path, encoding: str) -> Iterator[Conversation]:
