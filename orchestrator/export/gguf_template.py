@@ -11,6 +11,8 @@ from pathlib import Path
 
 from engine.config import ModelConfig
 
+# Where training left one of these undefined it has to stay so, since a template has its own default for that.
+_SET_BY_SERVERS = ("enable_thinking", "date_string", "datetime")
 # llama.cpp's Jinja knows no other escapes, and takes every other character as it is.
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
 
@@ -21,8 +23,7 @@ def _literal(value: bool | float | str) -> str:
 
 def as_trained(template: str, model: ModelConfig, system_prompt: str | None, takes_system: bool) -> str:
     """Return the template with lines before it that print nothing, and that no caller's options can change."""
-    # A variable that training left undefined has to stay so, since a template has its own default for that.
-    values = {"enable_thinking": "left_undefined"}
+    values = dict.fromkeys(_SET_BY_SERVERS, "left_undefined")
     values |= {name: _literal(value) for name, value in (model.template_options or {}).items()}
     lines = [f"set {name} = {value}" for name, value in values.items() if re.search(rf"\b{name}\b", template)]
     if system_prompt:

@@ -333,7 +333,7 @@ def test_a_wrapped_list_past_the_limit_is_named(read_text):
     ("name", "text", "settings"),
     [
         ("a.csv", 'question\n"a, b"\nc,d\ne\n', {}),
-        ("a.csv", 'x,y\n"a, b",\n,\nc\ne,\n', {"prompt": "{x}", "response": "{z}"}),
+        ("a.csv", 'x,y\n"a, b",\n,\ne,\n', {"prompt": "{x}", "response": "{z}"}),
         ("a.jsonl", '{"prompt": "a, b", "completion": "old"}\n{"prompt": "c\n{"text": "e"}', {}),
         ("a.jsonl", '{"prompt": "a, b"}\n[1]\n{"text": "e"}', {}),
         ("a.jsonl", json.dumps({"messages": [user("a, b"), bot("old")]}) + '\n{"prompt": " "}\n{"query": "e"}', {}),

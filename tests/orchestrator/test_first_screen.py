@@ -41,4 +41,4 @@ def test_a_low_loss_does_not_hide_a_constant_answer_or_a_test_that_was_trained_o
     assert "accuracy 0.7500 base 0.0000, majority 0.7500" in text
     assert "On the held-out data: Trial 0 does not beat always answering 'yes' on accuracy." in text
     assert "On the test data 1.0000 accuracy, base 0.0000, majority 0.7500" in text
-    assert "The prompts of 3 examples in data.test were also trained on" in text
+    assert "The prompts or groups of 3 examples in data.test were also trained on" in text

@@ -158,7 +158,8 @@ def test_its_other_sweeps_open_whole(release):
 def test_its_paused_trials_end_as_unbroken_ones_and_its_preference_sweep_goes_on(release):
     for now, unbroken in zip(orchestrator.run("paused.yaml"), release["unbroken"], strict=True):
         assert now["state"] == unbroken["state"]
-        assert now["metrics"]["eval_loss"] == pytest.approx(unbroken["metrics"]["eval_loss"], abs=1e-4)
+        # The release's own code differs by 8e-4 on another CPU, after 120 steps at the highest learning rate.
+        assert now["metrics"]["eval_loss"] == pytest.approx(unbroken["metrics"]["eval_loss"], abs=2e-3)
     trials = orchestrator.run(orchestrator.load_spec("pairs.yaml", {"search.trials": 3}))
     assert_holds(trials[:2], release["trials-pairs"])
     assert trials[2]["state"] == "complete"

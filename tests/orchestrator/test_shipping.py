@@ -51,8 +51,8 @@ def test_a_final_run_is_exported_with_the_system_prompt_of_its_data(sweeps, comm
 
     chats.unlink()
     shutil.rmtree(sweeps.store.cache)
-    (warning,) = finesweep.export("sweep-final", "blind", merged=True)["warnings"]
-    assert "system prompt" in warning and "SYSTEM" not in Path("blind/Modelfile").read_text()
+    assert not finesweep.export("sweep-final", "blind", merged=True)["warnings"]
+    assert 'SYSTEM """Count only."""' in Path("blind/Modelfile").read_text()
 
 
 def test_a_killed_predict_leaves_no_folder_behind(sweeps, data):

@@ -42,7 +42,7 @@ def test_a_sweep_is_recorded_under_the_public_names(sweeps):
         assert run.data.tags.items() >= (expected | {"hardware": shown["hardware"]}).items()
         assert run.data.tags.keys() >= {"version.torch", "execution.checkpointing", "data.digest", "config.digest"}
         files = {a.path for a in sweeps.mlflow.list_artifacts(trial.run_id)}
-        assert files == {"adapter", "log.txt", "row_scores.json", "spec.yaml"}
+        assert files == {"adapter", "log.txt", "row_scores.json", "spec.yaml", "system_prompt.json"}
         assert shown["metrics"]["eval_loss"] == min(trial.evaluations.values()) < shown["metrics"]["base_eval_loss"]
 
 
@@ -213,9 +213,9 @@ def test_a_sweep_has_one_owner(sweeps):
 def test_a_resumed_sweep_keeps_its_tracking_address(sweeps, monkeypatch):
     uri = f"sqlite:///{shutil.copy(sweeps.store.mlflow_db, sweeps.folder / 'team.db')}"
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
-    sweeps.run({"space.seed": [0, 1], "search.trials": 1})
+    sweeps.run({"space.adapter.rank": [2, 4], "search.trials": 1})
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
-    trials = sweeps.run({"space.seed": [0, 1], "search.trials": 2})
+    trials = sweeps.run({"space.adapter.rank": [2, 4], "search.trials": 2})
     team = Tracking(sweeps.store, uri).client
     assert [team.get_run(trial.run_id).info.status for trial in trials] == ["FINISHED"] * 2
     assert not sweeps.mlflow.get_experiment_by_name("sweep")

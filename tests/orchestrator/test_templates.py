@@ -122,7 +122,7 @@ def test_an_affected_older_sweep_is_not_resumed_or_replayed_and_still_exports(
         sweeps.run(settings | {"search.trials": 2})
     with pytest.raises(InputError, match=why):
         command("replay", "sweep")
-    assert "the examples saved with it" in " ".join(command("export", "sweep", "--out", "out").output.split())
+    assert "the text saved with it" in " ".join(command("export", "sweep", "--out", "out").output.split())
 
     alike = trial.model_copy(update={"rendering": 2, "hardware": "another"})
     newer = alike.model_copy(update={"metrics": trial.metrics | {"base_eval_loss": 1.0}})

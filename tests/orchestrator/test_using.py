@@ -89,21 +89,21 @@ def test_one_groups_system_prompt_is_not_served_to_everyone(sweeps, command):
 
 def test_groups_and_an_input_in_the_system_prompt_tell_examples_apart(sweeps, command):
     def rows(numbers):
-        return [{"text": f"Ticket {n}", "reply": f"Fixed {n}", "shop": n // 2} for n in numbers]
+        return [{"text": f"Ticket {n}", "reply": f"Fixed {n}", "shop": n % 20} for n in numbers]
 
-    write_jsonl(sweeps.folder / "train.jsonl", rows(range(41)))
-    write_jsonl(sweeps.folder / "test.jsonl", rows(range(41, 81)))
+    write_jsonl(sweeps.folder / "train.jsonl", rows(range(40)))
+    write_jsonl(sweeps.folder / "test.jsonl", rows(range(40, 80)))
     templates = {"data.system": "{text}", "data.prompt": "Answer it.", "data.response": "{reply}"}
     files = {"data.train": "train.jsonl", "data.test": "test.jsonl", "data.group_by": "shop", "data.eval": 0.3}
     (trial,) = sweeps.run(templates | files | {"generation.max_new_tokens": 1})
     stored = StoredSweep("sweep", sweeps.store)
     (test,) = stored.judgements(trial)
     assert len(set(stored.row_scores(trial).held_out.groups)) == 6
-    assert test.overlap == 1 and "the 'shop' of 1 of 40 examples is in both" in sweeps.output
+    assert test.overlap == 28 and "the 'shop' of 28 of 40 examples is in both" in sweeps.output
     assert "the prompt of" not in sweeps.output
     assert finesweep.evaluate("sweep", "test.jsonl")["metrics"] == test.public()["metrics"]
     assert test.metrics["eval_loss"].interval
-    assert "the 'shop' of 1 of 40 examples is in both" in command("final", "sweep")
+    assert "the 'shop' of 40 of 40 examples is in both" in command("final", "sweep")
 
 
 @pytest.mark.parametrize("reserved", [False, True], ids=["new", "special before"])
