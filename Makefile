@@ -5,17 +5,22 @@ RUN ?= $(BIN)/python
 READY := $(if $(filter $(BIN)/python,$(RUN)),.venv/dev-ready)
 GPU_PARTS := gpu-tests gpu-memory gpu-long gpu-1b gpu-1b-instruction gpu-8b gpu-8b-batch-16 gpu-8b-nf4 gpu-8b-24gib
 
-.PHONY: demo test gpu-check has-gpu $(GPU_PARTS)
+.PHONY: demo lint check test gpu-check has-gpu $(GPU_PARTS)
 
 demo: .venv/ready
 	$(BIN)/finesweep run experiments/quickstart.yaml
 	@echo "(finesweep is in $(BIN); '. $(BIN)/activate' puts it on your PATH.)"
 
-test: .venv/dev-ready
+lint: .venv/dev-ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
+
+check: lint
+	$(BIN)/pytest -q -rfE -n 2 --dist loadgroup -m "not e2e and not slow"
+
+test: lint
 	$(BIN)/pytest -q -rfEs -n 2 --dist loadgroup
 
 # Each part is meant to take under ten minutes, and can be made alone. All add their figures to gpu-check.md.

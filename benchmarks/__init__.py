@@ -1,5 +1,5 @@
 """Measurements. Run each from the repository's root, as `python -m benchmarks.NAME`."""
 
-from orchestrator.hosting import own_this_process
+from orchestrator.base.hosting import own_this_process
 
 own_this_process()

@@ -45,7 +45,8 @@ def main(shape: str = "135M", rounds: str = "3", *spin_counts: str) -> None:
             seconds[count, busy].append(trial.metrics["train_seconds"])
     header("GOMP_SPINCOUNT", "Training alone", "Beside a busy process", "Ratio")
     for count in counts:
-        alone, beside = median(seconds[count, False]), median(seconds[count, True])
+        alone = median(seconds[count, False])
+        beside = median(seconds[count, True])
         row(count or "The worker's", f"{alone:.1f} s", f"{beside:.1f} s", f"{beside / alone:.1f}×")
 
 

@@ -7,19 +7,20 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
+from engine.runtime import hardware
 from engine.units import GIB
-from engine.worker import hardware
 
 FIGURES = Path("gpu-check.md")
 _PARTS = {
-    "gpu-tests": ["pytest", "-q", "--tb=short", "-m", "cuda", "tests/engine/test_cuda.py"],
+    "gpu-tests": ["pytest", "-q", "--tb=short", "-m", "cuda", "tests/engine/training/test_cuda.py"],
     "gpu-memory": ["benchmarks.memory", "gpu"],
     "gpu-long": ["benchmarks.memory", "gpu-long"],
 }
 
 
 def record(part: str, figures: Path) -> bool:
-    command, began = _PARTS.get(part, ["benchmarks.versus_trl", part]), time.time()
+    command = _PARTS.get(part, ["benchmarks.versus_trl", part])
+    began = time.time()
     with figures.open("a", encoding="utf-8", buffering=1) as file:
         file.write(f"\n## {part}, {time.strftime('%Y-%m-%d %H:%M')}\n\n{_machine()}\n\n")
         with subprocess.Popen(
@@ -39,7 +40,7 @@ def _describe() -> str:
 
 
 def _machine() -> str:
-    """Asked in another process, so that this one holds none of the card's memory."""
+    """Describe the machine. It is asked in another process, so that this one holds none of the card's memory."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(_describe).result()
 

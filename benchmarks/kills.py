@@ -33,7 +33,7 @@ def _wait_for_training(process: "subprocess.Popen[str]") -> None:
 
 
 def _kill_once(folder: Path, spec: Path, chance: random.Random, kind: str) -> bool:
-    """False if the sweep ended first."""
+    """Kill it once. Return False if the sweep ended first."""
     process = subprocess.Popen([*FINESWEEP, "run", spec], cwd=folder, stdout=subprocess.PIPE, text=True)
     if kind == "starting":
         time.sleep(chance.uniform(0.3, 12))
@@ -70,8 +70,10 @@ def check_store(store: Store, name: str, trials: list[Trial], expected: list[Tri
 
 
 def survive(folder: Path, settings: dict[str, Any], kinds: list[str], seed: int) -> list[str]:
-    """Returns the kills that were made."""
-    spec, chance, store = write_spec(folder, "killed", settings), random.Random(seed), Store(folder / "mlruns")
+    """Return the kills that were made."""
+    spec = write_spec(folder, "killed", settings)
+    chance = random.Random(seed)
+    store = Store(folder / "mlruns")
     made: list[str] = []
     finished: dict[int, Any] = {}
     for kind in kinds:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.materials import header, row, usage
+from engine.model.libraries import transformers
 from engine.units import GIB
 from orchestrator.spec.writing import dump_yaml
 
@@ -27,7 +28,6 @@ def _save_examples(folder: Path, job: dict[str, Any]) -> None:
 
 def _save_in_fp32(folder: Path, model: str) -> None:
     """It trains in the checkpoint's own precision, and most CPUs only emulate bf16, many times as slowly."""
-    from engine.model.libraries import transformers
 
     transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32").save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(model).save_pretrained(folder)

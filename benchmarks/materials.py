@@ -25,7 +25,7 @@ from orchestrator.store.records import Trial
 from orchestrator.store.store import Store
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FINESWEEP = [sys.executable, "-P", "-m", "orchestrator"]
+FINESWEEP = [sys.executable, "-P", "-m", "finesweep"]
 GRID = {"search.sampler": "grid", "search.pruner": "none"}
 E2E = {"data.prompt": "{mr}", "data.response": "{ref}"}
 INSTRUCTION = (
@@ -115,7 +115,7 @@ def pairs(
 
 
 def one_sequence(folder: Path, tokens: int) -> dict[str, Any]:
-    """The settings for one optimizer step on one sequence of exactly this length, nearly all of it trained."""
+    """Return the settings for one optimizer step on one sequence of exactly this length, nearly all of it trained."""
     data = pairs(folder / f"{tokens}.jsonl", 1, (1, 1), (tokens, tokens))
     return {"data.train": data, "data.eval": "none", "data.cutoff_len": tokens, "train.steps": 1, "train.batch_size": 1}
 
@@ -126,19 +126,20 @@ def write_spec(folder: Path, name: str, settings: Mapping[str, Any]) -> Path:
     return path
 
 
-def sweep(folder: Path, name: str, settings: Mapping[str, Any], code: Path | None = None) -> tuple[list[Trial], float]:
-    """Runs the command as a user would. Returns the trials, and the seconds from its start to its exit."""
-    command, began = [*FINESWEEP, "run", str(write_spec(folder, name, settings))], time.perf_counter()
-    environment = os.environ | ({"PYTHONPATH": str(code)} if code else {})
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True)
+def sweep(folder: Path, name: str, settings: Mapping[str, Any]) -> tuple[list[Trial], float]:
+    """Run the command as a user would. Return the trials, and the seconds from its start to its exit."""
+    command = [*FINESWEEP, "run", str(write_spec(folder, name, settings))]
+    began = time.perf_counter()
+    done = subprocess.run(command, cwd=folder, capture_output=True)
     seconds = time.perf_counter() - began
-    if not (trials := read_trials(Store(folder / "mlruns"), name)):
+    trials = read_trials(Store(folder / "mlruns"), name)
+    if not trials:
         sys.exit((done.stdout + done.stderr).decode())
     return trials, seconds
 
 
 def forecast(folder: Path, name: str) -> dict[str, Any]:
-    """What `plan` says of a sweep that has been run."""
+    """Return what `plan` says of a sweep that has been run."""
     done = subprocess.run([*FINESWEEP, "plan", f"{name}.yaml", "--json"], cwd=folder, capture_output=True, check=True)
     return dict(json.loads(done.stdout))
 
@@ -151,8 +152,13 @@ class Usage:
 
 @contextmanager
 def usage() -> Iterator[Usage]:
-    """Of all the processes that are started inside, together. Resident memory is sampled 20 times a second."""
-    used, ended, before = Usage(), threading.Event(), os.times()
+    """Measure the usage of all the processes that are started inside, together.
+
+    Resident memory is sampled 20 times a second.
+    """
+    used = Usage()
+    ended = threading.Event()
+    before = os.times()
 
     def watch() -> None:
         while not ended.wait(0.05):
@@ -170,7 +176,7 @@ def usage() -> Iterator[Usage]:
 
 
 def spans(folder: Path, name: str, trials: list[Trial]) -> list[tuple[float, float]]:
-    """When each trial was taken up and when it had ended, in seconds since the epoch."""
+    """Return when each trial was taken up and when it had ended, in seconds since the epoch."""
     from orchestrator.store.trial_files import TrialFiles
 
     store = Store(folder / "mlruns")

@@ -41,7 +41,8 @@ CUDA: list[Row] = [
 def _figures(trial: Trial) -> tuple[str, ...]:
     if trial.failure:
         return "", f"{trial.failure.mode}: {trial.failure.evidence}", ""
-    predicted, measured = trial.metrics["predicted_memory_gib"], trial.metrics["peak_memory_gib"]
+    predicted = trial.metrics["predicted_memory_gib"]
+    measured = trial.metrics["peak_memory_gib"]
     return f"{predicted:.2f}", f"{measured:.2f}", f"{predicted / measured - 1:+.0%}"
 
 
@@ -83,7 +84,8 @@ def repeats(folder: Path) -> None:
         trials, _ = sweep(folder, objective, settings | {"search.objective": objective})
         for rank in (4, 64):
             own = [trial.metrics for trial in trials if trial.config.adapter.rank == rank]
-            peaks, seconds = [one["peak_memory_gib"] for one in own], sum(one["train_seconds"] for one in own)
+            peaks = [one["peak_memory_gib"] for one in own]
+            seconds = sum(one["train_seconds"] for one in own)
             each = ", ".join(f"{peak:.3f}" for peak in peaks)
             row(f"`{objective}`", rank, each, f"{max(peaks) / min(peaks) - 1:.1%}", f"{seconds:.1f} s")
 

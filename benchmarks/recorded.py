@@ -26,7 +26,8 @@ class Table:
     def __init__(self, name: str) -> None:
         with (TABLES / f"{name}.csv").open(encoding="utf-8", newline="") as file:
             (_, _, _, *steps), *rows = csv.reader(file)
-        self.name, self.steps = name, [int(step) for step in steps]
+        self.name = name
+        self.steps = [int(step) for step in steps]
         self.losses = {
             (int(rank), float(rate)): [float(cell or "nan") for cell in cells] for rank, rate, _, *cells in rows
         }
@@ -37,16 +38,19 @@ class Table:
     def loss(self, config: TrialConfig, step: int) -> float:
         """Beside a rate that has failed, it is that of the nearer rate."""
         losses = [self.losses[config.adapter.rank, rate][self.steps.index(step)] for rate in self.rates]
-        places, place = np.log(self.rates), math.log(config.optimizer.lr)
+        places = np.log(self.rates)
+        place = math.log(config.optimizer.lr)
         between = float(np.interp(place, places, losses))
-        return losses[np.abs(places - place).argmin()] if math.isnan(between) else between
+        if math.isnan(between):
+            return losses[np.abs(places - place).argmin()]
+        return between
 
     def unpruned(self, config: TrialConfig) -> float:
         losses = [self.loss(config, step) for step in config.train.eval_steps(self.steps[-1])]
         return math.inf if math.isnan(sum(losses)) else min(losses)
 
     def spec(self, changes: dict[str, Any]) -> Spec:
-        """With the default four evaluations a trial."""
+        """Return the spec, with the default four evaluations a trial."""
         text = f"""
         model: {{name: any/model}}
         data: {{train: any.csv}}
@@ -66,7 +70,9 @@ class Table:
 
 
 def replay(table: Table, seeds: int, changes: dict[str, Any]) -> tuple[float, list[float], float]:
-    """The mean cost in trainings; each sweep's loss over that of its own trials unpruned; and the mean best loss."""
+    """Return the mean cost in trainings; each sweep's loss over that of its own trials unpruned; and the mean best
+    loss.
+    """
     sweeps = [simulate(table.spec(changes | {"seed": seed}), table.loss, WIDTHS[table.name]) for seed in range(seeds)]
     gaps = [best(trials) / min(table.unpruned(trial.config) for trial in trials) - 1 for trials in sweeps]
     return fmean(map(trainings, sweeps)), gaps, fmean(map(best, sweeps))

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from engine.config import TrialConfig
 from engine.failures.modes import Failure
 from engine.scores import rung_step
-from orchestrator.search.lessons import Lessons
-from orchestrator.search.rungs import Ladder
+from orchestrator.search.rungs import SuccessiveHalving
 from orchestrator.search.sampling import Sampler
+from orchestrator.search.warm_start import PriorSweeps
+from orchestrator.spec.learning_rate import known_learning_rate
 from orchestrator.spec.schema import Spec
 from orchestrator.store.records import Trial
 
@@ -17,40 +19,51 @@ Curves = Callable[[TrialConfig, int], float]
 
 
 def _go_on(trial: Trial, curves: Curves, shares: list[float]) -> None:
+    trial.move("start")
     total = trial.total_steps
-    scheduled, rungs = trial.config.train.eval_steps(total), {rung_step(share, total) for share in shares} - {total}
+    scheduled = trial.config.train.eval_steps(total)
+    rungs = {rung_step(share, total) for share in shares} - {total}
     for step in sorted(step for step in scheduled | rungs if step > trial.metrics["steps"]):
         trial.seconds += step - trial.metrics["steps"]  # a step takes a second
-        trial.metrics["steps"], loss = step, curves(trial.config, step)
+        trial.metrics["steps"] = step
+        loss = curves(trial.config, step)
         if math.isnan(loss):
-            trial.state = "failed"
-            trial.failure = Failure(mode="divergence", phase="train", step=step, evidence="", remedy="")
+            trial.move("fail", Failure(mode="divergence", phase="train", step=step, evidence="", remedy=""))
             return
         if step in scheduled:
             trial.evaluations[step] = loss
         if step in rungs:
             trial.rungs[step] = min([loss, *trial.evaluations.values(), *trial.rungs.values()])
             if not trial.start_with:
-                trial.state = "paused"
+                trial.move("pause")
                 return
             trial.promoted_at = step
-    trial.state, trial.metrics["eval_loss"] = "complete", min(trial.evaluations.values())
+    trial.metrics["eval_loss"] = min(trial.evaluations.values())
+    trial.move("complete")
 
 
 def simulate(
-    spec: Spec, curves: Curves, width: int = 2000, lessons: Lessons | None = None, earlier: list[Trial] | None = None
+    spec: Spec, curves: Curves, width: int = 2000, prior: PriorSweeps | None = None, earlier: list[Trial] | None = None
 ) -> list[Trial]:
     """`spec` has to give `train.steps`. `earlier` are the trials of the sweep that this one resumes."""
-    sampler = Sampler(spec, lambda config: (width, config.train.total_steps(0)), lessons)
-    ladder, trials, proposing = Ladder(spec), list(earlier or ()), True
+
+    def usual_learning_rate(params: dict[str, Any]) -> float | None:
+        config = spec.trial(params)
+        return known_learning_rate(config, width, config.train.total_steps(0))
+
+    sampler = Sampler(spec, usual_learning_rate, prior)
+    halving = SuccessiveHalving(spec)
+    trials = list(earlier or ())
+    proposing = True
     saved: set[int] = set()
     while True:
         proposing &= len(trials) < spec.trial_count
-        if promoted := ladder.promotions(trials, proposing):
+        promoted = halving.promotions(trials, proposing)
+        if promoted:
             for trial in promoted:
                 trial.promoted_at = max(trial.rungs)
                 trial.seconds += 0 if trial.number in saved else trial.promoted_at  # it starts again
-                _go_on(trial, curves, ladder.ahead(trial))
+                _go_on(trial, curves, halving.ahead(trial))
                 saved.add(trial.number)
         elif not proposing:
             break
@@ -60,13 +73,14 @@ def simulate(
             trial.total_steps = config.train.total_steps(0)
             trial.metrics = {"steps": 0, "base_eval_loss": curves(config, 0)}
             trials.append(trial)
-            _go_on(trial, curves, ladder.ahead(trial))
+            _go_on(trial, curves, halving.ahead(trial))
             saved.add(trial.number)
         else:
             proposing = False
-        saved &= ladder.contenders(trials)
+        saved &= halving.contenders(trials)
     for trial in trials:
-        trial.state = "pruned" if trial.waits else trial.state
+        if trial.at_rung:
+            trial.move("prune")
     return trials
 
 

@@ -8,6 +8,7 @@ from statistics import fmean
 from benchmarks.materials import header, row
 from engine.failures.modes import Failure, Mode
 from orchestrator.search.sampling import Sampler
+from orchestrator.spec.learning_rate import known_learning_rate
 from orchestrator.spec.loading import read_spec
 from orchestrator.store.records import Trial
 
@@ -24,22 +25,27 @@ space:
 
 
 def _end(trial: Trial, chance: random.Random) -> None:
-    """Out of memory when long and large, NaN at a high rate. The best loss lies close to both."""
+    """Return out of memory when long and large, NaN at a high rate. The best loss lies close to both."""
     config = trial.config
-    lr, rank, length = config.optimizer.lr, config.adapter.rank, config.data.cutoff_len
+    lr = config.optimizer.lr
+    rank = config.adapter.rank
+    length = config.data.cutoff_len
     if lr > 1e-2 or length * rank > 36_000:
         mode: Mode = "nonfinite" if lr > 1e-2 else "oom_device"
-        trial.state, trial.failure = "failed", Failure(mode=mode, phase="train", step=1, evidence="", remedy="")
+        trial.state = "failed"
+        trial.failure = Failure(mode=mode, phase="train", step=1, evidence="", remedy="")
     else:
         loss = 0.1 * math.log10(lr / 3e-3) ** 2 + 0.4 / rank + 20 / length + 0.03 * (config.adapter.targets != "all")
-        trial.state, trial.metrics = "complete", {"eval_loss": 1 + loss + chance.gauss(0, 0.005)}
+        trial.state = "complete"
+        trial.metrics = {"eval_loss": 1 + loss + chance.gauss(0, 0.005)}
 
 
 def simulate(sampler_name: str, seed: int, count: int = 40) -> list[Trial]:
     spec = read_spec(
         _SPEC, Path("steering.yaml"), {"seed": seed, "search.sampler": sampler_name, "search.trials": count}
     )
-    sampler, chance = Sampler(spec, lambda _: (2000, 500)), random.Random(seed)
+    sampler = Sampler(spec, lambda params: known_learning_rate(spec.trial(params), 2000, 500))
+    chance = random.Random(seed)
     trials: list[Trial] = []
     while len(trials) < count and (proposal := sampler.propose(trials, {})):
         config = spec.trial(proposal.params)

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-import orchestrator
+import finesweep
 from benchmarks.materials import SMOL, header, row, workplace, write_spec
 from engine.model.libraries import peft, transformers
 
@@ -27,7 +27,7 @@ _SETTINGS = {
 
 
 def _answers(export: Path, held_out: Path) -> list[str]:
-    """Greedy, with stock libraries and the export's own stops."""
+    """Return the answers: greedy, with stock libraries and the export's own stops."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(export, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     base = transformers.AutoModelForCausalLM.from_pretrained(_BASE, dtype="float32")
@@ -43,9 +43,10 @@ def _answers(export: Path, held_out: Path) -> list[str]:
 
 def main() -> None:
     with workplace() as folder:
-        store, found = folder / "mlruns", []
-        for trial in orchestrator.run(write_spec(folder, "stopping", _SETTINGS), store):
-            orchestrator.export_trial("stopping", out := folder / str(trial["number"]), store, trial=trial["number"])
+        store = folder / "mlruns"
+        found = []
+        for trial in finesweep.run(write_spec(folder, "stopping", _SETTINGS), store):
+            finesweep.export("stopping", out := folder / str(trial["number"]), store, trial=trial["number"])
             found.append((trial, _answers(out, next(store.rglob("held_out.jsonl")))))
     header("adapter.train_tokens", "eval_loss", "Answers that end", "First answer")
     for trial, answers in found:

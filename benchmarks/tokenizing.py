@@ -11,7 +11,8 @@ from benchmarks.materials import FINESWEEP, SMOL, header, pairs, row, workplace,
 
 
 def _plan(spec: Path) -> tuple[str, str]:
-    began, peak = time.perf_counter(), 0
+    began = time.perf_counter()
+    peak = 0
     process = psutil.Popen(
         [*FINESWEEP, "plan", spec], cwd=spec.parent, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )

@@ -77,7 +77,8 @@ def _dpo(base: Any, lora: Any, job: dict[str, Any], beta: float, settings: dict[
 
 
 def train(job: dict[str, Any], size: int, rank: int, lr: float, beta: float) -> dict[str, float]:
-    began, cuda = time.time(), torch.cuda.is_available()
+    began = time.time()
+    cuda = torch.cuda.is_available()
     dtype = torch.bfloat16 if cuda else torch.float32
     options: dict[str, Any] = {"dtype": dtype, "device_map": {"": "cuda" if cuda else "cpu"}}
     if job["quantization"] == "nf4":
@@ -109,7 +110,8 @@ def train(job: dict[str, Any], size: int, rank: int, lr: float, beta: float) -> 
         "report_to": "none",
         "disable_tqdm": True,
     }
-    clock, trainer = Clock(), {"sft": _supervised, "dpo": _dpo}[job["loss"]](base, lora, job, beta, settings)
+    clock = Clock()
+    trainer = {"sft": _supervised, "dpo": _dpo}[job["loss"]](base, lora, job, beta, settings)
     trainer.add_callback(clock)
     found = {"train_loss": trainer.train().training_loss, "began": began, "train_seconds": clock.seconds}
     best = min((entry for entry in trainer.state.log_history if "eval_loss" in entry), key=lambda e: e["eval_loss"])
@@ -120,7 +122,7 @@ def train(job: dict[str, Any], size: int, rank: int, lr: float, beta: float) -> 
 
 
 def _train_what_fits(job: dict[str, Any], *point: Any) -> dict[str, float]:
-    """Halves the examples a pass as a user would, and keeps that for later trials. Checkpointing comes last."""
+    """Halve the examples a pass as a user would, and keep that for later trials. Checkpointing comes last."""
     while True:
         try:
             return train(job, job.setdefault("size", job["batch"]), *point)
@@ -133,7 +135,8 @@ def _train_what_fits(job: dict[str, Any], *point: Any) -> dict[str, float]:
 
 
 def main() -> None:
-    job, results = json.loads(Path(sys.argv[1]).read_bytes()), []
+    job = json.loads(Path(sys.argv[1]).read_bytes())
+    results = []
 
     def objective(trial: optuna.Trial) -> float:
         lr, beta = (trial.suggest_float(name, 0, 1) for name in ("lr", "beta"))

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-import orchestrator
+import finesweep
 from benchmarks import llamafactory_runs
 from benchmarks.materials import (
     E2E,
@@ -35,7 +35,8 @@ from engine.data.cutting import ANSWER, Example
 from engine.data.split import prepare
 from engine.protocol import DataFile
 from engine.units import GIB
-from orchestrator.store.records import Trial, ranked
+from orchestrator.results.ranking import ranked
+from orchestrator.store.records import Trial
 from orchestrator.store.store import Store
 from orchestrator.store.trial_files import TrialFiles
 
@@ -86,19 +87,22 @@ def _features(example: Example) -> dict[str, list[int]]:
 
 
 def _batches(folder: Path, case: Case) -> dict[str, Any]:
-    """The very examples that finesweep trained on, in its order."""
+    """Return the very examples that finesweep trained on, in its order."""
     from engine.data.tokens import Examples, tokenize
-    from engine.model.loading import load_outline
+    from engine.model.loading import load_model_info
 
-    spec, cache = orchestrator.load_spec(folder / "ours.yaml"), folder / "mlruns" / "cache"
-    data, outline = prepare(spec.data, cache, keep_bad=spec.prefers), load_outline(spec.model)
+    spec = finesweep.load_spec(folder / "ours.yaml")
+    cache = folder / "mlruns" / "cache"
+    data = prepare(spec.data, cache, keep_bad=spec.prefers)
+    model_info = load_model_info(spec.model)
 
     def examples(path: Path | None, digest: str) -> Examples:
         file = DataFile(path=str(path), digest=digest)
-        tokens = tokenize(file, outline.chat, outline.vocabulary_digest, cache, print)
+        tokens = tokenize(file, model_info.chat, model_info.vocabulary_digest, cache, print)
         return Examples(tokens, spec.data.cutoff_len, spec.train.takes)
 
-    train, held_out = examples(data.train, data.train_digest), examples(data.eval, data.eval_digest)
+    train = examples(data.train, data.train_digest)
+    held_out = examples(data.eval, data.eval_digest)
     order = Order(len(train), case.batch, spec.seed)
     return {
         "train": [_features(train[index]) for step in range(case.steps) for index in order.batch(step + 1)],
@@ -139,13 +143,14 @@ def compare(folder: Path, case: Case, model: str, data: str) -> None:
     began = time.time()
     with usage() as our_usage:
         trials, seconds = sweep(folder, "ours", GRID | settings)
-    if failed := [trial.failure for trial in trials if trial.failure]:
+    failed = [trial.failure for trial in trials if trial.failure]
+    if failed:
         sys.exit(str(failed[0]))
     ours = [
         trial.metrics | {"ended": end, "train_loss": _mean_train_loss(folder, trial)}
         for trial, (_, end) in zip(trials, spans(folder, "ours", trials), strict=True)
     ]
-    best = ranked(trials, orchestrator.load_spec(folder / "ours.yaml").search.objectives)[0].number
+    best = ranked(trials, finesweep.load_spec(folder / "ours.yaml").search.objectives)[0].number
     our_times = _summary(ours, best, began, seconds)
 
     points = [(trial.config.adapter.rank, trial.config.optimizer.lr, trial.config.train.beta) for trial in trials]
@@ -170,7 +175,8 @@ def compare(folder: Path, case: Case, model: str, data: str) -> None:
     ):
         row(what, f"{own:.2f} {unit}", f"{their:.2f} {unit}", f"{their / own:.2f}×")
     print()
-    varied, names = ("Rank", "Learning rate", "Beta")[: 2 + bool(case.betas)], _RESULTS[case.loss]
+    varied = ("Rank", "Learning rate", "Beta")[: 2 + bool(case.betas)]
+    names = _RESULTS[case.loss]
     header(*varied, *(column for name in names for column in (f"finesweep's {name}", "TRL's")))
     for point, *results in zip(points, ours, theirs, strict=True):
         row(*point[: len(varied)], *(f"{found[name]:.4f}" for name in names for found in results))
@@ -183,7 +189,8 @@ def compare(folder: Path, case: Case, model: str, data: str) -> None:
 
 def _made_up(folder: Path, case: Case) -> tuple[Case, str, str]:
     """The random model's tokens are bytes, so the instruction and the rest are cut to the real case's tokens."""
-    path, model = folder / "data.jsonl", random_model(folder, case.shape)
+    path = folder / "data.jsonl"
+    model = random_model(folder, case.shape)
     if "data.system" in case.settings:
         return replace(case, settings={"data.system": INSTRUCTION[:260]}), model, pairs(path, 2000, (20, 40), (15, 45))
     return case, model, pairs(path, 2000, long_share=0.05 * case.uneven)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import date
 from typing import Annotated, Any, Literal, Self
 
@@ -29,7 +30,7 @@ def _variables(options: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def is_template_text(value: str) -> bool:
-    """Tells a `model.chat_template` that is written out from a path or a Hub id."""
+    """Tell a `model.chat_template` that is written out from a path or a Hub id."""
     return "{{" in value or "{%" in value
 
 
@@ -131,6 +132,30 @@ class DataConfig(Section):
     seed: int = Field(0, ge=0)
     """Decides the split and the samples."""
 
+    @property
+    def eval_cutoff(self) -> int:
+        return self.eval_cutoff_len or self.cutoff_len
+
+
+@dataclass(frozen=True)
+class AdapterMethod:
+    """What the rest of the code needs to know about an `adapter.method`."""
+
+    description: str
+    adapts_layers: bool
+    """It adds low-rank updates to linear layers. Otherwise it puts virtual tokens before the input."""
+    has_magnitudes: bool = False
+    """It also learns the length of each row of a weight."""
+    has_fast_path: bool = False
+    """The packed plans compute it with our own kernels, and can capture it in a CUDA graph."""
+
+
+ADAPTER_METHODS = {
+    "lora": AdapterMethod("A LoRA adapter", adapts_layers=True, has_fast_path=True),
+    "dora": AdapterMethod("A DoRA adapter", adapts_layers=True, has_magnitudes=True),
+    "prefix": AdapterMethod("A prefix (P-tuning v2)", adapts_layers=False),
+}
+
 
 class AdapterConfig(Section):
     method: Literal["lora", "dora", "prefix"] = "lora"
@@ -161,6 +186,15 @@ class AdapterConfig(Section):
         if self.alpha is not None and self.alpha_ratio is not None:
             raise ValueError("set adapter.alpha or adapter.alpha_ratio, not both")
         return self
+
+    @property
+    def kind(self) -> AdapterMethod:
+        return ADAPTER_METHODS[self.method]
+
+    @property
+    def virtual_tokens(self) -> int:
+        """How many of the model's positions the adapter takes."""
+        return 0 if self.kind.adapts_layers else self.prefix_len
 
     @property
     def resolved_alpha(self) -> float:
@@ -204,7 +238,7 @@ class TrainConfig(Section):
     eval_every: PositiveInt | None = None
     """Steps between evaluations. The default is four evaluations a trial."""
     loss: LossName = "sft"
-    """`sft` trains on the good answers. `dpo`, `orpo` and `simpo` need pairs; `kto` takes pairs or thumbs."""
+    """`sft` trains on the good answers. `dpo`, `orpo` and `simpo` need pairs; `kto` takes pairs or binary feedback."""
     beta: float = Field(0.1, gt=0)
     """Of the preference losses: the scale of the rewards, and for `orpo` the weight of the odds ratio."""
 
@@ -285,14 +319,14 @@ class TrialConfig(Section):
         return self
 
     def flat(self) -> dict[str, Any]:
-        """Every trial setting under its dotted key, as JSON values."""
+        """Return every trial setting under its dotted key, as JSON values."""
         sections = self.model_dump(mode="json", include=set(TrialConfig.model_fields))
         return {"seed": sections.pop("seed")} | {
             f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()
         }
 
     def with_values(self, values: Mapping[str, Any]) -> "TrialConfig":
-        """A validated trial with these dotted keys changed."""
+        """Return a validated trial with these dotted keys changed."""
         cleared = {EXCLUSIVE[key]: None for key, value in values.items() if key in EXCLUSIVE and value is not None}
         return TrialConfig.model_validate(nest(self.flat() | cleared | dict(values)))
 
@@ -301,7 +335,7 @@ DEFAULTS = TrialConfig.model_validate({"model": {"name": "?"}, "data": {"train":
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Dotted keys as sections."""
+    """Return dotted keys as sections."""
     tree: dict[str, Any] = {}
     for dotted, value in flat.items():
         section, _, key = dotted.partition(".")

@@ -1,14 +1,22 @@
 """The errors that reach a user as a message, with no traceback."""
 
+from typing import Self
+
 
 class FinesweepError(Exception):
     """The work failed."""
 
     exit_status = 1
+    result: object = None
+    """What the call would have returned, where it got that far."""
 
     def __reduce__(self) -> tuple[object, ...]:
         """Unpickle with the finished message, which a subclass's constructor would wrap again."""
-        return type(self).__new__, (type(self), *self.args)
+        return type(self).__new__, (type(self), *self.args), {"result": self.result}
+
+    def with_result(self, result: object) -> Self:
+        self.result = result
+        return self
 
 
 class InputError(FinesweepError):

@@ -8,9 +8,6 @@ from pydantic import BaseModel
 from engine.config import AdapterConfig, Precision, TrialConfig
 from engine.errors import InputError
 
-RENDERING = 2
-"""The version of how conversations become tokens. It rises when a correction changes any that are scored."""
-
 
 class Device(BaseModel, frozen=True):
     backend: Literal["cuda", "mps", "cpu"]
@@ -144,15 +141,17 @@ class ModelFacts(BaseModel, frozen=True):
     """Its rotary frequencies depend on the longest example in a pass."""
 
     def quantization(self, config: TrialConfig) -> str:
-        return "none" if self.expanded else self.quantized or config.model.quantization
+        if self.expanded:
+            return "none"
+        return self.quantized or config.model.quantization
 
     def longest_input(self, config: TrialConfig) -> float:
-        """In tokens. A prefix takes some of the positions."""
-        return (self.positions or math.inf) - config.adapter.prefix_len * (config.adapter.method == "prefix")
+        """Return the longest input, in tokens. A prefix takes some of the positions."""
+        return (self.positions or math.inf) - config.adapter.virtual_tokens
 
     def scoring_cutoff(self, config: TrialConfig) -> int:
-        """For data whose lengths nobody has checked against the model."""
-        return int(min(config.data.eval_cutoff_len or config.data.cutoff_len, self.longest_input(config)))
+        """Return the cutoff for data whose lengths nobody has checked against the model."""
+        return int(min(config.data.eval_cutoff, self.longest_input(config)))
 
     def takes_flash_attention(self, device: Device, half: bool) -> bool:
         widest = max((max(pair) for pair in self.head_widths), default=self.query_width // self.heads)
@@ -161,10 +160,13 @@ class ModelFacts(BaseModel, frozen=True):
         return device.flash_attention and half and fits
 
     def targets(self, adapter: AdapterConfig) -> list[Linear]:
-        """The layers that `adapter.targets` means. Unlike `peft`, refuses a name that matches nothing."""
+        """Return the layers that `adapter.targets` means. Unlike `peft`, refuse a name that matches nothing."""
+        if not adapter.kind.adapts_layers:
+            return []
         wanted = (adapter.targets,) if isinstance(adapter.targets, str) else adapter.targets
         layers = [layer for layer in self.linears if layer.adaptable]
-        if missing := [target for target in wanted if not any(layer.is_meant_by(target) for layer in layers)]:
+        missing = [target for target in wanted if not any(layer.is_meant_by(target) for layer in layers)]
+        if missing:
             names = ", ".join(dict.fromkeys("experts" if layer.group == "experts" else layer.name for layer in layers))
             raise InputError(
                 f"adapter.targets: {', '.join(missing)} matches no linear layer in the model's blocks that can be "
@@ -180,6 +182,17 @@ class Counts(BaseModel, frozen=True):
     cut: int
     skipped: int
     tokens: int
+
+
+class Fingerprint(BaseModel, frozen=True):
+    """Digests of what the code made of a trial's settings and data. Trials compare only while these stay the same."""
+
+    train: str
+    """The training tokens."""
+    held_out: str | None
+    """The held-out tokens."""
+    adapter: str
+    """The names and sizes of what is adapted."""
 
 
 class Lengths(BaseModel, frozen=True):

@@ -8,13 +8,13 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from engine.config import Checkpointing, Compile, ModelConfig, Precision, Takes, TrialConfig
-from engine.facts import Counts, Device, Lengths, ModelFacts
+from engine.facts import Counts, Device, Fingerprint, Lengths, ModelFacts
 from engine.failures.modes import Finding, Phase
-from engine.scores import Followed
+from engine.scores import ExampleScores, MonitorMetric
 from engine.serving import Serving
 
 CHECK_FILE = "check.json"
-"""In an adapter's folder: see `engine.training.reference_examples`."""
+"""In an adapter's folder: see `engine.evaluation.check_text`."""
 
 
 class Value(BaseModel):
@@ -58,36 +58,12 @@ class Answer(Value):
     answer: str
 
 
-class Rows(Value):
-    """A score, example by example."""
-
-    conversations: list[int]
-    """See `Examples.conversations`."""
-    nats: list[float]
-    """The summed loss of each good answer's `tokens`."""
-    tokens: list[int]
-    rewards: list[tuple[float | None, float | None]] = []
-    """Of the good and the bad answer, where preferences are scored."""
-
-
 class Reply(Value):
     text: str = ""
     ended: bool = True
     """The model ended it, and no limit did."""
     problem: str | None = None
     """Why the prompt could not be answered."""
-
-
-class ExampleLoss(Value):
-    conversation: int
-    """Its place among the file's conversations that are not marked bad; negative for one that is."""
-    tokens: int
-    size: float
-    """The bytes of the good answer, whose tokens and summed losses these are."""
-    base: float
-    adapter: float
-    good_reward: float | None
-    bad_reward: float | None
 
 
 class TemplateFacts(Value):
@@ -134,11 +110,14 @@ class CutText(Message):
     cutoff: int
 
 
-class CompareRendering(Message):
-    """Tells whether version 1 of the rendering made the same tokens of these files."""
+class TakeFingerprint(Message):
+    """Works out what a trial with these settings would be trained and scored on today."""
 
-    model: ModelConfig
-    files: list[DataFile]
+    config: TrialConfig
+    train: DataFile
+    held_out: DataFile | None
+    with_base_loss: bool
+    """Also load the base model, and score it."""
 
 
 class Show(Message):
@@ -155,7 +134,7 @@ class Train(Message):
     train: DataFile
     held_out: DataFile | None
     checkpoint: str | None = None
-    best_by: Followed = "eval_loss"
+    best_by: MonitorMetric = "eval_loss"
     """What picks the evaluation that is the trial's result."""
     rungs: list[float] = []
     """The shares of its length at which it is evaluated too, so that it can be paused there."""
@@ -166,7 +145,7 @@ class Train(Message):
     """Its memory or its speed ranks it, so a peak that repeats is worth some speed."""
 
 
-class Verdict(Message):
+class ContinueDecision(Message):
     """The answer to `Evaluated`."""
 
     go_on: bool
@@ -251,6 +230,7 @@ class Started(Message):
     steps: int
     first_step: int
     counts: Counts
+    fingerprint: Fingerprint
     metrics: dict[str, float]
 
 
@@ -300,8 +280,12 @@ class Inspected(Result):
     template: TemplateFacts
 
 
-class Compared(Result):
-    difference: str | None
+class Fingerprinted(Result):
+    fingerprint: Fingerprint
+    counts: Counts
+    base_loss: float | None
+    facts: ModelFacts
+    prints_date: bool
 
 
 class Shown(Result):
@@ -324,9 +308,9 @@ class Trained(Result):
     adapter: str | None = None
     answers: list[Answer] = []
     base_answers: list[Answer] = []
-    held_out: Rows | None = None
+    held_out: ExampleScores | None = None
     """At the step that is its result."""
-    retain: Rows | None = None
+    retain: ExampleScores | None = None
 
 
 class Exported(Result):
@@ -334,6 +318,8 @@ class Exported(Result):
     loss: float
     expected_loss: float | None
     """What the examples saved with the adapter scored in training, if those were scored here."""
+    held_out_tokens: str | None
+    """Their digest, as in a `Fingerprint`."""
     merged_path: str | None
     merged_loss: float | None
     facts: ModelFacts
@@ -360,7 +346,8 @@ class Assessed(Result):
     cutoff: int
     counts: Counts
     unrendered: dict[str, int]
-    losses: list[ExampleLoss]
+    adapter: ExampleScores
+    base: ExampleScores
     replies: dict[int, Reply]
     """By conversation."""
     base_replies: dict[int, Reply]

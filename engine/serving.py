@@ -36,12 +36,15 @@ class TurnFormat(BaseModel, frozen=True):
     """From the end of the user's last message to where the answer starts."""
 
     def render(self, messages: Sequence[dict[str, Any]]) -> str | None:
-        """None for an order of speakers that it does not know."""
-        text, previous = "", ""
+        """Return the text, or None for an order of speakers that it does not know."""
+        text = ""
+        previous = ""
         for message in messages:
-            if not (slot := self.slots.get(message["role"], {}).get(previous)):
+            slot = self.slots.get(message["role"], {}).get(previous)
+            if not slot:
                 return None
-            text, previous = text + slot.filled(message["content"]), message["role"]
+            text = text + slot.filled(message["content"])
+            previous = message["role"]
         return text + self.last if previous == "user" else None
 
 

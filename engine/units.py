@@ -1,4 +1,4 @@
-"""Sizes and durations, as specs write them."""
+"""Sizes, durations and counts, as specs and messages write them."""
 
 import math
 import re
@@ -10,7 +10,7 @@ _AMOUNT = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*([a-z]+)\s*")
 
 
 def _total(text: str, units: dict[str, float] | dict[str, int]) -> float:
-    """The sum of the amounts in text such as `1h30m`; 0 if it is anything else."""
+    """Return the sum of the amounts in text such as `1h30m`; 0 if it is anything else."""
     text = text.lower()
     if len(text) > 40 or _AMOUNT.sub("", text):
         return 0
@@ -35,10 +35,18 @@ def parse_seconds(value: str | float) -> float:
 
 
 def format_bytes(size: float) -> str:
-    return f"{size / GIB:.2f} GiB" if size >= GIB else f"{size / 2**20:.1f} MiB"
+    if size >= GIB:
+        return f"{size / GIB:.2f} GiB"
+    return f"{size / 2**20:.1f} MiB"
 
 
 def format_seconds(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
-    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

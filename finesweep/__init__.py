@@ -1,11 +1,13 @@
-"""finesweep from Python. Calls leave the program's own state alone, from any thread."""
+"""finesweep from Python: a function for every command. Calls leave the program's own state alone, from any thread."""
 
 import finesweep._neighbours  # noqa: F401  (it has to come before the packages that it checks)
 
 # isort: split
 from engine.errors import DiskFullError, FinesweepError, InputError, OutsideError
-from orchestrator import best, evaluate, final, load_spec, predict, run, trials
-from orchestrator import export_trial as export
+from finesweep.api.inference import evaluate, export, generate, predict
+from finesweep.api.preparing import data, doctor, init, load_spec, plan
+from finesweep.api.results import best, compare, diagnose, report, trials, ui
+from finesweep.api.running import clean, final, replay, run
 
 __all__ = [
     "DiskFullError",
@@ -13,11 +15,22 @@ __all__ = [
     "InputError",
     "OutsideError",
     "best",
+    "clean",
+    "compare",
+    "data",
+    "diagnose",
+    "doctor",
     "evaluate",
     "export",
     "final",
+    "generate",
+    "init",
     "load_spec",
+    "plan",
     "predict",
+    "replay",
+    "report",
     "run",
     "trials",
+    "ui",
 ]

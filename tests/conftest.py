@@ -3,10 +3,12 @@ import os
 import pytest
 from hypothesis import settings
 
-from orchestrator.hosting import own_this_process
+from orchestrator.base.hosting import own_this_process
 from tests.support import write_data
 
 own_this_process()
+
+pytest_plugins = ["tests.sweeps"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -40,3 +42,10 @@ def basics(tiny, data):
         "train.steps": 4,
         "train.batch_size": 4,
     }
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "warm_pool" in item.fixturenames or item.path.parent.name == "e2e":
+            item.add_marker(pytest.mark.e2e)

@@ -13,7 +13,7 @@ from engine.config import nest
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
-COMMAND = [sys.executable, "-P", "-m", "orchestrator"]
+COMMAND = [sys.executable, "-P", "-m", "finesweep"]
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the public sample data is not beside the checkout")
 
 
@@ -68,3 +68,8 @@ def write_jsonl(path, rows):
 
 def read_jsonl(path):
     return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
+
+
+def use_pool(patch, pool):
+    """Give every command in this process the same worker."""
+    patch.setattr("orchestrator.workers.local.LocalPool", lambda *_: pool)

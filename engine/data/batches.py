@@ -18,8 +18,11 @@ class Order:
     """Each epoch is a fresh shuffle, and a batch runs on into the next epoch. A step's batch needs no earlier step."""
 
     def __init__(self, examples: int, batch_size: int, seed: int) -> None:
-        self._examples, self._batch_size, self._seed = examples, batch_size, seed
-        self._epoch, self._shuffle = -1, np.zeros(0, int)
+        self._examples = examples
+        self._batch_size = batch_size
+        self._seed = seed
+        self._epoch = -1
+        self._shuffle = np.zeros(0, int)
 
     def batch(self, step: int) -> list[int]:
         """Steps count from 1."""
@@ -64,14 +67,15 @@ def _sequences(examples: Sequence[Example]) -> list[Example]:
 
 
 def labelled_tokens(examples: Iterable[Example]) -> np.ndarray:
-    """How many each example's `GOOD` and `BAD` answer have: 0 if it has no such answer."""
+    """Return how many each example's `GOOD` and `BAD` answer have: 0 if it has no such answer."""
     return np.array([[len(side.predicting) if side else 0 for side in e.sides] for e in examples], np.float32)
 
 
 def _labels(
     examples: Sequence[Example], starts: Sequence[int]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    sequences, tokens = _sequences(examples), labelled_tokens(examples)
+    sequences = _sequences(examples)
+    tokens = labelled_tokens(examples)
     predicting = [sequence.predicting for sequence in sequences]
     return (
         np.concatenate([at + start for at, start in zip(predicting, starts, strict=False)]),
@@ -82,7 +86,7 @@ def _labels(
 
 
 def fixed_size(tokens: int, least: int = 128) -> int:
-    """The next of a few sizes: steps of `least` tokens, and once those are small, four to each doubling."""
+    """Return the next of a few sizes: steps of `least` tokens, and once those are small, four to each doubling."""
     step = max(least, 2 ** (tokens.bit_length() - 1) // 4)
     return -(-tokens // step) * step
 
@@ -98,7 +102,7 @@ def _fill_labels(batch: Batch) -> Batch:
 
 
 def pad(examples: Sequence[Example], round_up_to: float = 0) -> Batch:
-    """Pads on the right, where no real token of a causal model looks, so no attention mask is needed.
+    """Pad on the right, where no real token of a causal model looks, so no attention mask is needed.
 
     The width is one of a few sizes, as long as that is no more than `round_up_to`.
     """
@@ -124,20 +128,23 @@ def pack(examples: Sequence[Example]) -> Batch:
 
 
 def share(examples: Sequence[Example]) -> Batch:
-    """Packs the sequences in the order of `by_start`, each less what it has in common with the one before.
+    """Pack the sequences in the order of `by_start`, each less what it has in common with the one before.
 
     A causal model computes the same for a system prompt, or a pair's prompt, in every sequence that begins with it.
     Only attention needs its keys and values in each.
     """
-    batch, sequences = pack(examples), _sequences(examples)
+    batch = pack(examples)
+    sequences = _sequences(examples)
     order, commons = by_start(sequences)
     bounds = _bounds(len(sequences[at]) - common for at, common in zip(order, commons, strict=True))
-    places, last = {}, np.zeros(0, int)
+    places = {}
+    last = np.zeros(0, int)
     for at, common, start, end in zip(order, commons, bounds, bounds[1:], strict=False):
         places[at] = last = np.concatenate([last[:common], np.arange(start, end)])
     place = np.concatenate([places[at] for at in range(len(sequences))])
     ids, positions = np.zeros((2, 1, bounds[-1]), np.int64)
-    ids[:, place], positions[:, place] = batch.ids, batch.positions
+    ids[:, place] = batch.ids
+    positions[:, place] = batch.positions
     return replace(
         batch,
         ids=ids,
@@ -150,7 +157,7 @@ def share(examples: Sequence[Example]) -> Batch:
 
 
 def fill(batch: Batch, examples: int) -> Batch:
-    """Grows a packed batch of at most this many examples to a fixed size, with one unlabelled filler example."""
+    """Grow a packed batch of at most this many examples to a fixed size, with one unlabelled filler example."""
     assert batch.positions is not None and batch.bounds is not None
     real = batch.ids.size
     # The filler takes the spare keys, so it needs a token of its own for them to be the keys of.

@@ -11,11 +11,10 @@ from engine.data.readers.records import BadRecord, json_of, text_of
 from engine.data.rows import Row
 
 _OFFSETS = {"answerstart", "answerend", "start", "end"}
-_PARTS = "a list of parts is read as its text, not as JSON"
 
 
 def structured(value: Any) -> Any:
-    """The list or object that a table's cell spells out; any other value as it is."""
+    """Return the list or object that a table's cell spells out; any other value as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(BadRecord):
             return nested_json(value, "a cell")
@@ -32,7 +31,6 @@ def history_of(value: Any) -> list[Turn]:
 
 def plain_text(value: Any, row: Row) -> str:
     if are_text_parts(value):
-        row.corrections.append(_PARTS)
         return read_parts(value).text
     return text_of(value)
 
@@ -42,14 +40,17 @@ def system_text(value: Any, row: Row) -> str:
     if isinstance(parts, dict):
         parts = squeezed(parts).get("parts")
     if parts and are_parts(parts):
-        row.corrections.append(_PARTS)
         return read_parts(parts).text
     return text_of(value)
 
 
 def spans_of(value: Any) -> list[str] | None:
-    """The texts of `{"text": [...], "answer_start": [...]}`, or of a list of such objects. None for other values."""
-    if not isinstance(value := structured(value), list | dict):
+    """Return the texts of `{"text": [...], "answer_start": [...]}`, or of a list of such objects.
+
+    Return None for other values.
+    """
+    value = structured(value)
+    if not isinstance(value, list | dict):
         return None
     spans = [
         squeezed(span) if isinstance(span, dict) else {} for span in (value if isinstance(value, list) else [value])
@@ -61,8 +62,9 @@ def spans_of(value: Any) -> list[str] | None:
 
 
 def first_answer(value: Any, row: Row) -> str:
-    """Of a column of answers that are all right."""
-    if (texts := spans_of(value)) is None:
+    """Return the first answer of a column of answers that are all right."""
+    texts = spans_of(value)
+    if texts is None:
         texts = structured(value)
         if isinstance(texts, dict) and squeezed(texts).keys() == {"text"}:
             texts = squeezed(texts)["text"]
@@ -75,7 +77,6 @@ def first_answer(value: Any, row: Row) -> str:
                 f"it is not clear which of the answers {json_of(texts)[:60]} is right. Put that one in a column of "
                 "its own, and say what to train on with data.prompt and data.response (--prompt, --response)."
             )
-    row.corrections.append("a list of answers or of spans is read as the first answer's text")
     if len(set(texts)) > 1:
         row.notes.append("with only the first of its answers")
     return text_of(texts[0]) if texts else ""

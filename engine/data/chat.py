@@ -19,7 +19,6 @@ from engine.data.templates.encoding import Encoded, Encoder
 from engine.data.templates.formalities import Form, answer_text, forms
 from engine.data.templates.template import ChatTemplate, UnrenderableError
 from engine.errors import InputError
-from engine.facts import RENDERING
 
 __all__ = ["Chat", "Rendered", "UnrenderableError", "answer_text"]
 
@@ -45,8 +44,6 @@ class Rendered:
 class Chat:
     """A tokenizer and its chat template."""
 
-    rendering = RENDERING
-
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self._adds_bos = bool(tokenizer.bos_token) and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
@@ -59,7 +56,7 @@ class Chat:
         self.end_of_turn = self.template.end_of_turn
 
     def render(self, conversation: Conversation, last_turn_only: bool = False) -> list[Rendered]:
-        """One text that trains every answer, or several where the template rewrites earlier turns."""
+        """Return one text that trains every answer, or several where the template rewrites earlier turns."""
         if conversation.plain:
             return [self._render_plain(conversation)]
         trained = conversation.answers[-1:] if last_turn_only else conversation.answers
@@ -69,7 +66,8 @@ class Chat:
         return texts
 
     def _render(self, form: Form) -> list[Rendered]:
-        messages, texts = form.messages, list[Rendered]()
+        messages = form.messages
+        texts = list[Rendered]()
         for turn in (at for at, message in enumerate(messages) if message["role"] == "assistant" and message["weight"]):
             prompt = self._writer.prompt(messages[:turn], form.tools)
             _refuse_lost_results(prompt, messages[:turn])
@@ -77,18 +75,22 @@ class Chat:
             answer, closing = self.template.closed(written, "tool_calls" in messages[turn])
             if not texts or texts[-1].seam or not prompt.startswith(texts[-1].text):
                 texts.append(Rendered("", context_spans(prompt, messages[:turn])))
-            found, end = texts[-1], len(prompt) + len(answer)
+            found = texts[-1]
+            end = len(prompt) + len(answer)
             found.text = prompt + answer + closing
             found.spans += [(len(prompt), end, ANSWER), (end, end + len(closing), CLOSING)]
             found.answer_bytes += len(answer_text(messages[turn]).encode())
             found.remarks |= remarks | form.remarks
-            if (lead_in := self._encoder.lead_in(prompt, answer or closing)) is not None:
+            lead_in = self._encoder.lead_in(prompt, answer or closing)
+            if lead_in is not None:
                 found.seam = len(prompt), lead_in
         return texts
 
     def _render_plain(self, conversation: Conversation) -> Rendered:
         content = conversation.messages[0]["content"]
-        text = content + (self.tokenizer.eos_token or "") * (conversation.plain == "document")
+        text = content
+        if conversation.plain == "document":
+            text += self.tokenizer.eos_token or ""
         return Rendered(text, [(0, len(content), ANSWER), (len(content), len(text), CLOSING)], len(content.encode()))
 
     @property
@@ -96,12 +98,12 @@ class Chat:
         return [self.tokenizer.bos_token_id] if self._adds_bos else []
 
     def prompt_text(self, messages: list[Turn], tools: Sequence[dict[str, Any]] = ()) -> str:
-        """What the model is given to answer these messages."""
+        """Return what the model is given to answer these messages."""
         tried = forms(Conversation(messages, list(tools)), [], self.template)
         return _first_taken(tried, lambda form: self._writer.prompt(form.messages, form.tools))
 
     def prompt_ids(self, messages: list[Turn], plain: bool = False, tools: Sequence[dict[str, Any]] = ()) -> list[int]:
-        """What the model is given to answer these messages, or to continue plain text."""
+        """Return what the model is given to answer these messages, or to continue plain text."""
         if plain:
             return self.document_start + self._encoder.ids(messages[-1]["content"])
         return self._encoder.ids(self.prompt_text(messages, tools))
@@ -119,7 +121,7 @@ class Chat:
         return added | set(self.tokenizer.all_special_ids)
 
     def tokenize(self, texts: Sequence[Rendered]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each text's token ids, and their kinds."""
+        """Return each text's token ids, and their kinds."""
         if not self.tokenizer.is_fast:
             return [self._tokenize_slowly(rendered) for rendered in texts]
         starts = self._encoder.encode([t.text[: t.seam[0]] if t.seam else t.text for t in texts])
@@ -173,15 +175,19 @@ def _refuse_lost_results(prompt: str, messages: list[Turn]) -> None:
     for message in reversed(messages):
         if message["role"] != "tool":
             return
-        if (word := _UNESCAPED.search(message["content"])) and word[0] not in prompt:
+        word = _UNESCAPED.search(message["content"])
+        if word and word[0] not in prompt:
             raise UnrenderableError("the chat template leaves out a tool's result")
 
 
 def context_spans(prompt: str, messages: list[Turn]) -> list[tuple[int, int, int]]:
-    spans, end = [], len(prompt)
+    spans = []
+    end = len(prompt)
     for message in reversed(messages):
         content = message["content"].strip()
-        if len(content) >= _SHORTEST_CUTTABLE and (at := prompt.rfind(content, 0, end)) >= 0:
-            spans.append((at, at + len(content), CONTEXT))
-            end = at
+        if len(content) >= _SHORTEST_CUTTABLE:
+            at = prompt.rfind(content, 0, end)
+            if at >= 0:
+                spans.append((at, at + len(content), CONTEXT))
+                end = at
     return spans

@@ -6,8 +6,9 @@ from dataclasses import replace
 from functools import cache
 
 from engine.config import DataConfig, SourceOptions
-from engine.data import cells, marks, names, pairs, shapes
+from engine.data import cells, feedback, names, pairs, shapes
 from engine.data.conversation import Conversation, Turn
+from engine.data.feedback import is_good, marked, unheeded
 from engine.data.layouts import Layout, Layouts
 from engine.data.readers.records import BadRecord, Record, Tally, fold, is_filled, listed, text_of
 from engine.data.rows import Row
@@ -28,14 +29,16 @@ class Converter:
         self.layouts = Layouts(config, options)
         self._templates = self.layouts.templates
         self._turns = TurnReader(options.columns, options.roles)
-        self._group_by, self._tally, self._keep_bad = config.group_by, tally, keep_bad
+        self._group_by = config.group_by
+        self._tally = tally
+        self._keep_bad = keep_bad
         response = self._templates.get("response")
         for name in filter(names.is_bad_answer, response.columns if response else ()):
             tally.remark(f"data.response trains on the column {name!r}, whose name suggests a bad answer")
 
     def conversations(self, records: Records) -> Iterator[Conversation]:
-        """Of one file. A record with nothing to train on is counted."""
-        are_marks = cache(lambda name: marks.are_marks(name, self._marked_answers(records, name)))
+        """Yield the conversations of one file. A record with nothing to train on is counted."""
+        are_marks = cache(lambda name: feedback.are_marks(name, self._marked_answers(records, name)))
         for record in records(self._tally):
             try:
                 if record.problem:
@@ -47,7 +50,7 @@ class Converter:
                 yield conversation
 
     def prompt(self, record: Record) -> Conversation:
-        """The turns to answer, less any answer that the record has. Raises `BadRecord`."""
+        """Return the turns to answer, less any answer that the record has. Raise `BadRecord`."""
         if record.problem:
             raise BadRecord(record.problem)
         layout = self.layouts.of(tuple(record.values))
@@ -70,16 +73,16 @@ class Converter:
         return self._framed(messages, row, own=not {"prompt", "response"} <= self._templates.keys())
 
     def _convert(self, record: Record, are_marks: Callable[[str], bool]) -> Conversation | None:
-        tally, where = self._tally, record.where
+        tally = self._tally
+        where = record.where
         layout = self.layouts.of(tuple(record.values))
         row = Row(record.values, layout.columns)
         conversation = self._conversation(row, layout) if record.values else None
         if conversation and not (conversation.plain or conversation.rejected):
-            conversation = marks.marked(conversation, row, layout.mark_names, are_marks, self._keep_bad)
-        for rule in row.corrections:
-            tally.correct(rule)
+            conversation = marked(conversation, row, layout.mark_names, are_marks, self._keep_bad)
         if conversation is None:
-            labelled = (shape := self._shape(row, layout)) and shape.kind == "labelled"
+            shape = self._shape(row, layout)
+            labelled = shape and shape.kind == "labelled"
             tally.skip(_NO_LABEL.format(shape.needs[1]) if shape and labelled else "no answer to train on", where)
             return None
         if conversation.bad and not self._keep_bad:
@@ -96,14 +99,16 @@ class Converter:
         for key, value in row.unread():
             if not (isinstance(value, str) and value in texts):  # a copy of what was read
                 tally.unread(f"the column {key[:60]!r}", where)
-            if not conversation.plain and (doubt := marks.unheeded(key, value, layout.mark_names)):
-                tally.note(doubt, where)
+            if not conversation.plain:
+                doubt = unheeded(key, value, layout.mark_names)
+                if doubt:
+                    tally.note(doubt, where)
         for key in dict.fromkeys(row.unread_in_turns):
             tally.unread(f"the {key[:60]!r} of a turn", where)
         return conversation
 
     def _shape(self, row: Row, layout: Layout) -> Shape | None:
-        """The first of the shapes that the columns allow which this row's cells bear out."""
+        """Return the first of the shapes that the columns allow which this row's cells bear out."""
         for shape in layout.shapes:
             if shape is shapes.VERTEX and not self._turns.holds(row.peek("contents")):
                 continue
@@ -138,10 +143,10 @@ class Converter:
         worse = None
         if end < len(messages):
             row.notes.append("without the turns after the last answer")
-        if rejected is not None and (worse := pairs.worse_answer(messages[:end], answer, rejected, row)):
-            row.notes.append(_PAIR)
         if rejected is not None:
-            row.corrections.append("chosen and rejected answers are read as pairs")
+            worse = pairs.worse_answer(messages[:end], answer, rejected, row)
+            if worse:
+                row.notes.append(_PAIR)
         if all(message["role"] != "user" for message in messages[:end]):
             row.notes.append("an answer with no prompt")
         conversation = self._framed(messages[:end], row, own=bool(shape))
@@ -158,26 +163,35 @@ class Converter:
         return Conversation([{"role": "assistant", "content": text}], plain="document")
 
     def _asked(self, row: Row, name: str | None, own: bool = True, context: str | None = None) -> list[Turn]:
-        """The turns before the answer. `name` is the prompt's column, and `own` reads the columns beside it too."""
+        """Return the turns before the answer.
+
+        `name` is the prompt's column, and `own` reads the columns beside it too.
+        """
         if name in shapes.CONVERSATION_NAMES and "prompt" not in self._templates:
             return self._turns.messages(row.take(name), row)
-        messages = cells.history_of(row.take("history")) if own and "history" in row.columns.names else []
-        if (text := self._filled("prompt", row)) is None:
+        messages = []
+        if own and "history" in row.columns.names:
+            messages = cells.history_of(row.take("history"))
+        text = self._filled("prompt", row)
+        if text is None:
             value = row.take(name) if name else None
             others = [other for other in shapes.CONTEXT_NAMES if other in row.columns.names and other != name]
             others.sort(key=lambda other: other != context)
-            if own and (turns := self._turns.in_cell(value, row)):
-                if asking := [turn for turn in turns if turn["role"] == "user"]:
-                    asking[-1]["content"] = _with_context(asking[-1]["content"], row, others, None)
-                return messages + turns
+            if own:
+                turns = self._turns.in_cell(value, row)
+                if turns:
+                    asking = [turn for turn in turns if turn["role"] == "user"]
+                    if asking:
+                        asking[-1]["content"] = _with_context(asking[-1]["content"], row, others, None)
+                    return messages + turns
             text = _with_context(cells.plain_text(value, row), row, others if own else [], context)
         # After history, an empty turn keeps the alternation.
-        return [*messages, {"role": "user", "content": text}] if text.strip() or messages else []
+        if text.strip() or messages:
+            return [*messages, {"role": "user", "content": text}]
+        return []
 
     def _answer(self, row: Row, shape: Shape | None, prompted: bool) -> list[Turn]:
         text = self._filled("response", row)
-        if shape and shape.kind == "labelled":
-            row.corrections.append("a label is the answer to its text, and is no longer dropped")
         if shape and text is None:
             value = row.take(shape.needs[1])
             if shape.kind == "spans" or cells.spans_of(value) is not None:
@@ -188,17 +202,21 @@ class Converter:
                 text = cells.plain_text(value, row)
                 if isinstance(value, list) and len(value) > 1 and all(isinstance(item, str) for item in value):
                     row.notes.append("with a list of texts for an answer, all of which is trained as JSON")
-        return [{"role": "assistant", "content": text or ""}] if (text or "").strip() or prompted else []
+        if (text or "").strip() or prompted:
+            return [{"role": "assistant", "content": text or ""}]
+        return []
 
     def _pair(self, row: Row, shape: Shape) -> tuple[list[Turn], list[Turn], list[Turn]]:
-        """The conversation with the chosen answer, and the turns of each of the two cells."""
+        """Return the conversation with the chosen answer, and the turns of each of the two cells."""
         name = row.first_filled(name for name in shapes.PROMPT_NAMES if name != "contents" or self._is_vertex(row))
         prompt = self._asked(row, name)
         chosen, rejected = (self._reply(row, name) for name in shape.needs)
         if len(chosen) == 1 and len(rejected) <= 1:
             texts = [turns[0]["content"] if turns else "" for turns in (chosen, rejected)]
-            if whole := pairs.transcript(texts[0]):
-                chosen, rejected = whole, pairs.transcript(texts[1]) or rejected
+            whole = pairs.transcript(texts[0])
+            if whole:
+                chosen = whole
+                rejected = pairs.transcript(texts[1]) or rejected
             elif not prompt and name is None and self.layouts.lacks_prompt(row):
                 prompt, chosen, rejected = pairs.without_prompt(row, *texts)
         return pairs.with_chosen(prompt, chosen, row), chosen, rejected
@@ -213,7 +231,7 @@ class Converter:
         return self._turns.in_cell(value, row) or [{"role": "assistant", "content": cells.plain_text(value, row)}]
 
     def _rejected_beside(self, row: Row, layout: Layout, shape: Shape | None) -> list[Turn] | None:
-        """A rejected answer beside an ordinary one. A column `rejected` of true and false is something else."""
+        """Return a rejected answer beside an ordinary one. A column `rejected` of true and false is something else."""
         if row.columns.names.isdisjoint(shapes.REJECTED_NAMES):
             return None
         template = self._templates.get("response")
@@ -223,33 +241,34 @@ class Converter:
         if name is None or (template and len(template.columns) != 1):
             return None
         of_a_pair = name != "rejected" or name in row.columns.renamed or row.columns.names & shapes.CHOSEN_NAMES
-        if isinstance(row.peek(name), bool) or not (of_a_pair or marks.is_good(row.peek(name)) is None):
+        if isinstance(row.peek(name), bool) or not (of_a_pair or is_good(row.peek(name)) is None):
             return None
         if template:
             return [{"role": "assistant", "content": template.fill([text_of(row.take(name))])}]
         return self._reply(row, name)
 
     def _framed(self, messages: list[Turn], row: Row, own: bool) -> Conversation:
-        """With its system prompt and tools."""
-        if all(message["role"] != "system" for message in messages) and (system := self._system(row, own)).strip():
-            messages.insert(0, {"role": "system", "content": system})
+        """Return the conversation with its system prompt and tools."""
+        if all(message["role"] != "system" for message in messages):
+            system = self._system(row, own)
+            if system.strip():
+                messages.insert(0, {"role": "system", "content": system})
         name = row.first_filled(shapes.TOOL_NAMES) if own else None
-        if name == "toolconfig":
-            row.corrections.append("the tools under toolConfig are read")
         return Conversation(messages, tools_of(row.take(name)) if name else row.tools)
 
     def _system(self, row: Row, own: bool) -> str:
         template = self._templates.get("system")
         # A template that uses the record's own system prompt is meant to wrap it.
         wraps = template is not None and not set(shapes.SYSTEM_NAMES).isdisjoint(map(fold, template.columns))
-        if own and not wraps and (name := row.first_filled(shapes.SYSTEM_NAMES)):
-            if name != "system":
-                row.corrections.append(f"the column {name} is the system prompt")
-            return cells.system_text(row.take(name), row)
+        if own and not wraps:
+            name = row.first_filled(shapes.SYSTEM_NAMES)
+            if name:
+                return cells.system_text(row.take(name), row)
         return self._filled("system", row) or ""
 
     def _filled(self, key: str, row: Row) -> str | None:
-        if (template := self._templates.get(key)) is None:
+        template = self._templates.get(key)
+        if template is None:
             return None
         texts = row.cells(template)
         for at, text in enumerate(texts):
@@ -258,10 +277,12 @@ class Converter:
             elif self._turns.holds(text):
                 row.notes.append("with messages in a template, which are trained as JSON text")
         # The fixed words around an empty cell are not an answer.
-        return "" if key == "response" and texts and not "".join(texts).strip() else template.fill(texts)
+        if key == "response" and texts and not "".join(texts).strip():
+            return ""
+        return template.fill(texts)
 
     def _marked_answers(self, records: Records, name: str) -> Iterator[tuple[object, object]]:
-        """Reads the file once more: one cell cannot tell a thumb from a class number."""
+        """Read the file once more: one cell cannot tell a thumb from a class number."""
         for record in records(Tally()):
             layout = self.layouts.of(tuple(record.values))
             if name in layout.mark_names:
@@ -275,10 +296,9 @@ def _is_answer(message: Turn) -> bool:
 
 def _with_context(prompt: str, row: Row, among: list[str], always: str | None) -> str:
     for name in among:
-        if (context := text_of(row.take(name))).strip():
+        context = text_of(row.take(name))
+        if context.strip():
             if name != always and (not is_filled(context) or (len(context.split()) > 3 and context.strip() in prompt)):
                 continue
-            if name != always:
-                row.corrections.append(f"the column {name} joins the prompt, and is no longer dropped")
             prompt = "\n".join(filter(None, (prompt, context)))
     return prompt

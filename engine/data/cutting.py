@@ -6,8 +6,6 @@ import numpy as np
 
 # A token's kind. The last two are trained.
 TEMPLATE, CONTEXT, ANSWER, CLOSING = range(4)
-# An example's sides.
-GOOD, BAD = range(2)
 
 
 @dataclass(frozen=True)
@@ -33,13 +31,15 @@ class Example:
 
 
 def floor(kinds: np.ndarray, answer: int = 1) -> int:
-    """The shortest that an example can be cut to: its template, this much of the answer, and as much of the prompt."""
+    """Return the shortest that an example can be cut to: its template, this much of the answer, and as much of the
+    prompt.
+    """
     prompt = kinds[: np.argmax(kinds >= ANSWER)]
     return max(2, int((prompt == TEMPLATE).sum()) + min(int((prompt == CONTEXT).sum()), answer) + answer)
 
 
 def cut(example: Example, cutoff: int) -> Example:
-    """Shares the room between the prompt and the first answer. Later turns get what is left.
+    """Share the room between the prompt and the first answer. Later turns get what is left.
 
     The prompt loses the middle of its longest message, and an answer its end. A cut answer has no end-of-turn token,
     which would teach the model to stop in mid-sentence.
@@ -61,7 +61,7 @@ def cut(example: Example, cutoff: int) -> Example:
 
 
 def _within_reach(example: Example, cutoff: int) -> Example:
-    """Less what no cut can keep, so that the work that follows is no larger for a huge record."""
+    """Return the example, less what no cut can keep, so that the work that follows is no larger for a huge record."""
     first = int(np.argmax(example.kinds >= ANSWER))
     keep = np.ones(min(len(example), first + cutoff), bool)
     is_context = np.concatenate([[False], example.kinds[:first] == CONTEXT, [False]])
@@ -71,7 +71,7 @@ def _within_reach(example: Example, cutoff: int) -> Example:
 
 
 def _middles(positions: np.ndarray, excess: int) -> np.ndarray:
-    """`excess` of these positions, taken from the middles of their longest unbroken runs."""
+    """Return `excess` of these positions, taken from the middles of their longest unbroken runs."""
     if excess <= 0:
         return positions[:0]
     runs = np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1)

@@ -16,7 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.data.conversation import Turn
-from engine.data.readers.records import counted, fold
+from engine.data.readers.records import fold
+from engine.units import counted
 
 Keys = NDArray[np.uint64]
 """Eight bytes for each example."""
@@ -53,7 +54,9 @@ def prompt_keys(messages: list[Turn], seed: int = 0, normalize: Callable[[str], 
 
     Then yield one for each later turn of the user, which also covers the earlier ones.
     """
-    texts, asked, turns = [], False, iter(messages)
+    texts = []
+    asked = False
+    turns = iter(messages)
     for message in turns:
         if asked and message["role"] == "assistant":
             break
@@ -74,7 +77,8 @@ def same_prompts(files: Sequence[Path], share: float = USUAL_SHARE, with_system:
         turns = [message for message in messages if with_system or message["role"] != "system"]
         return prompt_keys(turns, normalize=fold)
 
-    openings, goes_on = array("Q"), False
+    openings = array("Q")
+    goes_on = False
     for line in chain.from_iterable(map(_lines, files)):
         keys = keys_of(json.loads(line)["messages"])
         openings.append(next(keys))
@@ -95,7 +99,8 @@ def past_openings(
     crowded = np.isin(keys, groups[sizes > most])
     if not crowded.any():
         return keys
-    prompts, keys = {}, keys.copy()
+    prompts = {}
+    keys = keys.copy()
     for row, line in enumerate(chain.from_iterable(map(_lines, files))):
         if crowded[row]:
             prompts[row] = array("Q", keys_of(json.loads(line)["messages"]))
@@ -154,7 +159,8 @@ class Overlap:
 
 def find_overlap(trained: GroupedFile, scored: GroupedFile, with_system: bool) -> Overlap:
     """A system prompt that is the same in all of training tells no example from another: pass `with_system=False`."""
-    trained_cells, cells = trained.cell_keys(), scored.cell_keys()
+    trained_cells = trained.cell_keys()
+    cells = scored.cell_keys()
     keys = same_prompts([trained.path, scored.path], with_system=with_system)
     trained_prompts, prompts = np.split(keys, [len(trained_cells)])
     by_prompt = np.isin(prompts, trained_prompts)

@@ -6,10 +6,9 @@ from functools import lru_cache
 
 from engine.config import DataConfig, SourceOptions
 from engine.data import names, shapes
-from engine.data.columns import Columns, Template
-from engine.data.marks import MARK_NAMES
+from engine.data.feedback import MARK_NAMES
 from engine.data.readers.records import fold, listed, suggestion
-from engine.data.rows import Row
+from engine.data.rows import Columns, Row, Template
 from engine.data.shapes import Shape
 from engine.errors import InputError
 
@@ -30,7 +29,7 @@ class Layout:
         return [name for name in shapes.REJECTED_NAMES if name in among and name not in self.templated]
 
     def prompt_name(self, row: Row, shape: Shape | None) -> str | None:
-        """Of a row that need not have an answer."""
+        """Return the name of the prompt's column of a row that need not have an answer."""
         if shape and shape is not shapes.TEXT:
             return shape.needs[0]
         known = [name for name in (*shapes.PROMPT_NAMES, "text") if name in self.columns.names]
@@ -65,19 +64,22 @@ class Layouts:
         return any(shape is not shapes.VERTEX for shape in self._fitting(columns))
 
     def is_prompt_header(self, cells: Sequence[str]) -> bool:
-        """Of a table that need not have answers."""
+        """Return whether this is the header of a table that need not have answers."""
         columns = self._columns(cells)
-        if named := self._named.get("prompt"):
+        named = self._named.get("prompt")
+        if named:
             return all(map(columns.key, named))
         return self.is_header(cells) or not columns.names.isdisjoint((*shapes.PROMPT_NAMES, "text"))
 
     def only_prompt_column(self) -> str:
-        """What to call the one column of a file that has no names."""
+        """Return what to call the one column of a file that has no names."""
         template = self.templates.get("prompt")
-        return template.columns[0] if template and template.columns else "prompt"
+        if template and template.columns:
+            return template.columns[0]
+        return "prompt"
 
     def lacks_prompt(self, row: Row) -> bool:
-        """Whether the row has no place for a prompt, as against an empty one."""
+        """Return whether the row has no place for a prompt, as against an empty one."""
         return "prompt" not in self.templates and row.columns.names.isdisjoint(shapes.PROMPT_NAMES)
 
     def no_shape(self, keys: Collection[str]) -> str:
@@ -103,7 +105,10 @@ class Layouts:
         # The shape that the file has by itself says whose answer a mark would judge.
         own = next((shape for shape in shapes.SHAPES if columns.names.issuperset(shape.needs)), None)
         answer = own.needs[-1] if own and own.kind in ("turns", "exchange") else None
-        judged = answer in self._named["response"] if "response" in self._named else answer is not None
+        if "response" in self._named:
+            judged = answer in self._named["response"]
+        else:
+            judged = answer is not None
         fitting = self._fitting(columns)
         read = self._all_named.union(*(shape.needs for shape in fitting[:1]))
         marks = [name for name in MARK_NAMES if name in (columns.names if judged else columns.renamed) - read]
@@ -113,7 +118,7 @@ class Layouts:
         fitting = [s for s in shapes.SHAPES if columns.names.issuperset(s.needs) and self._allows(s, columns)]
 
         def named(shape: Shape) -> int:
-            """How many of its columns the source names. A pair's prompt may be in any of several."""
+            """Return how many of its columns the source names. A pair's prompt may be in any of several."""
             prompt = shape.kind == "pair" and not columns.renamed.isdisjoint(shapes.PROMPT_NAMES)
             return len(columns.renamed.intersection(shape.needs)) + prompt
 

@@ -30,7 +30,7 @@ _REASONS = {"explanation", "rationale", "reasoning", "justification", "cot", "th
 
 
 def words(name: str) -> list[str]:
-    """In the singular, from any of snake_case, camelCase and plain text. Numbers are left out."""
+    """Return the words in the singular, from any of snake_case, camelCase and plain text. Numbers are left out."""
     found = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     return [word.removesuffix("s") if word.removesuffix("s") in _ANSWER | _BAD | _REASONS else word for word in found]
 
@@ -50,7 +50,7 @@ def is_good_answer(name: str) -> bool:
 
 
 def is_answer(name: str) -> bool:
-    """Whether it names an answer, good or bad."""
+    """Return whether it names an answer, good or bad."""
     found = set(words(name))
     return bool(found & (_ANSWER | _GOOD | _BAD)) and not found & {"language", "lang"}
 
@@ -68,13 +68,13 @@ def is_passage(name: str) -> bool:
 
 
 def usable(columns: list[str]) -> list[str]:
-    """Those that a template can name, less bookkeeping if anything else is left."""
+    """Return those that a template can name, less bookkeeping if anything else is left."""
     named = [name for name in columns if name.strip() and not re.search("[{}]", name)]
     return [name for name in named if not is_bookkeeping(name)] or named
 
 
 def guess(columns: list[str]) -> tuple[list[str], str | None]:
-    """The columns of the prompt, and that of the answer; None if no column is safely the answer."""
+    """Return the columns of the prompt, and that of the answer; None if no column is safely the answer."""
     judged = any(not _VERDICTS.isdisjoint(words(name)) for name in columns)
     columns = usable(columns)
     inputs = [name for name in columns if not gives_answer_away(name)]
@@ -95,13 +95,15 @@ def guess(columns: list[str]) -> tuple[list[str], str | None]:
 
 
 def rival(answer: str, columns: list[str]) -> str | None:
-    """The column that is to `answer` as `bad_reply` is to `good_reply`."""
+    """Return the column that is to `answer` as `bad_reply` is to `good_reply`."""
 
     def stem(name: str) -> list[str]:
         return [word for word in words(name) if word not in _GOOD | _BAD | _NEGATIONS]
 
     rivals = [name for name in columns if is_bad_answer(name) and stem(name) == stem(answer)]
-    return rivals[0] if len(rivals) == 1 and not rivals[0].lower().endswith("s") else None
+    if len(rivals) == 1 and not rivals[0].lower().endswith("s"):
+        return rivals[0]
+    return None
 
 
 def _doubt(name: str) -> tuple[bool, ...]:

@@ -4,7 +4,7 @@ import os
 import re
 
 from engine.data.conversation import Turn
-from engine.data.marks import is_good
+from engine.data.feedback import is_good
 from engine.data.readers.records import BadRecord, listed
 from engine.data.rows import Row
 
@@ -12,7 +12,7 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 
 
 def transcript(text: str) -> list[Turn] | None:
-    """The turns of `Human: ...`, a blank line, `Assistant: ...`."""
+    """Return the turns of `Human: ...`, a blank line, `Assistant: ...`."""
     before, *rest = _SPEAKER.split(text)
     if before or rest[:1] != ["Human"] or "Assistant" not in rest[::2]:
         return None
@@ -21,8 +21,9 @@ def transcript(text: str) -> list[Turn] | None:
 
 
 def without_prompt(row: Row, chosen: str, rejected: str) -> tuple[list[Turn], list[Turn], list[Turn]]:
-    """Two texts that each begin with the prompt."""
-    if others := [key for key, value in row.unread() if isinstance(value, str) and is_good(value) is None]:
+    """Return two texts that each begin with the prompt."""
+    others = [key for key, value in row.unread() if isinstance(value, str) and is_good(value) is None]
+    if others:
         raise BadRecord(
             f"the pair has no prompt. If {listed(others)} holds it, say so on the source, with "
             f"`columns: {{prompt: {others[0][:40]}}}`. If each answer begins with it, hide those columns."
@@ -35,14 +36,14 @@ def without_prompt(row: Row, chosen: str, rejected: str) -> tuple[list[Turn], li
 
 
 def _shared_start(chosen: str, rejected: str) -> tuple[str, str, str]:
-    """The whole words that both texts begin with, and what is left of each."""
+    """Return the whole words that both texts begin with, and what is left of each."""
     common = os.path.commonprefix([chosen[:-1], rejected[:-1]])  # noqa: RUF071
     end = max(common.rfind(" "), common.rfind("\n"), 0)
     return chosen[:end].rstrip(), chosen[end:].lstrip(), rejected[end:].lstrip()
 
 
 def with_chosen(prompt: list[Turn], chosen: list[Turn], row: Row) -> list[Turn]:
-    """The prompt and the chosen answer as one conversation, with nothing said twice."""
+    """Return the prompt and the chosen answer as one conversation, with nothing said twice."""
     if chosen and chosen[0]["role"] in ("assistant", "tool"):
         if prompt and prompt[-1]["role"] == "assistant" and chosen[0]["role"] == "assistant":
             if prompt[-1] != chosen[-1]:
@@ -60,7 +61,7 @@ def with_chosen(prompt: list[Turn], chosen: list[Turn], row: Row) -> list[Turn]:
 
 
 def worse_answer(messages: list[Turn], chosen: list[Turn], rejected: list[Turn], row: Row) -> Turn | None:
-    """The turn that rivals the last of `messages`. None, with a note, if the two do not make a pair."""
+    """Return the turn that rivals the last of `messages`. None, with a note, if the two do not make a pair."""
     if not (rejected and rejected[-1]["role"] == "assistant" and has_answer(rejected[-1])):
         row.notes.append("as an ordinary example, with no rejected answer")
         return None

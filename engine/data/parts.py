@@ -30,7 +30,9 @@ class Parts:
 
 
 def squeezed(holder: dict[str, Any]) -> dict[str, Any]:
-    """With keys that are the same in snake_case and camelCase, and without the empty ones that Parquet adds."""
+    """Return the object with keys that are the same in snake_case and camelCase, and without the empty ones that
+    Parquet adds.
+    """
     return {fold(key).replace("_", ""): value for key, value in holder.items() if value is not None}
 
 
@@ -56,7 +58,10 @@ def read_parts(value: list[dict[str, Any]]) -> Parts:
     for part in map(squeezed, value):
         name = text_of(part["type"]) if "type" in part else next(iter(part.keys() - _FLAGS))
         kind = (_TYPES if "type" in part else _KEYS).get(name)
-        body = part if "type" in part or not isinstance(part[name], dict) else squeezed(part[name])
+        if "type" in part or not isinstance(part[name], dict):
+            body = part
+        else:
+            body = squeezed(part[name])
         if kind == "reasoning" or (kind == "text" and part.get("thought") is True):
             inner = body.get("reasoningtext")
             parts.reasoning += _text(squeezed(inner) if isinstance(inner, dict) else body, name, *_TEXT_KEYS)
@@ -74,7 +79,8 @@ def read_parts(value: list[dict[str, Any]]) -> Parts:
 
 
 def _text(part: dict[str, Any], *keys: str) -> str:
-    if (key := next((key for key in keys if key in part), None)) is None and part.keys() - {"type"}:
+    key = next((key for key in keys if key in part), None)
+    if key is None and part.keys() - {"type"}:
         raise BadRecord(f"a part of a turn has no 'text': {json_of(part)[:60]}")
     return text_of(part[key]) if key else ""
 

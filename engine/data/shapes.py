@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from engine.data.marks import MARK_NAMES
+from engine.data.feedback import MARK_NAMES
 from engine.data.readers.records import fold
 
 
@@ -61,12 +61,12 @@ KNOWN_NAMES |= {"history", *TURN_KEYS, *CONTEXT_NAMES, *SYSTEM_NAMES, *TOOL_NAME
 
 
 def recognise(columns: Iterable[str]) -> str | None:
-    """The name of the shape that these columns have, or None if they need templates."""
+    """Return the name of the shape that these columns have, or None if they need templates."""
     names = set(map(fold, columns))
     return next((shape.name for shape in SHAPES if names.issuperset(shape.needs)), None)
 
 
 def usual_columns() -> str:
-    """For a message: one spelling of each shape."""
+    """Return for a message: one spelling of each shape."""
     spellings = {shape.name: " + ".join(shape.needs) for shape in reversed(SHAPES)}
     return ", ".join(spellings[name] for name in dict.fromkeys(shape.name for shape in SHAPES))

@@ -11,13 +11,16 @@ from engine.data.cutting import ANSWER, Example, cut, floor
 
 
 def common_start(first: np.ndarray, second: np.ndarray) -> int:
-    """How many tokens both begin with."""
+    """Return how many tokens both begin with."""
     size = min(len(first), len(second))
     return int(np.argmax(np.append(first[:size] != second[:size], True)))
 
 
 def by_start(sequences: Sequence[Example]) -> tuple[list[int], list[int]]:
-    """An order in which each begins most like the one before, and by how many tokens. Its last one never counts."""
+    """Return an order in which each begins most like the one before, and by how many tokens.
+
+    Its last one never counts.
+    """
     order = sorted(range(len(sequences)), key=lambda at: sequences[at].ids.astype(np.int32).tobytes())
     return order, [0, *(common_start(sequences[a].ids, sequences[b].ids[:-1]) for a, b in pairwise(order))]
 
@@ -27,8 +30,9 @@ def _prompt_length(example: Example) -> int:
 
 
 def _joined(prompted: Example, answered: Example, cutoff: int) -> Example:
-    """The first one's prompt, and as much of the second one's answer as then fits."""
-    prompt, first = _prompt_length(prompted), _prompt_length(answered)
+    """Return the first one's prompt, and as much of the second one's answer as then fits."""
+    prompt = _prompt_length(prompted)
+    first = _prompt_length(answered)
     answer = slice(first, first + cutoff - prompt)
     return Example(
         np.concatenate([prompted.ids[:prompt], answered.ids[answer]]),
@@ -37,7 +41,8 @@ def _joined(prompted: Example, answered: Example, cutoff: int) -> Example:
 
 
 def why_no_pair(chosen: Example, rejected: Example) -> str | None:
-    common, prompt = common_start(chosen.ids, rejected.ids), _prompt_length(chosen)
+    common = common_start(chosen.ids, rejected.ids)
+    prompt = _prompt_length(chosen)
     if common == min(len(chosen), len(rejected)):
         return "the chat template leaves no difference between the chosen and the rejected answer"
     if common < prompt or prompt != _prompt_length(rejected):
@@ -46,7 +51,7 @@ def why_no_pair(chosen: Example, rejected: Example) -> str | None:
 
 
 def pair_floor(chosen: Example, rejected: Example) -> int:
-    """The shortest cutoff at which the two answers still differ."""
+    """Return the shortest cutoff at which the two answers still differ."""
     return floor(chosen.kinds, common_start(chosen.ids, rejected.ids) - _prompt_length(chosen) + 1)
 
 
@@ -57,7 +62,7 @@ def cut_pair(chosen: Example, rejected: Example, cutoff: int) -> Example:
 
 
 def mismatched(examples: Sequence[Example], cutoff: int) -> list[Example]:
-    """Each example's prompt with the answers of the one before it."""
+    """Return each example's prompt with the answers of the one before it."""
     return [
         replace(_joined(own, other, cutoff), rejected=other.rejected and _joined(own, other.rejected, cutoff))
         for own, other in zip(examples, [examples[-1], *examples[:-1]], strict=True)
@@ -65,5 +70,7 @@ def mismatched(examples: Sequence[Example], cutoff: int) -> list[Example]:
 
 
 def taken(takes: Takes, bad: np.ndarray, rejected: np.ndarray) -> np.ndarray:
-    """Which records a loss learns from, given whether each is marked bad, and the length of its rejected side."""
+    """Return which records a loss learns from, given whether each is marked bad, and the
+    length of its rejected side.
+    """
     return {"good": ~bad, "pairs": rejected > 0, "all": np.ones_like(bad)}[takes]

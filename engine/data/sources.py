@@ -39,7 +39,7 @@ class Located:
 def read_sources(
     config: DataConfig, sources: Sources | None = None, tally: Tally | None = None, keep_bad: bool = False
 ) -> Iterator[Conversation]:
-    """Streams `sources`, by default `config.train`, through the config's templates. `tally` counts what is skipped.
+    """Stream `sources`, by default `config.train`, through the config's templates. `tally` counts what is skipped.
 
     Answers that are marked as bad are among what is skipped, unless `keep_bad`, which is for a preference loss.
     That also reads the rejected answer beside a response template.
@@ -51,7 +51,10 @@ def read_sources(
 def read_prompts(
     config: DataConfig, sources: Sources, tally: Tally | None = None
 ) -> Iterator[tuple[Record, Conversation | BadRecord]]:
-    """Every row, with the turns to answer or the reason that it has none. Each line of a `.txt` file is a prompt."""
+    """Yield every row, with the turns to answer or the reason that it has none.
+
+    Each line of a `.txt` file is a prompt.
+    """
     tally = tally or Tally()
     for place in locate(sources, tally):
         converter = Converter(config, place.source, tally)
@@ -76,7 +79,7 @@ def _lines(path: Path, encoding: str, column: str) -> Iterator[Record]:
 
 
 def first_records(path: Path, encoding: str = "utf-8", header: Sequence[str] | None = None) -> list[Record]:
-    """Of a file, or of the first file of a folder or glob. Running text has none."""
+    """Return the first records of a file, or of the first file of a folder or glob. Running text has none."""
     tally = Tally()
     file = _files(str(path), tally)[0]
     if container_of(file) == "text":
@@ -154,7 +157,6 @@ def locate_training(config: DataConfig, tally: Tally) -> list[Located]:
         for key, others in scored.items():
             if any(filecmp.cmp(file, other, shallow=False) for other in others):
                 tally.remark(f"Not trained on: {file}, since {key} names it")
-                tally.left_out.append(file.name)
                 return True
         return False
 
@@ -193,8 +195,9 @@ def _read(place: Located, config: DataConfig, converter: Converter, tally: Tally
 
 
 def _opener(place: Located, path: Path | None, encoding: str, is_header: IsHeader, every_row: bool = False) -> Records:
-    """Of one file of a source, or of the whole of a Hub data set."""
-    if hub := place.hub:
+    """Return the opener of one file of a source, or of the whole of a Hub data set."""
+    hub = place.hub
+    if hub:
         return lambda _: hub.records()
     assert path and isinstance(place.source, FileSource)
     return partial(read_records, path, encoding, is_header, header=place.source.header, every_row=every_row)
@@ -243,7 +246,8 @@ def _existing_folder(pattern: Path) -> Path:
 
 def _matches(pattern: Path) -> list[Path]:
     root = _existing_folder(pattern)
-    if matches := glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True):
+    matches = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
+    if matches:
         return [root / match for match in matches]
     if pattern.exists():
         raise InputError(f"{pattern}: this is not a regular file. Save the data to one first.")

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from engine.config import DataConfig
+from engine.data import code_digest
 from engine.data.conversation import Conversation
 from engine.data.groups import (
     HELD_OUT_CAP,
@@ -24,14 +25,14 @@ from engine.data.groups import (
     prompt_keys,
     same_prompts,
 )
-from engine.data.readers.records import Tally, counted, suggestion
+from engine.data.readers.records import Tally, suggestion
 from engine.data.sources import Located, locate, locate_training, read_located
 from engine.data.spool import Kind, Mask, Spool, spool
-from engine.digests import file_digest
 from engine.errors import InputError
+from engine.files import file_digest
 from engine.serving import SystemPrompt
+from engine.units import counted
 
-READING = 3  # Raise it when the same files and settings would give other conversations, or another split.
 _SETTINGS = {"prompt", "response", "system", "encoding", "max_train_examples", "max_eval_examples", "seed"}
 _SETTINGS |= {"group_by"}
 
@@ -57,10 +58,6 @@ class PreparedData(BaseModel):
     eval_cells: Path | None
     """See `GroupedFile`."""
     system_prompt: SystemPrompt
-    left_out: list[str]
-    """See `Tally.left_out`."""
-    corrections: list[str]
-    """How this reading may differ from the first release's."""
 
     @property
     def training(self) -> GroupedFile:
@@ -70,15 +67,6 @@ class PreparedData(BaseModel):
     def held_out(self) -> GroupedFile | None:
         return GroupedFile(self.eval, self.eval_cells) if self.eval else None
 
-    def read_differently(self, reading: int) -> str | None:
-        """Return why a sweep that was made under that `READING` has another digest, even if its files are unchanged."""
-        causes = list(self.corrections) if reading < 2 else []
-        if reading < 3 and self.left_out:
-            causes.append(f"a file that is scored is no longer trained on too: {', '.join(self.left_out)}")
-        if not causes:
-            return None
-        return f"finesweep reads this data differently now than when the sweep was made ({'; '.join(causes)})"
-
 
 def prepare(
     config: DataConfig,
@@ -87,18 +75,22 @@ def prepare(
     keep_bad: bool = False,
     exact_split: bool = False,
 ) -> PreparedData:
-    """The training and held-out conversations. `progress` gets the number of records read so far.
+    """Return the training and held-out conversations. `progress` gets the number of records read so far.
 
     Answers that are marked as bad are skipped and counted, unless `keep_bad`. `exact_split` is for a stored sweep whose
     held-out share was drawn with only identical prompts kept together, or only identical cells.
     """
     tally = Tally()
     train = locate_training(config, tally)
-    given = [] if config.eval == "none" or isinstance(config.eval, float) else locate(config.eval, tally)
+    if config.eval == "none" or isinstance(config.eval, float):
+        given = []
+    else:
+        given = locate(config.eval, tally)
     options = [tally.notices(), keep_bad, exact_split and isinstance(config.eval, float)]
     key = _cache_key(config, train, given, options)
     manifest = cache / f"{key}.json"
-    if prepared := _cached(manifest):
+    prepared = _cached(manifest)
+    if prepared:
         return prepared
 
     cache.mkdir(parents=True, exist_ok=True)
@@ -123,7 +115,7 @@ def prepare(
 
 
 def sampled(whole: PreparedData, most: int | None, seed: int) -> PreparedData:
-    """What `prepare` would give for this `max_train_examples`, with no file read. The notices stay `whole`'s."""
+    """Return what `prepare` would give for this `max_train_examples`, with no file read. The notices stay `whole`'s."""
     chosen = _sample(np.ones(whole.train_count, dtype=bool), most, seed)
     if chosen.all():
         return whole
@@ -145,7 +137,7 @@ def _cache_key(config: DataConfig, train: list[Located], given: list[Located], o
         return place.source.model_dump(), [(str(path), file_digest(path)) for path in place.files]
 
     held_out = [described(place) for place in given] or config.eval
-    facts = [READING, config.model_dump(include=_SETTINGS), list(map(described, train)), held_out, options]
+    facts = [code_digest(), config.model_dump(include=_SETTINGS), list(map(described, train)), held_out, options]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 
@@ -171,7 +163,8 @@ def _build(
     exact_split: bool,
 ) -> PreparedData:
     source = eval_source = spool(train, scratch / "train", config.seed, progress)
-    in_train, in_eval = source.everything(), ~source.everything()
+    in_train = source.everything()
+    in_eval = ~source.everything()
     if isinstance(config.eval, float):
         keys = _shuffling_keys(source, config.eval, config, tally)
         if not exact_split:
@@ -190,7 +183,8 @@ def _build(
     train_cells = _publish_cells(source.cells[in_train], scratch)
     eval_cells = _publish_cells(eval_source.cells[in_eval], scratch)
     if eval_path and (given or config.group_by or exact_split):  # any other split has no overlap
-        trained, scored = GroupedFile(train_path, train_cells), GroupedFile(eval_path, eval_cells)
+        trained = GroupedFile(train_path, train_cells)
+        scored = GroupedFile(eval_path, eval_cells)
         overlap = find_overlap(trained, scored, with_system=source.system_prompt.varies)
         for notice in overlap.notices("data.eval", "data.train", config.group_by):
             tally.remark(notice)
@@ -211,8 +205,6 @@ def _build(
         train_cells=train_cells,
         eval_cells=eval_cells,
         system_prompt=source.system_prompt,
-        left_out=tally.left_out,
-        corrections=list(tally.corrections),
     )
 
 
@@ -227,11 +219,12 @@ def _shuffling_keys(source: Spool, share: float, config: DataConfig, tally: Tall
                 f"data.group_by: no row of data.train has a value in a column {config.group_by!r}."
                 + suggestion(config.group_by, tally.columns - {config.group_by})
             )
-        if empty := int((source.groups == 0).sum()):
+        empty = int((source.groups == 0).sum())
+        if empty:
             tally.remark(f"Split {counted(empty, 'example')} by the prompt, as {config.group_by!r} is empty there")
         return np.where(source.groups == 0, keys, source.groups)
-    if parted := int((keys != source.prompts).sum()):
-        tally.correct("conversations that only open alike are no longer kept on one side of the split")
+    parted = int((keys != source.prompts).sum())
+    if parted:
         tally.remark(f"Split {counted(parted, 'conversation')} by later prompts too, as so many open with the same one")
     return keys
 
@@ -255,11 +248,14 @@ def _recalled_answers(trained: Keys, held_out: Keys) -> Iterator[str]:
 
 
 def _hold_out(prompts: Keys, share: float, config: DataConfig, tally: Tally) -> tuple[Mask, Mask]:
-    """Which examples to train on, and which to score."""
+    """Return which examples to train on, and which to score."""
     groups, sizes = np.unique(prompts, return_counts=True)  # In the order of their seeded hashes, which is a shuffle.
     same = repr(config.group_by) if config.group_by else "prompt"
     if len(groups) < 2:
-        what = "there is only one example" if len(prompts) == 1 else f"all {len(prompts):,} examples have one {same}"
+        if len(prompts) == 1:
+            what = "there is only one example"
+        else:
+            what = f"all {len(prompts):,} examples have one {same}"
         raise InputError(
             f"data.eval: cannot hold out a share of data.train, because {what}. "
             "Add examples, set data.eval to a file, or set it to none."
@@ -273,13 +269,14 @@ def _hold_out(prompts: Keys, share: float, config: DataConfig, tally: Tally) -> 
             f"Held out {counted(int(scored.sum()), 'example')}, not {wanted:,}: a share is capped at {cap} "
             "to keep scoring quick. Set data.max_eval_examples to change that"
         )
-    if unused := int(held_out.sum() - scored.sum()):
+    unused = int(held_out.sum() - scored.sum())
+    if unused:
         tally.remark(f"Left out {counted(unused, 'example')} with a held-out {same}, beyond the {cap:,} to be scored")
     return ~held_out, scored
 
 
 def _fill(sizes: NDArray[np.intp], room: int) -> Mask:
-    """Takes the groups in order, passing over those that no longer fit. If none fits, takes the smallest."""
+    """Take the groups in order, passing over those that no longer fit. If none fits, takes the smallest."""
     taken = np.zeros(len(sizes), dtype=bool)
     while len(fitting := np.flatnonzero(~taken & (sizes <= room))[:room]):
         fitting = fitting[np.cumsum(sizes[fitting]) <= room]
@@ -301,7 +298,7 @@ def _sample(among: Mask, most: int | None, seed: int) -> Mask:
 
 
 def _publish(source: Path, chosen: Mask, scratch: Path) -> tuple[Path, str]:
-    """Moves the chosen lines into the cache, in file order, under their digest."""
+    """Move the chosen lines into the cache, in file order, under their digest."""
     aside = scratch / "chosen"
     with source.open("rb") as lines, aside.open("wb") as file:
         file.writelines(line for line, keep in zip(lines, chosen, strict=True) if keep)

@@ -9,9 +9,8 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.data.conversation import Conversation
+from engine.data.conversation import Conversation, Labels
 from engine.data.groups import Keys, cell_key, key_of, prompt_keys
-from engine.data.labels import Labels
 from engine.serving import SystemPrompt
 
 _PROGRESS_EVERY = 1000
@@ -44,8 +43,13 @@ class Spool:
 
 
 def spool(conversations: Iterable[Conversation], path: Path, seed: int, progress: Callable[[int], None]) -> Spool:
-    prompts, groups, answers, kinds = array("Q"), array("Q"), array("Q"), array("B")
-    cells, labels, goes_on = array("Q"), Labels(), False
+    prompts = array("Q")
+    groups = array("Q")
+    answers = array("Q")
+    kinds = array("B")
+    cells = array("Q")
+    labels = Labels()
+    goes_on = False
     system_prompts: set[str | None] = set()
     with path.open("wb") as file:
         for conversation in conversations:
@@ -78,7 +82,7 @@ def spool(conversations: Iterable[Conversation], path: Path, seed: int, progress
 
 
 def _answer_key(conversation: Conversation) -> int:
-    """Of all of its answers: many conversations end with the same farewell."""
+    """Return a key of all of its answers: many conversations end with the same farewell."""
     answers = [conversation.messages[at] for at in conversation.answers]
     calls = [call["function"] for answer in answers for call in answer.get("tool_calls", ())]
     return key_of("\0".join(answer["content"].strip() for answer in answers) + repr(calls))

@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,16 @@ import numpy as np
 from filelock import FileLock
 
 from engine.config import Takes
-from engine.data.chat import Chat, Rendered, UnrenderableError
+from engine.data import code_digest
+from engine.data.chat import Chat, Rendered
 from engine.data.conversation import read_conversations
 from engine.data.cutting import ANSWER, Example, cut, floor, lay_out
 from engine.data.sides import common_start, cut_pair, pair_floor, taken, why_no_pair
+from engine.data.templates.template import UnrenderableError
 from engine.facts import Counts, Lengths
+from engine.files import written_aside
 from engine.protocol import DataFile
 
-_FORMAT = 5
 # A pair's rejected side follows its chosen one. It has `rejected` tokens, of which the first `shared` are the same.
 _COUNTS = ("start", "length", "floor", "bytes", "of", "rejected", "shared")
 _ROW = np.dtype([*((name, "i8") for name in _COUNTS), ("plain", "?"), ("bad", "?")])
@@ -30,7 +32,10 @@ _SAMPLE = 10_000
 
 
 def vocabulary_digest(tokenizer: Any) -> str:
-    vocabulary = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+    if tokenizer.is_fast:
+        vocabulary = tokenizer.backend_tokenizer.to_str()
+    else:
+        vocabulary = sorted(tokenizer.get_vocab().items())
     return hashlib.sha256(
         repr((vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map)).encode()
     ).hexdigest()
@@ -71,20 +76,22 @@ class Tokens:
             remarks=self._summary["remarks"],
         )
 
-    def same_as(self, other: "Tokens") -> bool:
-        step = 2**22
-        return np.array_equal(self.rows, other.rows) and all(
-            np.array_equal(ours[at : at + step], theirs[at : at + step])
-            for ours, theirs in ((self.ids, other.ids), (self.kinds, other.kinds))
-            for at in range(0, len(ours), step)
-        )
+    @cached_property
+    def digest(self) -> str:
+        """A digest of the tokens, of which are trained, and of where each example begins."""
+        digest = hashlib.sha256()
+        for array in (self.ids, self.kinds, self.rows["length"], self.rows["rejected"], self.rows["bad"]):
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()[:16]
 
 
 class Examples:
     """Tokens seen through one cutoff, as one kind of loss takes them. A chosen answer is cut the same for all."""
 
     def __init__(self, tokens: Tokens, cutoff: int, takes: Takes = "good") -> None:
-        self._tokens, self._cutoff, self._takes = tokens, cutoff, takes
+        self._tokens = tokens
+        self._cutoff = cutoff
+        self._takes = takes
         wanted = taken(takes, tokens.rows["bad"], tokens.rows["rejected"])
         self._rows = rows = tokens.rows if wanted.all() else tokens.rows[wanted]
         self._layout = lay_out(np.maximum(rows["length"], rows["rejected"]), rows["floor"], rows["plain"], cutoff)
@@ -108,7 +115,9 @@ class Examples:
         return Example(np.array(kept.ids), np.array(kept.kinds), bad=bool(row["bad"]))
 
     def good(self) -> "Examples":
-        return self if self._takes == "good" else Examples(self._tokens, self._cutoff)
+        if self._takes == "good":
+            return self
+        return Examples(self._tokens, self._cutoff)
 
     @property
     def conversations(self) -> np.ndarray:
@@ -116,26 +125,33 @@ class Examples:
         return self._rows["of"][self._layout.records]
 
     def answer_bytes(self, tokenizer: Any) -> int:
-        """The UTF-8 size of the answers' text, which unlike a count of tokens is the same for every tokenizer."""
+        """Return the UTF-8 size of the answers' text, which unlike a count of tokens is the same for all tokenizers."""
         rows = self._rows[self._layout.records]
         whole = rows["plain"] | (np.maximum(rows["length"], rows["rejected"]) <= self._cutoff)
-        shortened = (self[index] for index in np.flatnonzero(~whole).tolist())
-        return int(rows["bytes"][whole & (self._layout.starts == 0)].sum()) + sum(
-            len(tokenizer.decode(example.ids[example.kinds == ANSWER]).encode()) for example in shortened
-        )
+        size = int(rows["bytes"][whole & (self._layout.starts == 0)].sum())
+        return size + sum(_decoded_bytes(self[index], tokenizer) for index in np.flatnonzero(~whole).tolist())
+
+    def answer_sizes(self, tokenizer: Any) -> list[float]:
+        """Return each good answer's share of `answer_bytes`. A token can hold part of a character, so it is scaled."""
+        examples = (self[index] for index in range(len(self)))
+        sizes = [0 if example.bad else _decoded_bytes(example, tokenizer) for example in examples]
+        scale = self.good().answer_bytes(tokenizer) / max(sum(sizes), 1)
+        return [size * scale for size in sizes]
+
+
+def _decoded_bytes(example: Example, tokenizer: Any) -> int:
+    return len(tokenizer.decode(example.ids[example.kinds == ANSWER]).encode())
 
 
 def tokenize(file: DataFile, chat: Chat, tokenizer_digest: str, cache: Path, progress: Callable[[int], None]) -> Tokens:
-    key = hashlib.sha256(f"{_FORMAT} {chat.rendering} {file.digest} {tokenizer_digest}".encode()).hexdigest()[:32]
+    key = hashlib.sha256(f"{code_digest()} {file.digest} {tokenizer_digest}".encode()).hexdigest()[:32]
     folder = cache / f"tokens-{key}"
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
-            partial = folder.with_suffix(".partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            _write(Path(file.path), chat, partial, progress)
-            partial.rename(folder)
+            with written_aside(folder) as partial:
+                partial.mkdir()
+                _write(Path(file.path), chat, partial, progress)
     return Tokens(folder)
 
 
@@ -154,7 +170,8 @@ def _chunks(
     chunk: list[_Record] = []
     characters = good = 0
     for done, conversation in enumerate(read_conversations(path, keep_bad=True), 1):
-        bad, paired = conversation.bad, bool(conversation.rejected)
+        bad = conversation.bad
+        paired = bool(conversation.rejected)
         good += not bad
         try:
             texts = [text for side in conversation.sides for text in chat.render(side, last_turn_only=bad or paired)]
@@ -168,7 +185,8 @@ def _chunks(
         if characters > _CHUNK_CHARACTERS:
             yield chunk
             progress(done)
-            chunk, characters = [], 0
+            chunk = []
+            characters = 0
     yield chunk
 
 
@@ -188,7 +206,7 @@ def _tokenized(
 
 
 def _row(record: _Record, sides: list[Example], start: int) -> np.ndarray:
-    """With no length and no bytes yet."""
+    """Return the record's row, with no length and no bytes yet."""
     row = np.zeros(1, _ROW)
     row["start"], row["of"], row["plain"], row["bad"] = start, record.of, bool(record.plain), record.bad
     row["floor"] = pair_floor(*sides) if len(sides) > 1 else floor(sides[0].kinds)

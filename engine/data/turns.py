@@ -48,13 +48,13 @@ class TurnReader:
         return [message for turn in _objects(value, "the conversation") for message in self._messages(turn, row)]
 
     def holds(self, value: Any) -> bool:
-        """Whether a cell is a turn or a list of them, and not just any JSON."""
+        """Return whether a cell is a turn or a list of them, and not just any JSON."""
         value = structured(value)
         turns = value if isinstance(value, list) else [value]
         return bool(turns) and all(isinstance(turn, dict) and self._is_turn(_folded(turn)) for turn in turns)
 
     def in_cell(self, value: Any, row: Row, answer: bool = False) -> list[Turn]:
-        """The turns in a column that may also hold text; none if it does."""
+        """Return the turns in a column that may also hold text; none if it does."""
         if isinstance(value, str) and not value.lstrip().startswith(("[", "{")):
             return []
         if isinstance(value, list) and value and all(isinstance(turn, dict) and "role" in turn for turn in value):
@@ -74,7 +74,6 @@ class TurnReader:
         if wrapped:
             row.tools = tools_of(beside.pop("tools", None))
             row.unread_in_turns += [key for key in beside if is_filled(beside[key]) and not is_bookkeeping(key)]
-        row.corrections.append("messages in a prompt's or an answer's column are read as turns, not as JSON")
         return turns
 
     def _is_turn(self, turn: dict[str, Any]) -> bool:
@@ -83,7 +82,7 @@ class TurnReader:
         return has_text and isinstance(speaker, str) and fold(speaker) in self._roles
 
     def _messages(self, turn: dict[str, Any], row: Row) -> list[Turn]:
-        """Several where a user's turn carries the results of tools."""
+        """Return the turn's messages: several where a user's turn carries the results of tools."""
         turn = _folded(turn)
         role = self._role(turn)
         calls = _objects(turn.get("tool_calls") or turn.get("function_call"), "tool_calls")
@@ -94,19 +93,20 @@ class TurnReader:
             )
         content = _first(turn, self._text_keys)
         if role == "function_call":
-            role, calls, content = "assistant", calls + _objects(content, "a function call"), None
+            role = "assistant"
+            calls = calls + _objects(content, "a function call")
+            content = None
         parts = _parts(content, role, content is turn.get("parts"), row)
         if parts.results and not parts.text:
             return list(parts.results)
         message: Turn = {"role": role, "content": parts.text}
-        if calls := calls + parts.calls:
+        calls = calls + parts.calls
+        if calls:
             if role != "assistant":
                 raise BadRecord(f"a {role} turn has tool_calls, which only the assistant can make")
             message["tool_calls"] = [_tool_call(call) for call in calls]
         message |= {key: text_of(turn[key]) for key in _KEPT_KEYS if turn.get(key)}
         reasoning = next((text_of(turn[key]) for key in _REASONING_KEYS if turn.get(key)), "")
-        if reasoning and not turn.get("reasoning_content"):
-            row.corrections.append("a turn's `reasoning` or `thinking` is kept")
         if reasoning or parts.reasoning:
             message["reasoning_content"] = "\n".join(dict.fromkeys(filter(None, (reasoning, parts.reasoning))))
         if role == "assistant" and _is_context(turn, row):
@@ -117,13 +117,15 @@ class TurnReader:
         return [*parts.results, message]
 
     def _role(self, turn: dict[str, Any]) -> str:
-        if (speaker := _first(turn, self._speaker_keys)) is None:
+        speaker = _first(turn, self._speaker_keys)
+        if speaker is None:
             raise BadRecord(
                 f"a turn has no {self._speaker_keys[0]!r}, only {listed(turn)}. "
                 "Name the key of its speaker with `columns: {from: KEY}` on the source."
             )
         speaker = text_of(speaker)
-        if (role := self._roles.get(fold(speaker))) is None:
+        role = self._roles.get(fold(speaker))
+        if role is None:
             raise BadRecord(
                 f"the role {speaker[:60]!r} is unknown.{suggestion(speaker, self._roles)} "
                 f"Map it to one of {listed(_SPEAKERS)} with `roles` on the source."
@@ -139,10 +141,16 @@ def tools_of(value: Any) -> list[dict[str, Any]]:
 def _declared(tool: dict[str, Any]) -> list[dict[str, Any]]:
     """Vertex lists functions inside a tool, and Bedrock has its own names for a function's parts."""
     own = squeezed(tool)
-    if inside := own.get("functiondeclarations") or ("name" not in own and own.get("tools")):
+    inside = own.get("functiondeclarations") or ("name" not in own and own.get("tools"))
+    if inside:
         return [function for inner in _objects(inside, "tools") for function in _declared(inner)]
-    if isinstance(spec := own.get("toolspec"), dict) and isinstance(schema := spec.get("inputSchema"), dict):
-        tool = {key: value for key, value in spec.items() if key != "inputSchema"} | {"parameters": schema.get("json")}
+    spec = own.get("toolspec")
+    if isinstance(spec, dict):
+        schema = spec.get("inputSchema")
+        if isinstance(schema, dict):
+            tool = {key: value for key, value in spec.items() if key != "inputSchema"} | {
+                "parameters": schema.get("json")
+            }
     return [_function(tool, "a tool")]
 
 
@@ -156,7 +164,10 @@ def _first(turn: dict[str, Any], keys: Sequence[str]) -> Any:
 
 def _objects(value: Any, what: str) -> list[dict[str, Any]]:
     parsed = nested_json(value, what)
-    items = [] if parsed is None else parsed if isinstance(parsed, list) else [parsed]
+    if parsed is None:
+        items = []
+    else:
+        items = parsed if isinstance(parsed, list) else [parsed]
     if not all(isinstance(item, dict) for item in items):
         raise BadRecord(f"{what} must be a list of objects, but is {json_of(parsed)[:60]}")
     return items
@@ -167,23 +178,20 @@ def _parts(content: Any, role: str, listed_as_parts: bool, row: Row) -> Parts:
         content = [{"text": part} if isinstance(part, str) else part for part in content]
     elif isinstance(content, dict) and are_text_parts([content]):
         content = [content]
-        row.corrections.append("a part of a turn is read as its text, not as JSON")
     if not are_parts(content):
         if listed_as_parts and is_filled(content):
             raise BadRecord(f"a {role} turn has parts that are not known: {json_of(content)[:60]}")
         return Parts(text_of(content))
-    if any("type" not in part or "text" not in part for part in content):
-        row.corrections.append("a turn's parts are read as their text")
     return read_parts(content)
 
 
 def _is_context(turn: dict[str, Any], row: Row) -> bool:
-    """Whether the turn is marked as one not to train on."""
-    if (weight := _first(turn, _WEIGHT_KEYS)) is None:
+    """Return whether the turn is marked as one not to train on."""
+    weight = _first(turn, _WEIGHT_KEYS)
+    if weight is None:
         return False
     said = fold(text_of(weight))
     if said in ("0", "0.0", "false"):
-        row.corrections.append("a turn with `weight: 0` is context, and is no longer trained")
         return True
     if said not in ("1", "1.0", "true", ""):
         row.notes.append("with a turn whose weight is neither 0 nor 1, which is trained like any other")
@@ -209,7 +217,7 @@ def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _standard(value: dict[str, Any]) -> dict[str, Any]:
-    """The object with real numbers in it, as a chat template must print them without quotes."""
+    """Return the object with real numbers in it, as a chat template must print them without quotes."""
     try:
         standard = json.loads(text_of(value))
         json.dumps(standard, allow_nan=False)

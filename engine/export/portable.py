@@ -38,8 +38,10 @@ def _base_file(model: ModelConfig, name: str) -> Path | None:
 
 
 def _copy_from_base(model: ModelConfig, name: str, folder: Path) -> None:
-    if not (folder / name).exists() and (found := _base_file(model, name)):
-        shutil.copyfile(found, folder / name)
+    if not (folder / name).exists():
+        found = _base_file(model, name)
+        if found:
+            shutil.copyfile(found, folder / name)
 
 
 def fold_rslora(folder: Path) -> None:
@@ -51,9 +53,11 @@ def fold_rslora(folder: Path) -> None:
 
 
 def _old_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
-    rope, keys = config.get("rope_parameters") or {}, {}
+    rope = config.get("rope_parameters") or {}
+    keys = {}
     if "full_attention" in rope:
-        if local := (rope.get("sliding_attention") or {}).get("rope_theta"):
+        local = (rope.get("sliding_attention") or {}).get("rope_theta")
+        if local:
             keys["rope_local_base_freq"] = local
         rope = rope["full_attention"] or {}
     if "rope_theta" not in rope:
@@ -64,7 +68,9 @@ def _old_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
     scaling = {key: value for key, value in rope.items() if key not in own}
     if config.get("model_type") == "phi3" and "long_factor" in scaling:  # version 4 takes exactly these
         scaling = {"type": "longrope"} | {key: scaling[key] for key in ("short_factor", "long_factor")}
-    return keys if scaling in ({}, {"rope_type": "default"}) else keys | {"rope_scaling": scaling}
+    if scaling in ({}, {"rope_type": "default"}):
+        return keys
+    return keys | {"rope_scaling": scaling}
 
 
 def _with_old_keys(config: dict[str, Any], original: dict[str, Any]) -> dict[str, Any]:
@@ -77,7 +83,8 @@ def _with_old_keys(config: dict[str, Any], original: dict[str, Any]) -> dict[str
     if "text_config" in parts and "tie_word_embeddings" in config:  # version 4 reads only the inner one
         parts["text_config"]["tie_word_embeddings"] = config["tie_word_embeddings"]
     replaced = {"torch_dtype": config["dtype"]} if config.get("dtype") else {}
-    if (names := _OLD_LAYER_TYPES.get(config.get("model_type", ""))) and config.get("layer_types"):
+    names = _OLD_LAYER_TYPES.get(config.get("model_type", ""))
+    if names and config.get("layer_types"):
         replaced["layer_types"] = [names.get(kind, kind) for kind in config["layer_types"]]
     known = _NATIVE[config["model_type"]] if config.get("model_type") in _NATIVE else None
     aliases = getattr(known, "attribute_map", {})
@@ -106,7 +113,8 @@ def complete_tokenizer(folder: Path, tokenizer: Any, model: ModelConfig, prompts
         config["model_input_names"] = tokenizer.model_input_names
         if isinstance(config.get("extra_special_tokens"), list):
             config["additional_special_tokens"] = config.pop("extra_special_tokens")
-        if named := config.pop("model_specific_special_tokens", None):
+        named = config.pop("model_specific_special_tokens", None)
+        if named:
             config["extra_special_tokens"] = named
         config["added_tokens_decoder"] = {
             str(at): token.__getstate__() for at, token in tokenizer.added_tokens_decoder.items()

@@ -5,21 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from engine.data.chat import Chat, UnrenderableError, answer_text
+from engine.data.chat import Chat
 from engine.data.conversation import Conversation, Turn
 from engine.data.cutting import ANSWER, CONTEXT, Example
+from engine.data.templates.formalities import answer_text
+from engine.data.templates.template import UnrenderableError
+from engine.evaluation.generation import generate_all
 from engine.model.base import Base
 from engine.protocol import Plan
+from engine.runtime.cache import WorkerCache
 from engine.serving import Probe
-from engine.training.answering import answer_all
-from engine.worker.workbench import Workbench
 
 _SCORED_TOKENS = 64
 _STOCK = Plan(micro_batch_size=2)
 
 
 def plain_messages(conversation: Conversation) -> list[Turn] | None:
-    """Its question, if roles and texts are all there is to it."""
+    """Return its question, if roles and texts are all there is to it."""
     question = conversation.messages[:-1]
     if conversation.tools or any(m["role"] == "tool" or m.keys() - {"role", "content", "weight"} for m in question):
         return None
@@ -42,7 +44,7 @@ def _probe(chat: Chat, example: Example, conversation: Conversation | None = Non
 
 
 def held_out_probes(chat: Chat, conversations: Iterable[Conversation], cutoff: int) -> Iterator[Probe]:
-    """Leaves out questions that scoring had to cut, since a server would not cut them in the same way."""
+    """Leave out questions that scoring had to cut, since a server would not cut them in the same way."""
     for conversation in conversations:
         try:
             ((ids, kinds),) = chat.tokenize(chat.render(conversation, last_turn_only=True))
@@ -56,9 +58,9 @@ def saved_probes(chat: Chat, examples: Sequence[Example]) -> list[Probe]:
     return [_probe(chat, example) for example in examples]
 
 
-def answered(probes: Sequence[Probe], model: Any, base: Base, max_new_tokens: int, bench: Workbench) -> list[Probe]:
+def answered(probes: Sequence[Probe], model: Any, base: Base, max_new_tokens: int, worker: WorkerCache) -> list[Probe]:
     prompts = [tuple(probe.prompt) for probe in probes]
-    answers = answer_all(model, base, _STOCK, prompts, max_new_tokens, lambda _: bench.channel.beat())
+    answers = generate_all(model, base, _STOCK, prompts, max_new_tokens, lambda _: worker.channel.heartbeat())
     return [probe.model_copy(update={"answer": answers[tuple(probe.prompt)][0]}) for probe in probes]
 
 

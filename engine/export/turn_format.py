@@ -1,16 +1,20 @@
-"""Finds the fixed text between a chat template's messages, by rendering marked conversations."""
+"""Describing the trained prompt format to the programs that will serve it."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
+from engine.data.chat import Chat
 from engine.data.conversation import Conversation, Turn
-from engine.serving import Slot, TurnFormat
+from engine.data.templates.template import UnrenderableError
+from engine.serving import Serving, Slot, TurnFormat
 
 Render = Callable[[list[Turn], Sequence[dict[str, Any]]], str | None]
 """Takes messages and tools, and gives the prompt, or None if the template refuses them."""
 
-_QUESTION, _WITH_SYSTEM = ["user"], ["system", "user"]
+_QUESTION = ["user"]
+_WITH_SYSTEM = ["system", "user"]
 _EXCHANGE = ["user", "assistant", "user"]
 _TRIED = {
     "a system prompt": [_WITH_SYSTEM],
@@ -25,9 +29,11 @@ def _marked(roles: Sequence[str], around: str = "", text: str = "") -> list[Turn
 
 
 def _slots(roles: Sequence[str], render: Render) -> tuple[list[Slot], str]:
-    """Each message's, and the text after the last. There are none unless each is shown once, in order."""
-    messages, slots = _marked(roles), []
-    rest, padded = render(messages, ()) or "", render(_marked(roles, _PADDING), ()) or ""
+    """Return each message's slot, and the text after the last. There are none unless each is shown once, in order."""
+    messages = _marked(roles)
+    slots = []
+    rest = render(messages, ()) or ""
+    padded = render(_marked(roles, _PADDING), ()) or ""
     for mark in (message["content"] for message in messages):
         if rest.count(mark) != 1:
             return [], ""
@@ -49,11 +55,13 @@ def find_format(render: Render) -> TurnFormat | None:
         for (previous, role), slot in zip(pairwise(["", *roles]), _slots(roles, render)[0], strict=False):
             slots.setdefault(role, {}).setdefault(previous, slot)
     found = TurnFormat(slots=slots, last=_slots(_QUESTION, render)[1])
-    return found if _agrees(found, _marked(_QUESTION, text=_AWKWARD), render) else None
+    if _agrees(found, _marked(_QUESTION, text=_AWKWARD), render):
+        return found
+    return None
 
 
 def misrendered(found: TurnFormat, render: Render, conversations: Iterable[Conversation]) -> list[str]:
-    """The kinds of conversation that the template writes differently."""
+    """Return the kinds of conversation that the template writes differently."""
     kinds = [
         kind
         for kind, orders in _TRIED.items()
@@ -62,3 +70,30 @@ def misrendered(found: TurnFormat, render: Render, conversations: Iterable[Conve
     if not all(_agrees(found, each.messages[:-1], render, each.tools) for each in conversations):
         kinds.append("some of the held-out conversations")
     return kinds
+
+
+def _takes_system(chat: Chat) -> bool:
+    """Return whether the template was given a system turn, and not one user's turn with both texts."""
+    apart = [{"role": "system", "content": "A"}, {"role": "user", "content": "B"}]
+    return chat.prompt_text(apart) != chat.prompt_text([{"role": "user", "content": "A\n\nB"}])
+
+
+def prompt_or_none(chat: Chat, messages: list[Turn], tools: Sequence[dict[str, Any]] = ()) -> str | None:
+    try:
+        return chat.prompt_text(messages, tools)
+    except UnrenderableError:
+        return None
+
+
+def describe(chat: Chat, stops: Sequence[int], held_out: Sequence[Conversation], plain: bool) -> Serving:
+    render = partial(prompt_or_none, chat)
+    chats = [conversation for conversation in held_out if len(conversation.messages) > 1]
+    found = None if plain else find_format(render)
+    start = chat.prompt_ids([{"role": "user", "content": "a"}], plain)[0]
+    return Serving(
+        format=found,
+        misrendered=misrendered(found, render, chats) if found else [],
+        takes_system=_takes_system(chat),
+        bos=chat.tokenizer.bos_token if [start] == chat.document_start else "",
+        stops={token: chat.tokenizer.decode([token]) for token in stops if token < len(chat.tokenizer)},
+    )

@@ -85,7 +85,8 @@ class _NoGradient:
     """The gradient is exactly 0 while there is still something to learn."""
 
     def __init__(self, patience: int, saturates: bool) -> None:
-        self._patience, self._saturates = patience, saturates
+        self._patience = patience
+        self._saturates = saturates
         self._had_gradient = False
         self._zeros = 0
         self._since = ""
@@ -110,7 +111,9 @@ class _Divergence:
     """The loss stays far above even the worst batch of the run's best stretch."""
 
     def __init__(self, patience: int, growth: float, preference_swing: float | None) -> None:
-        self._patience, self._growth, self._swing = patience, growth, preference_swing
+        self._patience = patience
+        self._growth = growth
+        self._swing = preference_swing
         self._recent: deque[float] = deque(maxlen=_HISTORY)
         self._count = 0
         self._bar = math.inf
@@ -147,7 +150,7 @@ class _Divergence:
 
 
 def is_falling(losses: list[float]) -> bool:
-    """Whether the latest losses look like the way down from a spike."""
+    """Return whether the latest losses look like the way down from a spike."""
     latest = losses[-3:]
     return latest == sorted(latest, reverse=True) and latest[-1] < 0.8 * latest[0]
 

@@ -24,13 +24,19 @@ _FRAME_START = re.compile(r'\s*File \\?"')
 
 
 def read_lines(stream: TextIO) -> Iterator[tuple[int, str]]:
-    """Each line's number and parts. A huge line comes in pieces, cut between bars or records where it has them."""
-    number, rest = 1, ""
+    """Yield each line's number and parts.
+
+    A huge line comes in pieces, cut between bars or records where it has them.
+    """
+    number = 1
+    rest = ""
     while chunk := stream.readline(_CHUNK_CHARS):
-        text, rest = rest + chunk, ""
+        text = rest + chunk
+        rest = ""
         if len(chunk) == _CHUNK_CHARS and not chunk.endswith("\n"):
             tail = len(text) - 4096
-            if cut := text.rfind("\r", tail) + 1 or text.rfind("}", tail) + 1:
+            cut = text.rfind("\r", tail) + 1 or text.rfind("}", tail) + 1
+            if cut:
                 text, rest = text[:cut], text[cut:]
             else:
                 rest = text[tail:]  # The pieces overlap, so that no message is cut in two.
@@ -42,7 +48,7 @@ def read_lines(stream: TextIO) -> Iterator[tuple[int, str]]:
 
 
 def split_line(line: str) -> Iterator[str]:
-    """The separate statements in a line, without colours and launchers' prefixes."""
+    """Yield the separate statements in a line, without colours and launchers' prefixes."""
     line = _COLOUR.sub("", line.rstrip())
     # A traceback inside JSON has its line ends escaped. Elsewhere `\n` may be part of a Windows path.
     for piece in re.split(r"\r|(?<!\\)\\n", line) if "last):\\n" in line else line.split("\r"):

@@ -1,5 +1,6 @@
-"""What a failure is."""
+"""What a failure is, and telling one that no setting caused."""
 
+import errno
 from dataclasses import dataclass
 from typing import Literal
 
@@ -26,6 +27,11 @@ Mode = Literal[
 ]
 Phase = Literal["load", "data", "train", "eval", "save"]
 OUT_OF_MEMORY: tuple[Mode, Mode] = ("oom_device", "oom_host")
+
+# These have modes of their own.
+_EXHAUSTED = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
+# By name, since the Hub's client has changed its HTTP library more than once.
+_NETWORK = {"ConnectionError", "TimeoutError", "TransportError", "LocalEntryNotFoundError", "FileNotFoundError"}
 
 
 @dataclass(frozen=True)
@@ -63,3 +69,17 @@ class TrialError(Exception):
 
 class FastPathError(Exception):
     """One of our own optimisations went wrong. The trial goes on without it."""
+
+
+def outside_cause(error: BaseException | None) -> BaseException | None:
+    """Return the error of a file system or a network that this one was raised from, if any."""
+    while error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(status, int):  # a server that answers "not found" is working
+            return error if status >= 500 or status in (408, 429) else None
+        if _NETWORK & {kind.__name__ for kind in type(error).__mro__}:
+            return error
+        if isinstance(error, OSError) and error.errno:
+            return None if error.errno in _EXHAUSTED else error
+        error = error.__cause__
+    return None

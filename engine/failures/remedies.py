@@ -53,6 +53,13 @@ _GENERAL: dict[Mode, str] = {
 }
 
 
+def is_too_high(learning_rate: float, optimizer: str = "adamw", all_weights: bool = False) -> bool:
+    """Return whether this learning rate is the likeliest cause of a NaN, ahead of the precision."""
+    if optimizer == "sgd":
+        return learning_rate > 1
+    return learning_rate > (1e-3 if all_weights else 1e-2)
+
+
 def _gentler_steps(config: TrialConfig, evidence: str) -> Iterator[str]:
     optimizer = config.optimizer
     yield f"lower `optimizer.lr` (now {optimizer.lr:g}) to {optimizer.lr / 10:.2g} or so"
@@ -60,7 +67,7 @@ def _gentler_steps(config: TrialConfig, evidence: str) -> Iterator[str]:
         yield "set `optimizer.max_grad_norm: 1` (now 0, no clipping)"
     if optimizer.loraplus_ratio > 1:
         yield f"lower `optimizer.loraplus_ratio` (now {optimizer.loraplus_ratio:g})"
-    if config.adapter.method != "prefix" and config.adapter.resolved_alpha > 4 * config.adapter.rank:
+    if config.adapter.kind.adapts_layers and config.adapter.resolved_alpha > 4 * config.adapter.rank:
         key = "alpha" if config.adapter.alpha else "alpha_ratio"
         yield f"lower `adapter.{key}` (now {config.adapter.alpha or config.adapter.alpha_ratio:g})"
     if optimizer.warmup == 0:
@@ -86,10 +93,8 @@ def _numerics(config: TrialConfig, evidence: str) -> Iterator[str]:
             yield f"raise `optimizer.eps` to 1e-4 or more (now {optimizer.eps:g}, too small for fp16)"
         elif optimizer.eps == 0:
             yield "set `optimizer.eps: 1e-8` (now 0, so Adam divides by zero)"
-    # A rate this high overflows in any precision.
-    too_fast = optimizer.lr > (1 if optimizer.name == "sgd" else 0.01)
     steps = _gentler_steps(config, evidence)
-    if too_fast:
+    if is_too_high(optimizer.lr, optimizer.name):
         yield next(steps)
     yield from _wider_range(config)
     yield from steps
@@ -98,7 +103,7 @@ def _numerics(config: TrialConfig, evidence: str) -> Iterator[str]:
 def _gradient(config: TrialConfig, evidence: str) -> Iterator[str]:
     if config.model.precision == "fp16":
         yield from _wider_range(config)
-    if config.adapter.method != "prefix" and config.adapter.targets != "all":
+    if config.adapter.kind.adapts_layers and config.adapter.targets != "all":
         targets = config.adapter.targets
         yield f"set `adapter.targets: all` (now {targets if isinstance(targets, str) else ', '.join(targets)})"
     if config.execution.checkpointing != "none":
@@ -157,7 +162,7 @@ _CHANGES: dict[Mode, Callable[[TrialConfig, str], Iterator[str]]] = {
 
 
 def remedy_for(finding: Finding, config: TrialConfig | None) -> str:
-    """The finding's own remedy; else the likeliest changes to this trial; else its mode's general advice."""
+    """Return the finding's own remedy; else the likeliest changes to this trial; else its mode's general advice."""
     if finding.remedy:
         return finding.remedy
     if config is None or finding.mode not in _CHANGES:

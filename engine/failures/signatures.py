@@ -5,11 +5,69 @@ import signal
 from collections import deque
 from enum import IntEnum
 
-from engine.failures.allocations import describe_allocation
-from engine.failures.libraries import explain_libraries
 from engine.failures.lines import split_line
 from engine.failures.messages import SIGNATURES
 from engine.failures.modes import OUT_OF_MEMORY, Finding
+
+_INSTALLED = re.compile(r"(?:site|dist)-packages[/\\]+(\w{1,60})")
+_ABSENT_MODULE = re.compile(r"No module named '?(\w{1,60})(\.\w)?")
+_PROVIDER = re.compile(
+    r"cannot import name '\w+' from (?:partially initialized module )?'(\w+)|module '(\w+)\S* has no"
+)
+_COMPILED = re.compile(r"(\w{1,60})(?:\.[\w-]{1,60})?\.(?:so|pyd)\b[.\d]{0,20}: undefined symbol")
+
+
+def explain_libraries(message: str, frames: str) -> str:
+    """Return what to change, or nothing if neither text names a library."""
+    callers = _INSTALLED.findall(frames)
+    compiled = _COMPILED.search(message)
+    if compiled:
+        name = next(iter(_INSTALLED.findall(message) or callers[-1:]), compiled[1])
+        return (
+            f"{name} was compiled against other versions of torch or CUDA than those installed. Reinstall it from a "
+            "wheel made for these versions, or build it here (pip's --no-build-isolation --no-cache-dir)."
+        )
+    absent = _ABSENT_MODULE.search(message)
+    if absent and not absent[2]:
+        return (
+            f"This Python has no {absent[1]}. Install the package that provides it with `python -m pip`, and check "
+            "that the launcher belongs to the same environment."
+        )
+    found = absent or _PROVIDER.search(message)
+    provider = next(filter(None, found.groups())) if found else None
+    caller = next((name for name in reversed(callers) if name != provider), None)
+    if provider and caller:
+        odds = f"The installed {caller} and {provider} were not released for each other"
+    elif provider:
+        odds = f"The installed {provider} is not the version that the code was written for"
+    elif caller:
+        odds = f"The installed {caller} probably expects another version of a library that it uses"
+    else:
+        return ""
+    return f"{odds}. Upgrade whichever is older, or install the versions that the project pins; `pip check` helps."
+
+
+SIZE = r"(\d{1,18}(?:\.\d{1,6})?) ?(bytes|[KMGT]iB|[KMG]B)"
+REQUEST = re.compile(rf"(?:to allocate|allocation of|invalid buffer size:) {SIZE}", re.IGNORECASE)
+CAPACITY = re.compile(rf"(?:total capaci?ty of|max allowed:) {SIZE}|{SIZE} total capacity")
+FREE = re.compile(rf"{SIZE} (?:is )?free")
+_DETAILS = {"capacity": CAPACITY, "allowed": re.compile(rf"{SIZE} allowed"), "free": FREE}
+_ALLOCATOR = re.compile(r"\w+(?: backend)? out of memory|DefaultCPUAllocator", re.IGNORECASE)
+
+
+def describe_allocation(message: str) -> str | None:
+    """Return the request and the capacity, without the paragraph of advice that surrounds them."""
+    request = REQUEST.search(message)
+    if not request:
+        return None
+    source = _ALLOCATOR.search(message)
+    facts = [f"tried to allocate {request[1]} {request[2]}"]
+    for name, pattern in _DETAILS.items():
+        found = pattern.search(message)
+        if found:
+            facts.append(f"{' '.join(filter(None, found.groups()))} {name}")
+    return f"{source[0] if source else 'Out of memory'}: {', '.join(facts)}."
+
 
 _EVIDENCE_CHARS = 400
 _FATAL_SIGNALS = {
@@ -101,8 +159,9 @@ class ErrorWatch:
             self._read_message(line.strip())
 
     def clear(self) -> None:
-        """Forgets an error that the program survived."""
-        self.finding, self._rank = None, _Rank.NOTHING
+        """Forget an error that the program survived."""
+        self.finding = None
+        self._rank = _Rank.NOTHING
         self.in_traceback = self._harmless = self._handled = self.uncaught = False
         self._outermost = None
         self._frames.clear()
@@ -116,7 +175,9 @@ class ErrorWatch:
         optional_import = bool(_IMPORT_ERROR.match(line) and _LIBRARY_FUNCTION.search(self._outermost or ""))
         goes_on = bool(_HANDLED.search(lower))
         if raised:
-            ends_traceback, self.in_traceback, self._outermost = self.in_traceback, False, None
+            ends_traceback = self.in_traceback
+            self.in_traceback = False
+            self._outermost = None
             if self._harmless:
                 self._harmless = False
                 return
@@ -131,11 +192,13 @@ class ErrorWatch:
             return
         frames = "\n".join(self._frames)
         for signature in self._signatures:
-            if (found := signature.pattern.search(lower)) and signature.within.search(frames):
+            found = signature.pattern.search(lower)
+            if found and signature.within.search(frames):
                 evidence = _quote(line, found.start())
                 if signature.mode in OUT_OF_MEMORY:
                     evidence = describe_allocation(line) or evidence
-                remedy, rank = signature.remedy, _Rank.WEAK if signature.weak else _Rank.FIRM
+                remedy = signature.remedy
+                rank = _Rank.WEAK if signature.weak else _Rank.FIRM
                 if signature.mode == "environment":
                     remedy = remedy or explain_libraries(line, frames)
                     if optional_import:
@@ -161,16 +224,21 @@ def _quote(line: str, position: int) -> str:
 
 
 def match_error(text: str) -> Finding | None:
-    """The first cause in `Type: message`, a traceback or the tail of a log. None if no signature knows it."""
+    """Return the first cause in `Type: message`, a traceback or the tail of a log.
+
+    Return None if no signature knows it.
+    """
     watch = ErrorWatch()
     for line in text.splitlines():
         for part in split_line(line):
             watch.add(part)
-    return watch.finding if watch.finding and watch.finding.mode != "unknown" else None
+    if watch.finding and watch.finding.mode != "unknown":
+        return watch.finding
+    return None
 
 
 def match_signal(number: int) -> Finding | None:
-    """A crash, for the signals that mean one. SIGKILL and SIGTERM say nothing about their reason."""
+    """Return a crash, for the signals that mean one. SIGKILL and SIGTERM say nothing about their reason."""
     for name, meaning in _FATAL_SIGNALS.items():
         if getattr(signal, name, None) == number:
             return Finding("crash", f"The process died of {name}, {meaning}.")

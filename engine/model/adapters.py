@@ -67,7 +67,8 @@ class Adapter:
             spare.clear()
             spare.append(Buffers(*needs, model.device))
         self.buffers = buffers = spare[0]
-        self.weights, self.gradients = buffers.weights[: sum(sizes)], buffers.gradients[: sum(sizes)].zero_()
+        self.weights = buffers.weights[: sum(sizes)]
+        self.gradients = buffers.gradients[: sum(sizes)].zero_()
         self.unused_bytes = 2 * (buffers.weights.nbytes - self.weights.nbytes)
         buffers.scales[: len(self.layers)].copy_(
             torch.tensor([layer.scaling["default"] for layer in self.layers.values()])
@@ -113,7 +114,7 @@ def short_name(name: str) -> str:
 
 
 def _target_modules(model: nn.Module, targets: list[Linear]) -> list[str]:
-    """The shortest names under which `peft` picks exactly the layers that we mean."""
+    """Return the shortest names under which `peft` picks exactly the layers that we mean."""
     paths = {layer.path for layer in targets}
     chosen = {
         module
@@ -155,7 +156,7 @@ def _wrap(model: Any, facts: ModelFacts, adapter: AdapterConfig) -> Any:
     options = {"autocast_adapter_dtype": adapter.precision == "fp32"}
     if adapter.init_from:
         return _continued(model, adapter, Path(adapter.init_from), **options)
-    if adapter.method == "prefix":
+    if not adapter.kind.adapts_layers:
         settings = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=adapter.prefix_len)
         return peft.get_peft_model(model, settings, **options)
     targets = facts.targets(adapter)
@@ -166,7 +167,7 @@ def _wrap(model: Any, facts: ModelFacts, adapter: AdapterConfig) -> Any:
         lora_alpha=int(alpha) if (alpha := float(adapter.resolved_alpha)).is_integer() else alpha,
         lora_dropout=adapter.dropout,
         use_rslora=adapter.rslora,
-        use_dora=adapter.method == "dora",
+        use_dora=adapter.kind.has_magnitudes,
         target_modules=modules,
         target_parameters=sorted({layer.path for layer in targets if layer.stacked}) or None,
         trainable_token_indices=_token_indices(model, facts, adapter),
@@ -180,7 +181,7 @@ def _wrap(model: Any, facts: ModelFacts, adapter: AdapterConfig) -> Any:
 
 @contextmanager
 def adapted(model: Any, facts: ModelFacts, config: TrialConfig, spare: list[Buffers]) -> Iterator[Adapter]:
-    """A fresh adapter. Afterwards the base is as it was."""
+    """Yield a fresh adapter. Afterwards the base is as it was."""
     torch.manual_seed(config.seed)
     wrapped = _wrap(model, facts, config.adapter)
     try:

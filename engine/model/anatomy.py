@@ -20,11 +20,13 @@ _MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 
 
 def _language_model(model: Any) -> Any:
-    return model if model.config.get_text_config() is model.config else model.get_decoder()
+    if model.config.get_text_config() is model.config:
+        return model
+    return model.get_decoder()
 
 
 def blocks(model: Any) -> nn.ModuleList:
-    """The language model's, even where a vision tower is larger."""
+    """Return the language model's, even where a vision tower is larger."""
     lists = [module for module in _language_model(model).modules() if isinstance(module, nn.ModuleList)]
     return max(lists, key=lambda found: sum(parameter.numel() for parameter in found.parameters()))
 
@@ -40,11 +42,13 @@ def blocks_path(model: nn.Module) -> str:
 def linear_size(module: Any) -> tuple[int, int] | None:
     if type(module).__name__ == "Conv1D":  # GPT-2's linear layer
         return module.nx, module.nf
-    return (module.in_features, module.out_features) if hasattr(module, "in_features") else None
+    if hasattr(module, "in_features"):
+        return (module.in_features, module.out_features)
+    return None
 
 
 def block_path(name: str) -> str:
-    """A path inside a block, the same for each of a mixture's experts."""
+    """Return a path inside a block, the same for each of a mixture's experts."""
     return re.sub(r"\.\d+(?=\.)", "", name)
 
 
@@ -65,8 +69,10 @@ def _linears_of(block: nn.Module, model_type: str) -> Iterator[Linear]:
     mixture = any(name.endswith("experts") for name in modules)
     for name, module in modules.items():
         path = block_path(name)
-        if size := linear_size(module):
-            group, plain = _group(path, mixture), type(module).__name__ in ("Linear", "Conv1D")
+        size = linear_size(module)
+        if size:
+            group = _group(path, mixture)
+            plain = type(module).__name__ in ("Linear", "Conv1D")
             # Mamba reads the weight of `dt_proj` without calling it, and such a router returns more than its product.
             fixed = name.endswith("dt_proj") or (group == "router" and not plain)
             fixed |= name.endswith("out_proj") and model_type in _MAMBAS
@@ -97,14 +103,15 @@ def _positions(config: Any, rope: dict[str, Any]) -> int | None:
 
 
 def _head_widths(config: Any, hidden: int) -> tuple[int, int]:
-    if latent := getattr(config, "qk_nope_head_dim", None):
+    latent = getattr(config, "qk_nope_head_dim", None)
+    if latent:
         return latent + config.qk_rope_head_dim, config.v_head_dim
     width = getattr(config, "head_dim", None) or hidden // (getattr(config, "num_attention_heads", None) or 1)
     return width, getattr(config, "v_head_dim", None) or width
 
 
 def _hides_window(config: Any, layers: nn.ModuleList) -> bool:
-    """True if it has a sliding window, and puts it only in the mask, which packed attention never sees."""
+    """Return True if it has a sliding window, and puts it only in the mask, which packed attention never sees."""
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
     if not getattr(config, "sliding_window", None) or "sliding_attention" not in layer_types:
         return False
@@ -131,13 +138,16 @@ def _only_attends(model: Any, config: Any) -> bool:
 
 
 def describe(model: Any, revision: str | None) -> ModelFacts:
-    """Takes an unquantized model, which may be on the meta device."""
+    """Take an unquantized model, which may be on the meta device."""
     config = model.config.get_text_config()
     layers = blocks(model)
     linears = _linears(layers, model.config.model_type)
     vocabulary, hidden = model.get_input_embeddings().weight.shape
     # Where blocks differ, as Gemma 4's heads do, the one with the widest heads stands for all.
-    configs = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+    if getattr(config, "is_heterogeneous", False):
+        configs = list(config.per_layer_config)
+    else:
+        configs = [config]
     hidden = getattr(configs[0], "hidden_size", hidden)
     head_widths = {_head_widths(each, hidden): each for each in configs}
     (head_width, _), config = max(head_widths.items(), key=lambda item: item[0])
@@ -147,7 +157,8 @@ def describe(model: Any, revision: str | None) -> ModelFacts:
     mlp = [layer for layer in linears if layer.group == "mlp"]
     mlp_width = max((layer.inputs for layer in mlp), default=4 * hidden)
     gated = not mlp or len(mlp) > 2 or max(layer.outputs for layer in mlp) > mlp_width
-    if routed := [layer for layer in linears if layer.group == "experts"]:
+    routed = [layer for layer in linears if layer.group == "experts"]
+    if routed:
         chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
         width = next((layer.inputs for layer in routed if layer.name in ("down_proj", "w2")), routed[-1].inputs)
         shared = [layer.inputs for layer in mlp if "shared" in layer.path]

@@ -15,7 +15,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from engine.data.batches import ROUNDED_LENGTH, fixed_size
-from engine.model.answer_cache import AnswerCache
+from engine.model.kv_cache import AnswerCache
 from engine.model.libraries import transformers
 from engine.planning.sizes import ATTENTION_BLOCK, piece
 
@@ -46,7 +46,8 @@ def _block(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int 
 
 
 def _example(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
-    length, block = key.shape[2], piece(ATTENTION_BLOCK)
+    length = key.shape[2]
+    block = piece(ATTENTION_BLOCK)
     shared = length - query.shape[2]
     if cap or not query.is_cpu:  # outside FlashAttention, grouped heads would send CUDA to its length-squared kernel
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
@@ -68,7 +69,8 @@ def _example(query: Tensor, key: Tensor, value: Tensor, scale: float, window: in
 
 def _rounded_example(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
     """MPS builds a graph for each new shape. No real query sees the keys that are added at the end."""
-    own, size = query.shape[2], fixed_size(key.shape[2], ROUNDED_LENGTH)
+    own = query.shape[2]
+    size = fixed_size(key.shape[2], ROUNDED_LENGTH)
     after = size - key.shape[2]
     before = min(size, fixed_size(own + after, ROUNDED_LENGTH)) - own - after
     key, value = (pad(tensor, (0, 0, 0, after)) for tensor in (key, value))
@@ -86,7 +88,9 @@ def _each_example(
     attend = _rounded_example if query.is_mps else _example
     examples = zip(_split(query, bounds), _split(key, key_bounds), _split(value, key_bounds), strict=True)
     outputs = [attend(q, k, v, *options).transpose(1, 2) for q, k, v in examples]
-    return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0].contiguous()
+    if len(outputs) > 1:
+        return torch.cat(outputs, 1)
+    return outputs[0].contiguous()
 
 
 def _attend(
@@ -119,7 +123,8 @@ def _attend(
         answer_cache.keep(module, key, value)
     # Fused kernels take heads of one size, a multiple of 8, and latent attention's values are narrower than its keys.
     # Zeros change no score, and their share of the output is dropped.
-    own, width = value.shape[-1], (max(query.shape[-1], value.shape[-1]) + 7) // 8 * 8
+    own = value.shape[-1]
+    width = (max(query.shape[-1], value.shape[-1]) + 7) // 8 * 8
     query, key, value = (t if t.shape[-1] == width else pad(t, (0, width - t.shape[-1])) for t in (query, key, value))
     bounds = example_bounds, example_bounds if spread_bounds is None else spread_bounds
     if example_bounds.is_cuda:
@@ -141,7 +146,7 @@ _stock_keeps_groups = _stock_sdpa.use_gqa_in_sdpa
 
 
 def _keeps_groups(attention_mask: Tensor | None, key: Tensor, *others: Any, **options: Any) -> bool:
-    """For the model's own attention, in padded passes and in answering.
+    """This is for the model's own attention, in padded passes and in answering.
 
     `transformers` counts on FlashAttention to take grouped heads. On a T4, or in fp32, they get the length-squared
     kernel instead. Told no, it repeats them, which every kernel takes.
@@ -167,7 +172,7 @@ def _implementation(model: Any, name: str) -> AbstractContextManager[None]:
 
 
 def packed_attention(model: Any) -> AbstractContextManager[None]:
-    """A context in which the model takes `example_bounds`."""
+    """Return a context in which the model takes `example_bounds`."""
     stock = model.config.get_text_config()._attn_implementation
     return _implementation(model, _NAME_UNCAPPED if stock == "sdpa" else _NAME)
 
@@ -180,7 +185,7 @@ def padded_attention() -> AbstractContextManager[None]:
 
 @torch.no_grad()
 def announces_window(model: Any) -> bool:
-    """False for a model that has a sliding window but puts it only in the mask, where we would never see it."""
+    """Return False for a model that has a sliding window but puts it only in the mask, where we would never see it."""
     config = model.config.get_text_config()
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
     if not getattr(config, "sliding_window", None) or "sliding_attention" not in layer_types:

@@ -1,24 +1,64 @@
 """A loaded base model, with what is worth keeping from one trial to the next."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
 import torch
 
+from engine.config import GenerationConfig, TrialConfig
 from engine.errors import InputError
 from engine.facts import Device
+from engine.files import quick_digest
 from engine.model.adapters import Buffers
 from engine.model.attention import announces_window
 from engine.model.head import find_head
-from engine.model.loading import Outline, int8_layers
-from engine.model.score_cache import ScoreCache
+from engine.model.loading import ModelInfo, int8_layers
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreKey:
+    """Everything besides the base's weights that decides a cached value."""
+
+    kind: Literal["held_out", "retain", "answers", "reference"]
+    int8_threshold: float | None
+    adapter: tuple[str | bytes, ...] = ()
+    """The precision and the digests of `adapter.init_from`, if that was scored and not the base alone."""
+    data_digest: str | None = None
+    cutoff: int | None = None
+    packed: bool | None = None
+    generation: GenerationConfig | None = None
+
+
+class ScoreCache:
+    def __init__(self) -> None:
+        self._values: dict[ScoreKey, Any] = {}
+
+    def get(self, key: ScoreKey, compute: Callable[[], T]) -> T:
+        if key not in self._values:
+            self._values[key] = compute()
+        return self._values[key]
+
+    def clear(self) -> None:
+        self._values.clear()
+
+
+def starting_adapter(config: TrialConfig) -> tuple[str | bytes, ...]:
+    """Return what tells one `adapter.init_from` from another, for a `ScoreKey`."""
+    if not config.adapter.init_from:
+        return ()
+    files = sorted(Path(config.adapter.init_from).glob("adapter_*"))
+    return config.adapter.precision, *map(quick_digest, filter(Path.is_file, files))
 
 
 @dataclass
 class Base:
     model: Any
-    outline: Outline
+    model_info: ModelInfo
     device: Device
     scores: ScoreCache = field(default_factory=ScoreCache)
     checked_plans: set[Any] = field(default_factory=set)
@@ -31,17 +71,17 @@ class Base:
             raise InputError(". ".join(self.device.notices))
         # These run the model, so they come before any plan or adapter has changed it.
         self.head = find_head(self.model)
-        self.window_is_visible = self.outline.facts.packable and announces_window(self.model)
+        self.window_is_visible = self.model_info.facts.packable and announces_window(self.model)
         self.int8 = bool(int8_layers(self.model))
 
     @property
     def flash_attention(self) -> bool:
-        return self.outline.facts.takes_flash_attention(self.device, half=self.model.dtype != torch.float32)
+        return self.model_info.facts.takes_flash_attention(self.device, half=self.model.dtype != torch.float32)
 
     @property
     def scores_singly(self) -> bool:
         """int8's outlier columns and dynamic RoPE depend on what else is in the pass."""
-        return self.int8 or self.outline.facts.length_dependent
+        return self.int8 or self.model_info.facts.length_dependent
 
     @property
     def int8_threshold(self) -> float | None:
@@ -49,13 +89,13 @@ class Base:
         return int8_layers(self.model)[0].state.threshold if self.int8 else None
 
     def positions(self, model: Any) -> float:
-        """The longest input of this base, or of an adapter on it, whose prefix takes some."""
+        """Return the longest input of this base, or of an adapter on it, whose prefix takes some."""
         prefix = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", 0)
-        return (self.outline.facts.positions or math.inf) - prefix
+        return (self.model_info.facts.positions or math.inf) - prefix
 
     def forget_lengths(self) -> None:
         """Dynamic RoPE remembers the longest input until it sees a short one."""
-        if self.outline.facts.length_dependent:
+        if self.model_info.facts.length_dependent:
             first = torch.zeros(1, 1, dtype=torch.long, device=self.model.device)
             for module in self.model.modules():
                 if type(module).__name__.endswith("RotaryEmbedding"):

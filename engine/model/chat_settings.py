@@ -22,7 +22,7 @@ _EARLIER_CLOCK = re.compile(r"^\{% macro strftime_now\(format\) %\}.*\n", re.MUL
 
 
 def chosen_template(model: ModelConfig) -> str | None:
-    """The text that `model.chat_template` stands for."""
+    """Return the text that `model.chat_template` stands for."""
     name = model.chat_template
     if not name or is_template_text(name):
         return name
@@ -37,7 +37,8 @@ def chosen_template(model: ModelConfig) -> str | None:
         reason = str(error).strip().partition("\n")[0][:300]
         raise InputError(f"model.chat_template: {name} is neither a file nor a model that loads ({reason})") from error
     if isinstance(found, dict):
-        default, for_tools = found.get("default"), found.get("tool_use")
+        default = found.get("default")
+        for_tools = found.get("tool_use")
         both = f"{{% if tools %}}\n{for_tools}{{% else %}}\n{default}{{% endif %}}"
         found = both if default and for_tools else default
     if not found:
@@ -49,7 +50,9 @@ def processor_template(name: str, revision: str | None = None) -> str | None:
     """Some multimodal checkpoints keep their template in a file that only their image processor reads."""
     options = {"revision": revision, "_raise_exceptions_for_missing_entries": False}
     file = transformers.utils.cached_file(name, "chat_template.json", **options)
-    return json.loads(Path(file).read_bytes())["chat_template"] if file else None
+    if file:
+        return json.loads(Path(file).read_bytes())["chat_template"]
+    return None
 
 
 def _read(path: Path) -> str:
@@ -98,7 +101,7 @@ def _with_settings(template: str, model: ModelConfig) -> str:
 
 
 def _frozen_clock(template: str, day: date) -> str:
-    """A `strftime_now` for the directives that the template has, in filters that every server's Jinja knows."""
+    """Return a `strftime_now` for the directives that the template has, in filters that every server's Jinja knows."""
     filters = ""
     for directive in sorted(set(_DIRECTIVE.findall(template))):
         text = day.strftime(directive.replace("-", ""))  # Windows does not take the dash

@@ -24,7 +24,7 @@ def _cached(model: ModelConfig, name: str) -> Path | None:
 
 
 def read_config(model: ModelConfig) -> tuple[dict[str, Any], str | None]:
-    """`config.json` as it is written, and the commit that it is from."""
+    """Return `config.json` as it is written, and the commit that it is from."""
     try:
         file = _cached(model, "config.json")
         if not file:
@@ -38,7 +38,8 @@ def read_config(model: ModelConfig) -> tuple[dict[str, Any], str | None]:
 
 
 def _without_config(model: ModelConfig) -> str:
-    if adapter := _cached(model, "adapter_config.json"):
+    adapter = _cached(model, "adapter_config.json")
+    if adapter:
         base = dict(json.loads(adapter.read_bytes())).get("base_model_name_or_path") or "its base model"
         return f"It is an adapter: set model.name to {base}, and adapter.init_from to a folder with the adapter"
     return f"GGUF files and a maker's own format cannot be trained, only the transformers format. {_ORIGINAL}"
@@ -58,7 +59,8 @@ def _why_unreadable(model: ModelConfig, error: Exception) -> str:
 
 
 def auto_class(config: Any) -> str:
-    """The auto class that gives the class named in `architectures`, whose layer names are those that servers use.
+    """Return the auto class that gives the class named in `architectures`, whose layer names are those that servers
+    use.
 
     For some multimodal checkpoints `AutoModelForCausalLM` gives the language model alone, under other names.
     """
@@ -73,21 +75,26 @@ def auto_class(config: Any) -> str:
 
 
 def stored_quantization(config: Any) -> dict[str, Any]:
-    """The settings themselves, so a change to them is a change to `config`."""
+    """Return the settings themselves, so that a change to them is a change to `config`."""
     found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
     return next(filter(None, found), {})
 
 
 def stored_format(config: Any) -> str | None:
-    if not (settings := stored_quantization(config)):
+    settings = stored_quantization(config)
+    if not settings:
         return None
     if settings.get("load_in_4bit"):
         return settings.get("bnb_4bit_quant_type", "fp4")
-    return "int8" if settings.get("load_in_8bit") else str(settings.get("quant_method", "an unnamed format"))
+    if settings.get("load_in_8bit"):
+        return "int8"
+    return str(settings.get("quant_method", "an unnamed format"))
 
 
 def stored_compute(config: Any) -> str | None:
-    return str(config.dtype).removeprefix("torch.") if config.dtype and stored_format(config) else None
+    if config.dtype and stored_format(config):
+        return str(config.dtype).removeprefix("torch.")
+    return None
 
 
 def refuse_untrainable_format(name: str, config: Any) -> None:
@@ -120,19 +127,23 @@ def cast_unquantized(model: Any, dtype: torch.dtype) -> None:
     """`transformers` leaves a quantized checkpoint's other weights in their stored type, whatever `dtype` says."""
     sensitive = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     for name, parameter in model.named_parameters():
-        if state := getattr(parameter, "quant_state", None):
+        state = getattr(parameter, "quant_state", None)
+        if state:
             state.dtype = dtype
         elif parameter.is_floating_point() and not any(part in name for part in sensitive):
             parameter.data = parameter.data.to(dtype)
 
 
 def generation_settings(model: ModelConfig, config: Any) -> dict[str, Any]:
-    """The checkpoint's `generation_config.json`, or what `transformers` uses where there is none."""
-    if file := _cached(model, "generation_config.json"):
+    """Return the checkpoint's `generation_config.json`, or what `transformers` uses where there is none."""
+    file = _cached(model, "generation_config.json")
+    if file:
         return json.loads(file.read_bytes())
     return json.loads(transformers.GenerationConfig.from_model_config(config).to_json_string())
 
 
 def stop_ids(settings: dict[str, Any]) -> list[int]:
     stops = settings.get("eos_token_id")
-    return stops if isinstance(stops, list) else [] if stops is None else [stops]
+    if isinstance(stops, list):
+        return stops
+    return [] if stops is None else [stops]

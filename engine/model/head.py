@@ -30,7 +30,7 @@ class Head:
     """Gives what stands in the place of `linear` just now: `peft` wraps it to train tokens' rows."""
 
     def inputs(self, model: Callable[..., Any], **arguments: Any) -> Tensor:
-        """Runs the model, and returns what it would have given its head, one row a token.
+        """Run the model, and return what it would have given its head, one row a token.
 
         The logits of any trained tokens follow as further columns, so that autograd takes care of their rows.
         """
@@ -46,7 +46,9 @@ class Head:
             model(**arguments)
         hidden = seen.pop().flatten(0, 1)
         rows = trained_rows(self.layer())
-        return torch.cat([hidden, own_logits(self.linear, rows, hidden)], 1) if rows else hidden
+        if rows:
+            return torch.cat([hidden, own_logits(self.linear, rows, hidden)], 1)
+        return hidden
 
     def _project(self, states: Tensor, trained: Tensor | None) -> Tensor:
         if self.linear is None:
@@ -68,16 +70,17 @@ class Head:
         return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
 
     def logits(self, states: Tensor) -> Tensor:
-        """Of a few of the rows that `inputs` gave."""
+        """Return the logits of a few of the rows that `inputs` gave."""
         rows = trained_rows(self.layer())
         return self.finish(self._project(states, rows.ids if rows else None))
 
     def chunk(
         self, hidden: Tensor, targets: Tensor, with_slopes: bool, trained: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """Each target's log-probability, and `_SLOPE_SCALE` times the gradient of its negative at `hidden`."""
+        """Return each target's log-probability, and `_SLOPE_SCALE` times the gradient of its negative at `hidden`."""
         logits = self.finish(self._project(hidden, trained))
-        labelled, index = (targets != IGNORED)[:, None], targets.clamp(min=0)[:, None]
+        labelled = (targets != IGNORED)[:, None]
+        index = targets.clamp(min=0)[:, None]
         log_probabilities = logits.log_softmax(-1)
         found = (log_probabilities.gather(1, index) * labelled).squeeze(1)
         if not with_slopes:
@@ -90,10 +93,14 @@ class Head:
         return found, self._project_back(gradient, trained)
 
     def log_probabilities(self, hidden: Tensor, targets: Tensor, fused: bool = False) -> Tensor:
-        """Of each target, in fp32; 0 where it is `IGNORED`. Any function of them can be backpropagated, once."""
+        """Return the log-probability of each target, in fp32; 0 where it is `IGNORED`.
+
+        Any function of them can be backpropagated, once.
+        """
         vocabulary = hidden.shape[1] if self.linear is None else self.linear.out_features
         chunk = torch.compile(self.chunk, dynamic=True) if fused else self.chunk
-        if rows := trained_rows(self.layer()):
+        rows = trained_rows(self.layer())
+        if rows:
             chunk = partial(chunk, trained=rows.ids)
         return _InChunks.apply(hidden, targets, chunk, loss_rows(vocabulary, hidden.device.type))
 
@@ -117,15 +124,17 @@ class _InChunks(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *weights: Tensor) -> tuple[Tensor, None, None, None]:
-        slopes, ctx.slopes = ctx.slopes, None
+        slopes = ctx.slopes
+        ctx.slopes = None
         return slopes.mul_(weights[0][:, None] / -_SLOPE_SCALE), None, None, None
 
 
 @torch.no_grad()
 def find_head(model: Any) -> Head:
-    """Reads the head from the config, and believes it only if the model treats planted logits the same way."""
+    """Read the head from the config, and believes it only if the model treats planted logits the same way."""
     layer = model.get_output_embeddings
-    linear, config = layer(), model.config.get_text_config()
+    linear = layer()
+    config = model.config.get_text_config()
     if type(linear) is not nn.Linear:
         return Head()
     scale = 1.0

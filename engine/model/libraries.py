@@ -14,7 +14,8 @@ finally:
     if _kernels:
         sys.modules["kernels"] = _kernels
 # On macOS it would fetch another at the first 4-bit operation, unless it believes that it has tried already.
-if _on_mps := sys.modules.get("bitsandbytes.backends.mps.ops"):
+_on_mps = sys.modules.get("bitsandbytes.backends.mps.ops")
+if _on_mps:
     _on_mps._kernel_load_failed = True  # type: ignore[attr-defined]
 
 import peft  # noqa: E402

@@ -20,7 +20,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
-class Outline:
+class ModelInfo:
     """All that is known of a model without its weights."""
 
     facts: ModelFacts
@@ -35,7 +35,7 @@ def _source(model: ModelConfig) -> dict[str, Any]:
     return {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
 
 
-def load_outline(model: ModelConfig) -> Outline:
+def load_model_info(model: ModelConfig) -> ModelInfo:
     declared, revision = checkpoint.read_config(model)
     native = declared.get("model_type") in transformers.CONFIG_MAPPING
     if "auto_map" in declared and not native and not model.trust_remote_code:
@@ -65,7 +65,7 @@ def load_outline(model: ModelConfig) -> Outline:
     except Exception as error:  # remote code and odd checkpoints can raise anything
         reason = f"{type(error).__name__}: {str(error).strip()[:400]}".partition("\n")[0]
         raise InputError(f"model.name: {model.name} does not load as a causal language model: {reason}") from error
-    return Outline(facts, chat, vocabulary_digest(chat.tokenizer), generation)
+    return ModelInfo(facts, chat, vocabulary_digest(chat.tokenizer), generation)
 
 
 def _quantization(model: ModelConfig) -> Any:
@@ -83,7 +83,8 @@ def _refuse_random_weights(name: str, model: Any, missing: Iterable[str]) -> Non
     """`transformers` fills in what a checkpoint lacks at random. Only a tower that text never reaches may lack any."""
     used = filter(None, (anatomy.blocks(model), model.get_input_embeddings(), model.get_output_embeddings()))
     paths = tuple(f"{anatomy.path_of(model, part)}." for part in used)
-    if lacking := sorted(key for key in missing if key.startswith(paths)):
+    lacking = sorted(key for key in missing if key.startswith(paths))
+    if lacking:
         raise TrialError(
             "bad_model",
             f"{name} lacks {len(lacking)} of the weights of {type(model).__name__}, such as {lacking[0]}",
@@ -92,7 +93,7 @@ def _refuse_random_weights(name: str, model: Any, missing: Iterable[str]) -> Non
 
 
 def load_weights(model: ModelConfig, facts: ModelFacts, device: torch.device) -> Any:
-    """The frozen base. It stays in evaluation mode, which turns all of its own dropout off."""
+    """Return the frozen base. It stays in evaluation mode, which turns all of its own dropout off."""
     config = transformers.AutoConfig.from_pretrained(model.name, **_source(model))
     checkpoint.follow_precision(config, DTYPES[model.precision])
     options = _source(model) | {"config": config, "dtype": DTYPES[model.precision], "device_map": {"": device}}

@@ -22,28 +22,39 @@ class LeanLora(nn.Module):
     def __init__(self, layer: Any, a: Tensor, b: Tensor, scale: Tensor | float, kept_share: Tensor | None) -> None:
         """With `kept_share`, that stands in for the layer's own dropout, whose rate would be compiled in."""
         super().__init__()
-        self.base_layer, self.a, self.b, self.scale, self.kept_share = layer.base_layer, a, b, scale, kept_share
+        self.base_layer = layer.base_layer
+        self.a = a
+        self.b = b
+        self.scale = scale
+        self.kept_share = kept_share
         self.dropout = layer.lora_dropout["default"]
 
     def forward(self, x: Tensor) -> Tensor:
-        base, scale = self.base_layer(x), self.scale
+        base = self.base_layer(x)
+        scale = self.scale
         if self.kept_share is None:
             x = self.dropout(x)
         else:
-            x, scale = x * (torch.rand_like(x, dtype=torch.float32) < self.kept_share), scale / self.kept_share
+            x = x * (torch.rand_like(x, dtype=torch.float32) < self.kept_share)
+            scale = scale / self.kept_share
         low = functional.linear(x, self.a.to(x.dtype)) * scale
         return torch.addmm(base.flatten(0, -2), low.flatten(0, -2), self.b.to(x.dtype).T).view(base.shape)
 
 
 @contextmanager
 def lean_lora(model: Any, training: Adapter | None = None, fixed: bool = False) -> Iterator[None]:
-    """`fixed`: the pass will be captured or compiled. With no adapter in `training`, its weights are cast only once."""
+    """Compute LoRA with our own kernels.
+
+    With `fixed`, the micro-batch will be captured or compiled. With no adapter in `training`, its weights are cast only
+    once.
+    """
     with ExitStack() as undo:
         for at, (name, layer) in enumerate(lora_layers(model).items()):
             plain = "default" in layer.lora_A and not layer.lora_variant and layer.lora_B["default"].bias is None
             if not plain or isinstance(layer, peft.tuners.lora.ParamWrapper):  # which adapts stacked experts
                 continue
-            a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+            a = layer.lora_A["default"].weight
+            b = layer.lora_B["default"].weight
             if training:
                 buffers = training.buffers
                 lean = LeanLora(

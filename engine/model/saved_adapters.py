@@ -18,7 +18,7 @@ _TEXT_ONLY_BLOCKS = f"{_PEFT}model.layers."
 
 
 def refit(folder: Path, blocks: str) -> None:
-    """Renames the weights of an adapter that was trained on a multimodal checkpoint's language model alone.
+    """Rename the weights of an adapter that was trained on a multimodal checkpoint's language model alone.
 
     `blocks` is the path of the blocks in the class that the checkpoint names.
     """
@@ -50,7 +50,8 @@ def load_exactly(model: Any, folder: Path, whole: bool = True, **options: Any) -
         "that this model does not use": [key for key in saved if not arrived(key)],
         "missing": list(live.keys() - saved.keys()) if whole else [],
     }
-    if found := [f"{len(keys)} weights {what}, such as {min(keys)}" for what, keys in faults.items() if keys]:
+    found = [f"{len(keys)} weights {what}, such as {min(keys)}" for what, keys in faults.items() if keys]
+    if found:
         if not wrapped.active_peft_config.is_prompt_learning:
             wrapped.unload()
         evidence = f"the adapter does not fit {type(model).__name__}: it has {' and '.join(found)}"
@@ -59,11 +60,17 @@ def load_exactly(model: Any, folder: Path, whole: bool = True, **options: Any) -
 
 
 def load_refitted(model: Any, folder: Path, whole: bool = True, **options: Any) -> Any:
-    """The same for a stored adapter, which may have the older names. The folder stays as it is."""
+    """Load a stored adapter, which may have the older names, as `load_exactly` does. The folder stays as it is."""
     with tempfile.TemporaryDirectory() as scratch:
         for file in folder.glob("adapter_*"):
             shutil.copyfile(file, Path(scratch, file.name))
         refit(Path(scratch), anatomy.blocks_path(model))
-        if settings := options.get("config"):
+        settings = options.get("config")
+        if settings:
             settings.target_modules = getattr(peft.PeftConfig.from_pretrained(scratch), "target_modules", None)
         return load_exactly(model, Path(scratch), whole, **options)
+
+
+def load_adapter(model: Any, folder: Path, whole: bool = True) -> Any:
+    """Load an adapter with stock `peft`, which changes `model` for good."""
+    return load_refitted(model, folder, whole).eval()

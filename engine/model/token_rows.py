@@ -18,7 +18,10 @@ class TokenRows:
 
 @cache
 def _on_device(ids: tuple[int, ...], device: torch.device) -> Tensor:
-    """Kept, since a captured graph needs them at one address, and cannot copy them from the host."""
+    """Return them on the device.
+
+    They are kept, since a captured graph needs them at one address, and cannot copy them from the host.
+    """
     return torch.tensor(ids, device=device)
 
 
@@ -27,7 +30,7 @@ def is_wrapped(layer: Any) -> bool:
 
 
 def trained_rows(layer: Any) -> TokenRows | None:
-    """Those that stand in for an input or output layer's own just now."""
+    """Return the rows that stand in for an input or output layer's own just now."""
     if not is_wrapped(layer) or layer.token_adapter.disable_adapters:
         return None
     values = layer.token_adapter.trainable_tokens_delta["default"]
@@ -40,8 +43,9 @@ def own_logits(linear: nn.Linear, rows: TokenRows, hidden: Tensor) -> Tensor:
 
 
 def forward(layer: Any, given: Tensor) -> Tensor:
-    """What `peft`'s wrapper of an input or output layer computes."""
-    table, rows = layer.original_module, trained_rows(layer)
+    """Compute what `peft`'s wrapper of an input or output layer computes."""
+    table = layer.original_module
+    rows = trained_rows(layer)
     stock = table(given)
     if rows is None:
         return stock

@@ -20,16 +20,21 @@ _PROBE = [{"role": "user", "content": "QUESTION"}, {"role": "assistant", "conten
 
 
 def token_id(tokenizer: Any, text: str) -> int | None:
-    """None unless the tokenizer has one token for this text."""
-    if (added := tokenizer.get_added_vocab().get(text)) is not None:
+    """Return the token's id, or None unless the tokenizer has one token for this text."""
+    added = tokenizer.get_added_vocab().get(text)
+    if added is not None:
         return added
     ids = tokenizer(text, add_special_tokens=False)["input_ids"]
-    return ids[0] if len(ids) == 1 and ids[0] != tokenizer.unk_token_id else None
+    if len(ids) == 1 and ids[0] != tokenizer.unk_token_id:
+        return ids[0]
+    return None
 
 
 def _rendered_probe(tokenizer: Any) -> str:
     try:
-        return tokenizer.apply_chat_template(_PROBE, tokenize=False) if tokenizer.chat_template else ""
+        if tokenizer.chat_template:
+            return tokenizer.apply_chat_template(_PROBE, tokenize=False)
+        return ""
     except (TemplateError, TypeError):
         return ""
 
@@ -85,7 +90,7 @@ def grow(model: Any, rows: int) -> None:
 
 
 def _untrained(chat: Chat, stops: Collection[int]) -> tuple[str, ...]:
-    """The markers of a chat template whose turns end on a token that the checkpoint does not stop on.
+    """Return the markers of a chat template whose turns end on a token that the checkpoint does not stop on.
 
     That is how a base model looks without its weights: nothing has taught it to write that token.
     """
@@ -104,10 +109,12 @@ def _untrained(chat: Chat, stops: Collection[int]) -> tuple[str, ...]:
 
 
 def describe(model: Any, chat: Chat, tokens: Sequence[str], new: Sequence[str], stops: Collection[int]) -> Vocabulary:
-    """Takes the model as its checkpoint has it, and a tokenizer that has been given the `new` ones of `tokens`."""
-    table, head = model.get_input_embeddings().weight, model.get_output_embeddings()
+    """Take the model as its checkpoint has it, and a tokenizer that has been given the `new` ones of `tokens`."""
+    table = model.get_input_embeddings().weight
+    head = model.get_output_embeddings()
     ids = {token: found for token in tokens if (found := token_id(chat.tokenizer, token)) is not None}
-    if rowless := [token for token in ids if ids[token] >= len(table)]:
+    rowless = [token for token in ids if ids[token] >= len(table)]
+    if rowless:
         _refuse_growing(model, rowless)
     return Vocabulary(
         stored_rows=len(table),

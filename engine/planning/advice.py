@@ -14,9 +14,15 @@ _LONGEST_CONSIDERED = 2**24
 
 
 def longest_sequence(planner: Planner) -> int:
-    """The most tokens in one wholly trained example that the leanest allowed plan fits, up to the model's positions."""
-    plan, facts = planner.ladder()[-1], planner.work.facts
-    together = 1 if planner.config.execution.micro_batch_size == "auto" else plan.micro_batch_size
+    """Return the most tokens in one wholly trained example that the leanest allowed plan fits, up to the model's
+    positions.
+    """
+    plan = planner.ladder()[-1]
+    facts = planner.work.facts
+    if planner.config.execution.micro_batch_size == "auto":
+        together = 1
+    else:
+        together = plan.micro_batch_size
 
     def too_long(tokens: int) -> bool:
         size = Pass(tokens * together, tokens * together, tokens)
@@ -27,7 +33,7 @@ def longest_sequence(planner: Planner) -> int:
 
 
 def memory_remedy(planner: Planner, ran_out: bool) -> str:
-    """`ran_out`: the leanest plan was tried, so whatever was predicted, it needs more than there is."""
+    """Return what to change. With `ran_out`, the most frugal plan was tried, so it needs more than there is."""
     config = planner.config
     leanest = planner.weigh(planner.ladder()[-1])
     needs = max(leanest.needs, planner.capacity * 1.1 * ran_out)
@@ -44,7 +50,7 @@ def memory_remedy(planner: Planner, ran_out: bool) -> str:
     if fixed and fits(fixed, error=1):  # leaner plans go so far that they are worth trying whatever the error was
         options.append(f"set {' and '.join(f'`{key}`' for key in fixed)} to auto")
     cutoffs = (2**power for power in range(planner.work.longest.bit_length() - 1, 4, -1))
-    scored = config.data.eval_cutoff_len or config.data.cutoff_len
+    scored = config.data.eval_cutoff
     for cutoff in (cutoff for cutoff in cutoffs if cutoff < planner.work.longest):
         if fits({"data.cutoff_len": cutoff}):
             options.append(f"lower `data.cutoff_len` to {cutoff} (now {config.data.cutoff_len})")
@@ -54,7 +60,7 @@ def memory_remedy(planner: Planner, ran_out: bool) -> str:
             break
     if planner.work.facts.quantization(config) in ("none", "int8") and fits({"model.quantization": "nf4"}):
         options.append(f"set `model.quantization: nf4` (now {config.model.quantization})")
-    if config.adapter.method != "prefix" and config.adapter.rank > 8 and fits({"adapter.rank": 8}):
+    if config.adapter.kind.adapts_layers and config.adapter.rank > 8 and fits({"adapter.rank": 8}):
         options.append(f"lower `adapter.rank` to 8 (now {config.adapter.rank})")
     if leanest.estimate.host > 0.8 * planner.device.host_memory:
         options.append(f"use a host with over {format_bytes(leanest.estimate.host)} of RAM to offload to")

@@ -16,16 +16,17 @@ _LORA = (
 
 
 def inert(config: TrialConfig, facts: ModelFacts, device: Device, swept: Collection[str]) -> Iterator[str]:
-    """Notices about hardware that goes unused, and settings that were sampled or changed to no effect."""
+    """Yield the notices about hardware that goes unused, and settings that were sampled or changed to no effect."""
     yield from (f"{device.host}: {notice}" for notice in device.notices)
-    quantization, method, optimizer = facts.quantization(config), config.adapter.method, config.optimizer
+    quantization = facts.quantization(config)
+    optimizer = config.optimizer
     stored = facts.quantized or facts.expanded
     rules = (
         (("model.int8_threshold",), quantization != "int8", "without model.quantization: int8"),
         (("model.quantization",), bool(stored), f"on a checkpoint that is already {stored}"),
         (_ADAM, optimizer.name == "sgd", "with optimizer.name: sgd"),
-        (_LORA, method == "prefix", "with adapter.method: prefix"),
-        (("adapter.prefix_len",), method != "prefix", "without adapter.method: prefix"),
+        (_LORA, not config.adapter.kind.adapts_layers, "with adapter.method: prefix"),
+        (("adapter.prefix_len",), config.adapter.kind.adapts_layers, "without adapter.method: prefix"),
         (("optimizer.step_size", "optimizer.gamma"), optimizer.schedule != "step", "without optimizer.schedule: step"),
         (("train.beta",), config.train.loss == "sft", "with train.loss: sft"),
         (("adapter.precision",), config.model.precision == "fp32", "when model.precision is fp32"),
@@ -48,9 +49,11 @@ def inert(config: TrialConfig, facts: ModelFacts, device: Device, swept: Collect
 
 
 def model_notices(work: Workload) -> Iterator[str]:
-    """What a user would not expect of this model under these settings."""
-    config, facts = work.config, work.facts
-    name, trained = config.model.name, config.adapter.train_tokens
+    """Yield what a user would not expect of this model under these settings."""
+    config = work.config
+    facts = work.facts
+    name = config.model.name
+    trained = config.adapter.train_tokens
     if not set(facts.tokens.untrained) <= set(trained) and not all(work.train.plain):
         tokens = json.dumps(list(dict.fromkeys([*trained, *facts.tokens.untrained])), ensure_ascii=False)
         yield (
@@ -68,13 +71,13 @@ def model_notices(work: Workload) -> Iterator[str]:
 
 
 def _unsupported_adapter(adapter: AdapterConfig, facts: ModelFacts) -> Finding | None:
-    if adapter.method == "prefix":
+    if not adapter.kind.adapts_layers:
         if adapter.train_tokens:
             return Finding("unsupported", "peft trains no tokens beside a prefix", "Set `adapter.method: lora`.")
         if not facts.takes_prefix:
             evidence = "prefix tuning on recurrent layers or latent attention, whose cache peft cannot fill"
             return Finding("unsupported", evidence, "Set `adapter.method: lora`.")
-    elif (adapter.method == "dora" or adapter.dropout) and any(layer.stacked for layer in facts.targets(adapter)):
+    elif (adapter.kind.has_magnitudes or adapter.dropout) and any(layer.stacked for layer in facts.targets(adapter)):
         return Finding(
             "unsupported",
             "DoRA or dropout on routed experts: peft adapts their weights, and never sees their inputs",
@@ -84,16 +87,16 @@ def _unsupported_adapter(adapter: AdapterConfig, facts: ModelFacts) -> Finding |
 
 
 def unsupported(config: TrialConfig, facts: ModelFacts, device: Device) -> Finding | None:
-    method = config.adapter.method
-    if finding := _unsupported_adapter(config.adapter, facts):
+    finding = _unsupported_adapter(config.adapter, facts)
+    if finding:
         return finding
-    if method == "dora" and facts.quantization(config) == "int8":
+    if config.adapter.kind.has_magnitudes and facts.quantization(config) == "int8":
         return Finding(
             "unsupported",
             "DoRA on an int8 base: peft and bitsandbytes crash on its second forward pass",
             "Set `model.quantization: nf4` or `adapter.method: lora`.",
         )
-    if method == "prefix" and config.execution.checkpointing in ("recompute", "offload"):
+    if config.adapter.virtual_tokens and config.execution.checkpointing in ("recompute", "offload"):
         return Finding(
             "unsupported",
             "prefix tuning with checkpointing: the prefix lives in the attention cache, which cannot be recomputed",
@@ -119,8 +122,9 @@ def unsupported(config: TrialConfig, facts: ModelFacts, device: Device) -> Findi
 
 
 def risks(config: TrialConfig, facts: ModelFacts, device: Device) -> Iterator[str]:
-    """Combinations that are known to fail."""
-    if finding := unsupported(config, facts, device):
+    """Yield the combinations that are known to fail."""
+    finding = unsupported(config, facts, device)
+    if finding:
         yield f"unsupported: {finding.evidence}. {finding.remedy}"
     in_fp16 = config.model.precision == "fp16" and config.adapter.precision == "model"
     if in_fp16 and config.optimizer.name in ("adam", "adamw") and config.optimizer.eps < 1e-4:

@@ -19,7 +19,9 @@ _MOST_GRAPH_TOKENS = 8192
 _FEWEST_GRAPH_STEPS = 20
 # Budgets of tokens that differ by less than this factor are not worth an attempt each.
 _STEP = 1.25
-_COMPILE_SECONDS, _COMPILE_SAVING, _GPU_FLOPS = 40, 0.25, 2e14
+_COMPILE_SECONDS = 40
+_COMPILE_SAVING = 0.25
+_GPU_FLOPS = 2e14
 
 
 class Attempt(Value):
@@ -48,7 +50,7 @@ def capacity(config: TrialConfig, device: Device) -> int:
 
 
 def _speed_level(plan: Plan) -> int:
-    """From 0, padded, through packed, shared and graphs to 4, fused kernels."""
+    """Return a level from 0, padded, through packed, shared and graphs to 4, fused kernels."""
     return {"none": plan.packed + plan.shared, "graphs": 3, "full": 4}[plan.compile]
 
 
@@ -57,7 +59,9 @@ class Planner:
         self, work: Workload, device: Device, history: Sequence[Sequence[Attempt]] = (), trials_left: int = 1
     ) -> None:
         """`history` has the attempts of each of the sweep's other trials."""
-        self.work, self.config, self.device = work, work.config, device
+        self.work = work
+        self.config = work.config
+        self.device = device
         self.capacity = capacity(work.config, device)
         self.setting = f"{device.name} {self.capacity}"
         model = work.config.model
@@ -66,7 +70,7 @@ class Planner:
         self._history = [found for trial in history if (found := [a for a in trial if a.setting == self.setting])]
 
     def next_plan(self, earlier: Sequence[Attempt] = ()) -> Choice | None:
-        """None when this trial's earlier attempts leave nothing to try."""
+        """Return the next plan to try, or None when this trial's earlier attempts leave nothing to try."""
         earlier = [attempt for attempt in earlier if attempt.setting == self.setting]
         ladder = self.ladder(earlier)
         for failed in (attempt for attempt in earlier if attempt.outcome in ("oom", "host_oom")):
@@ -93,12 +97,14 @@ class Planner:
         return Attempt(plan=choice.plan, setting=self.setting, base=self.base, predicted=choice.estimate.peak)
 
     def weigh(self, plan: Plan) -> Choice:
-        work, device = self.work, self.device
+        work = self.work
+        device = self.device
         size = work.training_pass(plan)
         estimate = predict(self.config, work.facts, device, plan, size)
         peak = int(estimate.peak * self._correction(plan, estimate.peak))
         needs = peak
-        if scored := work.scoring_pass(plan, device.backend):
+        scored = work.scoring_pass(plan, device.backend)
+        if scored:
             answering = work.answering_tokens(plan)
             needs = max(peak, predict_scoring(self.config, work.facts, device, plan, scored, answering))
         needs += estimate.graphs
@@ -108,15 +114,19 @@ class Planner:
         return needs * _HEADROOM <= self.capacity and host <= self.device.host_memory
 
     def ladder(self, earlier: Sequence[Attempt] = ()) -> list[Plan]:
-        """The plans that the spec allows, fastest first."""
-        execution, batch = self.config.execution, self.config.train.batch_size
+        """Return the plans that the spec allows, fastest first."""
+        execution = self.config.execution
+        batch = self.config.train.batch_size
         # A fast path is to blame only if the trial then ran without it.
         blamed = [a for trial in self._history if trial[-1].outcome == "done" for a in trial if a.base == self.base]
         ceiling = min((_speed_level(a.plan) for a in (*earlier, *blamed) if a.outcome == "fast_path"), default=5)
-        prefix = self.config.adapter.method == "prefix"
+        prefix = not self.config.adapter.kind.adapts_layers
         packed = self.work.facts.packable and not prefix and ceiling > 1
 
-        size = batch if execution.micro_batch_size == "auto" else min(execution.micro_batch_size, batch)
+        if execution.micro_batch_size == "auto":
+            size = batch
+        else:
+            size = min(execution.micro_batch_size, batch)
         # With dropout each example needs a mask of its own over the start, and int8 picks its outliers across a pass.
         exact = not self.config.adapter.dropout and self.work.facts.quantization(self.config) != "int8"
         shared = packed and ceiling > 2 and exact and self.work.sharing_pays(size)
@@ -137,20 +147,23 @@ class Planner:
         return [plan for plan in compiled if self.work.training_pass(plan).tokens <= _MOST_GRAPH_TOKENS] + plans
 
     def _smaller_passes(self, whole: Plan) -> list[Plan]:
-        """Budgets of tokens, down to the longest example's. Powers of two are sizes that graphs have too."""
+        """Return the budgets of tokens, down to the longest example's. Powers of two are sizes that graphs have too."""
         most = self.work.training_pass(whole).tokens
         least = self.work.training_pass(whole.model_copy(update={"micro_batch_size": 1})).tokens
         powers = (2**power for power in range(most.bit_length(), 0, -1))
-        budgets = [tokens for tokens in powers if least * _STEP < tokens < most / _STEP] + [least] * (least < most)
+        budgets = [tokens for tokens in powers if least * _STEP < tokens < most / _STEP]
+        if least < most:
+            budgets.append(least)
         return [whole.model_copy(update={"pass_tokens": tokens}) for tokens in budgets]
 
     def _compile(self) -> Compile:
-        config, work = self.config, self.work
+        config = self.config
+        work = self.work
         wanted = config.execution.compile
         capturable = (
             work.facts.takes_flash_attention(self.device, half=config.model.precision != "fp32")
             and work.facts.quantization(config) in ("none", "nf4", "fp4")
-            and config.adapter.method == "lora"
+            and config.adapter.kind.has_fast_path
             and not (work.facts.length_dependent or work.facts.mixture)
         )
         if wanted != "auto":
@@ -159,7 +172,9 @@ class Planner:
             return "none"
         compiled_before = any(a.plan.compile == "full" and a.base == self.base for t in self._history for a in t)
         seconds = 4 * work.facts.parameters * work.train_tokens * self._trials_left / _GPU_FLOPS
-        return "full" if compiled_before or seconds * _COMPILE_SAVING > _COMPILE_SECONDS else "graphs"
+        if compiled_before or seconds * _COMPILE_SAVING > _COMPILE_SECONDS:
+            return "full"
+        return "graphs"
 
     def _is_leaner(self, plan: Plan, failed: Attempt) -> bool:
         if failed.outcome == "host_oom" and plan.checkpointing == "offload":
@@ -174,7 +189,7 @@ class Planner:
         return new > old
 
     def _correction(self, plan: Plan, predicted: int) -> float:
-        """How wrong the prediction was for the most similar trial that has been measured."""
+        """Return how wrong the prediction was for the most similar trial that has been measured."""
         measured = [
             attempt for trial in self._history for attempt in trial if attempt.outcome == "done" and attempt.peak
         ]

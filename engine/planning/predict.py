@@ -48,11 +48,11 @@ def _adapter_element(config: TrialConfig) -> int:
 
 
 def _targets(config: TrialConfig, facts: ModelFacts) -> list[Linear]:
-    return [] if config.adapter.method == "prefix" else facts.targets(config.adapter)
+    return facts.targets(config.adapter)
 
 
 def layer_parameters(config: TrialConfig, layer: Linear) -> int:
-    magnitudes = layer.outputs * (config.adapter.method == "dora")
+    magnitudes = layer.outputs if config.adapter.kind.has_magnitudes else 0
     return (config.adapter.rank * (layer.inputs + layer.outputs) + magnitudes) * layer.count
 
 
@@ -63,7 +63,7 @@ def token_parameters(config: TrialConfig, facts: ModelFacts) -> int:
 
 def adapter_parameters(config: TrialConfig, facts: ModelFacts) -> int:
     adapter = config.adapter
-    if adapter.method == "prefix":
+    if not adapter.kind.adapts_layers:
         return adapter.prefix_len * facts.layers * 2 * facts.key_width
     return token_parameters(config, facts) + sum(layer_parameters(config, layer) for layer in _targets(config, facts))
 
@@ -83,18 +83,24 @@ def _weights(config: TrialConfig, facts: ModelFacts) -> float:
 
 
 def _adapter_inputs(config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, group: str) -> float:
-    """The bytes a token that one block's adapters keep, in its attention or in its MLP."""
-    adapter, element = config.adapter, _element(config)
+    """Return the bytes a token that one block's adapters keep, in its attention or in its MLP."""
+    adapter = config.adapter
+    element = _element(config)
     layers = [
         layer for layer in facts.linears if not layer.stacked and (layer.group == "attention") == (group == "attention")
     ]
     targets = [layer for layer in _targets(config, facts) if layer in layers]
-    computes_in = element if plan.packed and adapter.method == "lora" else _adapter_element(config)
+    if plan.packed and adapter.kind.has_fast_path:
+        computes_in = element
+    else:
+        computes_in = _adapter_element(config)
     kept = len(targets) * adapter.rank * computes_in
-    if adapter.method == "dora":
+    if adapter.kind.has_magnitudes:
         kept += sum(layer.outputs for layer in targets) * 2 * computes_in
     if adapter.dropout or computes_in != element:  # each has a copy of its own
-        mask = (1 if device.backend == "cuda" else computes_in) * bool(adapter.dropout)
+        mask = 0
+        if adapter.dropout:
+            mask = 1 if device.backend == "cuda" else computes_in
         return kept + sum(layer.inputs for layer in targets) * (computes_in + mask)
     if facts.quantization(config) == "int8" and device.backend == "cpu":  # these layers keep their inputs anyway
         targets = layers
@@ -105,8 +111,9 @@ def _adapter_inputs(config: TrialConfig, facts: ModelFacts, device: Device, plan
 
 
 def _activations(config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, size: Pass) -> tuple[float, float]:
-    """What the forward pass keeps, and what the backward pass of one block needs beside it."""
-    element, tokens = _element(config), size.tokens
+    """Return what the forward pass keeps, and what the backward pass of one block needs beside it."""
+    element = _element(config)
+    tokens = size.tokens
     hidden, query, key, mlp = (element * w for w in (facts.hidden, facts.query_width, facts.key_width, facts.mlp_width))
     if device.backend != "cpu" and not (plan.packed and facts.takes_flash_attention(device, element == 2)):
         key = query  # grouped heads are repeated
@@ -120,7 +127,10 @@ def _activations(config: TrialConfig, facts: ModelFacts, device: Device, plan: P
         repeated += size.repeated * 2 * query if size.repeated <= tokens else tokens * size.longest * element
     if plan.checkpointing == "none":
         return facts.layers * (tokens * (attention + tokenwise) + repeated), tokens * gradients
-    inputs = 0 if plan.checkpointing == "offload" and device.backend == "cuda" else tokens * facts.layers * hidden
+    if plan.checkpointing == "offload" and device.backend == "cuda":
+        inputs = 0
+    else:
+        inputs = tokens * facts.layers * hidden
     if plan.checkpointing == "recompute":
         return inputs, tokens * (attention + tokenwise + gradients + hidden) + repeated
     # Attention's backward pass holds gradients for every head of Q, K and V, and one more for Q in fp32.
@@ -143,15 +153,16 @@ def _loss(config: TrialConfig, facts: ModelFacts, device: Device, size: Pass) ->
 
 
 def _resting(config: TrialConfig, facts: ModelFacts, device: Device) -> tuple[int, int, int]:
-    """The runtime, the weights and the adapter."""
-    element, own = _element(config), _adapter_element(config)
+    """Return the runtime, the weights and the adapter."""
+    element = _element(config)
+    own = _adapter_element(config)
     state = {"sgd": 0, "adam": 2 * own, "adamw": 2 * own}.get(config.optimizer.name, 2)
     # A CPU also holds the best adapter so far, and the first one where that may be a reference.
     copies = 3 + (config.train.loss != "sft") if device.backend == "cpu" else 2
     unpacked = 0
-    if facts.quantization(config) != "none" or config.adapter.method == "dora":
+    if facts.quantization(config) != "none" or config.adapter.kind.has_magnitudes:
         unpacked = max(layer.inputs * layer.outputs for layer in facts.linears) * element
-        unpacked *= 6 if config.adapter.method == "dora" else 1
+        unpacked *= 6 if config.adapter.kind.has_magnitudes else 1
     return (
         device.resident + _RUNTIME_BYTES[device.backend],
         int(_weights(config, facts) + unpacked),
@@ -160,7 +171,7 @@ def _resting(config: TrialConfig, facts: ModelFacts, device: Device) -> tuple[in
 
 
 def predict(config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, size: Pass) -> Estimate:
-    """The peak of a training pass of this size."""
+    """Return the peak of a training pass of this size."""
     if plan.compile != "none":
         size = replace(size, tokens=fixed_size(size.tokens + plan.shared))
     kept, working = _activations(config, facts, device, plan, size)
@@ -185,10 +196,16 @@ def predict(config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, 
 def predict_scoring(
     config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, size: Pass, answering_tokens: int
 ) -> int:
-    """The peak of an evaluation pass. On a padded plan, `peft`'s own layers compute in the adapter's precision."""
+    """Return the peak of an evaluation pass.
+
+    On a padded plan, `peft`'s own layers compute in the adapter's precision.
+    """
     element = _element(config)
-    lean = plan.packed and config.adapter.method == "lora"
-    tokenwise = min(size.tokens, TILE_TOKENS) if plan.checkpointing == "offload" else size.tokens
+    lean = plan.packed and config.adapter.kind.has_fast_path
+    if plan.checkpointing == "offload":
+        tokenwise = min(size.tokens, TILE_TOKENS)
+    else:
+        tokenwise = size.tokens
     widest = 2 * element + 2 * (element if lean else _adapter_element(config))
     working = size.tokens * facts.hidden * (widest + 4 * element) + tokenwise * facts.mlp_width * widest
     working += _updated_experts(config, facts) + size.repeated * 2 * facts.query_width * element

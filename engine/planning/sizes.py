@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from engine.data.fitting import Room
+from engine.data.micro_batches import BatchLimit
 from engine.protocol import Plan
 
 TILE_TOKENS = 2048
@@ -16,7 +16,7 @@ _ceilings: list[int] = []
 
 @contextmanager
 def small_pieces(tokens: int) -> Iterator[None]:
-    """Makes tiles, attention blocks and chunks of the loss so small that short examples cross their edges."""
+    """Make tiles, attention blocks and chunks of the loss so small that short examples cross their edges."""
     _ceilings.append(tokens)
     try:
         yield
@@ -25,31 +25,31 @@ def small_pieces(tokens: int) -> Iterator[None]:
 
 
 def piece(tokens: int) -> int:
-    """The size to work in now, given the usual one."""
+    """Return the size to work in now, given the usual one."""
     return min([tokens, *_ceilings])
 
 
 def loss_rows(vocabulary: int, backend: str) -> int:
-    """Tokens in one chunk of fp32 logits: 512 MiB of them on CUDA, 48 MiB elsewhere."""
+    """Return the tokens in one chunk of fp32 logits: 512 MiB of them on CUDA, 48 MiB elsewhere."""
     return piece(max(32, (512 if backend == "cuda" else 48) * 2**20 // (4 * vocabulary) // 32 * 32))
 
 
-def training_room(plan: Plan) -> Room:
-    return Room(plan.micro_batch_size, plan.pass_tokens)
+def training_limit(plan: Plan) -> BatchLimit:
+    return BatchLimit(plan.micro_batch_size, plan.pass_tokens)
 
 
-def _widened(plan: Plan, times: int, most_tokens: int) -> Room:
-    """Where training keeps every block's activations, a pass that keeps none has room for several times as much."""
+def _widened(plan: Plan, times: int, most_tokens: int) -> BatchLimit:
+    """Widen a limit for scoring, which keeps no block's activations and so has room for several times as much."""
     if plan.checkpointing != "none" or plan.micro_batch_size == 1:
-        return training_room(plan)
-    return Room(times * plan.micro_batch_size, min(most_tokens, times * (plan.pass_tokens or most_tokens)))
+        return training_limit(plan)
+    return BatchLimit(times * plan.micro_batch_size, min(most_tokens, times * (plan.pass_tokens or most_tokens)))
 
 
-def scoring_room(plan: Plan, backend: str) -> Room:
+def scoring_limit(plan: Plan, backend: str) -> BatchLimit:
     """A GPU needs large passes to be kept busy. A CPU only loses its cache by them."""
     return _widened(plan, 4, 2**14 if backend == "cuda" else 2**11)
 
 
-def answering_room(plan: Plan) -> Room:
+def generation_limit(plan: Plan) -> BatchLimit:
     """Its tokens are those whose keys and values are kept."""
     return _widened(plan, 8, 2**15)

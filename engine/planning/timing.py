@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from engine.facts import Device
 from engine.planning.predict import adapter_parameters
-from engine.planning.sizes import answering_room
+from engine.planning.sizes import generation_limit
 from engine.planning.workload import Workload
 from engine.protocol import Plan
 
@@ -34,7 +34,8 @@ class Times:
 
 
 def predict_time(work: Workload, device: Device, plan: Plan, flops: float) -> Times:
-    config, facts = work.config, work.facts
+    config = work.config
+    facts = work.facts
     # A mixture's `mlp_width` counts the experts that one token goes through.
     weights = sum(layer.parameters for layer in facts.linears if not facts.mixture or layer.group == "attention")
     weights += facts.mixture * facts.layers * 3 * facts.hidden * facts.mlp_width + adapter_parameters(config, facts)
@@ -46,17 +47,19 @@ def predict_time(work: Workload, device: Device, plan: Plan, flops: float) -> Ti
         arithmetic = (tokens * per_token + labelled * per_label) / (flops * _EFFICIENCY[device.backend])
         return max(arithmetic, launched_passes * facts.layers * _LAUNCH_SECONDS)
 
-    passes, repeats = work.passes(plan), _TRAINING[plan.checkpointing] + (config.train.loss == "kto")
-    launched = passes.a_step * (repeats + 1) * (plan.compile == "none")
+    passes = work.passes(plan)
+    repeats = _TRAINING[plan.checkpointing] + (config.train.loss == "kto")
+    launched = passes.a_step * (repeats + 1) if plan.compile == "none" else 0
     step = seconds(passes.a_step * passes.tokens * repeats, 2 * work.step_tokens * work.train.trained_share, launched)
     if not work.held_out:
         return Times(step * work.steps, 0, 0, 0)
     evaluations = len(config.train.eval_steps(work.steps))
-    scored, held_out = work.eval_tokens / evaluations, work.held_out
+    scored = work.eval_tokens / evaluations
+    held_out = work.held_out
     own = scored / held_out.total - held_out.common * plan.shared
     evaluation = seconds(own * held_out.total, scored * held_out.trained_share, 1)
     answers = min(config.generation.examples or 0, held_out.total)
     answer = min(config.generation.max_new_tokens, scored / held_out.total * held_out.trained_share)
-    steps = -(-answers // answering_room(plan).examples) * answer
+    steps = -(-answers // generation_limit(plan).examples) * answer
     rows = answers * answer + steps * _ROWS_A_READ[device.backend]
     return Times(step * work.steps, evaluation, evaluations, seconds(answers * (own - answer) + rows, rows, steps))

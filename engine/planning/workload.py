@@ -9,15 +9,17 @@ import numpy as np
 from engine.config import Takes, TrialConfig
 from engine.data.batches import Order, split
 from engine.data.cutting import lay_out
-from engine.data.fitting import Room, alike_in_length, first_fit
+from engine.data.micro_batches import BatchLimit, alike_in_length, first_fit
 from engine.data.sides import taken
 from engine.facts import Lengths, ModelFacts
-from engine.planning.sizes import answering_room, scoring_room, training_room
+from engine.planning.sizes import generation_limit, scoring_limit, training_limit
 from engine.protocol import Plan
 
-_SIMULATED_EXAMPLES, _GROUPED_EXAMPLES = 20_000, 2_000
+_SIMULATED_EXAMPLES = 20_000
+_GROUPED_EXAMPLES = 2_000
 # A common start that is shorter than this many tokens, or this share of an example, saves less than sharing it costs.
-_FEWEST_SHARED, _LEAST_SHARED = 16, 0.04
+_FEWEST_SHARED = 16
+_LEAST_SHARED = 0.04
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,10 @@ class Passes:
 
 
 def _cut(sample: Lengths, cutoff: int, takes: Takes) -> np.ndarray:
-    """For each example: its length, that of its rejected side, and how many tokens the two share."""
-    lengths, floors, plain = np.array(sample.lengths, int), np.array(sample.floors, int), np.array(sample.plain, bool)
+    """Return each example's length, that of its rejected side, and how many tokens the two share."""
+    lengths = np.array(sample.lengths, int)
+    floors = np.array(sample.floors, int)
+    plain = np.array(sample.plain, bool)
     if not sample.rejected:
         return np.pad(lay_out(lengths, floors, plain, cutoff).lengths[:, None], ((0, 0), (0, 2)))
     wanted = taken(takes, np.array(sample.bad), np.array(sample.rejected))
@@ -53,15 +57,19 @@ def _cut(sample: Lengths, cutoff: int, takes: Takes) -> np.ndarray:
 
 
 def _commons(rows: np.ndarray, sample: Lengths, cutoff: int) -> np.ndarray:
-    """How much of the start that all examples have is sure to be in each. A cut takes the middle of a prompt."""
+    """Return how much of the start that all examples have is sure to be in each. A cut takes the middle of a prompt."""
     lengths = rows[..., 0]
     return np.minimum(lengths - 1, np.where(rows[..., :2].max(-1) < cutoff, sample.common, 0)).clip(0)
 
 
 def _largest(batches: np.ndarray, size: int, plan: Plan) -> Pass:
-    """The costliest pass when each row of examples is taken `size` at a time. Its `labelled` are all of its tokens."""
+    """Return the costliest pass when each row of examples is taken `size` at a time.
+
+    Its `labelled` are all of its tokens.
+    """
     groups = np.pad(batches, ((0, 0), (0, -batches.shape[1] % size), (0, 0))).reshape(-1, size, 4)
-    sequences, commons = groups[:, :, :2].reshape(len(groups), -1), groups[:, :, 3]
+    sequences = groups[:, :, :2].reshape(len(groups), -1)
+    commons = groups[:, :, 3]
     real = sequences.sum(1)
     tokens = real if plan.packed else sequences.max(1) * (sequences > 0).sum(1)
     repeated = (groups[:, :, 2].sum(1) + commons.sum(1) - commons.max(1)) * plan.shared
@@ -69,18 +77,19 @@ def _largest(batches: np.ndarray, size: int, plan: Plan) -> Pass:
     return Pass(int(tokens[most] - repeated[most]), int(real.max()), int(sequences.max()), int(repeated[most]))
 
 
-def _fullest(batches: np.ndarray, room: Room, plan: Plan, sample: Lengths) -> Pass:
+def _fullest(batches: np.ndarray, room: BatchLimit, plan: Plan, sample: Lengths) -> Pass:
     found = _largest(batches, room.examples, plan)
     if room.tokens and room.tokens < found.tokens:  # then it lies between that and the costliest example alone
         alone = _largest(batches, 1, plan)
-        tokens, ends = max(room.tokens, alone.tokens), (alone.tokens, found.tokens)
+        tokens = max(room.tokens, alone.tokens)
+        ends = (alone.tokens, found.tokens)
         labelled = int(np.interp(tokens, ends, (alone.labelled, found.labelled)))
         found = Pass(tokens, labelled, found.longest, int(np.interp(tokens, ends, (alone.repeated, found.repeated))))
     return replace(found, labelled=max(1, int(found.labelled * sample.trained_share)))
 
 
 def _rows(sample: Lengths, cutoff: int, takes: Takes) -> np.ndarray:
-    """The columns of `_cut`, and then `_commons`."""
+    """Return the columns of `_cut`, and then `_commons`."""
     rows = _cut(sample, cutoff, takes)
     return np.column_stack([rows, _commons(rows, sample, cutoff)])
 
@@ -98,8 +107,10 @@ class Workload:
 
     @cached_property
     def _held_out_lengths(self) -> np.ndarray:
-        cutoff = self.config.data.eval_cutoff_len or self.config.data.cutoff_len
-        return _rows(self.held_out, cutoff, "all") if self.held_out else np.zeros((0, 4), int)
+        cutoff = self.config.data.eval_cutoff
+        if self.held_out:
+            return _rows(self.held_out, cutoff, "all")
+        return np.zeros((0, 4), int)
 
     @property
     def examples(self) -> int:
@@ -142,29 +153,33 @@ class Workload:
         return int(max(self._lengths.max(initial=0), self._held_out_lengths.max(initial=0)))
 
     def sharing_pays(self, examples: int) -> bool:
-        """In passes of this many examples."""
-        paired, alike = self._lengths[:, 2].any(), self.train.alike
+        """Return whether sharing prefixes pays in passes of this many examples."""
+        paired = self._lengths[:, 2].any()
+        alike = self.train.alike
         return bool(
             paired or (examples > 1 and alike >= max(_FEWEST_SHARED, _LEAST_SHARED * self._batches[..., 0].mean()))
         )
 
     def training_pass(self, plan: Plan) -> Pass:
-        return _fullest(self._batches, training_room(plan), plan, self.train)
+        return _fullest(self._batches, training_limit(plan), plan, self.train)
 
     def examples_that_fit(self, plan: Plan) -> int:
-        """The largest fixed number of examples a pass that takes no more tokens than this plan does."""
-        sizes, most = range(2, plan.micro_batch_size + 1), self.training_pass(plan).tokens
+        """Return the largest fixed number of examples a pass that takes no more tokens than this plan does."""
+        sizes = range(2, plan.micro_batch_size + 1)
+        most = self.training_pass(plan).tokens
         return 1 + bisect_left(sizes, True, key=lambda size: _largest(self._batches, size, plan).tokens > most)
 
     def scoring_pass(self, plan: Plan, backend: str) -> Pass | None:
         if not self.held_out or not len(self._held_out_lengths):
             return None
         longest_first = self._held_out_lengths[np.argsort(-self._held_out_lengths[:, :2].sum(1))]
-        return _fullest(longest_first[None], scoring_room(plan, backend), plan, self.held_out)
+        return _fullest(longest_first[None], scoring_limit(plan, backend), plan, self.held_out)
 
     def answering_tokens(self, plan: Plan) -> int:
-        """Those whose keys and values are kept while it answers, if every answer runs to its limit."""
-        generation, rows, room = self.config.generation, self._held_out_lengths, answering_room(plan)
+        """Return the tokens whose keys and values are kept during generation, if every answer runs to its limit."""
+        generation = self.config.generation
+        rows = self._held_out_lengths
+        room = generation_limit(plan)
         if not generation.examples or not self.held_out or not len(rows):
             return 0
         common = int(rows[:, 3].min()) * plan.packed
@@ -173,11 +188,13 @@ class Workload:
         return max(common + own, min(together, room.tokens or together))
 
     def passes(self, plan: Plan) -> Passes:
-        found, room = [], training_room(plan)
+        found = []
+        room = training_limit(plan)
         steps = self._batches[: max(1, _GROUPED_EXAMPLES // self.config.train.batch_size)]
         for rows in steps:
             common = rows[:, 3].min() * plan.shared
-            sizes, widths = rows[:, :2].sum(1) - rows[:, 2] * plan.shared, rows[:, :2].max(1)
+            sizes = rows[:, :2].sum(1) - rows[:, 2] * plan.shared
+            widths = rows[:, :2].max(1)
             sides = (rows[:, :2] > 0).sum(1)
             groups: list[list[int]]
             if not room.tokens:

@@ -15,7 +15,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from engine.training.meter import Meter
+from engine.runtime.meter import Meter
 
 Inputs = dict[str, Tensor]
 # Each holds some device memory of its own, beside the pool.
@@ -38,7 +38,10 @@ class Graphs:
         _sets.add(self)
 
     def drop(self) -> None:
-        """Now, not when the garbage collector comes to them. Each size is captured again when it is next needed."""
+        """Free the graphs now, not when the garbage collector comes to them.
+
+        Each size is captured again when it is next needed.
+        """
         if self._captured:
             torch.cuda.synchronize()
             for captured in self._captured.values():

@@ -10,54 +10,53 @@ import torch
 from engine.data.batches import Order, labelled_tokens
 from engine.data.cutting import Example
 from engine.data.tokens import Examples
+from engine.evaluation.check_text import make_check_text
+from engine.evaluation.fingerprint import fingerprint_of
+from engine.evaluation.held_out import Extras, Scorer
 from engine.failures.curves import CurveWatch
 from engine.failures.modes import FastPathError, TrialError
 from engine.model.adapters import Adapter, adapted
 from engine.model.base import Base
-from engine.protocol import CHECK_FILE, Checkpointed, Evaluated, Started, Stepped, Train, Trained, Verdict
-from engine.scores import cost, rung_step
-from engine.training import nonfinite, reference_examples
-from engine.training.extras import Extras
+from engine.protocol import CHECK_FILE, Checkpointed, ContinueDecision, Evaluated, Started, Stepped, Train, Trained
+from engine.runtime.cache import WorkerCache
+from engine.scores import cost, rung_step, summarize_rewards
+from engine.training import nonfinite
+from engine.training.backward import Passes, ReferenceLogProbs
 from engine.training.graphs import Graphs
 from engine.training.losses import LOSSES, swing
-from engine.training.passes import Anchor, Passes
 from engine.training.reference import Reference
-from engine.training.rewards import summarise
-from engine.training.schedule import learning_rate
-from engine.training.scorer import Scorer
 from engine.training.self_check import check_plan
-from engine.training.state import TrialState
+from engine.training.state import TrialState, learning_rate
 from engine.units import GIB, parse_seconds
-from engine.worker.workbench import Workbench
 
 
-def train(job: Train, bench: Workbench) -> Trained:
+def train(job: Train, worker: WorkerCache) -> Trained:
     config = job.config
-    outline = bench.outline(config.model)
-    examples = Examples(bench.tokens(job.train, outline), config.data.cutoff_len, config.train.takes)
+    model_info = worker.model_info(config.model)
+    examples = Examples(worker.tokens(job.train, model_info), config.data.cutoff_len, config.train.takes)
     if not len(examples):
         raise TrialError("bad_data", f"no example keeps any of its answer at data.cutoff_len {config.data.cutoff_len}")
     held_out = None
     if job.held_out:
-        cutoff = config.data.eval_cutoff_len or config.data.cutoff_len
-        held_out = Examples(bench.tokens(job.held_out, outline), cutoff, "all")
+        cutoff = config.data.eval_cutoff
+        held_out = Examples(worker.tokens(job.held_out, model_info), cutoff, "all")
 
-    bench.channel.enter("load")
-    bench.meter.cap(config.limits.memory_bytes)
-    bench.meter.tune_heap(frugal=True)  # loading leaves the most gaps
-    base = bench.base(config.model)
-    bench.meter.tune_heap(frugal=job.measured or job.plan.checkpointing != "none")
+    worker.channel.enter("load")
+    worker.meter.cap(config.limits.memory_bytes)
+    worker.meter.tune_heap(frugal=True)  # loading leaves the most gaps
+    base = worker.base(config.model)
+    worker.meter.tune_heap(frugal=job.measured or job.plan.checkpointing != "none")
     if job.plan.compile == "none":
         base.spare_buffers.clear()  # and with them, earlier trials' graphs
     plan_passed = False
     try:
-        scorer = Scorer(job, bench, base, held_out) if held_out else None
+        scorer = Scorer(job, worker, base, held_out) if held_out else None
         base_scores = scorer.of_base() if scorer else {}
-        extras = Extras(job, bench, base)
-        with adapted(base.model, outline.facts, config, base.spare_buffers) as adapter:
+        extras = Extras(job, worker, base)
+        with adapted(base.model, model_info.facts, config, base.spare_buffers) as adapter:
             if scorer:
                 base_scores = base_scores | scorer.of_reference(adapter.model)
-            training = Training(job, bench, base, adapter, examples, scorer)
+            training = Training(job, worker, base, adapter, examples, scorer)
             plan_passed = training.plan_passed
             return training.run(base_scores | extras.base_scores, extras)
     except FastPathError:
@@ -71,11 +70,18 @@ def train(job: Train, bench: Workbench) -> Trained:
 
 class Training:
     def __init__(
-        self, job: Train, bench: Workbench, base: Base, adapter: Adapter, examples: Examples, scorer: Scorer | None
+        self, job: Train, worker: WorkerCache, base: Base, adapter: Adapter, examples: Examples, scorer: Scorer | None
     ) -> None:
-        self.job, self.config, self.plan = job, job.config, job.plan
-        self.bench, self.channel, self.meter = bench, bench.channel, bench.meter
-        self.base, self.adapter, self.examples, self.scorer = base, adapter, examples, scorer
+        self.job = job
+        self.config = job.config
+        self.plan = job.plan
+        self.worker = worker
+        self.channel = worker.channel
+        self.meter = worker.meter
+        self.base = base
+        self.adapter = adapter
+        self.examples = examples
+        self.scorer = scorer
         self.steps = self.config.train.total_steps(len(examples))
         self.scheduled = self.config.train.eval_steps(self.steps) if scorer else {self.steps}
         self.rungs = {rung_step(share, self.steps) for share in job.rungs} - {self.steps}
@@ -88,7 +94,7 @@ class Training:
         self.passes = Passes(base, adapter, self.plan, buffers.graphs, self.config.train)
         self.reference = None
         if LOSSES[self.config.train.loss].needs_reference:
-            self.reference = Reference(base, adapter, self.plan, self.config, self.channel.beat)
+            self.reference = Reference(base, adapter, self.plan, self.config, self.channel.heartbeat)
         self.state = TrialState(adapter, self.config)
         if job.checkpoint:
             self.state.load(Path(job.checkpoint))
@@ -101,7 +107,13 @@ class Training:
     def run(self, base_scores: dict[str, float], extras: Extras) -> Trained:
         totals = self.state.totals
         self.channel.send(
-            Started(steps=self.steps, first_step=totals.step + 1, counts=self.examples.counts, metrics=base_scores)
+            Started(
+                steps=self.steps,
+                first_step=totals.step + 1,
+                counts=self.examples.counts,
+                fingerprint=fingerprint_of(self.job, self.worker),
+                metrics=base_scores,
+            )
         )
         self.meter.release()
         self.meter.cap_allocations()
@@ -113,46 +125,55 @@ class Training:
                     self._step(totals.step + 1)
             if not self.adapter.weights.isfinite().all():
                 raise nonfinite.in_update(self.state)
-            if self.scorer and (stopped := self._evaluate(self.scorer)):
-                return stopped
+            if self.scorer:
+                stopped = self._evaluate(self.scorer)
+                if stopped:
+                    return stopped
         return self._finish(extras)
 
     def _step(self, step: int) -> None:
         self.channel.enter("train", step)
         batch = [self.examples[index] for index in self.order.batch(step)]
-        anchor = self._anchor(batch)
+        reference = self._reference_log_probs(batch)
         began = time.perf_counter()
-        loss, grad_norm = self._gradient(batch, anchor, step)
+        loss, grad_norm = self._gradient(batch, reference, step)
         # An fp16 overflow takes the same batch again at a lower scale, so no example and no update is lost.
         while math.isfinite(loss) and not math.isfinite(grad_norm) and self.state.lower_loss_scale():
-            loss, grad_norm = self._gradient(batch, anchor, step)
+            loss, grad_norm = self._gradient(batch, reference, step)
         if not math.isfinite(loss + grad_norm):
             if self.plan.compile != "none":  # hooks cannot see into a graph, and the graph may be at fault
                 raise FastPathError(f"step {step} was not finite")
-            raise nonfinite.in_step(self.state, lambda: self._gradient(batch, anchor, step), loss, grad_norm)
+            raise nonfinite.in_step(self.state, lambda: self._gradient(batch, reference, step), loss, grad_norm)
         rewards = self._rewards(batch)
         lr = learning_rate(self.config.optimizer, step, self.steps)
         self.state.update(lr, grad_norm)
         tokens = sum(len(side) for example in batch for side in example.sides if side)
         self._report(step, loss, grad_norm, {"lr": lr} | rewards, tokens, time.perf_counter() - began)
-        if finding := self.watch.add(step, loss, grad_norm):
+        finding = self.watch.add(step, loss, grad_norm)
+        if finding:
             raise TrialError(finding.mode, finding.evidence, finding.remedy)
 
-    def _anchor(self, batch: Sequence[Example]) -> Anchor | None:
-        """Timed as evaluation: only the first trial to need an example pays, and must not seem the slower for it."""
+    def _reference_log_probs(self, batch: Sequence[Example]) -> ReferenceLogProbs | None:
+        """Return the reference's log-probabilities.
+
+        This is timed as evaluation: only the first trial to need an example pays, and must not seem the slower for it.
+        """
         if not self.reference:
             return None
         began = time.perf_counter()
-        anchor = self.reference.anchor(batch)
+        reference = self.reference.log_probs(batch)
         self.state.totals.eval_seconds += time.perf_counter() - began
-        return anchor
+        return reference
 
-    def _gradient(self, batch: Sequence[Example], anchor: Anchor | None, step: int) -> tuple[float, float]:
-        """Leaves the batch's gradient in the adapter. Returns the loss and the gradient's norm."""
+    def _gradient(
+        self, batch: Sequence[Example], reference: ReferenceLogProbs | None, step: int
+    ) -> tuple[float, float]:
+        """Leave the batch's gradient in the adapter. Return the loss and the gradient's norm."""
         if self.config.adapter.dropout:
             torch.manual_seed(self.config.seed * 1_000_003 + step)
-        gradients, scale = self.adapter.gradients.zero_(), self.state.totals.loss_scale
-        loss = self.passes.backward(batch, scale, anchor)
+        gradients = self.adapter.gradients.zero_()
+        scale = self.state.totals.loss_scale
+        loss = self.passes.backward(batch, scale, reference)
         if scale != 1:
             gradients.div_(scale)
         finite = self.adapter.weights.isfinite().all()
@@ -165,7 +186,7 @@ class Training:
     def _rewards(self, batch: Sequence[Example]) -> dict[str, float]:
         if self.config.train.loss == "sft":
             return {}
-        found = summarise(self.passes.rewards.cpu().numpy(), labelled_tokens(batch) > 0)
+        found = summarize_rewards(self.passes.rewards.cpu().numpy(), labelled_tokens(batch) > 0)
         return {f"train_{name}": value for name, value in found.items()}
 
     def _report(
@@ -182,28 +203,31 @@ class Training:
         self.channel.send(Stepped(step=step, metrics={"train_loss": loss, "grad_norm": grad_norm} | others | costs))
 
     def _evaluate(self, scorer: Scorer) -> Trained | None:
-        """The attempt's result, if the trial is to stop here."""
+        """Return the attempt's result, if the trial is to stop here."""
         step = self.state.totals.step
         self.channel.enter("eval", step)
         began = time.perf_counter()
         scores = scorer.of(self.adapter.model)
         self.state.totals.eval_seconds += time.perf_counter() - began
         print({"step": step, "eval_loss": scores["eval_loss"]})
-        if not math.isfinite(total := sum(scores.values())):
+        total = sum(scores.values())
+        if not math.isfinite(total):
             raise nonfinite.in_scoring(self.adapter, lambda: scorer.of(self.adapter.model), step, total)
         if step in self.scheduled:
             self.state.keep_if_best(scores, self.job.best_by, scorer.rows)
         self.channel.send(
             Evaluated(step=step, metrics=scores, rung=step in self.rungs, extra=step not in self.scheduled)
         )
-        verdict = self.channel.receive()
-        assert isinstance(verdict, Verdict)
-        if verdict.save:
+        decision = self.channel.receive()
+        assert isinstance(decision, ContinueDecision)
+        if decision.save:
             self._save()
-        return None if verdict.go_on else Trained(state="stopped", metrics=self._metrics() | self._best_of(scores))
+        if decision.go_on:
+            return None
+        return Trained(state="stopped", metrics=self._metrics() | self._best_of(scores))
 
     def _best_of(self, scores: dict[str, float]) -> dict[str, float]:
-        """What a stopped trial shows. At its first rung it may have had no other evaluation."""
+        """Return what a stopped trial shows. At its first rung it may have had no other evaluation."""
         totals = self.state.totals
         found = (totals.best, scores | {"best_step": totals.step})
         return min(filter(None, found), key=lambda one: cost(one, self.job.best_by))
@@ -214,7 +238,7 @@ class Training:
 
     def _save(self) -> None:
         self.channel.enter("save", self.state.totals.step)
-        path = self.bench.output()
+        path = self.worker.output()
         self.state.save(path)
         self.channel.send(Checkpointed(path=str(path)))
         self.saved_at = time.monotonic()
@@ -234,12 +258,13 @@ class Training:
         if self.state.best_weights is not None:
             self.adapter.weights.copy_(self.state.best_weights)
         began = time.perf_counter()
-        answers, scores = extras.answers(self.adapter.model), extras.scores(self.adapter.model)
+        answers = extras.answers(self.adapter.model)
+        scores = extras.scores(self.adapter.model)
         source = self.scorer.examples if self.scorer else self.examples
-        scored = reference_examples.take(self.adapter.model, self.base, self.plan, source.good()[0])
+        scored = make_check_text(self.adapter.model, self.base, self.plan, source.good()[0])
         self.state.totals.eval_seconds += time.perf_counter() - began
         self.channel.enter("save", self.state.totals.step)
-        folder = self.bench.output()
+        folder = self.worker.output()
         self.adapter.save(folder)
         (folder / CHECK_FILE).write_text(scored, encoding="utf-8")
         return Trained(

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from engine.config import LossName, TrainConfig
-from engine.data.cutting import BAD, GOOD
+from engine.scores import BAD, GOOD
 
 _SIMPO_MARGIN = 0.5
 
@@ -39,7 +39,7 @@ class Answers:
         return self.log_probability / self.tokens.clamp(min=1)
 
     def mean(self, losses: Tensor) -> Tensor:
-        """Over the batch, of one loss for each answer, or in a single column for each pair."""
+        """Return the mean over the batch, of one loss for each answer, or in a single column for each pair."""
         return (losses * (self.tokens > 0)).sum() / self.batch_answers
 
 
@@ -77,7 +77,7 @@ class Loss:
     needs_baseline: bool = False
 
     def rewards(self, answers: Answers) -> Tensor:
-        """What the loss compares, before `beta` scales it."""
+        """Return what the loss compares, before `beta` scales it."""
         return answers.gain if self.needs_reference else answers.per_token
 
 
@@ -91,7 +91,10 @@ LOSSES: dict[LossName, Loss] = {
 
 
 def swing(train: TrainConfig) -> float | None:
-    """How much a lost pair adds to a preference loss, for the rules on curves. A whole answer gains tens of nats."""
+    """Return how much a lost pair adds to a preference loss, for the rules on curves.
+
+    A whole answer gains tens of nats.
+    """
     if train.loss == "sft":
         return None
     return max(1.0, train.beta * (10 if LOSSES[train.loss].needs_reference else 1))

@@ -39,7 +39,8 @@ def _first_nonfinite(model: nn.Module, run: Callable[[], Any]) -> str | None:
 
 
 def in_update(state: TrialState) -> TrialError:
-    step, name = state.totals.step, state.adapter.first_nonfinite()
+    step = state.totals.step
+    name = state.adapter.first_nonfinite()
     if not step:
         return TrialError("nonfinite", f"{name} is non-finite before any update", step=0)
     evidence = f"the update at step {step} made {name} non-finite; that step's loss and gradient were finite"
@@ -48,10 +49,14 @@ def in_update(state: TrialState) -> TrialError:
 
 def in_step(state: TrialState, run: Callable[[], Any], loss: float, grad_norm: float) -> TrialError:
     where = _first_nonfinite(state.adapter.model, run)
-    if not where and (name := state.adapter.first_nonfinite(gradients=True)):
-        where = f"in the backward pass, the gradient of {name} was the first to be non-finite"
+    if not where:
+        name = state.adapter.first_nonfinite(gradients=True)
+        if name:
+            where = f"in the backward pass, the gradient of {name} was the first to be non-finite"
     where = where or ("the gradient's norm overflowed" if math.isfinite(loss) else _IN_LOGITS)
-    scaler = "; the fp16 loss scale fell to 1 without settling" * (state.scales_loss and math.isfinite(loss))
+    scaler = ""
+    if state.scales_loss and math.isfinite(loss):
+        scaler = "; the fp16 loss scale fell to 1 without settling"
     figures = f"the loss was {loss:.4g} and the gradient norm {grad_norm:.4g}"
     return TrialError("nonfinite", f"at step {state.totals.step + 1} {figures}: {where}{scaler}")
 

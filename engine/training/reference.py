@@ -7,31 +7,21 @@ them, and serve every later trial, whatever its order, batch size, rank or loss.
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from engine.config import TrialConfig
 from engine.data.cutting import Example
-from engine.data.fitting import Room
+from engine.data.micro_batches import BatchLimit
 from engine.data.sides import mismatched
-from engine.digests import quick_digest
 from engine.model.adapters import Adapter
-from engine.model.base import Base
-from engine.model.score_cache import ScoreKey
-from engine.planning.sizes import training_room
+from engine.model.base import Base, ScoreKey, starting_adapter
+from engine.model.forward import log_probabilities
+from engine.planning.sizes import training_limit
 from engine.protocol import Plan
+from engine.training.backward import ReferenceLogProbs
 from engine.training.losses import LOSSES
-from engine.training.passes import Anchor, log_probabilities
-
-
-def starting_adapter(config: TrialConfig) -> tuple[str | bytes, ...]:
-    """Return what tells one `adapter.init_from` from another, for a `ScoreKey`."""
-    if not config.adapter.init_from:
-        return ()
-    files = sorted(Path(config.adapter.init_from).glob("adapter_*"))
-    return config.adapter.precision, *map(quick_digest, filter(Path.is_file, files))
 
 
 def _key(example: Example) -> bytes:
@@ -44,20 +34,26 @@ def _key(example: Example) -> bytes:
 
 
 class Reference:
-    def __init__(self, base: Base, adapter: Adapter, plan: Plan, config: TrialConfig, beat: Callable[[], None]) -> None:
-        """Comes before anything changes the adapter's weights, a checkpoint included."""
-        self._base, self._adapter, self._plan, self._config, self._beat = base, adapter, plan, config, beat
+    def __init__(
+        self, base: Base, adapter: Adapter, plan: Plan, config: TrialConfig, heartbeat: Callable[[], None]
+    ) -> None:
+        """This comes before anything changes the adapter's weights, a checkpoint included."""
+        self._base = base
+        self._adapter = adapter
+        self._plan = plan
+        self._config = config
+        self._heartbeat = heartbeat
         key = ScoreKey(kind="reference", int8_threshold=base.int8_threshold, adapter=starting_adapter(config))
         self._known: dict[bytes, list[float]] = base.scores.get(key, dict)
         self._start = adapter.weights.to("cpu", copy=True)
 
-    def anchor(self, batch: Sequence[Example]) -> Anchor:
+    def log_probs(self, batch: Sequence[Example]) -> ReferenceLogProbs:
         """Call it between steps, in training's own arrangement, so that a gain starts at 0 on an int8 base too."""
         if not LOSSES[self._config.train.loss].needs_baseline:
-            return Anchor(self._of(batch))
+            return ReferenceLogProbs(self._of(batch))
         strangers = mismatched(batch, self._config.data.cutoff_len)
         found = self._of([*batch, *strangers])
-        return Anchor(found[: len(batch)], strangers, found[len(batch) :])
+        return ReferenceLogProbs(found[: len(batch)], strangers, found[len(batch) :])
 
     def _of(self, examples: Sequence[Example]) -> np.ndarray:
         keys = list(map(_key, examples))
@@ -67,8 +63,13 @@ class Reference:
             with self._as_at_the_start() as model:
                 # Alone in its pass, an example rounds the same whichever trial came to it first. A GPU is not
                 # repeatable to the last bit anyway, and would mostly wait.
-                room = Room(1) if self._base.device.backend == "cpu" else training_room(self._plan)
-                values = log_probabilities(model, self._base, self._plan, list(missing.values()), room, self._beat)
+                if self._base.device.backend == "cpu":
+                    limit = BatchLimit(1)
+                else:
+                    limit = training_limit(self._plan)
+                values = log_probabilities(
+                    model, self._base, self._plan, list(missing.values()), limit, self._heartbeat
+                )
             found = dict(zip(missing, values.tolist(), strict=True))
             if values.isfinite().all():  # else this attempt fails, and another plan may do better
                 self._known |= found
@@ -77,7 +78,7 @@ class Reference:
     @contextmanager
     def _as_at_the_start(self) -> Iterator[Any]:
         adapter = self._adapter
-        if self._config.adapter.method == "prefix" and not self._config.adapter.init_from:
+        if not self._config.adapter.kind.adapts_layers and not self._config.adapter.init_from:
             yield self._base.model  # a new prefix, unlike a new LoRA, already changes the model
             return
         # Between steps the gradients are not needed, so the weights wait there and the device holds nothing more.

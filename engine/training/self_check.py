@@ -20,17 +20,23 @@ from engine.model.adapters import Adapter, short_name
 from engine.model.base import Base
 from engine.planning.sizes import small_pieces
 from engine.protocol import Plan
+from engine.training.backward import Passes
 from engine.training.graphs import Graphs
-from engine.training.passes import Passes
 
 # Examples that outgrow a real tile would not fit the plain path where tiles are needed, so the tiles shrink instead.
-_LENGTHS, _PROMPT_TOKENS, _SHARED_TOKENS, _PIECE_TOKENS = (21, 11), 3, 6, 12
+_LENGTHS = (21, 11)
+_PROMPT_TOKENS = 3
+_SHARED_TOKENS = 6
+_PIECE_TOKENS = 12
 _ROUNDINGS = 3
 # Relative. int8 off the CPU picks its outlier columns across a pass, so there packing itself changes the result.
-_LEAST_ALLOWED, _LEAST_ALLOWED_IN_INT8 = 1e-3, 0.3
+_LEAST_ALLOWED = 1e-3
+_LEAST_ALLOWED_IN_INT8 = 0.3
 # Rounding is now and then far worse than usual, as when it sends a token to another expert. That can fail a right
 # tensor, or excuse a wrong one. So a tensor needs two votes in three draws. A draw gives both only if it is close.
-_DRAWS, _VOTES, _CLOSE = 3, 2, 0.3
+_DRAWS = 3
+_VOTES = 2
+_CLOSE = 0.3
 # As in training, fp16 gradients are scaled as far up as they stay finite.
 _FP16_SCALES = (2.0**12, 2.0**6, 1.0)
 
@@ -45,7 +51,7 @@ def _examples(sample: Example, draw: int, shared: bool) -> list[Example]:
 
 @contextmanager
 def _disturbed(adapter: Adapter, random: torch.Generator) -> Iterator[None]:
-    """Moves B off zero, so that every weight has a gradient and the adapter counts in the output."""
+    """Move B off zero, so that every weight has a gradient and the adapter counts in the output."""
     saved = adapter.weights.to("cpu", copy=True)
     spread = 0.02 / max((abs(layer.scaling["default"]) for layer in adapter.layers.values()), default=1.0)
     try:
@@ -80,14 +86,16 @@ class _Comparison:
     def plain(self, rounded_otherwise: bool = False) -> Tensor:
         self.adapter.set_training(True)
         self._begin()
-        embeddings, losses = self.base.model.get_input_embeddings(), []
+        embeddings = self.base.model.get_input_embeddings()
+        losses = []
         labelled = sum(len(example) - _PROMPT_TOKENS for example in self.examples)
         with embeddings.register_forward_hook(self._round_otherwise) if rounded_otherwise else nullcontext():
             for example in self.examples:
                 self.base.forget_lengths()
                 ids = torch.from_numpy(example.ids).long().to(self.base.model.device)[None]
                 logits = self.adapter.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
-                predicted, targets = logits[0, _PROMPT_TOKENS - 1 : -1].float(), ids[0, _PROMPT_TOKENS:]
+                predicted = logits[0, _PROMPT_TOKENS - 1 : -1].float()
+                targets = ids[0, _PROMPT_TOKENS:]
                 loss = torch.nn.functional.cross_entropy(predicted, targets, reduction="sum") / labelled
                 (loss * self.scale).backward()
                 losses.append(loss.detach())
@@ -96,13 +104,14 @@ class _Comparison:
     def planned(self, replayed: bool) -> Tensor:
         with small_pieces(_PIECE_TOKENS), self.passes.training():
             # Capture on other data, so that the comparison is of a replay.
-            for examples in (*[self.examples[::-1]] * replayed, self.examples):
+            orders = [self.examples[::-1], self.examples] if replayed else [self.examples]
+            for examples in orders:
                 self._begin()
                 loss = self.passes.backward(examples, self.scale)
         return loss
 
     def _results(self, loss: Tensor) -> Iterator[Tensor]:
-        """One at a time and on the host, since the device may have no room for a copy."""
+        """Yield the results one at a time and on the host, since the device may have no room for a copy."""
         gradients = self.adapter.gradients.split([parameter.numel() for parameter in self.adapter.parameters.values()])
         return (tensor.to("cpu", torch.float32, copy=True) for tensor in (loss, *gradients))
 
@@ -110,7 +119,10 @@ class _Comparison:
         return torch.stack([(ours - theirs).norm() for ours, theirs in zip(self._results(loss), expected, strict=True)])
 
     def errors(self, replayed: bool) -> tuple[Tensor, Tensor] | None:
-        """Of the loss and of each gradient: how far it is off, and how far it may be. None if plainly not finite."""
+        """Return how far the loss and each gradient are off, and how far each may be.
+
+        Return None if plainly not finite.
+        """
         dtype = self.base.model.dtype
         for scale in _FP16_SCALES if dtype == torch.float16 else (1.0,):
             self.scale = scale
@@ -122,7 +134,10 @@ class _Comparison:
                     break
         if not sizes.isfinite().all():
             return None
-        least = _LEAST_ALLOWED_IN_INT8 if self.base.int8 and self.base.device.backend != "cpu" else _LEAST_ALLOWED
+        if self.base.int8 and self.base.device.backend != "cpu":
+            least = _LEAST_ALLOWED_IN_INT8
+        else:
+            least = _LEAST_ALLOWED
         allowed = torch.full_like(errors, max(least, torch.finfo(dtype).eps))
         if not (errors <= allowed).all():  # in fp32 they are, which spares a pass
             rounding = (self._distances(self.plain(rounded_otherwise=True), expected) / sizes).nan_to_num(0, 0)
@@ -154,15 +169,16 @@ def check_plan(base: Base, adapter: Adapter, plan: Plan, sample: Example, graphs
         raise FastPathError("the model does not tell attention its sliding window")
     names = ["the loss", *(f"the gradient of {short_name(name)}" for name in adapter.parameters)]
     # Packed examples always share a pass here, since a leak between them is the likeliest fault.
-    tried = (
-        plan.model_copy(update={"micro_batch_size": max(2, plan.micro_batch_size), "pass_tokens": None})
-        if plan.packed
-        else plan
-    )
+    if plan.packed:
+        tried = plan.model_copy(update={"micro_batch_size": max(2, plan.micro_batch_size), "pass_tokens": None})
+    else:
+        tried = plan
     passes = Passes(base, adapter, tried, graphs)
-    votes, misses = torch.zeros(len(names)), torch.zeros(2, len(names))
+    votes = torch.zeros(len(names))
+    misses = torch.zeros(2, len(names))
     for draw in range(_DRAWS):
-        random, examples = torch.Generator().manual_seed(draw), _examples(sample, draw, plan.shared)
+        random = torch.Generator().manual_seed(draw)
+        examples = _examples(sample, draw, plan.shared)
         with _disturbed(adapter, random):
             found = _Comparison(base, adapter, passes, examples, random).errors(graphs is not None)
         if not found:
@@ -170,7 +186,8 @@ def check_plan(base: Base, adapter: Adapter, plan: Plan, sample: Example, graphs
         errors, allowed = found
         votes += (errors <= allowed) * torch.where(errors <= _CLOSE, _VOTES, 1)
         misses = misses.where(errors <= allowed, torch.stack(found))
-        if not (wrong := votes < _VOTES).any():
+        wrong = votes < _VOTES
+        if not wrong.any():
             print(f"Self-check passed: median difference {errors.median():.2%}, allowed {allowed.median():.2%}")
             base.checked_plans.add(key)
             return True

@@ -1,16 +1,16 @@
 """What the loop advances and a checkpoint saves."""
 
+import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from engine.config import TrialConfig
+from engine.config import OptimizerConfig, TrialConfig
 from engine.model.adapters import Adapter
 from engine.model.libraries import bitsandbytes
-from engine.protocol import Rows
-from engine.scores import Followed, cost
+from engine.scores import ExampleScores, MonitorMetric, cost
 
 _FIRST_LOSS_SCALE = 2.0**16
 _STEPS_BEFORE_GROWTH = 200
@@ -61,7 +61,7 @@ class TrialState:
         self._max_grad_norm = config.optimizer.max_grad_norm
 
     def lower_loss_scale(self) -> bool:
-        """After an overflow. False when no lower scale is left to try."""
+        """Halve the loss scale after an overflow. Return False when no lower scale is left to try."""
         if not self.scales_loss or self.totals.loss_scale <= 1:
             return False
         self.totals.loss_scale /= 2
@@ -80,7 +80,7 @@ class TrialState:
         if self.scales_loss and self.totals.steps_at_scale % _STEPS_BEFORE_GROWTH == 0:
             self.totals.loss_scale = min(2 * self.totals.loss_scale, _FIRST_LOSS_SCALE)
 
-    def keep_if_best(self, scores: dict[str, float], by: Followed, rows: Rows | None) -> None:
+    def keep_if_best(self, scores: dict[str, float], by: MonitorMetric, rows: ExampleScores | None) -> None:
         if not self.totals.best or cost(scores, by) < cost(self.totals.best, by):
             self.totals.best = scores | {"best_step": self.totals.step}
             self.totals.best_rows = rows.model_dump() if rows else None
@@ -101,3 +101,23 @@ class TrialState:
         self.best_weights = saved["best_weights"]
         self.optimizer.load_state_dict(saved["optimizer"])
         self.totals = Totals(**saved["tally"])
+
+
+def warmup_steps(optimizer: OptimizerConfig, total: int) -> int:
+    return min(math.ceil(round(optimizer.warmup * total, 9)), total - 1)
+
+
+def learning_rate(optimizer: OptimizerConfig, step: int, total: int) -> float:
+    """Return the rate of a step, counted from 1. No step has a rate of zero."""
+    warmup = warmup_steps(optimizer, total)
+    if step <= warmup:
+        return optimizer.lr * step / (warmup + 1)
+    done = step - 1 - warmup
+    progress = done / (total - warmup)
+    factors = {
+        "constant": 1.0,
+        "linear": 1 - progress,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+        "step": optimizer.gamma ** (done // optimizer.step_size),
+    }
+    return optimizer.lr * factors[optimizer.schedule]

@@ -13,13 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 from engine import protocol
 from engine.errors import InputError
-from engine.failures.modes import FastPathError, Finding, TrialError
-from engine.failures.outside import outside_cause
+from engine.failures.modes import FastPathError, Finding, TrialError, outside_cause
 from engine.failures.signatures import match_error
-from engine.worker.channel import Channel
+from engine.runtime.channel import Channel
 
 if TYPE_CHECKING:
-    from engine.worker.workbench import Workbench
+    from engine.runtime.cache import WorkerCache
 
 _WATCH_SECONDS = 0.05
 
@@ -27,66 +26,75 @@ _WATCH_SECONDS = 0.05
 def _failed(error: BaseException, channel: Channel, peak: int = 0, training: bool = False) -> protocol.Failed:
     trace = "".join(traceback.format_exception(error))
     summary = f"{type(error).__name__}: {error}".strip()
-    step, cause = channel.step, "error"
+    step = channel.step
+    cause = "error"
     if isinstance(error, TrialError):
-        finding, cause, step = error.finding, "trial", step if error.step is None else error.step
+        finding = error.finding
+        cause = "trial"
+        step = step if error.step is None else error.step
     elif training and (outside := outside_cause(error)):
-        finding, cause = Finding("environment", f"{type(outside).__name__}: {outside}"[:500]), "outside"
+        finding = Finding("environment", f"{type(outside).__name__}: {outside}"[:500])
+        cause = "outside"
     elif isinstance(error, InputError):
-        finding, cause = Finding("bad_config", str(error)), "input"
+        finding = Finding("bad_config", str(error))
+        cause = "input"
     elif isinstance(error, FastPathError):
-        finding, cause = Finding("unknown", str(error)), "fast_path"
+        finding = Finding("unknown", str(error))
+        cause = "fast_path"
     else:
         finding = match_error(summary) or match_error(trace) or Finding("unknown", summary[:500])
     fields = {"finding": finding, "phase": channel.phase, "step": step, "traceback": trace, "peak_bytes": peak}
     return protocol.Failed.model_validate(fields | {"cause": cause})
 
 
-def _watch_memory(bench: "Workbench") -> None:
-    while not (error := bench.meter.watch()):
+def _watch_memory(worker: "WorkerCache") -> None:
+    while not (error := worker.meter.watch()):
         time.sleep(_WATCH_SECONDS)
-    bench.meter.cap(None)
-    bench.channel.send(_failed(error, bench.channel, bench.meter.peak()))
+    worker.meter.cap(None)
+    worker.channel.send(_failed(error, worker.channel, worker.meter.peak()))
     os._exit(1)
 
 
 def _serve(channel: Channel, device: str, scratch: Path, cache: Path) -> None:
     # Imported here, once the channel is listening, so that a worker orphaned during these seconds still exits.
+    from engine.evaluation import jobs as evaluation_jobs
+    from engine.evaluation.fingerprint import take_fingerprint
     from engine.export.job import export
+    from engine.runtime import hardware
+    from engine.runtime.cache import WorkerCache
     from engine.training.loop import train
-    from engine.worker import answer_jobs, hardware, jobs, rendering_jobs
-    from engine.worker.workbench import Workbench
+    from engine.worker import jobs
 
-    handlers: dict[type, Callable[[Any, Workbench], protocol.Result]] = {
+    handlers: dict[type, Callable[[Any, WorkerCache], protocol.Result]] = {
         protocol.Train: train,
         protocol.Describe: jobs.describe,
         protocol.Inspect: jobs.inspect,
-        protocol.CompareRendering: rendering_jobs.compare_rendering,
-        protocol.Show: rendering_jobs.show,
+        protocol.TakeFingerprint: take_fingerprint,
+        protocol.Show: jobs.show,
         protocol.CutText: jobs.cut_text,
         protocol.Export: export,
-        protocol.Check: answer_jobs.check,
-        protocol.Generate: answer_jobs.generate,
-        protocol.Assess: answer_jobs.assess,
-        protocol.Predict: answer_jobs.predict,
+        protocol.Check: evaluation_jobs.check,
+        protocol.Generate: evaluation_jobs.generate,
+        protocol.Assess: evaluation_jobs.assess,
+        protocol.Predict: evaluation_jobs.predict,
         protocol.Clock: jobs.clock,
         protocol.MakeTinyModel: jobs.make_tiny_model,
     }
-    bench = Workbench(hardware.choose(device), channel, scratch, cache)
+    worker = WorkerCache(hardware.choose(device), channel, scratch, cache)
     gc.freeze()  # collecting between trials need not walk the libraries
-    threading.Thread(target=_watch_memory, args=(bench,), daemon=True).start()
-    channel.send(protocol.Ready(device=bench.device))
+    threading.Thread(target=_watch_memory, args=(worker,), daemon=True).start()
+    channel.send(protocol.Ready(device=worker.device))
     while True:
         job = channel.receive()
         channel.attempt = job.attempt
         channel.enter("load")
-        bench.clear_outputs()
+        worker.clear_outputs()
         try:
-            result = handlers[type(job)](job, bench)
+            result = handlers[type(job)](job, worker)
         except Exception as error:
-            bench.meter.cap(None)  # reporting takes memory too
-            result = _failed(error, channel, bench.meter.peak(), isinstance(job, protocol.Train))
-        bench.meter.cap(None)
+            worker.meter.cap(None)  # reporting takes memory too
+            result = _failed(error, channel, worker.meter.peak(), isinstance(job, protocol.Train))
+        worker.meter.cap(None)
         channel.send(result)
 
 

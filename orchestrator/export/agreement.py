@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from engine.protocol import Answer
 from engine.serving import Probe
-from orchestrator.export.notes import Note
-from orchestrator.search.objectives import Metric, score_answers
+from orchestrator.base.reporter import Notice
+from orchestrator.metrics.scoring import answer_metrics
+from orchestrator.metrics.table import Metric
 
 # Where two tokens are nearly tied, half precision alone changes an answer now and then.
 _ENOUGH = 0.9
@@ -29,27 +30,28 @@ class Agreement:
     metrics: dict[str, dict[str, float]]
     """Each one's value for the `adapter`, and as `served`."""
 
-    def notes(self, remedy: str) -> list[Note]:
+    def notices(self, remedy: str) -> list[Notice]:
         scores = "".join(
             f" {name} is {value['served']:.4f}, against {value['adapter']:.4f}." for name, value in self.metrics.items()
         )
         text = f"{self.program} gives the adapter's answer to {self.same_answers} of {self.questions} questions."
-        notes = [Note(text + scores, self.same_answers < _ENOUGH * self.questions)]
+        notices = [Notice(text + scores, self.same_answers < _ENOUGH * self.questions)]
         if self.misread_prompts:
             text = f"{self.program} makes other tokens of {self.misread_prompts} of those prompts than training did."
-            notes.append(Note(f"{text} {remedy}", True))
-        return notes
+            notices.append(Notice(f"{text} {remedy}", True))
+        return notices
 
 
-def compare(program: str, probes: Sequence[Probe], served: Served, metrics: dict[str, Metric]) -> Agreement:
+def compare(program: str, probes: Sequence[Probe], served: Served, metrics: Sequence[Metric]) -> Agreement:
     own = [probe.answer for probe in probes]
 
     def scores(answers: Sequence[str]) -> dict[str, float]:
         pairs = zip(probes, answers, strict=True)
         known = [Answer(prompt="", reference=p.reference, answer=answer) for p, answer in pairs if p.reference]
-        return score_answers(metrics, known) if known else {}
+        return answer_metrics(metrics, known) if known else {}
 
-    before, after = scores(own), scores(served.answers)
+    before = scores(own)
+    after = scores(served.answers)
     same = sum(ours.strip() == theirs.strip() for ours, theirs in zip(own, served.answers, strict=True))
     values = {name: {"adapter": before[name], "served": after[name]} for name in before}
     return Agreement(program, len(probes), same, served.misread, values)

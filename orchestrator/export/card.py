@@ -9,14 +9,13 @@ from typing import Any
 
 from engine.config import TrialConfig
 from engine.protocol import Exported
+from orchestrator.base.reporter import Notice
 from orchestrator.export import modelfile, snippets, vllm
 from orchestrator.export.llama_cpp import SERVER_OPTIONS
-from orchestrator.export.notes import Note
-from orchestrator.export.winner import Winner
+from orchestrator.inference.adapter import OpenAdapter
 from orchestrator.spec.writing import dump_yaml
 
 SIGNATURE = "Exported by finesweep"
-_KINDS = {"lora": "A LoRA adapter", "dora": "A DoRA adapter", "prefix": "A prefix (P-tuning v2)"}
 _LEARNED = {"seed", "adapter", "optimizer", "train"}
 
 
@@ -59,8 +58,10 @@ def _serving(name: str, config: TrialConfig, contents: Contents) -> list[str]:
         command = _shell("llama-server", "-m", contents.gguf, *SERVER_OPTIONS, "--temp", "0")
         parts += ["### llama.cpp", _fenced(command, "sh")]
     parts.append("### vLLM")
-    if contents.adapter and (reason := vllm.obstacle(contents.adapter)):
-        return [*parts, reason]
+    if contents.adapter:
+        reason = vllm.obstacle(contents.adapter)
+        if reason:
+            return [*parts, reason]
     command = _fenced(_shell(*vllm.command(name, config, contents.adapter)), "sh")
     return [*parts, command, *vllm.remarks(name, config, contents.adapter)]
 
@@ -84,27 +85,35 @@ def _prompt_format(config: TrialConfig, result: Exported) -> list[str]:
     if result.plain:
         return ["It was trained on plain text, with no chat template."]
     parts = []
-    if templates := config.data.model_dump(include={"system", "prompt", "response"}, exclude_none=True):
+    templates = config.data.model_dump(include={"system", "prompt", "response"}, exclude_none=True)
+    if templates:
         parts += ["Each `{column}` stands for that column's text.", _yaml(templates)]
     return [*parts, "A made-up question, as the model is given it:", _fenced(result.example)]
 
 
 def model_card(
-    name: str, winner: Winner, published: TrialConfig, result: Exported, contents: Contents, notes: Sequence[Note]
+    name: str,
+    chosen: OpenAdapter,
+    published: TrialConfig,
+    result: Exported,
+    contents: Contents,
+    notices: Sequence[Notice],
 ) -> str:
     """`published` are the trial's settings without their local paths."""
-    config, trial, merged = winner.config, winner.trial, contents.merged
+    config = chosen.config
+    trial = chosen.trial
+    merged = contents.merged
     settings = published.model_dump(mode="json", include=_LEARNED, exclude_none=True)
     parts = [
         f"---\n{dump_yaml(_metadata(config, contents))}---",
         "# " + re.sub(r"[^\w .-]", "_", name),
-        f"{_KINDS[config.adapter.method]}{', merged into' if merged else ' for'} this base model. {SIGNATURE}.",
+        f"{config.adapter.kind.description}{', merged into' if merged else ' for'} this base model. {SIGNATURE}.",
         _yaml(published.model.model_dump()),
         "## Scores",
         _yaml({key: round(value, 4) for key, value in trial.public_metrics().items() if value is not None}),
-        *(str(note) for note in notes if not note.is_private),
+        *(str(notice) for notice in notices if not notice.is_private),
         "## Use",
-        _fenced(snippets.example(winner, result, merged), "python"),
+        _fenced(snippets.example(chosen, result, merged), "python"),
         "## Serve",
         "Run these in this folder. Send the user's whole turn, in the format below, and with the temperature at 0 for "
         "the scored answers.",

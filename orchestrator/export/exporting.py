@@ -1,25 +1,27 @@
-"""Exporting a stored sweep's trial, for the command and the function alike."""
+"""Exporting a stored sweep's trial."""
 
 import json
 import shlex
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from engine.errors import FinesweepError, InputError
 from engine.protocol import Exported
-from orchestrator.export import folder, gguf, modelfile, ollama, registry, winner
+from orchestrator.base.reporter import Notice, Reporter
+from orchestrator.export import folder, gguf, modelfile, ollama, registry
 from orchestrator.export.agreement import Agreement, compare
 from orchestrator.export.card import Contents, model_card, repository_name
 from orchestrator.export.llama_cpp import LlamaCpp
-from orchestrator.export.notes import Note
-from orchestrator.report.progress import Progress
-from orchestrator.search.objectives import Metric, load_metrics
+from orchestrator.inference.adapter import OpenAdapter, choose_adapter, open_adapter
+from orchestrator.metrics.table import Metric
+from orchestrator.results.stored import StoredSweep
+from orchestrator.spec.objectives import load_metrics
 from orchestrator.spec.overrides import Overrides
 from orchestrator.spec.paths import without_folders
 from orchestrator.spec.writing import dump_trial
 from orchestrator.store.inputs import Inputs, refuse_writing_over
-from orchestrator.sweep.stored import StoredSweep
 
 _QUESTIONS = 32
 _UNTRIED = (
@@ -33,7 +35,7 @@ _LOCAL_BASE = (
 
 
 @dataclass(frozen=True)
-class Request:
+class ExportRequest:
     out: Path
     trial: int | None = None
     merged: bool = False
@@ -50,17 +52,17 @@ class _Draft:
     """An export that is still in the scratch folder."""
 
     name: str
-    chosen: winner.Winner
+    chosen: OpenAdapter
     result: Exported
     files: Path
-    notes: list[Note]
+    notices: list[Notice]
     agreements: list[Agreement] = field(default_factory=list)
     converted: gguf.Gguf | None = None
 
     def add_gguf(self, writer: gguf.GgufWriter, merged: Path) -> None:
         self.converted = writer.write(merged, self.name, self.result, self.chosen.scratch)
         self.converted.file.rename(self.files / self.converted.file.name)
-        self.notes += self.converted.notes
+        self.notices += self.converted.notices
         self.agreements += self.converted.agreements
 
     def add_modelfile(self) -> None:
@@ -69,21 +71,25 @@ class _Draft:
             source, self.chosen.config, self.result.serving, self.chosen.system_prompt, self.result.plain
         )
         (self.files / modelfile.FILE).write_text(written.text, encoding="utf-8", newline="\n")
-        self.notes += written.notes
+        self.notices += written.notices
 
-    def try_in_ollama(self, program: Path, metrics: dict[str, Metric]) -> None:
-        if not (probes := [probe for probe in self.result.serving.probes if probe.messages]):
-            self.notes.append(Note("Ollama was not tried, since there is no question to ask it.", True))
+    def try_in_ollama(self, program: Path, metrics: Sequence[Metric]) -> None:
+        probes = [probe for probe in self.result.serving.probes if probe.messages]
+        if not probes:
+            self.notices.append(Notice("Ollama was not tried, since there is no question to ask it.", True))
             return
         longest = self.chosen.config.generation.max_new_tokens
-        remedy = "Serve it with llama.cpp." if self.converted else "--gguf has llama.cpp convert it instead."
+        if self.converted:
+            remedy = "Serve it with llama.cpp."
+        else:
+            remedy = "--gguf has llama.cpp convert it instead."
         try:
             served = ollama.ask(program, self.files / modelfile.FILE, probes, longest, self.chosen.scratch)
         except FinesweepError as error:
-            self.notes += [Note(f"Ollama cannot run it. {remedy}", True), Note(str(error), is_private=True)]
+            self.notices += [Notice(f"Ollama cannot run it. {remedy}", True), Notice(str(error), is_private=True)]
             return
         self.agreements.append(compare("Ollama", probes, served, metrics))
-        self.notes += self.agreements[-1].notes(remedy)
+        self.notices += self.agreements[-1].notices(remedy)
 
     def add_card(self, stored: StoredSweep, target: Path, merged: bool) -> None:
         config = self.chosen.trial.config_as_asked.model_copy(update={"model": self.chosen.config.model})
@@ -93,20 +99,25 @@ class _Draft:
         modules = Path(without_folders("search.modules", str(stored.folder / "module"), target)).parent
         spec = dump_trial(published, self.name, stored.objectives, modules)
         (self.files / "spec.yaml").write_text(spec, encoding="utf-8")
-        adapter = None if merged else json.loads((self.files / "adapter_config.json").read_bytes())
+        if merged:
+            adapter = None
+        else:
+            adapter = json.loads((self.files / "adapter_config.json").read_bytes())
         contents = Contents(adapter, self.converted.file.name if self.converted else None)
-        card = model_card(self.name, self.chosen, published, self.result, contents, self.notes)
+        card = model_card(self.name, self.chosen, published, self.result, contents, self.notices)
         (self.files / "README.md").write_text(card, encoding="utf-8")
 
 
-def _drafted(stored: StoredSweep, chosen: winner.Winner, request: Request, progress: Progress) -> _Draft:
-    questions = (chosen.config.generation.examples or _QUESTIONS) * bool(request.gguf or request.check_ollama)
-    result, notes = folder.checked(stored, chosen, request.merged or bool(request.gguf), questions, progress)
+def _drafted(stored: StoredSweep, chosen: OpenAdapter, request: ExportRequest, reporter: Reporter) -> _Draft:
+    questions = 0
+    if request.gguf or request.check_ollama:
+        questions = chosen.config.generation.examples or _QUESTIONS
+    result, notices = folder.write_and_verify(stored, chosen, request.merged or bool(request.gguf), questions, reporter)
     chosen.worker.fetch(result.path, chosen.scratch / "unmerged")
     if result.merged_path:
         chosen.worker.fetch(result.merged_path, chosen.scratch / "merged")
     name = f"{stored.name[:150]}-trial-{chosen.trial.number}"
-    return _Draft(name, chosen, result, chosen.scratch / ("merged" if request.merged else "unmerged"), notes)
+    return _Draft(name, chosen, result, chosen.scratch / ("merged" if request.merged else "unmerged"), notices)
 
 
 def _upload_command(sweep: str, out: Path, written: list[Path]) -> str:
@@ -117,51 +128,53 @@ def _upload_command(sweep: str, out: Path, written: list[Path]) -> str:
     return shlex.join(command)
 
 
-def export(stored: StoredSweep, request: Request, progress: Progress) -> dict[str, Any]:
+def export_trial(stored: StoredSweep, request: ExportRequest, reporter: Reporter) -> dict[str, Any]:
     target = request.out.expanduser().resolve()
     kind = None if request.gguf is None else gguf.known_type(request.gguf)
     if request.check_ollama and not (request.merged or kind):
         raise InputError("--check-ollama needs --merged or --gguf, which write a Modelfile")
     llama_cpp = LlamaCpp.find() if kind else None
     ollama_program = ollama.find() if request.check_ollama else None
-    choice = winner.choose(stored, request.trial, request.overrides, progress)
-    trial, config = choice.trial, choice.config
+    choice = choose_adapter(stored, request.trial, request.overrides, reporter)
+    trial = choice.trial
+    config = choice.config
     refuse_writing_over(target, stored.store, Inputs(stored.name, config))
     folder.refuse_overwriting(target, request.force)
     if request.register is not None:
         registry.refuse_registering(request.register, stored, trial)
     # Exporting runs none of the user's code.
-    metrics = load_metrics([objective for objective in stored.objectives if ":" not in objective.name], stored.folder)
+    metrics = load_metrics([objective for objective in stored.objectives if objective.is_built_in], stored.folder)
 
     target.parent.mkdir(parents=True, exist_ok=True)
     near = target if target.exists() else target.parent
-    with winner.opened(choice, request.device, near, check_base=False) as chosen:
-        progress.status(f"Checking trial {trial.number}")
-        draft = _drafted(stored, chosen, request, progress)
+    with open_adapter(choice, request.device, near, check_base=False) as chosen:
+        reporter.status(f"Checking trial {trial.number}")
+        draft = _drafted(stored, chosen, request, reporter)
         if llama_cpp and kind:
-            writer = gguf.GgufWriter(llama_cpp, kind, metrics, config, choice.system_prompt.text, progress)
+            writer = gguf.GgufWriter(llama_cpp, kind, metrics, config, choice.system_prompt.text, reporter)
             draft.add_gguf(writer, chosen.scratch / "merged")
         if request.merged or kind:
             draft.add_modelfile()
         if ollama_program:
-            progress.status("Checking it in Ollama")
+            reporter.status("Checking it in Ollama")
             draft.try_in_ollama(ollama_program, metrics)
         elif request.merged and not kind:
-            draft.notes.append(Note(_UNTRIED))
+            draft.notices.append(Notice(_UNTRIED))
         draft.add_card(stored, target, request.merged)
         written = sorted(path.relative_to(draft.files) for path in draft.files.rglob("*") if path.is_file())
         folder.put_in_place(draft.files, target, chosen.scratch)
-    progress.status(None)
-    for note in draft.notes:
-        progress.note(str(note), "yellow" if note.warning else "")
-    progress.note(f"Exported trial {trial.number} to {request.out}. Its README.md shows how to load it.", "green")
-    progress.note(f"To publish it: {_upload_command(stored.name, request.out, written)}")
+    reporter.status(None)
+    for notice in draft.notices:
+        reporter.say(str(notice), "warning" if notice.warning else "plain")
+    reporter.say(f"Exported trial {trial.number} to {request.out}. Its README.md shows how to load it.", "good")
+    reporter.say(f"To publish it: {_upload_command(stored.name, request.out, written)}")
     if Path(config.model.name).is_absolute() and not request.merged:
-        progress.note(_LOCAL_BASE)
+        reporter.say(_LOCAL_BASE)
     version = None
-    if (name := request.register) is not None:
+    name = request.register
+    if name is not None:
         version = registry.register(name, choice, target, written, draft.result, request.merged)
-        progress.note(f"Registered as version {version} of {name}.")
+        reporter.say(f"Registered as version {version} of {name}.")
     return {
         "trial": trial.number,
         "folder": str(target),
@@ -169,6 +182,6 @@ def export(stored: StoredSweep, request: Request, progress: Progress) -> dict[st
         "merged_loss": draft.result.merged_loss,
         "gguf_losses": draft.converted.losses if draft.converted else None,
         "served": [asdict(agreement) for agreement in draft.agreements],
-        "warnings": [*choice.notices, *(note.text for note in draft.notes if note.warning)],
+        "warnings": [*choice.notices, *(notice.text for notice in draft.notices if notice.warning)],
         "version": version,
     }

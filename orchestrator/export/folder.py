@@ -2,25 +2,25 @@
 
 import re
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 from engine import protocol
-from engine.digests import file_digest
 from engine.errors import FinesweepError, InputError
+from engine.files import file_digest
+from orchestrator.base.reporter import Notice, Reporter
 from orchestrator.export.card import SIGNATURE
 from orchestrator.export.gguf import TYPES
-from orchestrator.export.notes import Note
 from orchestrator.export.snippets import made_up_question
-from orchestrator.export.training_data import find_training_data
-from orchestrator.export.winner import Winner
-from orchestrator.report.progress import Progress
-from orchestrator.sweep.rendering import rendering_difference
-from orchestrator.sweep.resume import HELD_OUT
-from orchestrator.sweep.stored import StoredSweep
+from orchestrator.inference.adapter import OpenAdapter, find_training_data, has_its_own_base
+from orchestrator.results.stored import StoredSweep
+from orchestrator.store.store import HELD_OUT
 
+_NOT_SCORED_AGAIN = "the held-out data no longer gives the loss that it gave, since it now becomes other tokens."
 # An earlier export's files that would be loaded in place of the new ones. Whatever else the user keeps there stays.
 _MISLEADING = re.compile(
-    r"(adapter_|generation_)?config\.json|(adapter_)?model.*\.safetensors.*|tokenizer\.model|added_tokens\.json"
+    r"(adapter_|generation_)?config\.json|tokenizer\.model|added_tokens\.json"
+    r"|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     rf"|Modelfile|model-({'|'.join(TYPES)})\.gguf"
 )
 
@@ -43,47 +43,68 @@ def _held_out(stored: StoredSweep) -> protocol.DataFile | None:
     return protocol.DataFile(path=str(path), digest=file_digest(path))
 
 
-def _trained_on(stored: StoredSweep, winner: Winner, progress: Progress) -> protocol.DataFile | None:
-    data = find_training_data(stored, winner.trial, [stored.locations(), {}], winner.scratch, progress)
-    return protocol.DataFile(path=str(data.train), digest=data.train_digest) if data else None
+def _trained_on(stored: StoredSweep, chosen: OpenAdapter, reporter: Reporter) -> protocol.DataFile | None:
+    data = find_training_data(stored, chosen.trial, [stored.locations(), {}], chosen.scratch, reporter)
+    if data:
+        return protocol.DataFile(path=str(data.train), digest=data.train_digest)
+    return None
 
 
-def checked(
-    stored: StoredSweep, winner: Winner, merged: bool, questions: int, progress: Progress
-) -> tuple[protocol.Exported, list[Note]]:
-    """Has the worker write and score the files, and answer this many questions."""
-    config, held_out = winner.config, _held_out(stored)
-    changed = held_out and rendering_difference(winner.trial.rendering, config.model, [held_out], winner.worker)
-    held_out = None if changed else held_out
+def _expected_loss(chosen: OpenAdapter, result: protocol.Exported) -> float:
+    if result.expected_loss is None:
+        return chosen.trial.metrics["eval_loss"]
+    return result.expected_loss
+
+
+def _reproduces(chosen: OpenAdapter, result: protocol.Exported) -> bool:
+    return chosen.agrees(result.loss, _expected_loss(chosen, result), result.facts)
+
+
+def _has_other_tokens(chosen: OpenAdapter, result: protocol.Exported) -> bool:
+    """Return whether the held-out tokens may differ from training's. Without a fingerprint, they may."""
+    before = chosen.trial.fingerprint
+    return not before or before.held_out != result.held_out_tokens
+
+
+def write_and_verify(
+    stored: StoredSweep, chosen: OpenAdapter, merged: bool, questions: int, reporter: Reporter
+) -> tuple[protocol.Exported, list[Notice]]:
+    """Have the worker write and score the files, and answer this many questions. Refuse files with another loss."""
+    config = chosen.config
+    held_out = _held_out(stored)
     # With nothing held out, as after `final`, only the training data has questions to ask.
-    stand_in = _trained_on(stored, winner, progress) if config.data.eval == "none" else None
+    stand_in = _trained_on(stored, chosen, reporter) if config.data.eval == "none" else None
     job = protocol.Export(
         config=config,
-        adapter=str(winner.adapter),
+        adapter=str(chosen.adapter),
         held_out=held_out or stand_in,
         merged=merged,
         questions=questions,
-        made_up=made_up_question(winner),
+        made_up=made_up_question(chosen),
     )
-    result = winner.worker.ask(job, protocol.Exported)
-    expected = winner.trial.metrics["eval_loss"] if result.expected_loss is None else result.expected_loss
+    result = chosen.worker.ask(job, protocol.Exported)
+    notices = []
+    if held_out and not _reproduces(chosen, result) and has_its_own_base(chosen) and _has_other_tokens(chosen, result):
+        # Another release may have made other tokens of the held-out data. The adapter has its own tokens with it.
+        notices.append(Notice(_NOT_SCORED_AGAIN, warning=True))
+        held_out = None
+        result = chosen.worker.ask(job.model_copy(update={"held_out": None}), protocol.Exported)
     scored = "the held-out data" if held_out else "the text saved with it"
+    expected = _expected_loss(chosen, result)
     check = f"Reloaded with peft, the adapter scores {result.loss:.4f} on {scored}; training recorded {expected:.4f}."
-    if not winner.agrees(result.loss, expected, result.facts):
+    if not _reproduces(chosen, result):
         raise FinesweepError(f"{check} Nothing was exported. Has the base model changed since the sweep?")
-    notes = [Note(check)]
-    if changed:
-        notes.append(Note(f"the held-out data is not scored again for this older sweep: {changed}.", True))
+    notices.insert(0, Notice(check))
     if stand_in and questions:
-        notes.append(Note("Nothing was held out, so the questions below are from the training data."))
+        notices.append(Notice("Nothing was held out, so the questions below are from the training data."))
     if result.merged_loss is not None:
-        notes.append(Note(f"The merged model scores {result.merged_loss:.4f}."))
-        if not winner.agrees(result.merged_loss, result.loss, result.facts):
+        notices.append(Notice(f"The merged model scores {result.merged_loss:.4f}."))
+        if not chosen.agrees(result.merged_loss, result.loss, result.facts):
             why = f"merging rounds it to {config.model.precision}"
             if result.quantization not in ("none", "nf4", "fp4"):
                 why = f"the base computed in {result.quantization}, and the merged model does not"
-            notes.append(Note(f"the merged model differs from the adapter that was ranked, because {why}.", True))
-    return result, notes
+            notices.append(Notice(f"the merged model differs from the adapter that was ranked, because {why}.", True))
+    return result, notices
 
 
 def put_in_place(folder: Path, out: Path, scratch: Path) -> None:
@@ -95,8 +116,10 @@ def put_in_place(folder: Path, out: Path, scratch: Path) -> None:
     if not out.exists():
         folder.rename(out)
         return
-    for old in list(out.iterdir()):
-        if (folder / old.name).exists() or _MISLEADING.fullmatch(old.name):
-            old.rename(aside / old.name)
-    for new in list(folder.iterdir()):
-        new.rename(out / new.name)
+    replaced = [old for old in out.iterdir() if (folder / old.name).exists() or _MISLEADING.fullmatch(old.name)]
+    moves = [(old, aside / old.name) for old in replaced] + [(new, out / new.name) for new in folder.iterdir()]
+    with ExitStack() as undo:  # if we are interrupted, the earlier export has to come back
+        for source, destination in moves:
+            source.rename(destination)
+            undo.callback(destination.rename, source)
+        undo.pop_all()

@@ -1,17 +1,17 @@
 """A merged model as a GGUF file, checked in llama.cpp before and after it is quantized."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from engine.config import TrialConfig
 from engine.errors import FinesweepError, InputError
 from engine.protocol import Exported
+from orchestrator.base.reporter import Notice, Reporter
 from orchestrator.export.agreement import Agreement, compare
 from orchestrator.export.gguf_template import templates_as_trained
 from orchestrator.export.llama_cpp import LlamaCpp
-from orchestrator.export.notes import Note
-from orchestrator.report.progress import Progress
-from orchestrator.search.objectives import Metric
+from orchestrator.metrics.table import Metric
 
 TYPES = ("f16", "q8_0", "q4_k_m")
 _TOLERANCE = 0.02
@@ -27,7 +27,7 @@ def known_type(given: str) -> str:
 @dataclass(frozen=True)
 class Gguf:
     file: Path
-    notes: list[Note]
+    notices: list[Notice]
     agreements: list[Agreement]
     losses: dict[str, float | None]
     """On the first tokens of the right answers: the `merged` model's, and each type's in llama.cpp."""
@@ -37,22 +37,25 @@ class Gguf:
 class GgufWriter:
     tools: LlamaCpp
     kind: str
-    metrics: dict[str, Metric]
+    metrics: Sequence[Metric]
     config: TrialConfig
     system_prompt: str | None
-    progress: Progress
+    reporter: Reporter
 
     def write(self, merged: Path, name: str, result: Exported, scratch: Path) -> Gguf:
-        serving, tokens = result.serving, result.facts.tokens
-        self.progress.status("Converting with llama.cpp")
+        serving = result.serving
+        tokens = result.facts.tokens
+        self.reporter.status("Converting with llama.cpp")
         source = scratch / "converted.gguf"
         with templates_as_trained(merged, self.config.model, self.system_prompt, serving.takes_system):
             self.tools.convert(merged, name, source)
         if tokens.visible:
             self.tools.reveal_tokens(source, [tokens.ids[token] for token in tokens.visible])
-        losses, agreements, sizes = {"merged": serving.probes_loss}, [], []
+        losses = {"merged": serving.probes_loss}
+        agreements = []
+        sizes = []
         for kind in dict.fromkeys(["f16", self.kind]):
-            self.progress.status(f"Checking {kind} in llama.cpp")
+            self.reporter.status(f"Checking {kind} in llama.cpp")
             file = scratch / f"model-{kind}.gguf"
             self.tools.quantize(source, kind, file, serving)
             source.unlink()
@@ -63,18 +66,20 @@ class GgufWriter:
             losses[kind] = served.loss
             sizes.append(file.stat().st_size)
             agreements.append(compare(f"llama.cpp ({kind})", serving.probes, served, self.metrics))
-        notes = [note for agreement in agreements for note in agreement.notes(_TOKENS_REMEDY)]
-        return Gguf(source, notes + self._cost(losses, sizes[-1] / sizes[0]), agreements, losses)
+        notices = [notice for agreement in agreements for notice in agreement.notices(_TOKENS_REMEDY)]
+        return Gguf(source, notices + self._cost(losses, sizes[-1] / sizes[0]), agreements, losses)
 
-    def _cost(self, losses: dict[str, float | None], size: float) -> list[Note]:
-        merged, half, final = losses["merged"], losses["f16"], losses[self.kind]
+    def _cost(self, losses: dict[str, float | None], size: float) -> list[Notice]:
+        merged = losses["merged"]
+        half = losses["f16"]
+        final = losses[self.kind]
         if merged is None or half is None or final is None:
-            return [Note("The loss in llama.cpp is not known: no token of the right answers is a whole character.")]
-        notes = [Note(f"The loss on those questions is {half:.4f} in llama.cpp (f16), and {merged:.4f} before it.")]
+            return [Notice("The loss in llama.cpp is not known: no token of the right answers is a whole character.")]
+        notices = [Notice(f"The loss on those questions is {half:.4f} in llama.cpp (f16), and {merged:.4f} before it.")]
         if self.kind != "f16":
             cost = f"Quantizing to {self.kind} changes it by {final - half:+.4f}, to {final:.4f}"
-            notes.append(Note(f"{cost}, in a file of {size:.0%} the size."))
-        return notes
+            notices.append(Notice(f"{cost}, in a file of {size:.0%} the size."))
+        return notices
 
 
 def _refuse_another_model(loss: float | None, expected: float | None) -> None:

@@ -18,7 +18,9 @@ _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
 
 
 def _literal(value: bool | float | str) -> str:
-    return f'"{value.translate(_ESCAPES)}"' if isinstance(value, str) else json.dumps(value)
+    if isinstance(value, str):
+        return f'"{value.translate(_ESCAPES)}"'
+    return json.dumps(value)
 
 
 def as_trained(template: str, model: ModelConfig, system_prompt: str | None, takes_system: bool) -> str:

@@ -13,7 +13,7 @@ from typing import Self
 from engine.config import TrialConfig
 from engine.errors import InputError
 from engine.serving import Probe, Serving
-from orchestrator.export import programs
+from orchestrator.base.processes import HOST, Post, free_port, private_server, run_program
 from orchestrator.export.agreement import Served
 
 _VARIABLE = "LLAMA_CPP_DIR"
@@ -22,7 +22,7 @@ _HARDWARE_OPTIONS = {"LLAMA_ARG_THREADS", "LLAMA_ARG_DEVICE", "LLAMA_ARG_N_GPU_L
 _HOW = f"""Put llama.cpp's programs on your PATH: `brew install llama.cpp`, or `conda install -c conda-forge llama.cpp`.
 The converter is in its source: `git clone https://github.com/ggml-org/llama.cpp`, and set {_VARIABLE} to that folder.
 The converter also needs `pip install sentencepiece`."""
-SERVER_OPTIONS = ("--jinja", "--host", programs.HOST)
+SERVER_OPTIONS = ("--jinja", "--host", HOST)
 
 
 def _environment() -> dict[str, str]:
@@ -32,7 +32,8 @@ def _environment() -> dict[str, str]:
 
 
 def _find(name: str) -> Path | None:
-    source = [Path(folder).expanduser()] if (folder := os.environ.get(_VARIABLE)) else []
+    folder = os.environ.get(_VARIABLE)
+    source = [Path(folder).expanduser()] if folder else []
     folders = [*source, *(folder / "build" / "bin" for folder in source), *map(Path, os.get_exec_path())]
     if name.endswith(".py"):
         return next((folder.resolve() / name for folder in folders if (folder / name).is_file()), None)
@@ -50,36 +51,43 @@ class LlamaCpp:
     def find(cls) -> Self:
         found = {name: _find(name) for name in _PROGRAMS}
         missing = [name for name, path in found.items() if not path]
-        if missing := missing + ["sentencepiece"] * (not importlib.util.find_spec("sentencepiece")):
+        if not importlib.util.find_spec("sentencepiece"):
+            missing.append("sentencepiece")
+        if missing:
             raise InputError(f"--gguf needs llama.cpp, and did not find {', '.join(missing)}.\n{_HOW}")
         return cls(*filter(None, found.values()))
 
     def convert(self, model: Path, name: str, out: Path) -> None:
         options = ["--outtype=f16", f"--outfile={out}", f"--model-name={name}"]
         command: list[str | Path] = [sys.executable, self.converter, model, *options]
-        programs.run("llama.cpp's converter", command, _environment(), out.parent)
+        run_program("llama.cpp's converter", command, _environment(), out.parent)
 
     def reveal_tokens(self, file: Path, tokens: Sequence[int]) -> None:
         """The converter takes any token like `<|yes|>` for a control token, which a server leaves out of answers."""
         script = Path(__file__).with_name("gguf_tokens.py")
         command: list[str | Path] = [sys.executable, "-P", script, self.converter.parent, file, *map(str, tokens)]
-        programs.run("marking the trained tokens as text", command, _environment(), file.parent)
+        run_program("marking the trained tokens as text", command, _environment(), file.parent)
 
     def quantize(self, source: Path, kind: str, out: Path, serving: Serving) -> None:
-        """Also settles what the converter guesses: whether prompts begin with the start token, and what ends a turn."""
+        """Quantize, and fix what the converter guesses: whether prompts begin with the BOS token,
+        and what ends a turn.
+        """
         keys = [f"add_bos_token=bool:{'true' if serving.bos else 'false'}"]
         keys += [f"eot_token_id=int:{token}" for token in list(serving.stops)[:1]]
         options = [part for key in keys for part in ("--override-kv", f"tokenizer.ggml.{key}")]
-        programs.run("llama-quantize", [self.quantizer, *options, source, out, kind], _environment(), out.parent)
+        run_program("llama-quantize", [self.quantizer, *options, source, out, kind], _environment(), out.parent)
 
     def ask(self, model: Path, probes: list[Probe], config: TrialConfig, system_prompt: str | None) -> Served:
-        port, max_new_tokens = programs.free_port(), config.generation.max_new_tokens
+        port = free_port()
+        max_new_tokens = config.generation.max_new_tokens
         context = max(len(probe.prompt) + max(max_new_tokens, len(probe.continuation)) for probe in probes) + 64
         options = {"--model": model, "--port": port, "--ctx-size": context, "--parallel": 1}
         command = [str(self.server), "--offline", *SERVER_OPTIONS]
         command += [str(part) for pair in options.items() for part in pair]
-        with programs.serving("llama-server", command, _environment(), port, "/health", model.parent) as post:
-            prompts, answers, nats = [], [], []
+        with private_server("llama-server", command, _environment(), port, "/health", model.parent) as post:
+            prompts = []
+            answers = []
+            nats = []
             for probe in probes:
                 prompts.append(_prompt(post, probe, system_prompt))
                 body = {"prompt": prompts[-1], "n_predict": max_new_tokens, "temperature": 0, "repeat_penalty": 1}
@@ -89,7 +97,7 @@ class LlamaCpp:
         return Served(answers, misread, fmean(nats) if nats else None)
 
 
-def _prompt(post: programs.Post, probe: Probe, system_prompt: str | None) -> list[int]:
+def _prompt(post: Post, probe: Probe, system_prompt: str | None) -> list[int]:
     """Return the tokens that the server makes of a chat as Ollama sends it, which has thinking turned on.
 
     The trained system prompt is left out, since the file's template has to add it.
@@ -103,7 +111,7 @@ def _prompt(post: programs.Post, probe: Probe, system_prompt: str | None) -> lis
     return post("/tokenize", {"content": text, "add_special": True, "parse_special": True})["tokens"]
 
 
-def _nats(post: programs.Post, probe: Probe) -> list[float]:
+def _nats(post: Post, probe: Probe) -> list[float]:
     """The server scores only what it generates, so each token is forced. It reports the chance before the forcing."""
     nats = []
     for at, token in enumerate(probe.continuation):

@@ -9,14 +9,15 @@ from pathlib import Path
 
 from engine.errors import InputError
 from engine.serving import Probe
-from orchestrator.export import programs
+from orchestrator.base.processes import HOST, Post, free_port, private_server, run_program
 from orchestrator.export.agreement import Served
 
 _MODEL = "exported"
 
 
 def find() -> Path:
-    if not (found := shutil.which("ollama")):
+    found = shutil.which("ollama")
+    if not found:
         raise InputError("--check-ollama: there is no `ollama` on your PATH; https://ollama.com/download has it")
     return Path(found).absolute()
 
@@ -26,25 +27,26 @@ class Ollama:
     program: Path
     env: dict[str, str]
     home: Path
-    post: programs.Post
+    post: Post
 
     def create(self, name: str, modelfile: Path) -> None:
-        programs.run("`ollama create`", [self.program, "create", name, "-f", modelfile], self.env, self.home)
+        run_program("`ollama create`", [self.program, "create", name, "-f", modelfile], self.env, self.home)
 
 
 @contextmanager
 def private(program: Path, home: Path) -> Iterator[Ollama]:
     home.mkdir()
-    port = programs.free_port()
+    port = free_port()
     env = {name: value for name, value in os.environ.items() if not name.startswith("OLLAMA_")}
     env |= {"HOME": str(home), "USERPROFILE": str(home), "OLLAMA_MODELS": str(home / "models")}
-    env |= {"OLLAMA_HOST": f"{programs.HOST}:{port}", "OLLAMA_NO_CLOUD": "1"}
-    with programs.serving("Ollama", [program, "serve"], env, port, "/api/version", home) as post:
+    env |= {"OLLAMA_HOST": f"{HOST}:{port}", "OLLAMA_NO_CLOUD": "1"}
+    with private_server("Ollama", [program, "serve"], env, port, "/api/version", home) as post:
         yield Ollama(program, env, home, post)
 
 
 def ask(program: Path, modelfile: Path, probes: list[Probe], max_new_tokens: int, scratch: Path) -> Served:
-    answers, misread = [], 0
+    answers = []
+    misread = 0
     with private(program, scratch / "ollama") as ollama:
         ollama.create(_MODEL, modelfile)
         for probe in probes:

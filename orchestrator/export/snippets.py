@@ -4,21 +4,23 @@ from pathlib import Path
 from typing import Any
 
 from engine.config import TrialConfig
-from engine.data.columns import Template
+from engine.data.rows import Template
 from engine.protocol import Exported
-from orchestrator.export.winner import Choice
+from orchestrator.inference.adapter import AdapterChoice
 
 _DTYPES = {"fp32": "torch.float32", "bf16": "torch.bfloat16", "fp16": "torch.float16"}
 
 
 def imports(merged: bool) -> str:
-    return "import peft\n" * (not merged) + "import torch\nimport transformers"
+    modules = ["torch", "transformers"] if merged else ["peft", "torch", "transformers"]
+    return "\n".join(f"import {module}" for module in modules)
 
 
 def loading(config: TrialConfig, result: Exported, merged: bool) -> list[str]:
-    """Makes `device`, `tokenizer` and `model` from `folder`."""
-    model, facts = config.model, result.facts
-    remote = ", trust_remote_code=True" * model.trust_remote_code
+    """Make `device`, `tokenizer` and `model` from `folder`."""
+    model = config.model
+    facts = result.facts
+    remote = ", trust_remote_code=True" if model.trust_remote_code else ""
     options = f"dtype={_DTYPES[model.precision]}, device_map={{'': device}}{remote}"
     lines = [
         "device = torch.accelerator.current_accelerator(check_available=True) or 'cpu'",
@@ -72,7 +74,7 @@ def templates(config: TrialConfig) -> dict[str, Template]:
     return {role: Template.parse(text, key) for role, (text, key) in given.items() if text}
 
 
-def made_up_question(choice: Choice) -> list[dict[str, Any]]:
+def made_up_question(choice: AdapterChoice) -> list[dict[str, Any]]:
     """Return a chat in the trained format, with placeholders where the user's data would be."""
     turns = {"user": "Hello"} | {
         role: template.fill([f"(your {column})" for column in template.columns])
@@ -83,14 +85,14 @@ def made_up_question(choice: Choice) -> list[dict[str, Any]]:
     return [{"role": role, "content": turns[role]} for role in ("system", "user") if role in turns]
 
 
-def _question(choice: Choice, result: Exported) -> list[dict[str, Any]]:
+def _question(choice: AdapterChoice, result: Exported) -> list[dict[str, Any]]:
     first, *rest = messages = made_up_question(choice)
     if first["role"] == "system" and rest and not result.serving.takes_system:
         return [rest[0] | {"content": f"{first['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
     return messages
 
 
-def example(choice: Choice, result: Exported, merged: bool) -> str:
+def example(choice: AdapterChoice, result: Exported, merged: bool) -> str:
     config = choice.config
     prompting = [
         f"messages = {_question(choice, result)!r}",

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.config import TrialConfig
-from orchestrator.export.programs import HOST
+from orchestrator.base.processes import HOST
 
 # The only values that `--max-lora-rank` takes.
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -13,7 +13,7 @@ _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def obstacle(adapter: dict[str, Any]) -> str | None:
-    """Why vLLM cannot serve an adapter with these `peft` settings."""
+    """Return why vLLM cannot serve an adapter with these `peft` settings."""
     if adapter["peft_type"] != "LORA":
         return (
             "A prefix loads in neither vLLM, llama.cpp nor Ollama, and cannot be merged. Serve it with peft or MLflow."
@@ -30,16 +30,20 @@ def obstacle(adapter: dict[str, Any]) -> str | None:
 
 def command(name: str, config: TrialConfig, adapter: dict[str, Any] | None) -> list[str]:
     """Return the command to run in the export's folder."""
-    model, dtype = config.model, _DTYPES[config.model.precision]
+    model = config.model
+    dtype = _DTYPES[config.model.precision]
     if adapter is not None and model.precision == "fp32":
         dtype = "bfloat16"
     base = _LOCAL_BASE if Path(model.name).is_absolute() else model.name
-    common = ["--host", HOST, "--dtype", dtype, *["--trust-remote-code"] * model.trust_remote_code]
+    common = ["--host", HOST, "--dtype", dtype]
+    if model.trust_remote_code:
+        common.append("--trust-remote-code")
     if adapter is None:
         return ["vllm", "serve", ".", "--served-model-name", name, *common]
+    revision = ["--revision", model.revision] if model.revision else []
     rank = min(rank for rank in _RANKS if rank >= adapter["r"])
     return [
-        *["vllm", "serve", base, *["--revision", model.revision or ""] * bool(model.revision), *common],
+        *["vllm", "serve", base, *revision, *common],
         *["--enable-lora", "--max-lora-rank", str(rank), "--lora-modules", f"{name}=."],
         *["--chat-template", "./chat_template.jinja", "--generation-config", "."],
     ]

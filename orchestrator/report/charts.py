@@ -17,12 +17,13 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from orchestrator.report.importance import is_numeric
-from orchestrator.report.text import printable
-from orchestrator.spec.schema import Objective
+from orchestrator.report.terminal import printable
+from orchestrator.results.importance import is_numeric
+from orchestrator.results.ranking import pareto_front
+from orchestrator.spec.objectives import Objective
 from orchestrator.spec.space import distinct
 from orchestrator.spec.writing import as_text, short
-from orchestrator.store.records import Trial, pareto_front
+from orchestrator.store.records import Trial
 
 Curve = Sequence[tuple[int, float]]
 Arguments = ParamSpec("Arguments")
@@ -83,16 +84,21 @@ def _as_svg(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Markup]:
 def _label(value: Any) -> str:
     text = printable(short(value)).replace("\n", " ")
     half = _LABEL_CHARACTERS // 2
-    return text if len(text) <= _LABEL_CHARACTERS else f"{text[: half - 1]}…{text[-half:]}"
+    if len(text) <= _LABEL_CHARACTERS:
+        return text
+    return f"{text[: half - 1]}…{text[-half:]}"
 
 
 def _is_range(values: Sequence[Any]) -> bool:
-    """Judged from the values, since MLflow does not hold the space: choices are few, and round."""
+    """Return whether the values come from a range.
+
+    This is judged from the values, since MLflow does not hold the space: choices are few, and round.
+    """
     return is_numeric(values) and (len(set(values)) > _MOST_LEVELS or any(float(f"{v:.6g}") != v for v in values))
 
 
 def _scale(axis: Axis, values: Sequence[float], may_be_log: bool = True) -> None:
-    """Logarithmic where a few large values would flatten the rest."""
+    """Make the axis logarithmic where a few large values would flatten the rest."""
     if may_be_log and values and min(values) > 0 and max(values) / min(values) >= _LOG_RATIO:
         axis.axes.set(**{"xscale" if axis is axis.axes.xaxis else "yscale": "log"})
         axis.set_major_locator(LogLocator(subs=(1, 3) if max(values) / min(values) < 200 else (1,), numticks=5))
@@ -143,7 +149,7 @@ def loss_curves(
 
 @_as_svg
 def trade_off(trials: Sequence[Trial], across: Objective, up: Objective) -> Figure:
-    """For complete trials that have both metrics."""
+    """Draw two metrics against each other, for complete trials that have both metrics."""
     figure, axes = _panel(2.6)
     points = {trial.number: (trial.metrics[across.name], trial.metrics[up.name]) for trial in trials}
     best_first = [trial.number for trial in pareto_front(trials, [up, across])]
@@ -157,8 +163,8 @@ def trade_off(trials: Sequence[Trial], across: Objective, up: Objective) -> Figu
     xs = [x for x, _ in points.values()]
     if max(xs) < 1.05 * min(xs):  # else noise in a measurement would fill the chart
         axes.set_xlim(0.96 * min(xs), 1.04 * max(xs))
-    _scale(axes.xaxis, xs, may_be_log=not across.generated)
-    _scale(axes.yaxis, [y for _, y in points.values()], may_be_log=not up.generated)
+    _scale(axes.xaxis, xs, may_be_log=not across.metric.is_generated)
+    _scale(axes.yaxis, [y for _, y in points.values()], may_be_log=not up.metric.is_generated)
     figure.draw_without_rendering()  # settles where the points lie, so that their labels can be kept apart
     offset = (
         -10 if across.direction == "minimize" else 10,
@@ -176,12 +182,12 @@ def trade_off(trials: Sequence[Trial], across: Objective, up: Objective) -> Figu
 
 
 def _jitter(number: int) -> float:
-    """Spreads equal values evenly over -0.5 to 0.5, the same way each time."""
+    """Spread equal values evenly over -0.5 to 0.5, the same way each time."""
     return (0.5 + number * 0.618034) % 1 - 0.5
 
 
 def _along(figure: Figure, axes: Axes, trials: Sequence[Trial], key: str) -> dict[int, float]:
-    """Lays a setting along the axes, and gives where each trial lies."""
+    """Lay a setting along the axes, and give where each trial lies."""
     placed = {trial.number: trial.params[key] for trial in trials if key in trial.params}
     values = list(placed.values())
     axes.set_xlabel(key)
@@ -189,8 +195,10 @@ def _along(figure: Figure, axes: Axes, trials: Sequence[Trial], key: str) -> dic
         _scale(axes.xaxis, values)
         return placed
     levels = sorted(distinct(values), key=float if is_numeric(values) else as_text)
-    labels, room = [_label(level) for level in levels], _AXIS_CHARACTERS // len(levels) - 1
-    if upright := room < min(8, max(map(len, labels))):
+    labels = [_label(level) for level in levels]
+    room = _AXIS_CHARACTERS // len(levels) - 1
+    upright = room < min(8, max(map(len, labels)))
+    if upright:
         figure.set_figheight(figure.get_figheight() + 0.07 * max(map(len, labels)))
     else:
         labels = [textwrap.fill(label, max(room, 1)) for label in labels]
@@ -202,12 +210,13 @@ def _along(figure: Figure, axes: Axes, trials: Sequence[Trial], key: str) -> dic
 
 @_as_svg
 def scores_by_setting(trials: Sequence[Trial], key: str, metric: str) -> Figure:
-    """For trials that have the metric."""
+    """Draw a metric against a setting, for trials that have the metric."""
     figure, axes = _panel(2.3)
     places = _along(figure, axes, trials, key)
     for state in ("pruned", "complete"):
         shown = [trial for trial in trials if trial.state == state and trial.number in places]
-        xs, ys = [places[trial.number] for trial in shown], [trial.metrics[metric] for trial in shown]
+        xs = [places[trial.number] for trial in shown]
+        ys = [trial.metrics[metric] for trial in shown]
         axes.plot(xs, ys, linestyle="", markersize=4.5, **_MARKS[state])
     _scale(axes.yaxis, [trial.metrics[metric] for trial in trials])
     axes.set_ylabel(metric)
@@ -216,7 +225,7 @@ def scores_by_setting(trials: Sequence[Trial], key: str, metric: str) -> Figure:
 
 @_as_svg
 def failure_map(trials: Sequence[Trial], key: str) -> Figure:
-    """For finished trials: a lane for each outcome, across a setting."""
+    """Draw the finished trials across a setting, in a lane for each outcome."""
     lanes: dict[str, list[Trial]] = {}
     for trial in sorted(trials, key=lambda trial: list(_MARKS).index(trial.state)):
         lanes.setdefault(trial.failure.mode if trial.failure else trial.state, []).append(trial)
@@ -224,7 +233,8 @@ def failure_map(trials: Sequence[Trial], key: str) -> Figure:
     places = _along(figure, axes, trials, key)
     for lane, members in enumerate(lanes.values()):
         shown = [trial.number for trial in members if trial.number in places]
-        xs, ys = [places[number] for number in shown], [lane + 0.5 * _jitter(7 * number) for number in shown]
+        xs = [places[number] for number in shown]
+        ys = [lane + 0.5 * _jitter(7 * number) for number in shown]
         axes.plot(xs, ys, linestyle="", markersize=4.5, **_MARKS[members[0].state])
     axes.set_yticks(range(len(lanes)), list(lanes))
     axes.set_ylim(len(lanes) - 0.5, -0.5)

@@ -7,8 +7,8 @@ from rich.console import Console
 
 from engine.protocol import Plan
 from engine.units import GIB, format_bytes, format_seconds
-from orchestrator.report.text import describe_params, say, show_table
-from orchestrator.spec.writing import dump_yaml
+from orchestrator.report.terminal import say, show_table
+from orchestrator.spec.writing import describe_params, dump_yaml
 
 _PARTS = {
     "peak": "peak_memory",
@@ -23,7 +23,9 @@ _EXAMPLE_CHARACTERS = 600
 
 def _shortened(text: str) -> str:
     half = _EXAMPLE_CHARACTERS // 2
-    return text if len(text) <= _EXAMPLE_CHARACTERS else f"{text[:half]} … {text[-half:]}"
+    if len(text) <= _EXAMPLE_CHARACTERS:
+        return text
+    return f"{text[:half]} … {text[-half:]}"
 
 
 def _show_data(console: Console, data: dict[str, Any], notices: Iterable[str]) -> None:
@@ -33,7 +35,8 @@ def _show_data(console: Console, data: dict[str, Any], notices: Iterable[str]) -
         say(console, notice)
     for name, found in (data["by_model"] or {"": data}).items():
         lengths = ", ".join(f"{at} {length:,}" for at, length in found["lengths"].items())
-        say(console, f"{name}{': ' * bool(name)}Tokens before any cut: {lengths}")
+        model = f"{name}: " if name else ""
+        say(console, f"{model}Tokens before any cut: {lengths}")
         shares = (f"{cut['cut_share']:.1%} at {cut['cutoff_len']}" for cut in found["cutoffs"])
         say(console, f"Share cut: {', '.join(shares)}")
     say(console, "\nThe first example, with its trained tokens between ⟦ and ⟧:", "bold")
@@ -53,7 +56,7 @@ def _show_adapters(console: Console, estimates: list[dict[str, Any]]) -> None:
             "tokens": found["train_tokens"],
         }
         lines = "\n".join(f"  {label}: {', '.join(names)}" for label, names in parts.items() if names) or "  a prefix"
-        corner = f" in corner {number}" * (len(estimates) > 1)
+        corner = f" in corner {number}" if len(estimates) > 1 else ""
         alike.setdefault(lines, []).append(f"{found['trained_parameters']:,} parameters{corner}")
     for lines, counts in alike.items():
         say(console, f"{'; '.join(counts)}\n{lines}")
@@ -85,7 +88,8 @@ def _show_memory(console: Console, device: dict[str, Any], estimates: list[dict[
 
 def show_forecast(console: Console, forecast: dict[str, Any], notices: Iterable[str]) -> None:
     _show_data(console, forecast["data"], notices)
-    space, tokens = forecast["space"], forecast["tokens"]
+    space = forecast["space"]
+    tokens = forecast["tokens"]
     size = "a continuous space" if space["size"] is None else f"{space['size']:,} points"
     say(console, "\nSearch", "bold")
     say(console, f"{space['trials']} trials over {size}:" if space["keys"] else "One trial")
@@ -94,7 +98,10 @@ def show_forecast(console: Console, forecast: dict[str, Any], notices: Iterable[
     say(console, f"About {tokens['train']:,} tokens to train and {tokens['eval']:,} to evaluate, before any pruning")
     time = forecast["time"]
     trial, sweep = (format_seconds(time[f"{whole}_seconds"]) for whole in ("trial", "sweep"))
-    where = f"a card that does {time['assumed_flops'] / 1e12:.0f} TFLOP/s" if time["assumed_flops"] else "this device"
+    if time["assumed_flops"]:
+        where = f"a card that does {time['assumed_flops'] / 1e12:.0f} TFLOP/s"
+    else:
+        where = "this device"
     say(console, f"Roughly {trial} a whole trial and {sweep} in all on {where}, loading aside")
     say(console, f"Adapters will take at most {format_bytes(forecast['adapters_disk_gib'] * GIB)} of disk")
     for warning in forecast["warnings"]:

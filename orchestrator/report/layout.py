@@ -9,8 +9,11 @@ SIGNATURE = "<!DOCTYPE html><!-- finesweep report -->"
 """How every report begins."""
 WIDTHS = (360, 520, 720, 960, 1340, 1860, 9999)
 """In a window that is narrower than a table needs, each of its rows becomes a block of labelled values."""
-_CHARACTER_PIXELS, _CELL_PIXELS, _MARGIN_PIXELS = 8, 13, 50
-_SHORT, _LONGEST_WORD = 10, 20
+_CHARACTER_PIXELS = 8
+_CELL_PIXELS = 13
+_MARGIN_PIXELS = 50
+_SHORT = 10
+_LONGEST_WORD = 20
 _BREAKS = re.compile(r"(?<=[._/,])(?=\D)")
 
 
@@ -19,8 +22,12 @@ def _words(text: str) -> list[str]:
 
 
 def fit(text: str) -> str:
-    """A cell's class: kept `whole`, broken between its `words`, or broken `anywhere`."""
-    return "whole" if len(text) <= _SHORT else "words" if max(map(len, _words(text))) <= _LONGEST_WORD else "anywhere"
+    """Return a cell's class: kept `whole`, broken between its `words`, or broken `anywhere`."""
+    if len(text) <= _SHORT:
+        return "whole"
+    if max(map(len, _words(text))) <= _LONGEST_WORD:
+        return "words"
+    return "anywhere"
 
 
 def width_needed(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> int:

@@ -10,18 +10,21 @@ from typing import Any, TypeVar
 import jinja2
 
 from engine.protocol import Answer
-from orchestrator.report import charts, comparison, importance, judgements, layout
+from orchestrator.metrics.table import format_score, header_of
+from orchestrator.report import charts, evaluation, layout
 from orchestrator.report.cards import cards, change
-from orchestrator.report.failures import group_failures
-from orchestrator.report.ranking import HEADERS, in_rank_order, shown_metrics
-from orchestrator.report.summary import by_mean, shortfalls
-from orchestrator.report.text import figure, printable
-from orchestrator.report.verdict import Verdict
-from orchestrator.spec.schema import Objective
+from orchestrator.report.evaluation import cautions
+from orchestrator.report.ranking import by_mean, shortfalls, shown_metrics
+from orchestrator.report.terminal import printable
+from orchestrator.results import comparison, importance
+from orchestrator.results.failures import group_failures
+from orchestrator.results.ranking import in_rank_order, pareto_front, ranked
+from orchestrator.results.verdict import Verdict
+from orchestrator.spec.objectives import Objective, loss_metric
 from orchestrator.spec.space import distinct
 from orchestrator.spec.writing import as_text, short
-from orchestrator.store.judgements import Exchange, Judgement
-from orchestrator.store.records import Trial, pareto_front, ranked
+from orchestrator.store.eval_results import EvalResult, Exchange
+from orchestrator.store.records import Trial
 
 _MOST_CURVES = 30
 _MOST_FAILED_CURVES = 6
@@ -42,13 +45,15 @@ class Contents:
     runs: Sequence[tuple[str, Trial]] | None
     """Trials and replays; None if MLflow, which alone knows the replays, could not be read."""
     verdict: Verdict | None = None
-    judgements: Sequence[Judgement] = ()
+    eval_results: Sequence[EvalResult] = ()
     """The best trial's."""
 
 
 def _shared_base(trials: Sequence[Trial], loss: str) -> float | None:
     bases = [base for trial in trials if math.isfinite(base := trial.metrics.get(f"base_{loss}", math.nan))]
-    return bases[0] if bases and math.isclose(min(bases), max(bases), rel_tol=1e-4) else None
+    if bases and math.isclose(min(bases), max(bases), rel_tol=1e-4):
+        return bases[0]
+    return None
 
 
 def _curves(contents: Contents, loss: str, colours: dict[int, str]) -> dict[str, Any]:
@@ -57,12 +62,12 @@ def _curves(contents: Contents, loss: str, colours: dict[int, str]) -> dict[str,
     chosen = [trial for trial in ordered if not trial.failure][: _MOST_CURVES - len(failed)] + failed
     prefers = any("preference_accuracy" in trial.metrics for trial in chosen)
     panels: dict[str, list[tuple[Trial, charts.Curve]]] = {}
-    for metric in (*["preference_accuracy"] * prefers, loss, "train_loss"):
+    metrics = ["preference_accuracy", loss, "train_loss"] if prefers else [loss, "train_loss"]
+    for metric in metrics:
         for trial in chosen:
             at_rungs = contents.curve(trial, f"rung_{metric}") if trial.state != "complete" else ()
-            if points := [
-                point for point in sorted([*contents.curve(trial, metric), *at_rungs]) if math.isfinite(point[1])
-            ]:
+            points = [point for point in sorted([*contents.curve(trial, metric), *at_rungs]) if math.isfinite(point[1])]
+            if points:
                 base = trial.metrics.get(f"base_{metric}")
                 panels.setdefault(metric, []).append((trial, [(0, base), *points] if base else points))
     base = _shared_base(contents.trials, loss)
@@ -82,7 +87,8 @@ def _trade_offs(best: Sequence[Trial], objectives: Sequence[Objective], loss: st
     pairs += [(o, objectives[0]) for o in objectives[1:] if {o.name, objectives[0].name} != {"peak_memory_gib", loss}]
     drawn: list[str] = []
     for across, up in pairs:
-        if len(measured := [trial for trial in best if {across.name, up.name} <= trial.metrics.keys()]) > 1:
+        measured = [trial for trial in best if {across.name, up.name} <= trial.metrics.keys()]
+        if len(measured) > 1:
             drawn.append(charts.trade_off(measured, across, up))
     return drawn
 
@@ -100,20 +106,20 @@ def _one_a_prompt(answers: Sequence[_Asked]) -> list[_Asked]:
 
 
 def _ranking(trials: Sequence[Trial], objectives: Sequence[Objective], loss: str) -> dict[str, Any]:
-    """The cells that follow a trial's number and outcome: the objectives, then the settings, then the rest."""
+    """Return the cells that follow a trial's number and outcome: the objectives, then the settings, then the rest."""
     columns: dict[str, list[str]] = {}
     named = {objective.name for objective in objectives}
     metrics = shown_metrics(trials, objectives)
     for name in (name for name in metrics if name in named or name == loss):
-        columns[HEADERS.get(name, name)] = [figure(name, trial.metrics.get(name)) for trial in trials]
+        columns[header_of(name)] = [format_score(name, trial.metrics.get(name)) for trial in trials]
         if name == loss:
             if not _shared_base(trials, loss):
-                columns["base"] = [figure(loss, trial.metrics.get(f"base_{loss}")) for trial in trials]
+                columns["base"] = [format_score(loss, trial.metrics.get(f"base_{loss}")) for trial in trials]
             columns["against base"] = ["" if (c := change(t, loss)) is None else f"{c:+z.1%}" for t in trials]
     for key in _keys(trials):
         columns[key] = [short(trial.params[key]) if key in trial.params else "" for trial in trials]
     for name in metrics:
-        columns.setdefault(HEADERS.get(name, name), [figure(name, trial.metrics.get(name)) for trial in trials])
+        columns.setdefault(header_of(name), [format_score(name, trial.metrics.get(name)) for trial in trials])
     rows = [[cells[at] for cells in columns.values()] for at in range(len(trials))]
     width = layout.width_needed(["trial", "outcome", *columns], [["start_with", "oom_device", *row] for row in rows])
     return {"headers": list(columns), "rows": rows, "width": width, "shown": _ROWS_SHOWN}
@@ -142,7 +148,7 @@ def _hardware(contents: Contents) -> dict[str, Any]:
         "rows": rows,
         "repeated": bool(repeated),
         "labels": Counter(run.hardware for _, run in runs if run.hardware),
-        "remarks": comparison.remarks(compared),
+        "remarks": comparison.notices(compared),
         "whole": contents.runs is not None,
     }
 
@@ -153,11 +159,10 @@ def _fixed_settings(trials: Sequence[Trial]) -> list[tuple[str, str]]:
 
 
 def _cautions(best: Trial, contents: Contents) -> list[str]:
-    return [
-        *shortfalls(best, contents.objectives),
-        *[f"Trial {best.number}: {best.warning}."] * bool(best.warning),
-        *judgements.cautions(contents.judgements, contents.objectives),
-    ]
+    found = list(shortfalls(best, contents.objectives))
+    if best.warning:
+        found.append(f"Trial {best.number}: {best.warning}.")
+    return found + list(cautions(contents.eval_results, contents.objectives))
 
 
 def _template() -> jinja2.Template:
@@ -170,16 +175,19 @@ def _template() -> jinja2.Template:
     )
     environment.filters |= {"short": short, "breakable": layout.breakable, "one_a_prompt": _one_a_prompt}
     return environment.get_template(
-        "page.html.jinja", globals={"figure": figure, "layout": layout, "judging": judgements}
+        "page.html.jinja", globals={"format_score": format_score, "layout": layout, "evaluation": evaluation}
     )
 
 
 def render(contents: Contents) -> str:
-    trials, objectives = contents.trials, contents.objectives
-    best, loss = ranked(trials, objectives), comparison.loss_metric(objectives)
+    trials = contents.trials
+    objectives = contents.objectives
+    best = ranked(trials, objectives)
+    loss = loss_metric(objectives)
     finished = [trial for trial in trials if trial.finished]
     colours = dict(zip((trial.number for trial in best), charts.LEADERS, strict=False))
-    groups, ordered = group_failures(trials), in_rank_order(trials, objectives)
+    groups = group_failures(trials)
+    ordered = in_rank_order(trials, objectives)
     scored = any(objectives[0].name in trial.metrics for trial in best)
     body = _template().render(
         name=contents.name,
@@ -189,10 +197,10 @@ def render(contents: Contents) -> str:
         trials=ordered,
         ranking=_ranking(ordered, objectives, loss),
         verdict=contents.verdict,
-        cards=list(cards(best[0], objectives, contents.verdict, contents.judgements)) if scored else [],
+        cards=list(cards(best[0], objectives, contents.verdict, contents.eval_results)) if scored else [],
         cautions=_cautions(best[0], contents) if scored else [],
         by_mean=by_mean(trials, objectives) if scored else None,
-        judgements=contents.judgements,
+        eval_results=contents.eval_results,
         states=Counter(trial.state for trial in trials),
         best=best[0] if best else None,
         scored=scored,

@@ -1,58 +1,67 @@
 """A sweep's ranking and failures, for a terminal or a spreadsheet."""
 
-import csv
-from collections.abc import Sequence
-from typing import Any, TextIO
+from collections.abc import Iterator, Sequence
+from statistics import fmean, stdev
 
 from rich.console import Console
 
-from orchestrator.report.comparison import loss_metric
-from orchestrator.report.failures import group_failures
-from orchestrator.report.summary import by_mean, shortfalls, summary
-from orchestrator.report.text import figure, say, show_table, spreadsheet_text
-from orchestrator.spec.schema import Objective
+from engine.units import counted
+from orchestrator.metrics.table import RESOURCES, format_score, header_of, metric_named
+from orchestrator.report.terminal import say, show_table
+from orchestrator.results.failures import group_failures
+from orchestrator.results.ranking import (
+    compared_seeds,
+    in_rank_order,
+    lacks_seeds,
+    pareto_front,
+    ranked,
+    ranked_seed_groups,
+    under_seeds,
+)
+from orchestrator.spec.objectives import Objective, loss_metric
 from orchestrator.spec.space import distinct
-from orchestrator.spec.writing import as_text, short
-from orchestrator.store.records import Trial, pareto_front, ranked
+from orchestrator.spec.writing import short
+from orchestrator.store.records import Trial
 
-HEADERS = {"peak_memory_gib": "peak GiB", "tokens_per_second": "tokens/s"}
 _PREFERENCE = ("preference_accuracy", "reward_margin")
 
 
-def in_rank_order(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
-    """Complete trials, best first, then the rest."""
-    order = ("running", "interrupted", "paused", "pruned", "failed")
-    rest = sorted((trial for trial in trials if trial.state != "complete"), key=lambda t: order.index(t.state))
-    return ranked(trials, objectives) + rest
-
-
 def shown_metrics(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[str]:
-    """The objectives, the loss and the costs, less those that no trial has."""
+    """Return the objectives, the loss and the costs, less those that no trial has."""
     loss = loss_metric(objectives)
-    names = distinct([*(objective.name for objective in objectives), *_PREFERENCE, loss, "retain_loss", *HEADERS])
+    names = distinct([*(objective.name for objective in objectives), *_PREFERENCE, loss, "retain_loss", *RESOURCES])
     return [name for name in names if any(name in trial.metrics for trial in trials)]
+
+
+def _marked_number(trial: Trial, on_front: bool) -> str:
+    marks = {"*": trial.start_with, "+": on_front, "!": trial.warning}
+    return str(trial.number) + "".join(mark for mark, applies in marks.items() if applies)
 
 
 def show_ranking(console: Console, trials: Sequence[Trial], objectives: Sequence[Objective]) -> None:
     if not trials:
-        return say(console, "No trial has started yet.")
+        say(console, "No trial has started yet.")
+        return
     keys = distinct(key for trial in trials for key in trial.params)
     leaves = [key.rpartition(".")[2] for key in keys]
     headers = [
         leaf if leaves.count(leaf) == 1 and leaf != "name" else key for key, leaf in zip(keys, leaves, strict=True)
     ]
     metrics = shown_metrics(trials, objectives)
-    front = {trial.number for trial in pareto_front(trials, objectives)} if len(objectives) > 1 else set()
+    if len(objectives) > 1:
+        front = {trial.number for trial in pareto_front(trials, objectives)}
+    else:
+        front = set()
     rows = [
         [
-            f"{trial.number}{'*' * trial.start_with}{'+' * (trial.number in front)}{'!' * bool(trial.warning)}",
+            _marked_number(trial, on_front=trial.number in front),
             trial.failure.mode if trial.failure else trial.state,
-            *(figure(name, trial.metrics.get(name)) for name in metrics),
+            *(format_score(name, trial.metrics.get(name)) for name in metrics),
             *(short(trial.params[key]) if key in trial.params else "" for key in keys),
         ]
         for trial in in_rank_order(trials, objectives)
     ]
-    show_table(console, ["trial", "state", *(HEADERS.get(name, name) for name in metrics), *headers], rows)
+    show_table(console, ["trial", "state", *(header_of(name) for name in metrics), *headers], rows)
     marks = {
         "* from search.start_with": any(trial.start_with for trial in trials),
         "+ on the Pareto front": bool(front),
@@ -68,38 +77,97 @@ def show_ranking(console: Console, trials: Sequence[Trial], objectives: Sequence
 
 
 def show_winner(console: Console, trials: Sequence[Trial], objectives: Sequence[Objective]) -> None:
-    if (best := ranked(trials, objectives)) and (line := summary(best[0], objectives)):
-        say(console, line, "bold")
-        if means := by_mean(trials, objectives):
-            say(console, means)
-        for shortfall in shortfalls(best[0], objectives):
-            say(console, shortfall, "bold yellow")
+    best = ranked(trials, objectives)
+    if best:
+        line = summary(best[0], objectives)
+        if line:
+            say(console, line, "bold")
+            means = by_mean(trials, objectives)
+            if means:
+                say(console, means)
+            for shortfall in shortfalls(best[0], objectives):
+                say(console, shortfall, "bold yellow")
 
 
 def show_failures(console: Console, trials: Sequence[Trial]) -> None:
     for group in group_failures(trials):
         numbers = ", ".join(str(trial.number) for trial in group.trials)
-        say(console, f"\n{group.mode}: trial{'s' * (len(group.trials) > 1)} {numbers}", "bold red")
+        noun = "trials" if len(group.trials) > 1 else "trial"
+        say(console, f"\n{group.mode}: {noun} {numbers}", "bold red")
         if group.pattern:
             say(console, f"  Pattern: {group.pattern}")
         say(console, f"  Trial {group.trials[0].number}: {group.example.evidence}")
         say(console, f"  Remedy: {group.example.remedy}")
 
 
-def _cell(value: Any) -> Any:
-    if value is None or (isinstance(value, int | float) and not isinstance(value, bool)):
-        return value
-    return spreadsheet_text(as_text(value))
+def _against(name: str, metrics: dict[str, float]) -> str:
+    own = metrics[name]
+    base = metrics.get(f"base_{name}")
+    majority = metrics.get(f"majority_{name}")
+    text = f"{name} {format_score(name, own)}"
+    if base and metric_named(name).is_loss:
+        return f"{text}, {abs(1 - own / base):.1%} {'under' if own <= base else 'over'} the base model's {base:.4f}"
+    rivals = {"the base model's {:.4f}": base, "{:.4f} for always giving the commonest label": majority}
+    shown = " and ".join(words.format(value) for words, value in rivals.items() if value is not None)
+    return f"{text}, against {shown}" if shown else text
 
 
-def write_csv(file: TextIO, trials: Sequence[Trial]) -> None:
+def summary(best: Trial, objectives: Sequence[Objective]) -> str | None:
+    """Return the line that names the winner. The loss follows if no objective says how well it learned."""
+    metrics = [objective.metric for objective in objectives]
+    names = [metric.name for metric in metrics]
+    names += [name for metric in metrics if not metric.is_generated for name in metric.beside]
+    if all(metric.source in ("resource", "retain") for metric in metrics):
+        names.append(loss_metric(objectives))
+    scores = "; ".join(_against(name, best.metrics) for name in names if name in best.metrics)
+    return f"Best: trial {best.number}, {scores}" if scores else None
+
+
+def by_mean(trials: Sequence[Trial], objectives: Sequence[Objective]) -> str | None:
+    """Return why another trial may have a better score than the winner."""
+    groups = ranked_seed_groups(trials, objectives)[:2]
+    name = objectives[0].name
+    if not any("seed" in group[0].params and len(group) > 1 for group in groups):
+        return None
+    seeds = compared_seeds(trials)
+    means = []
+    for group in groups:
+        counted_trials = under_seeds(group, seeds)
+        mean = format_score(name, fmean(trial.metrics[name] for trial in counted_trials))
+        means.append(f"{mean} for trial {group[0].number}'s, over {counted(len(counted_trials), 'seed')}")
+    text = f"Settings rank by their mean {name}: {', then '.join(means)}."
+    short = [str(s[0].number) for s in ranked_seed_groups(trials, objectives) if lacks_seeds(s, seeds)]
+    if short:
+        text += f" Those that completed only some of the seeds rank last: trial {', '.join(short)}."
+    return text
+
+
+def shortfalls(best: Trial, objectives: Sequence[Objective]) -> Iterator[str]:
+    """Yield a sentence for each objective on answers in which the winner does not beat a baseline."""
+    rivals = {"majority": "the majority baseline, which always gives the commonest label", "base": "the base model"}
+    for metric in (objective.metric for objective in objectives):
+        if not metric.is_generated or metric.name not in best.metrics:
+            continue
+        for key, rival in rivals.items():
+            other = best.metrics.get(f"{key}_{metric.name}")
+            if other is not None and not metric.beats(best.metrics[metric.name], other):
+                yield f"On {metric.name}, the winner does not beat {rival}."
+                break
+
+
+def seed_table(replays: Sequence[Trial], objectives: Sequence[Objective]) -> tuple[list[str], list[list[str]]]:
+    """Return each trial's mean and spread on the first objective, or on the loss where these replays were not scored on
+    it.
+    """
+    name = objectives[0].name
     rows = []
-    for trial in trials:
-        public = trial.public()
-        failure = {f"failure.{key}": value for key, value in (public.pop("failure") or {}).items()}
-        params, metrics = public.pop("params"), public.pop("metrics")
-        rows.append(public | params | metrics | failure)
-    columns = distinct(["number", "state", *(key for row in rows for key in row)])
-    writer = csv.writer(file)
-    writer.writerow(map(_cell, columns))
-    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+    if not any(name in replay.metrics for replay in replays):
+        name = loss_metric(objectives)
+    for number in dict.fromkeys(replay.number for replay in replays):
+        own = [replay for replay in replays if replay.number == number]
+        complete = [replay for replay in own if replay.state == "complete"]
+        values = [replay.metrics[name] for replay in complete if name in replay.metrics]
+        spread = stdev(values) if len(values) > 1 else None
+        figures = (fmean(values), spread, min(values), max(values)) if values else (None,) * 4
+        rows.append([str(number), f"{len(complete)} of {len(own)}", *(format_score(name, value) for value in figures)])
+    return ["trial", "seeds complete", f"mean {name}", "standard deviation", "lowest", "highest"], rows

@@ -24,13 +24,13 @@ _LEAST_GAIN = 0.5
 
 
 def _curve(trial: Trial) -> tuple[np.ndarray, np.ndarray]:
-    """The best loss so far, or the least share of pairs lost, against the share of the trial that is done."""
+    """Return the best loss so far, or the least share of pairs lost, against the share of the trial that is done."""
     steps = sorted(trial.evaluations)
     return np.array(steps) / trial.total_steps, np.minimum.accumulate([trial.evaluations[step] for step in steps])
 
 
 def is_hopeless(trial: Trial, trials: Sequence[Trial]) -> bool:
-    """Whether it has gained less than half of what another trial of its model had by the same point."""
+    """Return whether it has gained less than half of what another trial of its model had by the same point."""
     shares, losses = _curve(trial)
     base = trial.metrics.get("base_eval_loss")
     if base is None or shares[-1] - trial.config.optimizer.warmup < _SETTLING:
@@ -60,10 +60,11 @@ class _OptunaPruner:
         return self._report(trial)
 
     def _report(self, trial: Trial) -> bool:
-        """Tells the pruner the loss at each 5% that the trial has passed."""
+        """Tell the pruner the loss at each 5% that the trial has passed."""
         if not trial.evaluations:
             return False
-        mirror, (shares, losses) = self._mirrors[trial.number], _curve(trial)
+        mirror = self._mirrors[trial.number]
+        (shares, losses) = _curve(trial)
         first, last = (int(share * 100 + 1e-6) // _MARK * _MARK for share in (shares[0], shares[-1]))
         prune = False
         for mark in range(max(first, self._reported.get(trial.number, 0) + _MARK), last + 1, _MARK):
@@ -84,4 +85,4 @@ def drops_by_loss(spec: Spec) -> bool:
     first, *others = spec.search.objectives
     # One trial at a time is judged, which would part a setting's seeds.
     plain = spec.losses == ["sft"] and bool(spec.space) and "seed" not in spec.space.keys
-    return spec.search.pruner == "auto" and first.generated and not others and plain
+    return spec.search.pruner == "auto" and first.metric.is_generated and not others and plain

@@ -13,13 +13,13 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from orchestrator.search.lessons import Lessons
-from orchestrator.search.opening import Measure, Opening
-from orchestrator.search.risk import failure_risk
-from orchestrator.search.standing import COMPLETE, FAILED, Merit, listed_seeds, merits
+from orchestrator.results.ranking import COMPLETE, FAILED, RankKey, SeedGroup, point, seed_groups
+from orchestrator.search.failures import failure_risk
+from orchestrator.search.standing import listed_seeds, sampler_keys
+from orchestrator.search.warm_start import PriorSweeps, UsualLearningRate, WarmStart
 from orchestrator.spec.distributions import suggest, translate
 from orchestrator.spec.schema import Spec
-from orchestrator.store.records import Setting, Trial, point, settings_of
+from orchestrator.store.records import Trial
 
 _TRIES_FOR_A_NEW_POINT = 8
 _TOLERATED_RISK = 0.25
@@ -38,25 +38,31 @@ class Proposal:
 
 
 class Sampler:
-    def __init__(self, spec: Spec, measure: Measure, lessons: Lessons | None = None) -> None:
-        self._spec, self._space, self._objectives = spec, spec.space, spec.search.objectives
-        self._measure, self._lessons = measure, lessons or Lessons()
-        self._settings: dict[int, dict[str, Any]] = {}
+    def __init__(self, spec: Spec, usual_learning_rate: UsualLearningRate, prior: PriorSweeps | None = None) -> None:
+        self._spec = spec
+        self._space = spec.space
+        self._objectives = spec.search.objectives
+        self._usual_learning_rate = usual_learning_rate
+        self._prior = prior or PriorSweeps()
+        self._values_by_trial: dict[int, dict[str, Any]] = {}
         self._draws: dict[int, dict[str, Any]] = {}
         self._grid = self._space.grid()
 
     @cached_property
-    def _opening(self) -> Opening:
-        return Opening(self._spec, self._measure, self._lessons.favourites)
+    def _warm_start(self) -> WarmStart:
+        return WarmStart(self._spec, self._usual_learning_rate, self._prior.favourites)
 
     def _values(self, trial: Trial) -> dict[str, Any]:
-        """Its params, and what it was fixed at for keys that have been swept since."""
-        if trial.number not in self._settings:
-            self._settings[trial.number] = trial.config.flat() | trial.params
-        return self._settings[trial.number]
+        """Return its params, and what it was fixed at for keys that have been swept since."""
+        if trial.number not in self._values_by_trial:
+            self._values_by_trial[trial.number] = trial.config.flat() | trial.params
+        return self._values_by_trial[trial.number]
 
     def propose(self, trials: Sequence[Trial], previous: Mapping[str, Any]) -> Proposal | None:
-        """None when every point has been tried. `previous` is this worker's last trial, whose base it still holds."""
+        """Return the next point, or None when every point has been tried.
+
+        `previous` is this worker's last trial, whose base it still holds.
+        """
         search = self._spec.search
         seen = self._seen(trials)
         proposal = self._other_seed(trials, seen) or self._known(trials)
@@ -74,13 +80,14 @@ class Sampler:
 
     def trials_needed(self, proposal: Proposal, trials: Sequence[Trial]) -> int:
         """Return how many trials it takes to run this proposal's configuration under all of its seeds."""
-        params, seen = proposal.params, self._seen(trials)
+        params = proposal.params
+        seen = self._seen(trials)
         others = set(listed_seeds(self._space, params)) - {params.get("seed")}
         return 1 + sum(point(params | {"seed": seed}) not in seen for seed in others)
 
     def owes_seeds(self, trials: Sequence[Trial]) -> bool:
         """Return whether the configuration that was started last still lacks some of its seeds."""
-        latest = [trial for setting in settings_of(trials) if trials[-1] in setting for trial in setting]
+        latest = [trial for group in seed_groups(trials) if trials[-1] in group for trial in group]
         return self._other_seed(latest, self._seen(trials)) is not None
 
     def _known(self, trials: Sequence[Trial]) -> Proposal | None:
@@ -95,36 +102,41 @@ class Sampler:
         return None
 
     def _other_seed(self, trials: Sequence[Trial], seen: set[str]) -> Proposal | None:
-        """A setting is judged by the mean over its seeds, so it runs under all of them before the next begins."""
+        """Return a seed that a configuration still lacks. It is judged by their mean, so they come before any other."""
         for trial in trials:
-            seeds = () if trial.state in ("failed", "pruned") else listed_seeds(self._space, trial.params)
-            own = self._as_sampled(trial) if seeds else {}
-            inside = trial.start_with or self._space.on_grid({k: v for k, v in own.items() if k != "seed"})
-            for params in (own | {"seed": seed} for seed in seeds if inside):
-                if point(params) not in seen:
-                    return Proposal(params)
+            seeds = listed_seeds(self._space, trial.params)
+            if not seeds or trial.state in ("failed", "pruned"):
+                continue
+            own = self._as_sampled(trial)
+            if not trial.start_with and not self._space.on_grid({key: own[key] for key in own if key != "seed"}):
+                continue
+            for seed in seeds:
+                if point(own | {"seed": seed}) not in seen:
+                    return Proposal(own | {"seed": seed})
         return None
 
     def _learned(self, trials: Sequence[Trial], seen: set[str], previous: Mapping[str, Any]) -> Proposal | None:
-        """A known start and a bracket of rates, then random points inside that bracket, then TPE."""
-        settings, total = settings_of(trials), self._spec.trial_count
-        if len(settings) < len(self._spec.search.start_with) + max(3, min(_LONGEST_BRACKETING, total // 2)):
-            for params in self._opening.points(settings):
+        """Propose a known start and a bracket of rates, then random points inside that bracket, then TPE."""
+        groups = seed_groups(trials)
+        total = self._spec.trial_count
+        if len(groups) < len(self._spec.search.start_with) + max(3, min(_LONGEST_BRACKETING, total // 2)):
+            for params in self._warm_start.points(groups):
                 if point(params) not in seen:
                     return Proposal(params)
-        if (left := max(2, min(8, total // 4)) - sum(trial.draw is not None for trial in trials)) > 0:
-            return self._random(trials, left, seen, previous, settings)
-        return self._informed(settings, seen, len(trials))
+        left = max(2, min(8, total // 4)) - sum(trial.draw is not None for trial in trials)
+        if left > 0:
+            return self._random(trials, left, seen, previous, groups)
+        return self._informed(groups, seen, len(trials))
 
-    def _informed(self, settings: Sequence[Setting], seen: set[str], number: int) -> Proposal | None:
-        """TPE's first new point that is unlikely to fail, else its least risky one."""
+    def _informed(self, groups: Sequence[SeedGroup], seen: set[str], number: int) -> Proposal | None:
+        """Propose TPE's first new point that is unlikely to fail, else its least risky one."""
         own = [
-            (self._values(s[0]), found) for s, found in zip(settings, merits(settings, self._objectives), strict=True)
+            (self._values(s[0]), found) for s, found in zip(groups, sampler_keys(groups, self._objectives), strict=True)
         ]
-        outcomes = self._lessons.outcomes + [(values, found.reach == FAILED) for values, found in own if found]
+        outcomes = self._prior.outcomes + [(values, found.reach == FAILED) for values, found in own if found]
         risk = failure_risk([values for values, _ in outcomes], [failed for _, failed in outcomes], self._space)
         study = optuna.create_study(directions=["minimize"] * len(self._objectives))
-        study.add_trials(self._for_optuna(values, Merit(0, [])) for values in self._lessons.laggards)
+        study.add_trials(self._for_optuna(values, RankKey(0)) for values in self._prior.laggards)
         study.add_trials(self._for_optuna(values, found) for values, found in own)
         candidates = []
         for attempt in range(_TRIES_FOR_A_NEW_POINT):
@@ -136,15 +148,15 @@ class Sampler:
                 asked = study.ask()
                 params = self._space.sample(lambda dimension: suggest(asked, dimension, self._space))  # noqa: B023
             study.tell(asked, state=TrialState.FAIL)  # which TPE ignores
-            if len(settings) < _GUIDED_SETTINGS:
-                params = self._opening.not_ruled_out(params, settings, self._seed(number, attempt))
+            if len(groups) < _GUIDED_SETTINGS:
+                params = self._warm_start.not_ruled_out(params, groups, self._seed(number, attempt))
             if point(params) not in seen:
                 candidates.append((risk(params), attempt, params))
                 if candidates[-1][0] <= _TOLERATED_RISK:
                     break
         return Proposal(min(candidates)[2]) if candidates else None
 
-    def _for_optuna(self, values: dict[str, Any], found: Merit | None) -> FrozenTrial:
+    def _for_optuna(self, values: dict[str, Any], found: RankKey | None) -> FrozenTrial:
         """TPE keeps away from running trials, and ranks pruned ones by their last step and then its value."""
         params, distributions = translate(values, self._space)
         if not found:
@@ -153,7 +165,7 @@ class Sampler:
         stopped = FAILED < found.reach < COMPLETE and found.costs and len(self._objectives) == 1
         return optuna.trial.create_trial(
             state=TrialState.COMPLETE if complete else TrialState.PRUNED,
-            values=found.costs if complete else None,
+            values=[cost + found.margin_cost for cost in found.costs] if complete else None,
             params=params,
             distributions=distributions,
             intermediate_values={found.reach: found.costs[0]} if stopped else None,
@@ -186,13 +198,16 @@ class Sampler:
         left: int,
         seen: set[str],
         previous: Mapping[str, Any],
-        bracket: Sequence[Setting] = (),
+        bracket: Sequence[SeedGroup] = (),
     ) -> Proposal | None:
-        """Of the `left` seeded points still to run, one on the base that is loaded, if there is one."""
+        """Propose one of the `left` seeded points still to run, on the base that is loaded if there is one."""
         used = {trial.draw for trial in trials}
         candidates: dict[str, Proposal] = {}
         for draw in (draw for draw in range(len(trials) + 4 * _LOOK_AHEAD) if draw not in used):
-            params = self._opening.near_best(self._draw(draw), bracket) if bracket else self._draw(draw)
+            if bracket:
+                params = self._warm_start.near_best(self._draw(draw), bracket)
+            else:
+                params = self._draw(draw)
             if point(params) not in seen:
                 candidates.setdefault(point(params), Proposal(params, draw=draw))
             if len(candidates) == min(left, _LOOK_AHEAD) or (previous.keys().isdisjoint(_BASE_KEYS) and candidates):

@@ -1,27 +1,28 @@
-"""How trials compare before they have ended."""
+"""How trials stand before they have ended."""
 
-import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from engine.scores import rung_step, tie_break
-from orchestrator.spec.schema import Objective
+from engine.scores import rung_step
+from orchestrator.results.ranking import RankKey, SeedGroup, rank_key
+from orchestrator.spec.objectives import Objective
 from orchestrator.spec.space import Space
-from orchestrator.store.records import Setting, Trial, costs
-
-FAILED, COMPLETE = -1, 100
+from orchestrator.store.records import Trial
 
 
 def listed_seeds(space: Space, params: Mapping[str, Any]) -> tuple[int, ...]:
-    """The seeds that this setting is to run under. A range of them is only sampled."""
-    return next((dimension.choices or () for dimension in space.active(params) if dimension.key == "seed"), ())
+    """Return the seeds that this configuration is to run under. A range of them is only sampled."""
+    for dimension in space.active(params):
+        if dimension.key == "seed":
+            return dimension.choices or ()
+    return ()
 
 
 def best_by(trial: Trial, share: float) -> float | None:
-    """Its lowest cost in this share of its length. None if it has not got there, or was first evaluated later."""
+    """Return its lowest cost in this share of its length, or None if it has no evaluation on each side of that step."""
     step = rung_step(share, trial.total_steps)
     if step in trial.rungs:
         return trial.rungs[step]
@@ -31,48 +32,22 @@ def best_by(trial: Trial, share: float) -> float | None:
     return float(np.interp(step, steps, np.minimum.accumulate([trial.evaluations[known] for known in steps])))
 
 
-class Merit(NamedTuple):
-    reach: int
-    """FAILED, COMPLETE, or how many rungs it came to."""
-    costs: list[float]
+def sampler_keys(groups: Sequence[SeedGroup], objectives: Sequence[Objective]) -> list[RankKey | None]:
+    """Return each group's rank key, as the sampler should see it.
 
-    @property
-    def order(self) -> tuple[int, list[float]]:
-        """Best first. Costs compare only among trials that got equally far."""
-        return -self.reach, self.costs
-
-
-def _merit(trial: Trial, objectives: Sequence[Objective]) -> Merit | None:
-    if trial.state == "complete":
-        # Many trials can win the same number of pairs.
-        named = zip(costs(trial, objectives), objectives, strict=True)
-        return Merit(COMPLETE, [v + tie_break(trial.metrics) * (o.name == "preference_accuracy") for v, o in named])
-    if trial.state == "failed":
-        return Merit(FAILED, [math.inf])
-    if trial.rungs:
-        return Merit(len(trial.rungs), [min(trial.rungs.values())])
-    return Merit(0, [min(trial.evaluations.values())]) if trial.state == "pruned" else None
-
-
-def merit(setting: Setting, objectives: Sequence[Objective]) -> Merit | None:
-    """The mean over the seeds that got furthest. None while there is no result."""
-    if not (found := [one for trial in setting if (one := _merit(trial, objectives))]):
-        return None
-    reach = max(one.reach for one in found)
-    furthest = (one.costs for one in found if one.reach == reach)
-    return Merit(reach, [fmean(column) for column in zip(*furthest, strict=True)])
-
-
-def merits(settings: Sequence[Setting], objectives: Sequence[Objective]) -> list[Merit | None]:
-    """A `start_with` setting completes unjudged, so until it beats one that earned that, its first rung counts."""
-    found = [merit(setting, objectives) for setting in settings]
-    known = [any(trial.start_with for trial in setting) for setting in settings]
-    judged = [
-        own for own, setting, free in zip(found, settings, known, strict=True) if own and not free and setting[0].rungs
+    A `start_with` configuration completes without being promoted. So it counts as having reached only its first rung,
+    until it beats one that earned its place.
+    """
+    keys = [rank_key(group, objectives) for group in groups]
+    is_known = [any(trial.start_with for trial in group) for group in groups]
+    earned = [
+        key for key, group, known in zip(keys, groups, is_known, strict=True) if key and group[0].rungs and not known
     ]
-    for index, (own, setting) in enumerate(zip(found, settings, strict=True)):
-        first = [trial.rungs[min(trial.rungs)] for trial in setting if trial.rungs and not trial.failure]
-        beats = own and any(other.reach == own.reach and own.costs <= other.costs for other in judged)
-        if known[index] and first and judged and not beats:
-            found[index] = Merit(1, [fmean(first)])
-    return found
+    for index, group in enumerate(groups):
+        own = keys[index]
+        at_first_rung = [trial.rungs[min(trial.rungs)] for trial in group if trial.rungs and not trial.failure]
+        if not (own and is_known[index] and at_first_rung and earned):
+            continue
+        if not any(other.reach == own.reach and own.order <= other.order for other in earned):
+            keys[index] = RankKey(1, [fmean(at_first_rung)])
+    return keys

@@ -29,7 +29,8 @@ def build_space(
     if not order or _too_tangled(every, cases, problems):
         return Space((), settings, start_with)
     _refuse_overlaps(every, problems)
-    space, excused = Space((), settings, start_with), set(excused)
+    space = Space((), settings, start_with)
+    excused = set(excused)
     for key in order:
         kept = [case for case, place in cases[key] if _can_apply(case, place, space, excused, problems)]
         if len(kept) < len(cases[key]):
@@ -83,7 +84,8 @@ def _refuse_overlaps(every: list[Case], problems: Problems) -> None:
 def _can_apply(case: Dimension, place: Place, space: Space, excused: Collection[str], problems: Problems) -> bool:
     possible = True
     for key, named in case.when.items():
-        cases, label = space.cases(key), f"space.{case.key}.when"
+        cases = space.cases(key)
+        label = f"space.{case.key}.when"
         known = space.extremes(key)
         absent = [value for value in named if not (among(value, known) or any(c.contains(value) for c in cases))]
         possible &= len(absent) < len(named)

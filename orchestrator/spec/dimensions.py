@@ -21,7 +21,7 @@ Case = tuple[Dimension, Place]
 
 
 def dotted(node: Node, problems: Problems, prefix: str = "") -> dict[str, Node]:
-    """The entries of a mapping under their dotted keys, whether it writes them dotted or in sections."""
+    """Return the entries of a mapping under their dotted keys, whether it writes them dotted or in sections."""
     found: dict[str, Node] = {}
     for key, item in _entries(node, problems, prefix):
         if key in found:
@@ -51,8 +51,9 @@ def sweepable(key: str, node: Node, problems: Problems, label: str) -> bool:
 
 
 def read_cases(key: str, node: Node, problems: Problems) -> list[Case]:
-    """The dimensions of one key; none if anything about them is wrong."""
-    label, before = f"space.{key}", len(problems)
+    """Return the dimensions of one key; none if anything about them is wrong."""
+    label = f"space.{key}"
+    before = len(problems)
     if not sweepable(key, node, problems, label):
         return []
     cases = [node]
@@ -75,7 +76,8 @@ def _case(key: str, node: Node, problems: Problems, label: str) -> Dimension:
         problems.add(items[name].place, f"{label}.{name}", f"not a key of a range; {advice}")
     when = _conditions(items["when"], problems, f"{label}.when") if "when" in items else {}
     if "choices" in items:
-        if extra := [name for name in _CASE_KEYS[:4] if name in items]:
+        extra = [name for name in _CASE_KEYS[:4] if name in items]
+        if extra:
             problems.add(node.place, label, f"has both choices and {extra[0]}; give choices or a range")
         return Dimension(key, _choices(key, items["choices"], problems, label), when=when)
     if "low" in items and "high" in items:
@@ -90,7 +92,10 @@ def _choices(key: str, node: Node, problems: Problems, label: str) -> tuple[Any,
         problems.add(node.place, label, f"must be a list of choices, or a range with low and high, not {node}")
         return ()
     if not 0 < len(node.value) <= MAX_CHOICES:
-        reason = f"more than the limit of {MAX_CHOICES} choices" if node.value else "the list of choices is empty"
+        if node.value:
+            reason = f"more than the limit of {MAX_CHOICES} choices"
+        else:
+            reason = "the list of choices is empty"
         problems.add(node.place, label, reason)
         return ()
     if _is_one_value(key, node):
@@ -100,7 +105,7 @@ def _choices(key: str, node: Node, problems: Problems, label: str) -> tuple[Any,
 
 
 def _is_one_value(key: str, node: Node) -> bool:
-    """Whether this list is one value of a setting that takes lists, and not a list of its values."""
+    """Return whether this list is one value of a setting that takes lists, and not a list of its values."""
     if not isinstance(node.value, list) or read_setting(key, node, Problems()) is INVALID:
         return False
     return all(read_setting(key, item, Problems()) is INVALID for item in node.value)
@@ -126,7 +131,9 @@ def _range(key: str, items: dict[str, Node], place: Place, problems: Problems, l
     for found, reason in faults:
         if found:
             problems.add(place, label, reason)
-    return replace(case, high=case.value_at(case.size - 1)) if case.step and case.size else case
+    if case.step and case.size:
+        return replace(case, high=case.value_at(case.size - 1))
+    return case
 
 
 def _conditions(node: Node, problems: Problems, label: str) -> dict[str, list[Any]]:
@@ -143,14 +150,16 @@ def _conditions(node: Node, problems: Problems, label: str) -> dict[str, list[An
 
 
 def written(cases: Iterable[Dimension]) -> Any:
-    """The JSON value that `read_cases` reads as these."""
+    """Return the JSON value that `read_cases` reads as these."""
     forms = []
     for case in cases:
         values = {name: getattr(case, name) for name in _CASE_KEYS} | {"choices": list(case.choices or ())}
         forms.append({name: value for name, value in values.items() if value or type(value) in (int, float)})
     if len(forms) > 1:
         return forms
-    return forms[0]["choices"] if forms[0].keys() == {"choices"} else forms[0]
+    if forms[0].keys() == {"choices"}:
+        return forms[0]["choices"]
+    return forms[0]
 
 
 def read_start_with(node: Node, problems: Problems) -> list[dict[str, Any]]:

@@ -13,12 +13,16 @@ optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 def _label(value: Any) -> str:
     # Optuna loses lists, and takes 1 for True.
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False)
 
 
 def name_of(dimension: Dimension, space: Space) -> str:
     """Each case of a key is a parameter of its own."""
-    return dimension.key if len(space.cases(dimension.key)) == 1 else f"{dimension.key} when {_label(dimension.when)}"
+    if len(space.cases(dimension.key)) == 1:
+        return dimension.key
+    return f"{dimension.key} when {_label(dimension.when)}"
 
 
 def distribution_of(dimension: Dimension) -> BaseDistribution:
@@ -37,16 +41,21 @@ def suggest(trial: optuna.Trial, dimension: Dimension, space: Space) -> Any:
     if dimension.integer:
         return trial.suggest_int(name, dimension.low, dimension.high, log=dimension.log, step=dimension.step or 1)
     value = trial.suggest_float(name, dimension.low, dimension.high, log=dimension.log, step=dimension.step)
-    return dimension.value_at(round((value - dimension.low) / dimension.step)) if dimension.step else value
+    if dimension.step:
+        return dimension.value_at(round((value - dimension.low) / dimension.step))
+    return value
 
 
 def translate(values: dict[str, Any], space: Space) -> tuple[dict[str, Any], dict[str, BaseDistribution]]:
-    """A trial's settings as parameters of today's space, leaving out those that lie outside it."""
-    params, distributions = {}, {}
+    """Return a trial's settings as parameters of today's space, leaving out those that lie outside it."""
+    params = {}
+    distributions = {}
     for dimension in space.active(values):
-        if dimension.contains(value := values.get(dimension.key)):
+        value = values.get(dimension.key)
+        if dimension.contains(value):
             name = name_of(dimension, space)
             if dimension.choices is not None:
                 value = _label(next(choice for choice in dimension.choices if among(value, [choice])))
-            params[name], distributions[name] = value, distribution_of(dimension)
+            params[name] = value
+            distributions[name] = distribution_of(dimension)
     return params, distributions

@@ -12,13 +12,16 @@ from pydantic import BaseModel
 
 from engine.errors import InputError
 from orchestrator.spec.problems import Place, Problems, shortened
-from orchestrator.spec.slips import comma_in_number, text_cut_by_comment
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 10_000
 _LOOKALIKE = "U+{:04X} only looks like a space or a colon; type a plain one"
 _STANDARD_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")}
+
+_NUMBERS = re.compile(r"\[\s*([-+\d.eE,\s]+)\]")
+_GLUED = re.compile(r"(?<![\d.eE])(?<![eE][-+])(\d+),(\d+)")
+_TEXT_KEYS = ("prompt", "response", "system", "pattern")
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,8 @@ def parse(text: str, origin: Place, problems: Problems) -> Node:
         line = text.count("\n", 0, error.position)
         message = f"the character U+{error.character:04X} is not allowed; save the file as plain UTF-8 text"
     except (ValueError, OverflowError):
-        line, message = 0, "an escape in double quotes names no character"
+        line = 0
+        message = "an escape in double quotes names no character"
     except _Refused as error:
         line, message = error.args
     problems.add(builder.place(line), "", message)
@@ -72,7 +76,7 @@ def parse(text: str, origin: Place, problems: Problems) -> Node:
 
 
 def node_of(value: Any, place: Place) -> Node:
-    """A Python value as if it had been written in YAML."""
+    """Return a Python value as if it had been written in YAML."""
     if isinstance(value, BaseModel):
         value = value.model_dump(mode="json")
     if isinstance(value, Mapping):
@@ -92,7 +96,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
     if "'\\t'" in str(error.problem):
         return number, "YAML does not allow a tab here; use spaces"
     # The parser notices these only a line or more later.
-    if odd := re.search(r"^ *(?:[\w.]+:?)?([\xa0\u3000：])", text, re.MULTILINE):
+    odd = re.search(r"^ *(?:[\w.]+:?)?([\xa0\u3000：])", text, re.MULTILINE)
+    if odd:
         return text.count("\n", 0, odd.start()), _LOOKALIKE.format(ord(odd[1]))
     if line.startswith("```"):
         return number, "this is a Markdown fence, not YAML; remove the ``` lines"
@@ -114,14 +119,18 @@ class _Builder:
     """Builds from events, so that a file past a limit is refused before the rest of it is parsed."""
 
     def __init__(self, text: str, origin: Place, problems: Problems) -> None:
-        self.text, self.origin, self.problems = text, origin, problems
+        self.text = text
+        self.origin = origin
+        self.problems = problems
         self.events: Iterator[Any] = yaml.parse(text, Loader=yaml.SafeLoader)
         self.read_to = 0
         self.anchors: dict[str, Node] = {}
         self.values = self.characters = 0
 
     def place(self, line: int) -> Place:
-        return Place(self.origin.source, line + 1) if self.origin.line else self.origin
+        if self.origin.line:
+            return Place(self.origin.source, line + 1)
+        return self.origin
 
     def document(self) -> Node:
         root = Node("", self.origin)
@@ -134,7 +143,8 @@ class _Builder:
         return root
 
     def node(self, event: Any, depth: int) -> Node:
-        line, start = event.start_mark.line, event.start_mark.index
+        line = event.start_mark.line
+        start = event.start_mark.index
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 raise _Refused(line, "* refers to no finished anchor; if it is text, such as a glob, put it in quotes")
@@ -147,7 +157,8 @@ class _Builder:
         self.count(node, depth, line)
         if isinstance(event, yaml.SequenceStartEvent):
             node = Node(list(self.children(depth + 1)), node.place)
-            if slip := comma_in_number(self.text[start : self.read_to]):
+            slip = comma_in_number(self.text[start : self.read_to])
+            if slip:
                 self.problems.notice(node.place, slip)
         elif isinstance(event, yaml.MappingStartEvent):
             node = Node(self.mapping(depth + 1), node.place)
@@ -184,7 +195,8 @@ class _Builder:
                 own[key.value] = replace(value, place=key.place)
                 if isinstance(value.value, str) and not value.quoted:
                     rest = self.text[self.read_to : self.read_to + 200].partition("\n")[0]
-                    if slip := text_cut_by_comment(key.value, value.value, rest):
+                    slip = text_cut_by_comment(key.value, value.value, rest)
+                    if slip:
                         self.problems.notice(key.place, f"{key.value}: {slip}")
         return merged | own
 
@@ -200,3 +212,37 @@ class _Builder:
         else:
             for child in node.value.values() if isinstance(node.value, dict) else node.value:
                 self.count(child, depth + 1, line)
+
+
+def comma_in_number(written: str) -> str | None:
+    """Return a notice for a list's own text.
+
+    `[8,16,32]` is only tight; `[0,05]`, `[1,500]` and `[1,5, 2,5]` are something else.
+    """
+    inside = _NUMBERS.fullmatch(written.strip())
+    if not inside:
+        return None
+    items = re.split(r",\s+", inside[1].strip())
+    for item in items:
+        glued = _GLUED.findall(item)
+        grouped = re.fullmatch(r"\d(,\d{3})+|0,\d+|\d+,\d+[eE][-+]?\d+", item)
+        if glued and (len(items) > 1 or grouped or re.search(r",0\d", item)):
+            values = [value.strip() for value in inside[1].split(",") if value.strip()]
+            return (
+                f"a comma separates values, so this is read as {len(values)} of them: {shortened(', '.join(values))}. "
+                "Write a decimal point as a dot, and thousands with no comma"
+            )
+    return None
+
+
+def text_cut_by_comment(key: str, value: str, rest_of_line: str) -> str | None:
+    """Return a notice for an unquoted value. A comment that is set apart by several spaces is taken to be meant."""
+    comment = re.match(r"( *)#(.*)", rest_of_line)
+    if not comment:
+        return None
+    gap, words = comment.groups()
+    is_text = key.rpartition(".")[2] in _TEXT_KEYS
+    runs_on = len(gap) == 1 and (is_text or words[:1].isdigit())
+    if not (runs_on or (is_text and "{" in words and not words.startswith(" "))):
+        return None
+    return f"a # starts a comment, so this is read as {shortened(value)!r}. If the rest belongs to it, put it in quotes"

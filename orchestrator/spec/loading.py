@@ -1,7 +1,7 @@
 """Reads a spec file and `--set` into a Spec, or says everything that is wrong with them."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from engine.config import EXCLUSIVE, TrialConfig, nest
+from engine.errors import InputError
 from orchestrator.spec.conditions import build_space
 from orchestrator.spec.dimensions import Case, dotted, read_cases, read_start_with, refuse_both, sweepable, written
 from orchestrator.spec.document import Node, node_of, parse, read_text
@@ -45,7 +46,7 @@ def load_spec(path: str | Path | Mapping[str, Any], overrides: Overrides = ()) -
 
 
 def _as_typed(overrides: Overrides) -> tuple[str, ...]:
-    """Without the tracking address, which may hold a password."""
+    """Return the overrides without the tracking address, which may hold a password."""
     if isinstance(overrides, Mapping):
         overrides = [
             f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in parse_overrides(overrides).items()
@@ -55,8 +56,9 @@ def _as_typed(overrides: Overrides) -> tuple[str, ...]:
 
 
 def read_spec(text: str, path: Path, overrides: Overrides = ()) -> Spec:
-    """The spec that a file at `path` would be if it held this text."""
-    problems, start = Problems(), Place(str(path), 1)
+    """Return the spec that a file at `path` would be if it held this text."""
+    problems = Problems()
+    start = Place(str(path), 1)
     return _spec_of(parse(text, start, problems), path, start, overrides, problems)
 
 
@@ -89,7 +91,7 @@ def _spec_of(root: Node, path: Path, start: Place, overrides: Overrides, problem
 
 
 def parse_overrides(overrides: Overrides) -> dict[str, Any]:
-    """Valid keys with typed JSON values, in which paths are absolute."""
+    """Return valid keys with typed JSON values, in which paths are absolute."""
     problems = Problems()
     nodes = override_nodes(overrides, problems)
     removed = {key: None for key, node in nodes.items() if _removes(key, node)}
@@ -108,7 +110,7 @@ def _removes(key: str, node: Node) -> bool:
 
 
 def _apply(changes: dict[str, Node], nodes: dict[str, Node]) -> set[str]:
-    """Puts the overrides in place of what the file says, and returns the keys that they pin."""
+    """Put the overrides in place of what the file says, and return the keys that they pin."""
     cleared = {EXCLUSIVE[key] for key, node in changes.items() if key in EXCLUSIVE and not node.is_null}
     for key in cleared:
         nodes.pop(key, None)
@@ -123,7 +125,9 @@ def _read(nodes: dict[str, Node], problems: Problems) -> _Read:
     read = _Read(places={key: node.place for key, node in nodes.items()})
     for key, node in nodes.items():
         if key.startswith("space."):
-            if cases := read_cases(swept := key.removeprefix("space."), node, problems):
+            swept = key.removeprefix("space.")
+            cases = read_cases(swept, node, problems)
+            if cases:
                 read.cases[swept] = cases
         elif key == "search.start_with":
             read.values[key] = read_start_with(node, problems)
@@ -143,7 +147,9 @@ def _space(read: _Read, values: dict[str, Any], folder: Path, changed: set[str],
         # Swept paths stay as written, while fixed ones are absolute by now.
         as_written = key in read.cases or any(key in entry for entry in values["search.start_with"])
         fixed = [settings[key] for value in named if absolute(key, value, folder) == settings[key]]
-        return distinct(named + fixed) if as_written else [absolute(key, value, folder) for value in named]
+        if as_written:
+            return distinct(named + fixed)
+        return [absolute(key, value, folder) for value in named]
 
     cases = {
         key: [(replace(case, when={k: comparable(k, v) for k, v in case.when.items()}), at) for case, at in key_cases]
@@ -154,11 +160,11 @@ def _space(read: _Read, values: dict[str, Any], folder: Path, changed: set[str],
 
 
 def _conflicts(read: _Read, space: Space) -> Iterator[tuple[str, str]]:
-    """Settings that are each valid, but not together."""
+    """Yield the settings that are each valid, but not together."""
     values = read.values
     search = SearchConfig.model_validate(nest(values).get("search", {}))
     names = [objective.name for objective in search.objectives]
-    generated = [objective.name for objective in search.objectives if objective.generated]
+    generated = [objective.name for objective in search.objectives if objective.metric.is_generated]
     if len(set(names)) < len(names):
         yield "search.objective", "names an objective twice"
     if len(names) > 1 and search.pruner not in ("auto", "none"):
@@ -180,3 +186,13 @@ def _conflicts(read: _Read, space: Space) -> Iterator[tuple[str, str]]:
     for key, other in (("data.prompt", "data.response"), ("data.response", "data.prompt")):
         if values.get(key) is not None and values.get(other) is None and not read.is_wrong(other):
             yield key, f"needs {other} too"
+
+
+def read_changes(overrides: Overrides, why_not: Callable[[str], str | None]) -> dict[str, Any]:
+    """Return `--set` for a stored trial, with paths read from the working folder. `why_not` can refuse each key."""
+    changes = parse_overrides(overrides)
+    for key in changes:
+        reason = why_not(key)
+        if reason:
+            raise InputError(f"--set {key}: {reason}")
+    return {key: absolute(key, value, Path.cwd()) for key, value in changes.items()}

@@ -22,7 +22,10 @@ def without_folders(key: str, value: Any, folder: Path) -> Any:
 
     def shortened(path: str) -> str:
         parent = Path(os.path.realpath(os.path.dirname(path)))
-        steps = Path(os.path.relpath(parent, folder)).as_posix() if folder.is_relative_to(parent) else "./PATH/TO"
+        if folder.is_relative_to(parent):
+            steps = Path(os.path.relpath(parent, folder)).as_posix()
+        else:
+            steps = "./PATH/TO"
         return f"{steps}/{os.path.basename(path)}"
 
     return _with_paths(key, value, folder, shortened)
@@ -68,10 +71,14 @@ def _sources(source: Any, change: Callable[[str], str]) -> Any:
 
 
 def relative(path: Path, folder: Path) -> str:
-    """How a spec in `folder` should write this path: relative where the two are near, so that they can move as one."""
+    """Return how a spec in `folder` should write this path: relative where the two are near, so that they can move as
+    one.
+    """
     path = Path(os.path.realpath(os.path.expanduser(path.parent)), path.name)
     written = Path(os.path.relpath(path, folder.resolve()))
     if written.parts.count("..") > min(2, len(folder.resolve().parts) - 2):
         return str(path)
     # The dot tells a folder from a Hub id.
-    return written.as_posix() if written.parts[:1] == ("..",) else f"./{written.as_posix()}"
+    if written.parts[:1] == ("..",):
+        return written.as_posix()
+    return f"./{written.as_posix()}"

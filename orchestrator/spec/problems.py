@@ -58,4 +58,6 @@ def nearest(name: str, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
 def suggestion(name: str, valid: Iterable[str]) -> str:
     valid = list(valid)
     match = nearest(name, valid)
-    return f"did you mean {match}?" if match else f"the choices are {', '.join(valid)}"
+    if match:
+        return f"did you mean {match}?"
+    return f"the choices are {', '.join(valid)}"

@@ -6,8 +6,9 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from orchestrator.metrics.table import METRICS
 from orchestrator.spec import conditions, dimensions, document
-from orchestrator.spec.schema import DIRECTIONS, MEASURED, Spec
+from orchestrator.spec.schema import Spec
 from orchestrator.spec.settings import FIELDS, SWEEPABLE, Schema, alternatives, described, schema_of
 
 # Editors that follow YAML 1.1 read `1e-8` as text.
@@ -15,7 +16,7 @@ _EXPONENT = {"type": "string", "pattern": r"^[0-9.]+[eE][-+]?[0-9]+$"}
 
 
 def json_schema() -> Schema:
-    """Describes the sectioned form, which is the one that the docs use."""
+    """Describe the sectioned form, which is the one that the docs use."""
     root: Schema = _closed({}) | {"required": ["data"]}
     for key, field in FIELDS.items():
         section, _, name = key.rpartition(".")
@@ -50,7 +51,8 @@ def _value(key: str) -> Schema:
 
 def _written(schema: Schema) -> Schema:
     forms = alternatives(schema)
-    forms = forms + [_pointer("exponent")] * any(form["type"] == "number" for form in forms)
+    if any(form["type"] == "number" for form in forms):
+        forms = [*forms, _pointer("exponent")]
     return forms[0] if len(forms) == 1 else {"anyOf": forms}
 
 
@@ -79,7 +81,10 @@ def _dimension(key: str) -> Schema:
 def _row(key: str) -> dict[str, Any]:
     field = FIELDS[key]
     default = None if field.is_required() or key == "name" else field.default
-    shown = "" if default is None else f"`{default if isinstance(default, str) else json.dumps(default)}`"
+    if default is None:
+        shown = ""
+    else:
+        shown = f"`{default if isinstance(default, str) else json.dumps(default)}`"
     return {
         "key": key,
         "takes": described(schema_of(key)),
@@ -101,8 +106,7 @@ def reference_page() -> str:
         sections.setdefault(key.rpartition(".")[0], []).append(_row(key))
     return pages.get_template("reference.md.jinja").render(
         sections=sections,
-        directions=DIRECTIONS,
-        measured=MEASURED,
+        metrics=METRICS.values(),
         document=document,
         dimensions=dimensions,
         conditions=conditions,
@@ -110,12 +114,12 @@ def reference_page() -> str:
 
 
 def generated() -> dict[str, str]:
-    """The text of each file, by its name in docs/."""
+    """Return the text of each file, by its name in docs/."""
     return {"spec.schema.json": _compact(json_schema()) + "\n", "spec.md": reference_page()}
 
 
 def _compact(value: Any, depth: int = 0) -> str:
-    """JSON with each short part on one line, which keeps the file small enough to review."""
+    """Return JSON with each short part on one line, which keeps the file small enough to review."""
     line = json.dumps(value)
     if len(line) <= 160 or not isinstance(value, dict):
         return line

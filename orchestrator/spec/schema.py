@@ -1,10 +1,10 @@
 """A spec: one trial's settings, plus what to vary and how to search."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -14,34 +14,16 @@ from pydantic import (
     PositiveInt,
     ValidationInfo,
     field_validator,
-    model_validator,
 )
 from pydantic.json_schema import SkipJsonSchema
 
 from engine.config import Duration, LossName, Section, TrainConfig, TrialConfig
-from engine.scores import Followed
+from orchestrator.spec.objectives import Objective, Objectives
 from orchestrator.spec.paths import absolute
-from orchestrator.spec.problems import shortened, suggestion
+from orchestrator.spec.problems import shortened
 from orchestrator.spec.space import Space
 
 DEFAULT_TRIALS = 20
-MEASURED = {
-    "eval_loss": "minimize",
-    "eval_bits_per_byte": "minimize",
-    "preference_accuracy": "maximize",
-    "retain_loss": "minimize",
-    "peak_memory_gib": "minimize",
-    "tokens_per_second": "maximize",
-}
-CLASSIFYING = ("accuracy", "f1")
-DIRECTIONS = MEASURED | dict.fromkeys(("exact_match", *CLASSIFYING, "rouge_l", "bleu"), "maximize")
-
-
-def _objective_name(name: str) -> str:
-    module, _, function = name.partition(":")
-    if name in DIRECTIONS or all(part.isidentifier() for part in (*module.split("."), function)):
-        return name
-    raise ValueError(f"{shortened(name)!r} is not an objective, nor a module:function; {suggestion(name, DIRECTIONS)}")
 
 
 def _folder_name(name: str) -> str:
@@ -50,59 +32,6 @@ def _folder_name(name: str) -> str:
     if len(name.encode()) > 200:
         raise ValueError("longer than the limit of 200 bytes")
     return name
-
-
-ObjectiveName = Annotated[str, AfterValidator(_objective_name), Field(examples=list(DIRECTIONS))]
-
-
-class Objective(Section):
-    name: ObjectiveName
-    """A built-in objective, or your own `module:function`."""
-    direction: Literal["minimize", "maximize"] = "maximize"
-    """Built-in objectives know theirs."""
-    pattern: str | None = None
-    """For `exact_match`: a regular expression that extracts the answer."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _own_direction(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("direction") is None:
-            return given | {"direction": DIRECTIONS.get(str(given.get("name")), "maximize")}
-        return given
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if DIRECTIONS.get(self.name, self.direction) != self.direction:
-            raise ValueError(f"the direction of {self.name} is {DIRECTIONS[self.name]}")
-        if self.pattern is not None and self.name != "exact_match":
-            raise ValueError(f"only exact_match takes a pattern, and this is {self.name}")
-        try:
-            re.compile(self.pattern or "")
-        except (re.error, OverflowError, RecursionError) as error:
-            raise ValueError(f"the pattern is not a regular expression: {error}") from None
-        return self
-
-    @property
-    def generated(self) -> bool:
-        """Whether it is scored on answers that the model generates."""
-        return self.name not in MEASURED
-
-    @property
-    def measures_the_plan(self) -> bool:
-        """Whether it depends on how a trial runs, so that a fair ranking needs one plan for all."""
-        return self.name in ("peak_memory_gib", "tokens_per_second")
-
-
-Objectives = ObjectiveName | Objective | Annotated[tuple[ObjectiveName | Objective, ...], Field(min_length=1)]
-
-
-def followed(objectives: Sequence[Objective], losses: Sequence[LossName]) -> Followed:
-    """What picks a trial's best step and prunes it: the first objective that each evaluation measures.
-
-    Failing that, not the loss where any is a preference loss: it often rises there, and the first step would win.
-    """
-    fallback: Followed = "eval_loss" if set(losses) == {"sft"} else "preference_accuracy"
-    return next((name for o in objectives for name in get_args(Followed) if name == o.name), fallback)
 
 
 class SearchConfig(Section):
@@ -183,7 +112,9 @@ class Spec(TrialConfig):
         if "objective" in search.model_fields_set or not {"train", "space"} <= info.data.keys():
             return search
         supervised = _losses(info.data["train"], info.data["space"]) == ["sft"]
-        return search if supervised else search.model_copy(update={"objective": "preference_accuracy"})
+        if supervised:
+            return search
+        return search.model_copy(update={"objective": "preference_accuracy"})
 
     @property
     def losses(self) -> list[LossName]:

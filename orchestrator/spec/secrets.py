@@ -10,7 +10,9 @@ _SECRET_VARIABLES = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN", "HF_TO
 
 
 def public_address(uri: str) -> str:
-    """By its structure alone: a password such as `mlflow` may also be the host's name."""
+    """Return the address without its secrets, by its structure alone: a password such as `mlflow` may also be the
+    host's name.
+    """
     scheme, slashes, rest = uri.partition("://")
     if not slashes:
         return uri.rpartition("@")[2]

@@ -76,16 +76,18 @@ def _inlined(part: Any, definitions: Schema) -> Any:
 
 
 def alternatives(schema: Schema) -> list[Schema]:
-    return [form for option in schema["anyOf"] for form in alternatives(option)] if "anyOf" in schema else [schema]
+    if "anyOf" in schema:
+        return [form for option in schema["anyOf"] for form in alternatives(option)]
+    return [schema]
 
 
 def words_of(schema: Schema) -> list[str]:
-    """The fixed words that a setting takes."""
+    """Return the fixed words that a setting takes."""
     return [word for form in alternatives(schema) for word in form.get("enum", [form.get("const")]) if word]
 
 
 def described(schema: Schema) -> str:
-    """What a setting takes, in plain words."""
+    """Return what a setting takes, in plain words."""
     forms = words_of(schema)
     for form in alternatives(schema):
         if form["type"] in _NOUNS and not words_of(form):
@@ -110,6 +112,7 @@ def unknown_key(key: str, valid: Iterable[str] = FIELDS) -> str:
     if section and section not in SECTIONS:
         attempts = ((key, {other: other for other in valid}, 0.7), *attempts[1:])
     for text, names, cutoff in attempts:
-        if match := nearest(text, names, cutoff):
+        match = nearest(text, names, cutoff)
+        if match:
             return f"not a setting; did you mean {names[match]}?"
     return f"not a setting; the choices here are {', '.join(siblings or SECTIONS)}"

@@ -5,12 +5,34 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
+from itertools import islice
 from typing import Any
 
 from engine.config import EXCLUSIVE
 
 _INACTIVE = object()
 _UNNAMED = object()  # Stands for all the values that no condition names.
+
+MEMORY_KEYS = (
+    "model.name",
+    "model.precision",
+    "model.quantization",
+    "data.cutoff_len",
+    "train.batch_size",
+    "train.loss",
+    "adapter.method",
+    "adapter.targets",
+    "adapter.train_tokens",
+    "adapter.rank",
+    "adapter.prefix_len",
+    "adapter.precision",
+    "adapter.dropout",
+    "optimizer.name",
+    "execution.micro_batch_size",
+    "execution.checkpointing",
+    "execution.compile",
+)
+_MOST_CORNERS = 2000
 
 
 def _same(left: Any, right: Any) -> bool:
@@ -68,7 +90,8 @@ class Dimension:
             return among(value, self.choices)
         if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
             return False
-        if (size := self.size) is None:
+        size = self.size
+        if size is None:
             return bool(self.low <= value <= self.high)
         index = round((Fraction(value) - Fraction(self.low)) / Fraction(self.step or 1))
         return 0 <= index < size and _same(value, self.value_at(index))
@@ -113,15 +136,15 @@ class Space:
         return self._count({})
 
     def on_grid(self, params: Mapping[str, Any]) -> bool:
-        """Whether some grid point has all of these values."""
+        """Return whether some grid point has all of these values."""
         return set(params) <= set(self.keys) and self._count(params) > 0
 
     def grid(self) -> Iterator[dict[str, Any]]:
-        """Each point once, with the first key varying slowest."""
+        """Return each point once, with the first key varying slowest."""
         return self._points(self.keys, {})
 
     def extremes(self, key: str) -> list[Any]:
-        """Every choice and range end that a trial can give this key."""
+        """Return every choice and range end that a trial can give this key."""
         values = [value for case in self.cases(key) for value in case.ends]
         started = [self.sample(lambda dimension: dimension.ends[0], entry) for entry in self.start_with]
         if not values or self._count({key: _INACTIVE}) or any(key not in params for params in started):
@@ -147,7 +170,7 @@ class Space:
                 yield from self._points(keys[1:], params | {case.key: case.value_at(index)})
 
     def _count(self, wanted: Mapping[str, Any], only: Dimension | None = None) -> int:
-        """The points with these values. Points that no condition tells apart are counted together."""
+        """Return the points with these values. Points that no condition tells apart are counted together."""
         states: Counter[tuple[tuple[str, int], ...]] = Counter({(): 1})
         named = {key: distinct(v for d in self.dimensions for v in d.when.get(key, ())) for key in self.keys}
         for key in self.keys:
@@ -157,7 +180,8 @@ class Space:
                 if only is not None and only.key == key and case is not only:
                     continue
                 if case is None:
-                    following[state] += count * (wanted.get(key, _INACTIVE) is _INACTIVE)
+                    if wanted.get(key, _INACTIVE) is _INACTIVE:
+                        following[state] += count
                     continue
                 hits = [index for index, value in enumerate(named[key]) if case.contains(value)]
                 # A continuous range always has a value to spare.
@@ -170,3 +194,35 @@ class Space:
                 following[(*state, (key, -1)) if named[key] else state] += count * others
             states = +following
         return states.total()
+
+
+def _ends(dimension: Dimension, every_choice: bool) -> list[Any]:
+    values = distinct(dimension.ends)
+    if every_choice or not all(isinstance(value, int | float) for value in values):
+        return values
+    return distinct([min(values), max(values)])
+
+
+def _extend(
+    space: Space, dimensions: tuple[Dimension, ...], params: Mapping[str, Any], keys: set[str], every: bool
+) -> Iterator[dict[str, Any]]:
+    if not dimensions:
+        yield dict(params)
+        return
+    first = dimensions[0]
+    rest = dimensions[1:]
+    if first.key in params or first not in space.active(params):
+        yield from _extend(space, rest, params, keys, every)
+        return
+    for value in _ends(first, every) if first.key in keys else first.ends[:1]:
+        yield from _extend(space, rest, {**params, first.key: value}, keys, every)
+
+
+def corners(space: Space, keys: tuple[str, ...] = MEMORY_KEYS) -> list[dict[str, Any]]:
+    """Return every combination of these keys' choices and range ends. Other keys take their first value."""
+    varied = {*keys, *(key for dimension in space.dimensions if dimension.key in keys for key in dimension.when)}
+    for every_choice in (True, False):
+        found = list(islice(_extend(space, space.dimensions, {}, varied, every_choice), _MOST_CORNERS))
+        if len(found) < _MOST_CORNERS:
+            break
+    return distinct(found + [space.sample(lambda dimension: dimension.ends[0], entry) for entry in space.start_with])

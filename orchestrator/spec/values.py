@@ -18,7 +18,7 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 
 def read_setting(key: str, node: Node, problems: Problems, label: str | None = None) -> Any:
-    """A valid JSON value for this key; or INVALID, with the problem recorded under `label`."""
+    """Return a valid JSON value for this key; or INVALID, with the problem recorded under `label`."""
     label = label or key
     value = read_value(schema_of(key), node, problems, label)
     if value is INVALID:
@@ -29,11 +29,13 @@ def read_setting(key: str, node: Node, problems: Problems, label: str | None = N
         for reason in own_reasons(error) or [f"must be {described(schema_of(key))}, not {node}"]:
             problems.add(node.place, label, reason)
         return INVALID
-    return absolute(key, value, Path.cwd()) if node.place == COMMAND_LINE else value
+    if node.place == COMMAND_LINE:
+        return absolute(key, value, Path.cwd())
+    return value
 
 
 def own_reasons(error: ValidationError) -> list[str]:
-    """The messages of the models' own validators, without pydantic's account of each branch of a union."""
+    """Return the messages of the models' own validators, without pydantic's account of each branch of a union."""
     return [str(detail["ctx"]["error"]) for detail in error.errors() if detail["type"] == "value_error"]
 
 
@@ -73,7 +75,9 @@ def _scalar(schema: Schema, node: Node, text: str) -> Any:
     if number is not None and "number" in forms:
         return number if _within(number, forms["number"]) else INVALID
     if number is not None and "integer" in forms:
-        return int(number) if number == int(number) and _within(number, forms["integer"]) else INVALID
+        if number == int(number) and _within(number, forms["integer"]):
+            return int(number)
+        return INVALID
     if "string" not in forms or re.search(r"[\0\ud800-\udfff]", text):
         return INVALID
     # Only an optional text, such as a system prompt, can be meant to be empty.
@@ -108,12 +112,14 @@ def _mapping(forms: list[Schema], node: Node, items: dict[str, Node], problems: 
 
 
 def _option(node: Node, problems: Problems, label: str) -> Any:
-    """A value whose type only its spelling shows. To a chat template, the text "false" would be true."""
+    """Return a value whose type only its spelling shows. To a chat template, the text "false" would be true."""
     if node.is_null or not isinstance(node.value, str):
         problems.add(node.place, label, f"must be true, false, a number or text, not {node}")
         return INVALID
     number = number_of(node.value)
-    return node.value if node.quoted else _BOOLEANS.get(node.value.lower(), node.value if number is None else number)
+    if node.quoted:
+        return node.value
+    return _BOOLEANS.get(node.value.lower(), node.value if number is None else number)
 
 
 def _mismatch(schema: Schema, node: Node) -> str:

@@ -1,14 +1,14 @@
 """Writes one trial as a spec that `run` accepts."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from engine.config import TrialConfig
-from orchestrator.spec.schema import Objective
+from orchestrator.spec.objectives import Objective
 
 
 class _Dumper(yaml.SafeDumper):
@@ -39,10 +39,16 @@ def dump_trial(
 
 
 def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False)
 
 
 def short(value: Any) -> str:
     if isinstance(value, list):
         return ",".join(map(short, value))
     return f"{value:.3g}" if isinstance(value, float) else as_text(value)
+
+
+def describe_params(params: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={short(value)}" for key, value in params.items())

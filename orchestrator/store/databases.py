@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from engine.errors import FinesweepError, InputError
+from engine.files import written_aside
 
 
 @cache
@@ -37,7 +38,7 @@ class Schema:
 
 
 def revision_of(path: Path) -> str | None:
-    """None for a file that is missing or empty."""
+    """Return the database's revision, or None for a file that is missing or empty."""
     if not path.exists() or not path.stat().st_size:
         return None
     try:
@@ -54,10 +55,10 @@ def bring_up_to_date(path: Path, revision: str | None, schema: Schema) -> None:
     """A migrated database's original stays beside it."""
     for leftover in path.parent.glob(f".{path.name}.partial*"):
         leftover.unlink()
-    partial = path.with_name(f".{path.name}.partial")
-    if revision is None:
-        schema.build(f"sqlite:///{partial}")
-    else:
+    with written_aside(path) as partial:
+        if revision is None:
+            schema.build(f"sqlite:///{partial}")
+            return
         for copy in (partial, path.with_name(f"{path.name}.before-{schema.head}")):
             with closing(sqlite3.connect(path, timeout=60)) as source, closing(sqlite3.connect(copy)) as target:
                 source.backup(target)
@@ -67,4 +68,3 @@ def bring_up_to_date(path: Path, revision: str | None, schema: Schema) -> None:
             raise FinesweepError(
                 f"the installed {schema.library} could not migrate a copy of {path}, which is untouched: {error}"
             ) from error
-    partial.replace(path)

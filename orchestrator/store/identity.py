@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from engine.config import DEFAULTS, EXCLUSIVE, TrialConfig
-from engine.digests import quick_digest
 from engine.errors import InputError
+from engine.facts import ModelFacts
+from engine.files import quick_digest
 from orchestrator.spec.writing import as_text
 from orchestrator.store.records import SweepInfo
+from orchestrator.store.store import FORMAT
 
 FOLDER_KEYS = ("model.name", "adapter.init_from")
 DATA_LOCATION_KEYS = ("data.train", "data.eval", "data.test", "data.retain", "data.encoding")
@@ -25,10 +27,13 @@ _ALWAYS_COUNTED = {
     "train": "steps epochs batch_size eval_every",
     "generation": "examples max_new_tokens",
 }
+_FP32_TOLERANCE = 1e-3
+# In half precision or int8, another kernel or GPU rounds differently.
+_ROUNDED_TOLERANCE = 0.02
 
 
 def may_change(key: str) -> bool:
-    """Settings that do not decide what is learned."""
+    """Return whether this setting does not decide what is learned."""
     return key.startswith(("execution.", "limits.")) or key in (*DATA_LOCATION_KEYS, "model.trust_remote_code")
 
 
@@ -54,7 +59,8 @@ def _counts(key: str, value: Any) -> bool:
 
 def learned_settings(config: TrialConfig) -> dict[str, Any]:
     settings = {key: value for key, value in config.flat().items() if _counts(key, value)}
-    if template := config.model.chat_template:
+    template = config.model.chat_template
+    if template:
         settings["model.chat_template"] = f"a template with digest {hashlib.sha256(template.encode()).hexdigest()[:16]}"
     return settings | {key: content_of(settings[key]) for key in FOLDER_KEYS}
 
@@ -63,18 +69,26 @@ def config_digest(config: TrialConfig, data_digest: str) -> str:
     return hashlib.sha256(json.dumps([learned_settings(config), data_digest], sort_keys=True).encode()).hexdigest()[:16]
 
 
-def refuse_changes(old: SweepInfo, new: SweepInfo, reread: str | None = None) -> None:
-    """Each trial keeps its own settings, so any key that is or was swept may differ.
+def reading_hint(made_in_format: int) -> str:
+    """Return what to add to a message about another data digest."""
+    if made_in_format >= FORMAT:
+        return ""
+    return (
+        ". An earlier release made this sweep. If the files are unchanged, this one reads them differently: "
+        "CHANGELOG.md lists how"
+    )
 
-    `reread` says why the same files would give another digest now.
-    """
+
+def refuse_changes(old: SweepInfo, new: SweepInfo) -> None:
+    """Refuse what would make new trials incomparable. Each trial keeps its own settings, so swept keys may differ."""
     swept = {*old.swept, *new.swept}
     if "model.name" in swept and old.day == new.day:
         swept.add("model.template_date")  # only some of the models may print it
     if old.held_out_digest is None:
         swept.add("data.group_by")  # with nothing held out, it changes no trial
     swept |= {EXCLUSIVE[key] for key in swept & EXCLUSIVE.keys()}
-    was, is_now = DEFAULTS | old.settings, DEFAULTS | new.settings
+    was = DEFAULTS | old.settings
+    is_now = DEFAULTS | new.settings
     differences = [
         f"{key}: {as_text(was[key])} before, {as_text(is_now[key])} now"
         for key in DEFAULTS
@@ -90,7 +104,7 @@ def refuse_changes(old: SweepInfo, new: SweepInfo, reread: str | None = None) ->
         differences.append(f"search.objective: {before} before, {now} now")
     if old.data_digest != new.data_digest:
         changed = f"the data's content: digest {old.data_digest[:12]} before, {new.data_digest[:12]} now"
-        differences.append(reread or changed)
+        differences.append(changed + reading_hint(old.made_in_format))
     elif old.held_out_digest != new.held_out_digest:
         differences.append("the held-out text, which would have to be cut differently for these tokenizers")
     if old.retain_digest and new.retain_digest not in (None, old.retain_digest):
@@ -105,3 +119,10 @@ def incomparable(old: SweepInfo, differences: list[str]) -> InputError:
         + "".join(f"  {difference}\n" for difference in differences)
         + "Give the spec another name (--set name=NEW), or pass --restart, which sets the old sweep aside."
     )
+
+
+def losses_agree(loss: float, expected: float, config: TrialConfig, facts: ModelFacts | None = None) -> bool:
+    """Return whether two losses of one model differ by no more than rounding. With no `facts`, allow the most."""
+    is_exact = facts and config.model.precision == "fp32" and facts.quantization(config) != "int8"
+    tolerance = _FP32_TOLERANCE if is_exact else _ROUNDED_TOLERANCE
+    return abs(loss - expected) <= tolerance * max(1, expected)

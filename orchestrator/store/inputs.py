@@ -20,7 +20,8 @@ class Inputs:
 
     def key_at(self, path: Path) -> str | None:
         """Return the setting whose files would change if this file were written, or this folder replaced."""
-        config, resolved = self.config, path.resolve()
+        config = self.config
+        resolved = path.resolve()
         for key, folder in {"model.name": config.model.name, "adapter.init_from": config.adapter.init_from}.items():
             if folder and os.path.isabs(folder) and os.path.isdir(folder) and _holds(resolved, Path(folder)):
                 return key
@@ -41,7 +42,8 @@ def inputs_in(store: Store, apart_from: str | None = None) -> Iterator[Inputs]:
         if name == apart_from:
             continue
         with suppress(InputError):  # a damaged sweep must not stop the work on another
-            locations, seen = store.info(name).locations, set()
+            locations = store.info(name).locations
+            seen = set()
             for trial in read_trials(store, name):
                 for config in (trial.config, trial.config.with_values(locations)):
                     data = config.data
@@ -54,12 +56,14 @@ def inputs_in(store: Store, apart_from: str | None = None) -> Iterator[Inputs]:
 def use_of(path: Path, inputs: Sequence[Inputs]) -> str | None:
     """Return what a sweep needs this path for, as in "`model.name` of the sweep 'mine'"."""
     for one in inputs:
-        if key := one.key_at(path):
+        key = one.key_at(path)
+        if key:
             return f"{key} of the sweep {one.sweep!r}"
     return None
 
 
 def refuse_writing_over(out: Path, store: Store, own: Inputs) -> None:
     """`own` are the command's, whose sweep may be on a server, and whose model may have been given with --set."""
-    if use := use_of(out, [own, *inputs_in(store)]):
+    use = use_of(out, [own, *inputs_in(store)])
+    if use:
         raise InputError(f"--out: writing {out} would change {use}; name another place")

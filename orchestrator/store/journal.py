@@ -1,4 +1,4 @@
-"""A trial's journal: what MLflow should be told, one event a line."""
+"""A trial's journal, one event a line. MLflow is told from it, and a lost ledger is rebuilt from it."""
 
 import time
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ class Journal:
         self.path = path
 
     def events(self, offset: int = 0) -> Iterator[tuple[Event, int]]:
-        """Each whole event from this offset on, with the offset that follows it."""
+        """Yield each whole event from this offset on, with the offset that follows it."""
         if not self.path.exists():
             return
         with self.path.open("rb") as file:
@@ -39,7 +39,7 @@ class Journal:
                     yield Event.model_validate_json(line), offset
 
     def repair(self) -> list[Event]:
-        """Drops the half line that a killed writer may have left, and returns the events."""
+        """Drop the half line that a killed writer may have left, and return the events."""
         found = list(self.events())
         with self.path.open("ab") as file:
             file.truncate(found[-1][1] if found else 0)

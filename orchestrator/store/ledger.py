@@ -9,13 +9,14 @@ from optuna.distributions import BaseDistribution, check_distribution_compatibil
 from optuna.trial import TrialState
 
 from engine.errors import InputError
+from engine.scores import cost
 from orchestrator.spec.distributions import translate
-from orchestrator.spec.schema import Objective
+from orchestrator.spec.objectives import Objective, monitor_metric
 from orchestrator.spec.space import Space
 from orchestrator.store.databases import Schema
 from orchestrator.store.records import Trial
-from orchestrator.store.recovery import with_journals
 from orchestrator.store.store import Store
+from orchestrator.store.tags import trial_of
 from orchestrator.store.trial_files import TrialFiles
 
 # A failed trial is PRUNED: samplers never see one that is FAIL, and so walk into it again.
@@ -49,15 +50,16 @@ def open_storage(store: Store) -> optuna.storages.RDBStorage:
 
 
 def read_trials(store: Store, name: str) -> list[Trial]:
-    """For any process, while the sweep runs or not."""
-    running, rows = store.is_running(name), []
+    """Return the sweep's trials. This works for any process, while the sweep runs or not."""
+    running = store.is_running(name)
+    rows = []
     if store.optuna_db.exists() and name in optuna.get_all_study_names(storage := open_storage(store)):
         rows = storage.get_all_trials(storage.get_study_id_from_name(name), deepcopy=False)
     trials = _records(rows) if running else with_journals(_records(rows), store, name)
     for trial in trials:
         trial.run_id = TrialFiles(store.trial(name, trial.number)).cursor().run_id
         if trial.state == "running" and not running:
-            trial.state = "interrupted"
+            trial.move("interrupt")
     return trials
 
 
@@ -82,13 +84,16 @@ class Ledger:
     """For the process that owns the sweep."""
 
     def __init__(self, store: Store, name: str, objectives: Sequence[Objective], space: Space) -> None:
-        self._storage, self._objectives, self._space = open_storage(store), objectives, space
+        self._storage = open_storage(store)
+        self._objectives = objectives
+        self._space = space
         directions = [objective.direction for objective in objectives]
         optuna.create_study(storage=self._storage, study_name=name, directions=directions, load_if_exists=True)
         self._study = self._storage.get_study_id_from_name(name)
         rows = self._storage.get_all_trials(self._study, deepcopy=False)
         found = with_journals(_records(rows), store, name)
-        if lost := [number for number, trial in enumerate(found) if trial.number != number]:
+        lost = [number for number, trial in enumerate(found) if trial.number != number]
+        if lost:
             raise InputError(
                 f"neither {store.optuna_db} nor a journal has trial {lost[0]} of {name!r}, so the sweep cannot go on. "
                 "Restore either from a copy, or pass --restart, which sets the sweep aside"
@@ -105,7 +110,7 @@ class Ledger:
                 self.save(trial)
 
     def add(self, trial: Trial) -> None:
-        """In one transaction, so that no trial is ever without its record."""
+        """Add a trial in one transaction, so that no trial is ever without its record."""
         params, distributions = translate(trial.params, self._space)
         names = {name: self._stored_name(name, distribution) for name, distribution in distributions.items()}
         row = optuna.trial.create_trial(
@@ -130,8 +135,37 @@ class Ledger:
         """The record is the point of no return. If a crash comes before Optuna's own state, the next start sets it."""
         row = self._storage.get_trial_id_from_study_id_trial_number(self._study, trial.number)
         self._storage.set_trial_user_attr(row, _RECORD, trial.model_dump(mode="json"))
-        if (state := _STATES[trial.state]) != self._states[trial.number]:
+        state = _STATES[trial.state]
+        if state != self._states[trial.number]:
             worst = {"minimize": float("inf"), "maximize": float("-inf")}
             values = [trial.metrics.get(objective.name, worst[objective.direction]) for objective in self._objectives]
             self._storage.set_trial_state_values(row, state, values if state == TrialState.COMPLETE else None)
             self._states[trial.number] = state
+
+
+def with_journals(known: list[Trial], store: Store, name: str) -> list[Trial]:
+    """Return the trials with those that only the journals know, in trial order.
+
+    A journal ends after the ledger has been told, so one that is ahead of it is right.
+    """
+    trials = {trial.number: trial for trial in known}
+    info = store.find(name)
+    for folder in store.sweep(name).glob("trials/[0-9]*"):
+        own = trials.get(int(folder.name)) if folder.name.isdigit() else None
+        if own and own.finished:
+            continue
+        found = _from_journal(TrialFiles(folder), info.objectives if info else ())
+        if found and (found.finished or not own or len(found.rungs) > len(own.rungs)):
+            trials[found.number] = found
+    return [trials[number] for number in sorted(trials)]
+
+
+def _from_journal(files: TrialFiles, objectives: Sequence[Objective]) -> Trial | None:
+    events = [event for event, _ in files.journal.events()]
+    tags = {key: value for event in events for key, value in event.tags.items()}
+    if not tags:
+        return None
+    trial = trial_of(tags)
+    curve = monitor_metric(objectives, [trial.config.train.loss])
+    trial.evaluations = {e.step: cost(e.metrics, curve) for e in events if curve in e.metrics and not e.status}
+    return trial

@@ -1,29 +1,30 @@
-"""What is stored about a sweep and its trials, and how trials rank."""
+"""What is stored about a sweep and its trials."""
 
-import json
 import math
-from collections.abc import Mapping, Sequence
 from datetime import date
 from pathlib import Path
-from statistics import fmean
-from typing import Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field
 
 from engine.config import Precision, TrialConfig
-from engine.facts import Counts
+from engine.facts import Counts, Fingerprint
 from engine.failures.modes import Failure
 from engine.planning.plans import Attempt
-from orchestrator.spec.schema import FinalOf, Objective, Origin
+from orchestrator.spec.objectives import Objective
+from orchestrator.spec.schema import FinalOf, Origin
+from orchestrator.store.states import FINISHED, State, Transition, next_state
 
-State = Literal["complete", "pruned", "failed", "running", "paused", "interrupted"]
+MadeInFormat = Annotated[int, Field(validation_alias=AliasChoices("made_in_format", "reading"))]
+"""The store's format when a sweep was created. Format 2 kept the same number under another name."""
 CORE_METRICS = ("eval_loss", "base_eval_loss", "peak_memory_gib", "tokens_per_second", "steps")
 _COUNTED_METRICS = ("steps", "best_step", "fp16_overflows")
-_FAR_ABOVE, _LEAST_RISE = 1.25, 0.1
+_FAR_ABOVE = 1.25
+_LEAST_RISE = 0.1
 
 
 class SweepInfo(BaseModel):
-    """What was settled when the sweep was created."""
+    """A sweep's identity, and the state of its latest run."""
 
     id: str
     name: str
@@ -44,14 +45,9 @@ class SweepInfo(BaseModel):
     retain_digest: str | None = None
     locations: dict[str, Any] = {}
     """Where the last run found the data. They identify nothing."""
-    rendering: int = 1
-    """The version of the rendering whose tokens all of its trials have."""
     day: date | None = None
     """What its chat templates print as today."""
-    adapting: int = 1
-    """The version of how its settings became adapted layers."""
-    reading: int = 1
-    """The version of the readers that gave these digests."""
+    made_in_format: MadeInFormat = 1
     exact_split: bool = True
     """Its held-out share keeps only identical prompts together, as before format 3. See `prepare`."""
     execution: dict[str, Any] = {}
@@ -81,7 +77,8 @@ class Trial(BaseModel):
     config: TrialConfig
     config_digest: str
     data_digest: str
-    rendering: int = 1
+    fingerprint: Fingerprint | None = None
+    """None until it has started, and before format 3."""
     metrics: dict[str, float] = {}
     failure: Failure | None = None
     hardware: str = ""
@@ -126,11 +123,20 @@ class Trial(BaseModel):
         return self.params.get("seed", self.config.seed)
 
     @property
-    def finished(self) -> bool:
-        return self.state in ("complete", "pruned", "failed")
+    def learning_rate(self) -> float:
+        return self.config.optimizer.lr
 
     @property
-    def waits(self) -> bool:
+    def finished(self) -> bool:
+        return self.state in FINISHED
+
+    def move(self, transition: Transition, failure: Failure | None = None) -> None:
+        """Change the state, as `TRANSITIONS` allows. Only `fail` takes a failure."""
+        self.state = next_state(self.state, transition)
+        self.failure = failure
+
+    @property
+    def at_rung(self) -> bool:
         """It has come to a rung, and has not been let past it."""
         return not self.finished and max(self.rungs, default=0) > self.promoted_at
 
@@ -141,7 +147,8 @@ class Trial(BaseModel):
     @property
     def warning(self) -> str | None:
         """A margin can be won by making both answers unlikely, and such an adapter often writes badly."""
-        own, before = self.metrics.get("eval_loss", 0), self.metrics.get("reference_eval_loss", math.inf)
+        own = self.metrics.get("eval_loss", 0)
+        before = self.metrics.get("reference_eval_loss", math.inf)
         if self.metrics.get("preference_accuracy", 0) <= 0.5 or own <= max(_FAR_ABOVE * before, before + _LEAST_RISE):
             return None
         return (
@@ -156,7 +163,7 @@ class Trial(BaseModel):
         return dict.fromkeys(CORE_METRICS) | metrics
 
     def public(self) -> dict[str, Any]:
-        """As `trials --json` prints it."""
+        """Return it as `trials --json` prints it."""
         return {
             "number": self.number,
             "state": self.state,
@@ -169,107 +176,3 @@ class Trial(BaseModel):
             "retry_of": self.retry_of,
             "warning": self.warning,
         }
-
-
-Setting = list[Trial]
-"""Trials that differ in nothing but their seed."""
-
-
-def point(params: Mapping[str, Any], without: Sequence[str] = ()) -> str:
-    return json.dumps({key: value for key, value in params.items() if key not in without}, sort_keys=True)
-
-
-def settings_of(trials: Sequence[Trial]) -> list[Setting]:
-    """In the order in which they were first tried."""
-    found: dict[str, Setting] = {}
-    for trial in trials:
-        found.setdefault(point(trial.params, ["seed"]), []).append(trial)
-    return list(found.values())
-
-
-def costs(trial: Trial, objectives: Sequence[Objective]) -> list[float]:
-    """The objectives' values, signed so that lower is better. An unscored trial's are infinite."""
-    signs = {"minimize": 1, "maximize": -1}
-    return [signs[o.direction] * trial.metrics[o.name] if o.name in trial.metrics else math.inf for o in objectives]
-
-
-def _place(trial: Trial, objectives: Sequence[Objective]) -> list[float]:
-    """The mean margin breaks a tie in preferences, and loss any other."""
-    by_margin = any(objective.name == "preference_accuracy" for objective in objectives)
-    margin = trial.metrics.get("reward_margin", 0) * by_margin
-    return [*costs(trial, objectives), -margin, trial.metrics.get("eval_loss", math.inf), trial.number]
-
-
-def _singly(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
-    return sorted((trial for trial in trials if trial.state == "complete"), key=lambda t: _place(t, objectives))
-
-
-def compared_seeds(trials: Sequence[Trial]) -> set[int]:
-    """Return the seeds that configurations are compared under: the set of several that covers most complete trials."""
-    settings = settings_of([trial for trial in trials if trial.state == "complete"])
-    completed = [{trial.seed for trial in setting} for setting in settings]
-
-    def coverage(seeds: set[int]) -> tuple[int, int]:
-        return len(seeds) * sum(seeds <= other for other in completed), len(seeds)
-
-    return max((seeds for seeds in completed if len(seeds) > 1), key=coverage, default=set())
-
-
-def under_seeds(setting: Setting, seeds: set[int]) -> list[Trial]:
-    """Return the first trial under each of these seeds. Seeds that are drawn from a range are shared by no other."""
-    by_seed = {trial.seed: trial for trial in reversed(setting)}
-    return [trial for seed, trial in by_seed.items() if seed in seeds] or list(by_seed.values())
-
-
-def lacks_seeds(setting: Setting, seeds: set[int]) -> bool:
-    own = {trial.seed for trial in setting}
-    is_from_a_range = len(own) == 1 and "seed" in setting[0].params and own.isdisjoint(seeds)
-    return not (seeds <= own or is_from_a_range)
-
-
-def ranked_settings(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Setting]:
-    """Return the complete trials by configuration, in the order of their mean over the same seeds.
-
-    One that has only some of those seeds comes after all that have them. Within each, the best trial is first.
-    """
-    seeds = compared_seeds(trials)
-
-    def mean_place(setting: Setting) -> tuple[bool, list[float]]:
-        places = [_place(trial, objectives) for trial in under_seeds(setting, seeds)]
-        return lacks_seeds(setting, seeds), [fmean(column) for column in zip(*places, strict=True)]
-
-    return sorted(settings_of(_singly(trials, objectives)), key=mean_place)
-
-
-def ranked(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
-    """The complete trials, best first. With `seed` in the space, the best setting's come first, not the luckiest."""
-    if any("seed" in trial.params for trial in trials):
-        return [trial for setting in ranked_settings(trials, objectives) for trial in setting]
-    return _singly(trials, objectives)
-
-
-def leaders(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
-    """One trial of each setting: the complete ones in their order, then the pruned ones that came furthest."""
-
-    def promise(trial: Trial) -> tuple[float, float]:
-        followed = trial.rungs.values() or [trial.metrics.get("eval_loss", math.inf)]
-        return -len(trial.rungs), min(followed)
-
-    pruned = sorted((trial for trial in trials if trial.state == "pruned"), key=promise)
-    return [setting[0] for setting in settings_of([*ranked(trials, objectives), *pruned])]
-
-
-def pareto_front(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
-    """With `seed` in the space, a configuration counts with its mean, and its best trial stands for it."""
-    scored = [(trial, costs(trial, objectives)) for trial in ranked(trials, objectives)]
-    if any("seed" in trial.params for trial in trials):
-        seeds, scored = compared_seeds(trials), []
-        for setting in ranked_settings(trials, objectives):
-            if not lacks_seeds(setting, seeds):
-                each = [costs(trial, objectives) for trial in under_seeds(setting, seeds)]
-                scored.append((setting[0], [fmean(column) for column in zip(*each, strict=True)]))
-    return [
-        trial
-        for trial, own in scored
-        if not any(other != own and all(a <= b for a, b in zip(other, own, strict=True)) for _, other in scored)
-    ]

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from engine.errors import InputError
+from engine.files import write_whole
 from orchestrator.spec.problems import suggestion
 from orchestrator.store.databases import Schema, bring_up_to_date, revision_of
 from orchestrator.store.records import SweepInfo
@@ -27,30 +28,28 @@ _PATH_COLUMNS = (
 )
 
 
-def write_whole(path: Path, text: str) -> None:
-    """A reader, or a crash, sees the old file or the new one."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+HELD_OUT = "held_out.jsonl"
 
 
 class Store:
     def __init__(self, root: Path | str) -> None:
-        """Creates nothing. Refuses a store from a newer release, and repairs one that has been moved."""
+        """Create nothing. Refuse a store from a newer release, and repairs one that has been moved."""
         self.root = Path(root).expanduser().resolve()
         if "?" in str(self.root) or "%" in str(self.root):
             raise InputError(f"--store: SQLite addresses cannot hold the ? or % in {self.root}; choose another folder")
         if self.root.exists() and not self.root.is_dir():
             raise InputError(f"--store: {self.root} is not a folder")
-        self.cache, self.artifacts = self.root / "cache", self.root / "artifacts"
-        self.mlflow_db, self.optuna_db = self.root / "mlflow.db", self.root / "optuna.db"
+        self.cache = self.root / "cache"
+        self.artifacts = self.root / "artifacts"
+        self.mlflow_db = self.root / "mlflow.db"
+        self.optuna_db = self.root / "optuna.db"
         self._marker = self.root / "store.json"
         if self._marker.exists() and self._recorded()[1] != self.root and os.access(self.root, os.W_OK):
             with self._locked():
                 self._follow_move(*self._recorded())
 
     def _recorded(self) -> tuple[int, Path]:
-        """The store's format, and where it last was."""
+        """Return the store's format, and where it last was."""
         try:
             marker = json.loads(self._marker.read_bytes())
             if marker["format"] > FORMAT:
@@ -90,8 +89,9 @@ class Store:
                 self._mark(FORMAT)
 
     def database(self, path: Path, schema: Schema) -> str:
-        """Its address. It is built or migrated aside, since one that was left half done is broken."""
-        if (revision := revision_of(path)) != schema.head:
+        """Return the database's address. It is built or migrated aside, since one that was left half done is broken."""
+        revision = revision_of(path)
+        if revision != schema.head:
             if revision and revision not in schema.known:
                 raise InputError(
                     f"{path} was written by a newer {schema.library} than the one installed here. Upgrade "
@@ -99,7 +99,8 @@ class Store:
                 )
             self.create()
             with self._locked(path.name):
-                if (revision := revision_of(path)) != schema.head:
+                revision = revision_of(path)
+                if revision != schema.head:
                     bring_up_to_date(path, revision, schema)
         return f"sqlite:///{path}"
 
@@ -122,13 +123,15 @@ class Store:
         if name not in self.names():
             return None
         try:
-            saved = SweepInfo.model_validate_json((path := self.sweep(name) / "sweep.json").read_bytes())
+            path = self.sweep(name) / "sweep.json"
+            saved = SweepInfo.model_validate_json(path.read_bytes())
         except ValidationError as error:
             raise InputError(f"{path} is damaged ({error.errors()[0]['msg']}); restore it from a copy") from None
         return saved.model_copy(update={"name": name})  # setting a sweep aside only renames its folder
 
     def info(self, name: str) -> SweepInfo:
-        if info := self.find(name):
+        info = self.find(name)
+        if info:
             return info
         hint = suggestion(name, self.names()) if self.names() else "it has none yet"
         raise InputError(f"there is no sweep {name!r} in {self.root}; {hint}")
@@ -138,7 +141,8 @@ class Store:
         folder = self.sweep(name)
         if name in self.names() or not folder.exists():
             return
-        if other := next((other for other in self.names() if self.sweep(other).samefile(folder)), None):
+        other = next((other for other in self.names() if self.sweep(other).samefile(folder)), None)
+        if other:
             raise InputError(
                 f"this file system cannot tell {name!r} from the existing sweep {other!r}. To resume that one, "
                 "spell its name as it does; else choose another (--set name=NEW)"
@@ -175,7 +179,7 @@ class Store:
         return self._is_held(f"run-{name}")
 
     def is_in_use(self, apart_from: str) -> bool:
-        """Whether anything but this sweep holds a lock."""
+        """Return whether anything but this sweep holds a lock."""
         locks = [path.stem for path in self.root.glob("locks/*.lock")]
         return any(self._is_held(lock) for lock in locks if lock.partition("-")[2] != apart_from)
 
@@ -190,7 +194,7 @@ class Store:
 
 
 def size_of(*paths: Path) -> int:
-    """Counts a file with several links once."""
+    """Count a file with several links once."""
     sizes = {}
     for path in paths:
         for file in [path, *path.rglob("*")]:

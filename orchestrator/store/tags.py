@@ -4,9 +4,11 @@ import json
 from typing import Any
 
 from engine.config import TrialConfig, nest
+from engine.facts import Counts
 from engine.failures.modes import Failure
 from orchestrator.store.records import Trial
 
+FINGERPRINT = "trial.fingerprint"
 SHARES_ANSWERS = "trial.shares_answers"
 
 
@@ -21,14 +23,20 @@ def trial_of(tags: dict[str, str], run_id: str | None = None) -> Trial:
     failure = None
     if tags["trial.state"] == "failed":
         failure = Failure.model_validate(nest({k: v for k, v in tags.items() if k.startswith("failure.")})["failure"])
+    counts = None
+    if "data.examples" in tags:
+        counts = Counts.model_validate({name: tags[f"data.{name}"] for name in Counts.model_fields})
+    config = TrialConfig.model_validate(nest(_joined(tags, "trial.config")))
     return Trial(
         number=tags["trial.number"],
         state=tags["trial.state"],
         params=json.loads(tags["trial.params"]),
-        config=TrialConfig.model_validate(nest(_joined(tags, "trial.config"))),
+        config=config,
         config_digest=tags["config.digest"],
         data_digest=tags["data.digest"],
-        rendering=tags.get("data.rendering", 1),
+        fingerprint=json.loads(tags.get(FINGERPRINT, "null")),
+        counts=counts,
+        total_steps=config.train.total_steps(counts.examples) if counts else 0,
         metrics=json.loads(tags.get("trial.metrics", "{}")),
         failure=failure,
         hardware=tags.get("hardware", ""),

@@ -1,17 +1,24 @@
 """A trial's folder: its journal, its checkpoint and its artifacts."""
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
+import numpy as np
 from pydantic import BaseModel
 
-from engine.protocol import Answer
+from engine.files import write_whole
+from engine.protocol import Answer, Value
+from engine.scores import ExampleScores
 from orchestrator.store.journal import Journal
-from orchestrator.store.store import write_whole
 
-ANSWERS, BASE_ANSWERS = "answers.json", "base_answers.json"
+ANSWERS = "answers.json"
+BASE_ANSWERS = "base_answers.json"
 SYSTEM_PROMPT = "system_prompt.json"
+
+ROW_SCORES = "row_scores.json"
 
 
 class Cursor(BaseModel):
@@ -26,13 +33,17 @@ class Cursor(BaseModel):
 
 class TrialFiles:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.journal = folder, Journal(folder / "journal.jsonl")
-        self.checkpoint, self.artifacts = folder / "checkpoint.pt", folder / "artifacts"
+        self.folder = folder
+        self.journal = Journal(folder / "journal.jsonl")
+        self.checkpoint = folder / "checkpoint.pt"
+        self.artifacts = folder / "artifacts"
         self.adapter = self.artifacts / "adapter"
 
     def cursor(self) -> Cursor:
         path = self.folder / "sent.json"
-        return Cursor.model_validate_json(path.read_bytes()) if path.exists() else Cursor()
+        if path.exists():
+            return Cursor.model_validate_json(path.read_bytes())
+        return Cursor()
 
     def move_cursor(self, cursor: Cursor) -> None:
         write_whole(self.folder / "sent.json", cursor.model_dump_json())
@@ -42,7 +53,7 @@ class TrialFiles:
             file.write(text)
 
     def keep_answers(self, answers: Sequence[Answer], name: str = ANSWERS) -> None:
-        """In the format of MLflow's tables."""
+        """Keep the answers in the format of MLflow's tables."""
         table = {"columns": list(Answer.model_fields), "data": [list(a.model_dump().values()) for a in answers]}
         write_whole(self.artifacts / name, json.dumps(table, ensure_ascii=False))
 
@@ -50,3 +61,31 @@ class TrialFiles:
 def read_answers(path: Path | None) -> list[Answer]:
     table = json.loads(path.read_bytes()) if path and path.exists() else {"data": []}
     return [Answer(**dict(zip(table["columns"], row, strict=True))) for row in table["data"]]
+
+
+class GroupedScores(ExampleScores):
+    groups: list[str]
+    """Equal for the rows that are drawn together, in every trial of the sweep."""
+
+    def with_sizes(self, bits_per_byte: float | None) -> Self:
+        """Fill in the sizes that format 2 lacks: the total that the trial's score implies, shared among the groups."""
+        if self.sizes or not bits_per_byte:
+            return self
+        _, group_of, members = np.unique(self.groups, return_inverse=True, return_counts=True)
+        bytes_a_group = sum(self.nats) / math.log(2) / bits_per_byte / len(members)
+        return self.model_copy(update={"sizes": (bytes_a_group / members[group_of]).tolist()})
+
+
+class RowScores(Value):
+    held_out: GroupedScores | None = None
+    retain: GroupedScores | None = None
+    answer_groups: list[str] = []
+    """For each of the trial's answers."""
+    answer_values: dict[str, list[list[float]]] = {}
+    """By built-in metric, the numbers that each answer adds to it. With these, a comparison needs no text."""
+
+
+def read_row_scores(path: Path | None) -> RowScores:
+    if path:
+        return RowScores.model_validate_json(path.read_bytes())
+    return RowScores()

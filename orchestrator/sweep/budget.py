@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
+from engine.errors import InputError
 from engine.units import parse_seconds
 from orchestrator.search.sampling import Sampler
 from orchestrator.spec.schema import Spec
@@ -14,8 +15,12 @@ class Budget:
         self, spec: Spec, trials: Sequence[Trial], sampler: Sampler, seconds: float, note: Callable[[str], None]
     ) -> None:
         """`trials` grows as the sweep runs. Earlier runs took `seconds`."""
-        self._spec, self._trials, self._sampler, self._note = spec, trials, sampler, note
-        self._began, self._closed = time.monotonic() - seconds, False
+        self._spec = spec
+        self._trials = trials
+        self._sampler = sampler
+        self._note = note
+        self._began = time.monotonic() - seconds
+        self._closed = False
         self.reserved_seconds = 0.0
         """What is kept back of `search.time`, for promoting paused trials."""
 
@@ -48,3 +53,12 @@ class Budget:
             rest = ", but for what the best paused trials need" if self.reserved_seconds else ""
             self.close(f"search.time ({time_limit}) is used up{rest}, so no new trial will start")
         return not self._closed
+
+
+def refuse_too_few_trials(spec: Spec) -> None:
+    seeds = max((len(case.choices or ()) for case in spec.space.cases("seed")), default=0)
+    if spec.trial_count < seeds:
+        raise InputError(
+            f"search.trials leaves no room for the {seeds} seeds of one configuration. Raise it to {seeds} or more, or "
+            "list fewer seeds"
+        )

@@ -5,27 +5,29 @@ import threading
 from typing import Any
 
 from engine.facts import Device
+from orchestrator.base.reporter import Reporter
 from orchestrator.store.records import Trial
-from orchestrator.sweep.agenda import Agenda
-from orchestrator.sweep.attempts import Context, TrialRun
+from orchestrator.sweep.runner import TrialRunner
+from orchestrator.sweep.scheduler import TrialScheduler
 from orchestrator.workers.interface import POLL_SECONDS, Pool, StoppedError, Worker, WorkerLostError
 
 _INTERRUPT_PATIENCE_SECONDS = 4
 
 
 class Loop:
-    def __init__(self, agenda: Agenda, pool: Pool, context: Context) -> None:
-        self.agenda, self.pool, self.context = agenda, pool, context
+    def __init__(self, scheduler: TrialScheduler, runner: TrialRunner, pool: Pool, reporter: Reporter) -> None:
+        self.scheduler = scheduler
+        self.runner = runner
+        self.pool = pool
+        self.reporter = reporter
         self.stopping = threading.Event()
         self.threads: dict[Worker, threading.Thread] = {}
         self.workers: list[Worker] = []
         self.error: BaseException | None = None
 
     def run(self) -> None:
-        agenda, planned = self.agenda, self.agenda.budget.planned
-        self.context.progress.sweep_began(agenda.info, agenda.trials, planned, agenda.ladder.work(planned))
         try:
-            while not self.agenda.is_done() and not self.error:
+            while not self.scheduler.is_done() and not self.error:
                 self._employ_new_workers()
                 self.stopping.wait(POLL_SECONDS)
         finally:
@@ -34,6 +36,8 @@ class Loop:
                 thread.join(_INTERRUPT_PATIENCE_SECONDS)
         if self.error:
             raise self.error
+        for worker in self.threads:  # they have more to do, for the winner
+            worker.stopping = threading.Event()
 
     def _employ_new_workers(self) -> None:
         self.workers = self.pool.workers()
@@ -43,7 +47,7 @@ class Loop:
                 self.threads[worker] = threading.Thread(target=self._serve, args=(worker,), daemon=True)
                 self.threads[worker].start()
         if not any(thread.is_alive() for thread in self.threads.values()):
-            self.context.progress.note_once("Waiting for a worker to join the cluster")
+            self.reporter.notify("Waiting for a worker to join the cluster")
 
     def _serve(self, worker: Worker) -> None:
         previous: dict[str, Any] = {}
@@ -52,7 +56,9 @@ class Loop:
                 if not worker.device:  # what it is given depends on what it is
                     with contextlib.suppress(WorkerLostError):
                         worker.ready()
-                elif trial := self.agenda.take(worker.device, self._devices(), previous):
+                    continue
+                trial = self.scheduler.take(worker.device, self._devices(), previous)
+                if trial:
                     self._run(trial, worker)
                     previous = trial.params
                 else:
@@ -63,17 +69,17 @@ class Loop:
             self.error = self.error or error
 
     def _run(self, trial: Trial, worker: Worker) -> None:
-        self.context.progress.trial_taken(trial)
-        recorder = self.agenda.begin(trial)
+        recorder = self.scheduler.begin(trial)
         try:
-            TrialRun(trial, recorder, worker, self.context).run()
+            self.runner.run(trial, recorder, worker, self.scheduler)
         except BaseException:
             worker.stop()
-            trial.state, trial.failure = "interrupted", None
+            if trial.state not in ("complete", "pruned"):
+                trial.move("interrupt")
             with contextlib.suppress(Exception):  # with a full disk, the next start does this
-                self.agenda.record(trial, recorder)
+                self.scheduler.record(trial, recorder)
             raise
-        self.agenda.hand_back(trial, recorder, worker, self._devices())
+        self.scheduler.hand_back(trial, recorder, worker, self._devices())
 
     def _devices(self) -> list[Device | None]:
         return [worker.device for worker in self.workers if not worker.gone]

@@ -37,7 +37,7 @@ class Placement:
         self._refusals: dict[int, list[_Refusal]] = {}
 
     def refused(self, trial: Trial, device: Device | None) -> bool:
-        """Notes the trial's failure, if it is of a kind that another device might not have."""
+        """Note the trial's failure, if it is of a kind that another device might not have."""
         if not (device and trial.failure and trial.failure.mode in (*OUT_OF_MEMORY, "unsupported")):
             return False
         self._refusals.setdefault(trial.number, []).append(_Refusal(device, trial.failure))
@@ -51,6 +51,8 @@ class Placement:
         return not device or not any(r.rules_out(device, trial.config) for r in self._refusals.get(trial.number, ()))
 
     def final_failure(self, trial: Trial, devices: Iterable[Device | None]) -> Failure | None:
-        """The trial's last failure, once none of these devices is worth a try."""
+        """Return the trial's last failure, once none of these devices is worth a try."""
         refusals = self._refusals.get(trial.number)
-        return refusals[-1].failure if refusals and not any(self.suits(trial, d) for d in devices) else None
+        if refusals and not any(self.suits(trial, d) for d in devices):
+            return refusals[-1].failure
+        return None

@@ -5,30 +5,36 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from engine.config import TrialConfig
-from engine.data.split import READING
-from engine.planning.adapted import ADAPTING
+from engine.errors import InputError
 from engine.planning.plans import Planner
-from orchestrator.spec.corners import corners
+from orchestrator.results.stored import StoredSweep
+from orchestrator.spec.schema import Spec
+from orchestrator.spec.space import corners
 from orchestrator.store import identity
+from orchestrator.store.inputs import Inputs, inputs_in, use_of
 from orchestrator.store.ledger import copy_study, delete_study, read_trials
-from orchestrator.store.records import SweepInfo, Trial
-from orchestrator.store.store import Store
+from orchestrator.store.records import SweepInfo
+from orchestrator.store.store import FORMAT, HELD_OUT, Store
+from orchestrator.sweep.fingerprint import TrainingCheck
 from orchestrator.sweep.preflight import Preflight, largest_sample
 from orchestrator.tracking.connection import Tracking
-from orchestrator.tracking.runs import SWEEP_TAG
+from orchestrator.tracking.experiments import rename_experiment
+from orchestrator.workers.interface import Worker
 
-HELD_OUT = "held_out.jsonl"
 
-
-def settle(preflight: Preflight, store: Store, tracking: Tracking, earlier: SweepInfo | None) -> SweepInfo:
-    """Saves what today's spec says, unless that would make an earlier run's trials incomparable."""
+def create_or_resume(
+    preflight: Preflight, store: Store, tracking: Tracking, earlier: SweepInfo | None, worker: Worker
+) -> SweepInfo:
+    """Save what today's spec says, unless that would make an earlier run's trials incomparable."""
     spec = preflight.spec
     first = spec.trial({"model.name": spec.space.extremes("model.name")[0]})
     sample = earlier.data_sample if earlier else largest_sample(spec)
     revision = spec.model.revision
     if earlier and revision in earlier.revisions.values():
         revision = earlier.settings["model.revision"]  # the commit that it was resolved to
+    retain_digest = earlier.retain_digest if earlier else None
+    if preflight.retain:
+        retain_digest = preflight.retain.file.digest
     info = SweepInfo(
         id=earlier.id if earlier else uuid.uuid4().hex,
         name=spec.name,
@@ -46,13 +52,11 @@ def settle(preflight: Preflight, store: Store, tracking: Tracking, earlier: Swee
         },
         data_digest=preflight.prepared(sample).digest,
         data_sample=sample,
-        reading=READING,
-        adapting=ADAPTING,
+        made_in_format=earlier.made_in_format if earlier else FORMAT,
         exact_split=earlier.exact_split if earlier else False,
         held_out_digest=preflight.held_out and preflight.held_out.digest,
-        retain_digest=preflight.retain.file.digest if preflight.retain else earlier.retain_digest if earlier else None,
+        retain_digest=retain_digest,
         locations=identity.data_locations(spec),
-        rendering=preflight.rendering,
         day=preflight.day,
         execution=earlier.execution if earlier else _one_plan(preflight),
         modules=spec.modules,
@@ -60,10 +64,11 @@ def settle(preflight: Preflight, store: Store, tracking: Tracking, earlier: Swee
         tracking_uri=tracking.address,
     )
     if earlier:
-        identity.refuse_changes(earlier, info, preflight.data.read_differently(earlier.reading))
-        _refuse_other_layers(preflight, earlier, store)
+        identity.refuse_changes(earlier, info)
+        _refuse_other_training(preflight, earlier, store, worker)
         info.swept = list(dict.fromkeys(earlier.swept + info.swept))
-        info.revisions, info.contents = earlier.revisions | info.revisions, earlier.contents | info.contents
+        info.revisions = earlier.revisions | info.revisions
+        info.contents = earlier.contents | info.contents
         info.seconds = earlier.seconds
     else:
         # Whatever has this name is left from a restart or a removal that was cut short.
@@ -76,30 +81,35 @@ def settle(preflight: Preflight, store: Store, tracking: Tracking, earlier: Swee
     return info
 
 
-def _refuse_other_layers(preflight: Preflight, earlier: SweepInfo, store: Store) -> None:
-    for trial in read_trials(store, earlier.name) if earlier.adapting < ADAPTING else ():
-        config = (
-            trial.config
-            if len(preflight.models) > 1
-            else trial.config.with_values({"model.name": next(iter(preflight.models))})
-        )
-        if trial.state != "failed" and (why := preflight.ran_differently(config, earlier.adapting)):
-            raise identity.incomparable(earlier, [f"when an earlier release ran trial {trial.number}, {why}"])
+def _refuse_other_training(preflight: Preflight, earlier: SweepInfo, store: Store, worker: Worker) -> None:
+    check = TrainingCheck(StoredSweep(earlier.name, store), preflight.held_out, worker)
+    for trial in read_trials(store, earlier.name):
+        config = preflight.current_config(trial, earlier.execution)
+        if trial.state == "failed" or not config:
+            continue
+        difference = check.difference(trial, config, preflight.train_file(config))
+        if difference:
+            raise identity.incomparable(earlier, [f"trial {trial.number} would not run as it did: {difference}"])
 
 
 def _one_plan(preflight: Preflight) -> dict[str, Any]:
     """Where memory or speed ranks trials, all of them run as the costliest has to."""
     spec = preflight.spec
-    if not any(objective.measures_the_plan for objective in spec.search.objectives):
+    if not any(objective.metric.is_resource for objective in spec.search.objectives):
         return {}
-    batches, split, kinds = [], [], []
+    batches = []
+    split = []
+    kinds = []
     for params in corners(spec.space):
         config = preflight.resolve(spec.trial(params), {"execution.compile": "none"})
         work = preflight.workload(config)
         batches.append(config.train.batch_size)
-        if (choice := Planner(work, preflight.device).next_plan()) and choice.fits:
+        choice = Planner(work, preflight.device).next_plan()
+        if choice and choice.fits:
             kinds.append(choice.plan.checkpointing)
-            split += [size] if (size := work.examples_that_fit(choice.plan)) < batches[-1] else []
+            size = work.examples_that_fit(choice.plan)
+            if size < config.train.batch_size:
+                split.append(size)
     return {
         "execution.micro_batch_size": min(split, default=max(batches)),
         "execution.checkpointing": max(kinds, key=("none", "recompute", "offload").index, default="none"),
@@ -107,26 +117,13 @@ def _one_plan(preflight: Preflight) -> dict[str, Any]:
     }
 
 
-def resumed_config(trial: Trial, preflight: Preflight, info: SweepInfo) -> TrialConfig | None:
-    """Its own settings, with today's paths, limits and execution keys. None if its model has left the space."""
-    asked = preflight.spec.trial(trial.params)
-    if asked.model.name not in preflight.models:
-        return None
-    today = preflight.resolve(asked, info.execution)
-    if identity.config_digest(today, trial.data_digest) == trial.config_digest:
-        return today
-    own = trial.config.with_values({key: value for key, value in today.flat().items() if identity.may_change(key)})
-    return own if own.model.name in preflight.models else None
-
-
-def set_aside(info: SweepInfo, store: Store, tracking: Tracking) -> str:
-    """Renames a sweep, and returns its new name. Each step can be repeated after a crash."""
-    name, aside = info.name, info.aside
-    with tracking.errors():
-        found = tracking.client.get_experiment_by_name(name)
-        # On a team's server, the experiment may by now be someone else's too.
-        if found and found.lifecycle_stage == "active" and info.id in found.tags.get(SWEEP_TAG, ""):
-            tracking.client.rename_experiment(found.experiment_id, aside)
-    copy_study(store, name, aside)
-    store.sweep(name).rename(store.sweep(aside))
-    return aside
+def set_aside(info: SweepInfo, spec: Spec, store: Store, tracking: Tracking) -> str:
+    """Rename a sweep to make way for `spec`, and return its new name. Each step can be repeated after a crash."""
+    inputs = [Inputs(spec.name, spec), *inputs_in(store, apart_from=spec.name)]
+    use = use_of(store.sweep(info.name), inputs)
+    if use:
+        raise InputError(f"--restart would move {use} away. Use another name instead (--set name=NEW)")
+    rename_experiment(tracking, info)
+    copy_study(store, info.name, info.aside)
+    store.sweep(info.name).rename(store.sweep(info.aside))
+    return info.aside

@@ -28,7 +28,7 @@ _IMPORTING = threading.Lock()
 
 
 def import_mlflow() -> Any:
-    """Takes seconds, so only those who need it pay."""
+    """Take seconds, so only those who need it pay."""
     with _IMPORTING:
         for name, value in _CLIENT_SETTINGS.items():
             os.environ.setdefault(name, value)
@@ -40,13 +40,13 @@ def import_mlflow() -> Any:
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Whether the server answered, and will not have us: waiting does not mend that."""
+    """Return whether the server answered, and will not have us: waiting does not mend that."""
     return bool(re.search(r"error code 40[13]\b|UNAUTHENTICATED|PERMISSION_DENIED|authentication failed", str(error)))
 
 
 class Tracking:
     def __init__(self, store: Store, uri: str | None = None) -> None:
-        """With no address, the store's own database."""
+        """With no address, this is the store's own database."""
         self.store = store
         self._uri = None if uri == f"sqlite:///{store.mlflow_db}" else (uri or "").strip().rstrip("/") or None
         self.address = public_address(self._uri) if self._uri else None
@@ -81,7 +81,8 @@ class Tracking:
 
     @cached_property
     def client(self) -> Any:
-        mlflow, uri = import_mlflow(), self.uri
+        mlflow = import_mlflow()
+        uri = self.uri
         # MLflow remembers where each run's files are by its id alone, which a copy of a store shares.
         getattr(mlflow.tracking._tracking_service.utils, "_artifact_repos_cache", {}).clear()
         client = mlflow.MlflowClient(uri, registry_uri=uri)
@@ -90,19 +91,24 @@ class Tracking:
         return client
 
     def experiment(self, name: str) -> str:
-        """Its id. Creates it if need be."""
-        if found := self.client.get_experiment_by_name(name):
+        """Return the experiment's id. Create it if need be."""
+        found = self.client.get_experiment_by_name(name)
+        if found:
             if found.lifecycle_stage == "deleted":
                 self.client.restore_experiment(found.experiment_id)
             return found.experiment_id
-        location = None if self._uri and self._uri.startswith(("http", "databricks")) else self.store.artifacts.as_uri()
+        if self._uri and self._uri.startswith(("http", "databricks")):
+            location = None
+        else:
+            location = self.store.artifacts.as_uri()
         # The tag opens MLflow's UI on the table of runs rather than on its GenAI pages.
         return self.client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"})
 
     def retire(self, name: str, aside: str) -> None:
-        """Renames the experiment first, since a deleted one would still hold its name."""
+        """Rename the experiment first, since a deleted one would still hold its name."""
         with self.errors():
-            if (found := self.client.get_experiment_by_name(name)) and found.lifecycle_stage == "active":
+            found = self.client.get_experiment_by_name(name)
+            if found and found.lifecycle_stage == "active":
                 self.client.rename_experiment(found.experiment_id, aside)
                 self.client.delete_experiment(found.experiment_id)
 
@@ -127,7 +133,7 @@ class Tracking:
 
     @contextmanager
     def errors(self) -> Iterator[None]:
-        """Turns whatever the client, HTTP or a database driver raises into a message."""
+        """Turn whatever the client, HTTP or a database driver raises into a message."""
         # Parts of the client ignore its address for this one. `set_tracking_uri` would also reset the host's tracing.
         settings = import_mlflow().tracking._tracking_service.utils
         before = settings._tracking_uri

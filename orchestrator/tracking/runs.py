@@ -8,9 +8,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from engine.errors import InputError
+from orchestrator.spec.objectives import Objective
 from orchestrator.spec.problems import suggestion
-from orchestrator.spec.schema import FinalOf, Objective
-from orchestrator.store.records import SweepInfo, Trial
+from orchestrator.spec.schema import FinalOf
+from orchestrator.store.records import MadeInFormat, SweepInfo, Trial
 from orchestrator.store.store import FORMAT
 from orchestrator.store.tags import trial_of
 from orchestrator.tracking.connection import Tracking
@@ -25,8 +26,7 @@ class SweepTag(BaseModel):
     format: int = FORMAT
     id: str
     objectives: tuple[Objective, ...]
-    reading: int = 1
-    adapting: int = 1
+    made_in_format: MadeInFormat = 1
     exact_split: bool = True
     final_of: FinalOf | None = None
     held_out_digest: str | None = None
@@ -60,17 +60,19 @@ def read_sweep_tag(tracking: Tracking, name: str) -> SweepTag:
 
 
 def active_runs(tracking: Tracking, name: str) -> Iterator[Any]:
-    client, token = tracking.client, None
+    client = tracking.client
+    token = None
     experiment = client.get_experiment_by_name(name)
     while experiment:
         page = client.search_runs([experiment.experiment_id], order_by=["start_time ASC"], page_token=token)
         yield from page
-        if not (token := page.token):
+        token = page.token
+        if not token:
             return
 
 
 def read_runs(tracking: Tracking, name: str) -> list[tuple[str, Trial]]:
-    """Every trial and replay in the experiment, oldest first, each with its sweep's id."""
+    """Return every trial and replay in the experiment, oldest first, each with its sweep's id."""
     with tracking.errors():
         return [
             (run.data.tags["sweep.id"], trial_of(run.data.tags, run.info.run_id))
@@ -100,3 +102,8 @@ def delete_artifact(tracking: Tracking, run_id: str, artifact: str) -> None:
         from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
         get_artifact_repository(tracking.client.get_run(run_id).info.artifact_uri).delete_artifacts(artifact)
+
+
+def metric_history(tracking: Tracking, run_id: str, metric: str) -> list[tuple[int, float]]:
+    with tracking.errors():
+        return sorted((point.step, point.value) for point in tracking.client.get_metric_history(run_id, metric))

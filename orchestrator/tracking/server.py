@@ -8,17 +8,18 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from engine.errors import FinesweepError, InputError
-from orchestrator.store.leftovers import stopped_if_killed
+from orchestrator.base.processes import HOST, child_process
+from orchestrator.base.reporter import Reporter
+from orchestrator.store.store import Store
 from orchestrator.tracking.connection import Tracking
+from orchestrator.tracking.experiments import ui_pages
 
-HOST = "127.0.0.1"
 LOG = "ui.log"
 # Meant for a team's server: a static prefix, say, would break the links that we print.
 _NOT_INHERITED = ("MLFLOW_SERVER_", "MLFLOW_STATIC_PREFIX", "MLFLOW_ARTIFACTS_", "UVICORN_")
-_STOP_SECONDS = 10
 
 
 def _environment() -> dict[str, str]:
@@ -44,28 +45,40 @@ def serving(tracking: Tracking, port: int) -> Iterator[subprocess.Popen[bytes]]:
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
     command += ["--backend-store-uri", uri, "--registry-store-uri", uri, "--uvicorn-opts", "--log-level warning"]
     command += ["--no-serve-artifacts", "--default-artifact-root", store.artifacts.as_uri()]
-    # In a session of its own: Ctrl-C would reach its worker twice, and end it with a traceback.
-    # In the store, because its worker imports from the working folder.
-    # Its output goes to a file: it logs errors for ordinary things, such as opening an artifact.
-    with (store.root / LOG).open("wb") as log:
-        server = subprocess.Popen(
-            command, cwd=store.root, env=_environment(), stdout=log, stderr=log, start_new_session=True
-        )
-    with stopped_if_killed(server.pid, group=True):
-        try:
-            yield server
-        finally:
-            _stop(server)
+    # It runs in the store, because its worker imports from the working folder.
+    # Its output goes to a file, because it logs errors for ordinary things, such as opening an artifact.
+    with child_process(command, _environment(), store.root / LOG) as server:
+        yield server
 
 
-def _stop(server: subprocess.Popen[bytes]) -> None:
-    try:
-        os.killpg(server.pid, signal.SIGTERM)
-        server.wait(_STOP_SECONDS)
-    except ProcessLookupError:
-        pass
-    except (subprocess.TimeoutExpired, KeyboardInterrupt):
-        os.killpg(server.pid, signal.SIGKILL)
+def serve_ui(store: Store, port: int, reporter: Reporter) -> None:
+    """Serve until interrupted."""
+    _refuse_no_database(store)
+    tracking = Tracking(store)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # a closed terminal stops the server too, except under nohup
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), serving(tracking, port) as server:
+        reporter.say("Starting MLflow", "faint")
+        pages = ui_pages(tracking, store.names())
+        wait_until_listening(server, port)
+        reporter.say(f"MLflow is at http://{HOST}:{port}. Ctrl-C stops it.")
+        for name, page in pages.items():
+            reporter.say(f"  {name}: http://{HOST}:{port}{page}")
+        reporter.say("Press `Model training` at the top left once, and a click on a sweep opens its runs.", "faint")
+        raise FinesweepError(f"MLflow's server ended with status {server.wait()}; see {store.root / LOG}")
+
+
+def _refuse_no_database(store: Store) -> None:
+    if store.mlflow_db.exists():
+        return
+    servers = {info.tracking_uri for info in map(store.info, store.names()) if info.tracking_uri}
+    if servers:
+        hint = f"its sweeps are tracked at {', '.join(servers)}"
+    elif store.names():
+        hint = "`finesweep run` sends a sweep's results to a new one"
+    else:
+        hint = "run a sweep first, or pass --store"
+    raise InputError(f"{store.root} has no MLflow database; {hint}")
 
 
 def wait_until_listening(server: subprocess.Popen[bytes], port: int) -> None:

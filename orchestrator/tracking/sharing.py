@@ -7,10 +7,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from engine.protocol import CHECK_FILE
-from orchestrator.store.judgements import JUDGEMENTS, read_judgements
-from orchestrator.store.row_scores import ROW_SCORES
+from orchestrator.store.eval_results import EVAL_RESULTS, read_eval_results
 from orchestrator.store.tags import SHARES_ANSWERS
-from orchestrator.store.trial_files import ANSWERS, BASE_ANSWERS, SYSTEM_PROMPT, TrialFiles
+from orchestrator.store.trial_files import ANSWERS, BASE_ANSWERS, ROW_SCORES, SYSTEM_PROMPT, TrialFiles
 
 # A file that is not listed here is never sent.
 _SHARED = (
@@ -39,8 +38,8 @@ def shared_copy(files: TrialFiles) -> Iterator[Path]:
             link = copy / source.relative_to(files.artifacts)
             link.parent.mkdir(exist_ok=True)
             link.symlink_to(source.absolute())
-        for judgement in read_judgements(files.artifacts / JUDGEMENTS):
-            (copy / JUDGEMENTS).mkdir(exist_ok=True)
-            text = judgement.without_text().model_dump_json()
-            (copy / JUDGEMENTS / f"{judgement.key}.json").write_text(text, encoding="utf-8")
+        for result in read_eval_results(files.artifacts / EVAL_RESULTS):
+            (copy / EVAL_RESULTS).mkdir(exist_ok=True)
+            text = result.without_text().model_dump_json()
+            (copy / EVAL_RESULTS / f"{result.key}.json").write_text(text, encoding="utf-8")
         yield copy

@@ -4,12 +4,15 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from orchestrator.spec.schema import Objective
+from orchestrator.spec.objectives import Objective
 from orchestrator.store.journal import metric_key
 
-RANK_TAG, VERDICT_TAG = "trial.rank", "trial.verdict"
+RANK_TAG = "trial.rank"
+VERDICT_TAG = "trial.verdict"
 _TAG = "mlflow.sharedViewState."
-_RANKING, _FAILURES, _MACHINES = "finesweep-ranking", "finesweep-failures", "finesweep-machines"
+_RANKING = "finesweep-ranking"
+_FAILURES = "finesweep-failures"
+_MACHINES = "finesweep-machines"
 _WIDTHS = {"tags.`failure.remedy`": 800, f"tags.`{RANK_TAG}`": 100, f"tags.`{VERDICT_TAG}`": 180}
 _TRIALS = "tags.`run.kind` = 'trial'"
 
@@ -32,7 +35,9 @@ def _charts(objectives: list[str], swept: Sequence[str]) -> dict[str, Any]:
         return {"uuid": name, "metricSectionId": section, "deleted": False, "isGenerated": False, **fields}
 
     line = {"type": "LINE", "xAxisKey": "step", "scaleType": "linear", "xAxisScaleType": "linear", "lineSmoothness": 0}
-    curves = [*["preference_accuracy"] * ("preference_accuracy" in objectives), "eval_loss", "train_loss", "memory_gib"]
+    curves = ["eval_loss", "train_loss", "memory_gib"]
+    if "preference_accuracy" in objectives:
+        curves.insert(0, "preference_accuracy")
     charts = [chart(key, "curves", metricKey=key, **line) for key in curves]
     charts.append(chart("lr", "others", metricKey="lr", deleted=True, **line))  # the schedule would read as the setting
     sections = [{"uuid": "curves", "name": "Curves", "display": True, "isReordered": True}]
@@ -45,20 +50,23 @@ def _charts(objectives: list[str], swept: Sequence[str]) -> dict[str, Any]:
 
 
 def view_tags(objectives: Sequence[Objective], swept: Sequence[str], ranked: bool) -> dict[str, str]:
-    """Experiment tags, in the form that the UI's own `Save view` writes.
+    """Return experiment tags, in the form that the UI's own `Save view` writes.
 
     Until the runs are `ranked`, the ranking goes by a metric, in which a trial that ended early could come first.
     """
     names = [metric_key(objective.name) for objective in objectives]
     metrics = _columns("metrics", *dict.fromkeys([*names, "eval_loss", "peak_memory_gib", "tokens_per_second"]))
-    settings, (rank, verdict) = _columns("params", *swept), _columns("tags", RANK_TAG, VERDICT_TAG)
+    settings = _columns("params", *swept)
+    (rank, verdict) = _columns("tags", RANK_TAG, VERDICT_TAG)
     by_score = {"orderByKey": metrics[0], "orderByAsc": objectives[0].direction == "minimize"}
     if ranked:
         order = {"searchFilter": _TRIALS, "orderByKey": rank, "orderByAsc": True}
     else:
         order = {"searchFilter": f"{_TRIALS} and tags.`trial.state` = 'complete'", **by_score}
     rest = [*_columns("tags", "trial.state", "failure.mode"), *metrics[1:], "tags.`hardware`"]
-    columns = [*[verdict] * ranked, metrics[0], *settings, *rest, *[rank] * ranked]
+    columns = [metrics[0], *settings, *rest]
+    if ranked:
+        columns = [verdict, *columns, rank]
     ranking = _view("Ranking", columns, runsHiddenMode="SHOW_ALL", **order, **_charts(names, swept))
     failures = _view(
         "Failures",
@@ -75,6 +83,6 @@ def view_tags(objectives: Sequence[Objective], swept: Sequence[str], ranked: boo
 
 
 def page_of(experiment: Any) -> str:
-    """Where in the UI a sweep is best opened, from the server's root."""
-    view = f"&viewStateShareKey={_RANKING}" * (_TAG + _RANKING in experiment.tags)
+    """Return where in the UI a sweep is best opened, from the server's root."""
+    view = f"&viewStateShareKey={_RANKING}" if _TAG + _RANKING in experiment.tags else ""
     return f"/#/experiments/{experiment.experiment_id}/runs?workflowType=machine_learning{view}"

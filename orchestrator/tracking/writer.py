@@ -5,12 +5,15 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
+from engine.errors import InputError
+from engine.files import written_aside
+from orchestrator.base.reporter import Reporter
 from orchestrator.store.journal import Event
 from orchestrator.store.trial_files import Cursor, TrialFiles
 from orchestrator.tracking.connection import Tracking, import_mlflow, is_refusal
@@ -20,12 +23,18 @@ from orchestrator.tracking.sharing import shared_copy, shares_answers
 _PAUSE_SECONDS = 2.0
 _EVENTS_A_BATCH = 150
 
+_OUTAGE_PATIENCE_SECONDS = 120
+_INTERRUPT_PATIENCE_SECONDS = 4
+
 
 class Writer:
     def __init__(
         self, tracking: Tracking, experiment: str, tags: Mapping[str, str], note: Callable[[str], None]
     ) -> None:
-        self._tracking, self._name, self._tags, self._note = tracking, experiment, tags, note
+        self._tracking = tracking
+        self._name = experiment
+        self._tags = tags
+        self._note = note
         self._target = tracking.address or "store"
         self._experiment: str | None = None
         self._statuses: dict[str, str] = {}
@@ -34,7 +43,9 @@ class Writer:
         self._pending: dict[Path, TrialFiles] = {}
         self._open: set[Path] = set()
         self._lock = threading.Lock()
-        self._wake, self._closing, self._abandoned = threading.Event(), threading.Event(), threading.Event()
+        self._wake = threading.Event()
+        self._closing = threading.Event()
+        self._abandoned = threading.Event()
         self.error: Exception | None = None
         """Why the last try failed."""
         self._thread = threading.Thread(target=self._work, daemon=True)
@@ -52,7 +63,7 @@ class Writer:
             self._open.discard(files.folder)
 
     def holds(self, files: TrialFiles) -> bool:
-        """Whether this writer may still read it."""
+        """Return whether this writer may still read it."""
         with self._lock:
             return files.folder in self._pending
 
@@ -65,7 +76,10 @@ class Writer:
         )
 
     def close(self, patience: float) -> bool:
-        """Whether everything was sent. Waits as long as sending makes progress, or `patience` seconds if it fails."""
+        """Return whether everything was sent.
+
+        Wait as long as sending makes progress, or `patience` seconds if it fails.
+        """
         self._closing.set()
         self._wake.set()
         failing_since = time.monotonic()
@@ -78,7 +92,7 @@ class Writer:
         return self.abandon(0)
 
     def abandon(self, seconds: float) -> bool:
-        """Like `close`, but waits no longer than this."""
+        """Close the writer, but wait no longer than this."""
         self._closing.set()
         self._wake.set()
         self._thread.join(seconds)
@@ -129,7 +143,7 @@ class Writer:
             self._note(text)
 
     def _start(self, files: TrialFiles) -> Cursor:
-        """Where to go on from: the beginning, unless MLflow still has what was sent."""
+        """Return where to go on from: the beginning, unless MLflow still has what was sent."""
         cursor = files.cursor()
         if cursor.target != self._target:
             return Cursor(target=self._target)
@@ -141,7 +155,8 @@ class Writer:
             "SCHEDULED",
             "KILLED",
         ):  # it may be an older copy of the database
-            self._statuses[cursor.run_id], cursor.offset = "", 0
+            self._statuses[cursor.run_id] = ""
+            cursor.offset = 0
         return cursor
 
     def _send(self, files: TrialFiles, closing: bool) -> None:
@@ -169,7 +184,8 @@ class Writer:
             files.move_cursor(cursor)
 
     def _run(self, first: Event) -> str:
-        client, key = self._tracking.client, first.tags["run.key"]
+        client = self._tracking.client
+        key = first.tags["run.key"]
         everything = import_mlflow().entities.ViewType.ALL
         found = client.search_runs([self._experiment], f"tags.`run.key` = '{key}'", everything, max_results=1)
         run = (found[0] if found else client.create_run(self._experiment, first.time, _storable(first.tags))).info
@@ -179,7 +195,8 @@ class Writer:
         return run.run_id
 
     def _log(self, run_id: str, events: list[Event], last: Event | None) -> None:
-        client, entities = self._tracking.client, import_mlflow().entities
+        client = self._tracking.client
+        entities = import_mlflow().entities
         tags = {key: value for event in events for key, value in event.tags.items()}
         client.log_batch(
             run_id,
@@ -193,7 +210,10 @@ class Writer:
             client.set_terminated(run_id, last.status, last.time)
 
     def _upload(self, files: TrialFiles, run_id: str, only: str = "") -> bool:
-        """False if it failed. Files often go elsewhere than the metrics do, and must not hold those up."""
+        """Upload the files, and return False if it failed.
+
+        Files often go elsewhere than the metrics do, and must not hold those up.
+        """
         client = self._tracking.client
         location = urlparse(client.get_run(run_id).info.artifact_uri)
         try:
@@ -219,13 +239,33 @@ def _storable(texts: Mapping[str, str]) -> dict[str, str]:
 
 
 def _link(source: str, destination: str) -> None:
-    """Inside the store an adapter takes its space once, and appears whole."""
-    partial = f"{destination}.partial"
-    for path in (partial, destination):
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
+    """Link a file where that is possible, so that an adapter takes its space in the store once."""
+    with written_aside(Path(destination)) as partial:
+        try:
+            os.link(source, partial)
+        except OSError:
+            shutil.copyfile(source, partial)
+
+
+def try_server(tracking: Tracking, name: str) -> None:
+    """Wrong credentials are bad input. A server that is down is only an outage."""
+    if tracking.address:
+        try:
+            tracking.client.get_experiment_by_name(name)
+        except Exception as error:
+            if is_refusal(error) or isinstance(error, ImportError):
+                raise InputError(tracking.explain(error)) from None
+
+
+@contextlib.contextmanager
+def writing(tracking: Tracking, name: str, tags: dict[str, str], reporter: Reporter) -> Iterator[Writer]:
+    writer = Writer(tracking, name, tags, reporter.say)
+    sent = False
     try:
-        os.link(source, partial)
-    except OSError:
-        shutil.copyfile(source, partial)
-    os.replace(partial, destination)
+        yield writer
+        reporter.status("Writing to MLflow")
+        sent = writer.close(_OUTAGE_PATIENCE_SECONDS if tracking.address else 0)
+    finally:
+        reporter.status(None)
+        if not (sent or writer.abandon(_INTERRUPT_PATIENCE_SECONDS)):
+            reporter.say("Some results have not reached MLflow yet. The same command, run again, sends them.")

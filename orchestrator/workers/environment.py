@@ -17,12 +17,13 @@ _WITHHELD = ("MLFLOW_TRACKING_",)
 # lost its core to a busy neighbour, every small operation then costs that long. GNU's runtime counts turns of its loop,
 # and these are enough to bridge the gap between two operations. LLVM's and Intel's count milliseconds.
 _BRIEF_SPINNING = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "1"}
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 _WSL_GPU = Path("/dev/dxg")
 
 
 def _quotas() -> Iterator[float]:
-    """In cores, of this process's control groups and of those above them."""
+    """Yield the quotas in cores, of this process's control groups and of those above them."""
     for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
         _, controllers, name = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
@@ -40,8 +41,12 @@ def _quotas() -> Iterator[float]:
 
 def _threads(given: Mapping[str, str]) -> dict[str, str]:
     """PyTorch starts a thread for each of the machine's cores, however few of them a container may keep busy."""
-    chosen = {} if given.keys() & {"OMP_WAIT_POLICY", *_BRIEF_SPINNING} else dict(_BRIEF_SPINNING)
-    if quota := min(_quotas(), default=None):
+    if given.keys() & {"OMP_WAIT_POLICY", *_BRIEF_SPINNING}:
+        chosen = {}
+    else:
+        chosen = dict(_BRIEF_SPINNING)
+    quota = min(_quotas(), default=None)
+    if quota:
         cores = psutil.cpu_count(logical=False) or math.inf
         if math.ceil(quota) < min(cores, len(psutil.Process().cpu_affinity() or ())):
             chosen["OMP_NUM_THREADS"] = str(math.ceil(quota))

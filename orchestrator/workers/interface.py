@@ -44,27 +44,27 @@ class Worker(ABC):
 
     @abstractmethod
     def launch(self) -> None:
-        """Starts the engine process unless there is one, without waiting for it."""
+        """Start the engine process unless there is one, without waiting for it."""
 
     @abstractmethod
     def send(self, message: protocol.Message) -> None:
-        """Does nothing if the process has died: `receive` reports that."""
+        """Do nothing if the process has died: `receive` reports that."""
 
     @abstractmethod
     def receive(self, timeout: float) -> protocol.Message | None:
-        """The next message. A process that has died gives a `Failed` whose cause is `signal` or `lost`."""
+        """Return the next message. A process that has died gives a `Failed` whose cause is `signal` or `lost`."""
 
     @abstractmethod
     def put(self, path: Path) -> str:
-        """Makes a file or folder available to the worker, and returns its path there."""
+        """Make a file or folder available to the worker, and return its path there."""
 
     @abstractmethod
     def fetch(self, path: str, destination: Path) -> None:
-        """Moves a job's output here, before the next job. The destination appears whole or not at all."""
+        """Move a job's output here, before the next job. The destination appears whole or not at all."""
 
     @abstractmethod
     def take_log(self) -> str:
-        """What the process has printed since the last call."""
+        """Return what the process has printed since the last call."""
 
     @abstractmethod
     def _kill(self) -> None: ...
@@ -86,7 +86,8 @@ class Worker(ABC):
                 error = WorkerLostError if first.cause == "lost" else FinesweepError
                 raise error(f"the worker on {self.name} did not start: {first.finding.evidence}")
             assert isinstance(first, protocol.Ready)
-            self.device, self._ready = first.device, True
+            self.device = first.device
+            self._ready = True
         assert self.device
         return self.device
 
@@ -96,7 +97,7 @@ class Worker(ABC):
         raise StoppedError
 
     def submit(self, job: protocol.Message) -> Iterator[protocol.Message | None]:
-        """Yields the job's events, the last of them a `Result`, and None at each quiet moment."""
+        """Yield the job's events, the last of them a `Result`, and None at each quiet moment."""
         self.ready()
         self.send(job)
         where = protocol.Position(phase="load")
@@ -119,7 +120,7 @@ class Worker(ABC):
         progress: Callable[[int], None] = lambda _: None,
         listen: Callable[[protocol.Message], None] = lambda _: None,
     ) -> R:
-        """Runs a job that is not a trial, and raises if it fails."""
+        """Run a job that is not a trial, and raise if it fails."""
         for message in self.submit(job):
             if isinstance(message, protocol.Position) and message.done:
                 progress(message.done)
@@ -159,7 +160,7 @@ class Pool(ABC):
 
     @abstractmethod
     def workers(self) -> list[Worker]:
-        """Those there are now: the same objects each time, with any that have joined, and none that are gone."""
+        """Return the workers that there are now: the same objects each time, with any that have joined."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -10,8 +10,10 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import IO
 
 import psutil
@@ -19,6 +21,7 @@ import psutil
 from engine import protocol
 from engine.failures.modes import OUT_OF_MEMORY, Finding
 from engine.failures.signatures import match_error, match_signal
+from engine.files import written_aside
 from engine.units import format_bytes
 from orchestrator.workers.environment import worker_environment
 from orchestrator.workers.interface import Pool, Worker
@@ -27,7 +30,7 @@ _LOG_TAIL = 8000
 
 
 def _oom_kills() -> int:
-    """How many processes the kernel has killed for memory: in this container if it says, else on the machine."""
+    """Return how many processes the kernel has killed for memory: in this container if it says, else on the machine."""
     for path in map(Path, ("/sys/fs/cgroup/memory.events", "/proc/vmstat")):
         for line in path.read_text().splitlines() if path.exists() else ():
             if line.startswith("oom_kill "):
@@ -40,7 +43,8 @@ class LocalWorker(Worker):
         super().__init__(device)
         self._environment = environment
         scratch.mkdir(parents=True, exist_ok=True)
-        self._scratch, self._cache = Path(tempfile.mkdtemp(dir=scratch)).absolute(), cache.absolute()
+        self._scratch = Path(tempfile.mkdtemp(dir=scratch)).absolute()
+        self._cache = cache.absolute()
         self._log = self._scratch / "log.txt"
         # Offsets into the log, which is never truncated, since the process may be writing to it.
         self._log_taken = self._job_began = 0
@@ -53,7 +57,8 @@ class LocalWorker(Worker):
     def launch(self) -> None:
         if self._process:
             return
-        self._oom_kills, self._was_short_of_memory = _oom_kills(), False
+        self._oom_kills = _oom_kills()
+        self._was_short_of_memory = False
         with self._log.open("ab") as log:
             self._job_began = log.tell()
             # -P keeps the working folder off the path. Its own session keeps Ctrl-C for us to handle.
@@ -71,7 +76,7 @@ class LocalWorker(Worker):
 
     def send(self, message: protocol.Message) -> None:
         if self._process and self._process.stdin:
-            if not isinstance(message, protocol.Verdict):
+            if not isinstance(message, protocol.ContinueDecision):
                 self._job_began = self._log.stat().st_size
             with contextlib.suppress(BrokenPipeError):
                 self._process.stdin.write(protocol.encode(message))
@@ -84,21 +89,31 @@ class LocalWorker(Worker):
         except queue.Empty:
             self._look_at_memory(self._process.pid)
             # A child of the worker may be holding the pipe open.
-            return self._death(self._process) if self._process.poll() is not None and self._lines.empty() else None
-        return protocol.decode(line) if line.endswith("\n") else self._death(self._process)
+            if self._process.poll() is not None and self._lines.empty():
+                return self._death(self._process)
+            return None
+        if line.endswith("\n"):
+            return protocol.decode(line)
+        return self._death(self._process)
 
     def _look_at_memory(self, pid: int) -> None:
         with contextlib.suppress(psutil.Error):
-            if resident := psutil.Process(pid).memory_info().rss:
+            resident = psutil.Process(pid).memory_info().rss
+            if resident:
                 memory = psutil.virtual_memory()
-                self._resident, self._was_short_of_memory = resident, memory.available < 0.05 * memory.total
+                self._resident = resident
+                self._was_short_of_memory = memory.available < 0.05 * memory.total
 
     def _death(self, process: "subprocess.Popen[str]") -> protocol.Failed:
         status = process.wait()
         tail = self._log_from(self._job_began)[-_LOG_TAIL:].decode(errors="replace")
         printed = match_error(tail)
-        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-        finding, lost = Finding("crash", f"the worker {how}"), False
+        if status < 0:
+            how = f"was killed by {signal.Signals(-status).name}"
+        else:
+            how = f"exited with status {status}"
+        finding = Finding("crash", f"the worker {how}")
+        lost = False
         if status == -signal.SIGKILL and (_oom_kills() > self._oom_kills or self._was_short_of_memory):
             finding = Finding(
                 "oom_host", f"the system killed the worker for memory, at {format_bytes(self._resident)} or more"
@@ -117,10 +132,8 @@ class LocalWorker(Worker):
         return str(path.absolute())
 
     def fetch(self, path: str, destination: Path) -> None:
-        partial = destination.with_name(f".{destination.name}.partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        shutil.move(path, partial)
-        partial.replace(destination)
+        with written_aside(destination) as partial:
+            shutil.move(path, partial)
 
     def _log_from(self, offset: int) -> bytes:
         with self._log.open("a+b") as log:
@@ -133,7 +146,8 @@ class LocalWorker(Worker):
         return self._decoder.decode(printed)
 
     def _kill(self) -> None:
-        if process := self._process:
+        process = self._process
+        if process:
             self._process = None
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -158,17 +172,32 @@ class LocalPool(Pool):
     """The named devices. By default, every GPU: the first worker tells us how many there are."""
 
     def __init__(self, devices: Sequence[str], scratch: Path, cache: Path) -> None:
-        self._scratch, self._cache, self._all_gpus = scratch, cache, not devices
+        self._scratch = scratch
+        self._cache = cache
+        self._all_gpus = not devices
         self._workers = [LocalWorker(device, scratch, cache) for device in devices or ["auto"]]
         for worker in self._workers:
             worker.launch()  # importing torch takes seconds, which we spend reading the data
 
     def workers(self) -> list[Worker]:
-        if self._all_gpus and (first := self._workers[0].device):
-            for index in first.gpus[len(self._workers) :]:
-                self._workers.append(LocalWorker(f"cuda:{index}", self._scratch, self._cache))
+        if self._all_gpus:
+            first = self._workers[0].device
+            if first:
+                for index in first.gpus[len(self._workers) :]:
+                    self._workers.append(LocalWorker(f"cuda:{index}", self._scratch, self._cache))
         return list(self._workers)
 
     def close(self) -> None:
         for worker in self._workers:
             worker.close()
+
+
+@contextmanager
+def temporary_pool(
+    devices: Sequence[str], cache: Path | None = None, near: Path | None = None
+) -> Iterator[tuple[LocalPool, Path]]:
+    """Yield the pool, and a temporary folder inside `near` or the system's own."""
+    with TemporaryDirectory(prefix=".finesweep-", dir=near) as name:
+        folder = Path(name).absolute()
+        with LocalPool(devices, folder, cache or folder / "cache") as pool:
+            yield pool, folder

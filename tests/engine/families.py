@@ -151,3 +151,21 @@ def save_quantized(folder, kind):
     transformers.AutoModelForCausalLM.from_pretrained(original, **options).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+# The families that every execution plan is run on, with their settings.
+SMALL_FAMILIES = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {},
+    "mistral": {"sliding_window": 8},
+    "gemma": {},
+    "gemma2": {"sliding_window": 8, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 3.0},
+    "gemma3_text": {"sliding_window": 8},
+    "glm4": {},
+    "phi3": {},
+    "gpt2": {"max_position_embeddings": 128},
+    "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.3},
+    "cohere": {"logit_scale": 0.25},
+    "mixtral": {"num_local_experts": 4},
+}

@@ -8,10 +8,12 @@ from engine.data.cutting import ANSWER, CONTEXT, Example
 from engine.model.adapters import adapted
 from engine.model.base import Base
 from engine.model.libraries import peft, transformers
-from engine.model.loading import load_outline, load_weights
+from engine.model.loading import load_model_info, load_weights
 from engine.protocol import Plan
-from engine.training.passes import Passes
-from engine.worker import hardware
+from engine.runtime import hardware
+from engine.training.backward import Passes
+
+BASE = TrialConfig.model_validate({"model": {"name": "m", "precision": "fp32"}, "data": {"train": "d.csv"}})
 
 
 def config_for(folder, settings=()):
@@ -20,8 +22,8 @@ def config_for(folder, settings=()):
 
 
 def load_base(config, device="cpu"):
-    device, outline = hardware.choose(device), load_outline(config.model)
-    return Base(load_weights(config.model, outline.facts, device), outline, hardware.describe(device))
+    device, model_info = hardware.choose(device), load_model_info(config.model)
+    return Base(load_weights(config.model, model_info.facts, device), model_info, hardware.describe(device))
 
 
 def random_examples(lengths, seed=0):
@@ -62,8 +64,8 @@ def stir(adapter):
 
 
 def own_gradient(base, config, checkpointing="none", plan=None):
-    plan = plan or Plan(micro_batch_size=2, packed=base.outline.facts.packable, checkpointing=checkpointing)
-    with adapted(base.model, base.outline.facts, config, []) as adapter:
+    plan = plan or Plan(micro_batch_size=2, packed=base.model_info.facts.packable, checkpointing=checkpointing)
+    with adapted(base.model, base.model_info.facts, config, []) as adapter:
         stir(adapter)
         passes = Passes(base, adapter, plan)
         with passes.training():

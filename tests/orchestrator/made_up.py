@@ -5,11 +5,15 @@ import random
 from engine.config import TrialConfig
 from engine.failures.modes import Failure
 from engine.protocol import Answer
+from orchestrator.metrics.scoring import Score
 from orchestrator.report.page import Contents
-from orchestrator.report.verdict import Advice, Lead, Verdict
-from orchestrator.spec.schema import Objective
-from orchestrator.store.judgements import Classification, Exchange, Judgement, Score
-from orchestrator.store.records import Trial, ranked
+from orchestrator.results.commands import Advice
+from orchestrator.results.ranking import ranked
+from orchestrator.results.significance import Lead
+from orchestrator.results.verdict import Verdict
+from orchestrator.spec.objectives import Objective
+from orchestrator.store.eval_results import Classification, EvalResult, Exchange
+from orchestrator.store.records import Trial
 
 CONFIG = TrialConfig.model_validate({"model": {"name": "model"}, "data": {"train": "/data/" + "long" * 30 + ".csv"}})
 OBJECTIVES = [Objective(name="eval_loss"), Objective(name="f1")]
@@ -60,10 +64,10 @@ def crowded():
     )
     wrong = [Exchange(prompt="Where is it?", reference="delivery", answer="billing", base="I cannot say.")]
     of = {"trial": best.number, "data_digest": "", "examples": 21}
-    judgements = [
-        Judgement(kind="test", source="data.test", metrics={"f1": score}, classification=classes, worst=wrong, **of),
-        Judgement(kind="retain", source="data.retain", metrics={"retain_loss": lost}, answers=wrong, **of),
+    eval_results = [
+        EvalResult(kind="test", source="data.test", metrics={"f1": score}, classification=classes, worst=wrong, **of),
+        EvalResult(kind="retain", source="data.retain", metrics={"retain_loss": lost}, answers=wrong, **of),
     ]
     answers = [Answer(prompt=f"Question {n // 3}", reference="x" * 200, answer="An answer. " * 9) for n in range(30)]
     runs = [("", run) for run in (*trials, best.model_copy(update={"hardware": "Tesla T4", "replay": {}}))]
-    return Contents("crowded", OBJECTIVES, trials, _curve, answers, runs, verdict, judgements)
+    return Contents("crowded", OBJECTIVES, trials, _curve, answers, runs, verdict, eval_results)

@@ -3,7 +3,7 @@
 import functools
 import json
 
-import orchestrator
+import finesweep
 from tests.support import write_spec
 
 NAME = "nan <i>&"
@@ -33,7 +33,7 @@ def _run(folder, tiny):
         "space.optimizer.eps": [1e-9, 1e-8, 1e-3],
         "space.optimizer.lr": [1e-3, 1e-2],
     }
-    orchestrator.run(write_spec(folder / "spec.yaml", settings), folder / "mlruns", hardware=HARDWARE)
+    finesweep.run(write_spec(folder / "spec.yaml", settings), folder / "mlruns", hardware=HARDWARE)
     return folder / "mlruns"
 
 

@@ -75,7 +75,8 @@ def main(commit, archive):
         (work / "printed").mkdir(parents=True)
         subprocess.run(["tar", "-x", "-C", code], input=subprocess.check_output(["git", "archive", commit]), check=True)
         options = {"cwd": work, "env": os.environ | {"PYTHONPATH": str(code), "OMP_NUM_THREADS": "1"}}
-        command = [sys.executable, "-P", "-m", "orchestrator"]
+        package = "finesweep" if (code / "finesweep" / "__main__.py").exists() else "orchestrator"
+        command = [sys.executable, "-P", "-m", package]
 
         def run(*arguments):
             subprocess.run([*command, *arguments], check=True, **options)

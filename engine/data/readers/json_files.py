@@ -46,10 +46,11 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=Number, parse
 
 
 def nested_json(value: Any, what: str) -> Any:
-    """A list or object, which may be stored as a string of JSON. None for an empty cell."""
+    """Return a list or object, which may be stored as a string of JSON. Return None for an empty cell."""
     if isinstance(value, list | dict):
         return value
-    if not (text := text_of(value).strip()):
+    text = text_of(value).strip()
+    if not text:
         return None
     try:
         return _DECODER.decode(text)
@@ -109,9 +110,11 @@ def _is_whole(line: str) -> bool:
 
 
 def _unwrapped(whole: dict[str, Any]) -> list[dict[str, Any]] | None:
-    """The records of a file such as `{"version": 1, "data": [...]}`."""
+    """Return the records of a file such as `{"version": 1, "data": [...]}`."""
     lists = [whole[key] for key in WRAPPERS if isinstance(whole.get(key), list)]
-    return lists[0] if len(lists) == 1 and all(isinstance(item, dict) for item in lists[0]) else None
+    if len(lists) == 1 and all(isinstance(item, dict) for item in lists[0]):
+        return lists[0]
+    return None
 
 
 class _Scanner:
@@ -187,7 +190,8 @@ class _Scanner:
 
     def _too_large(self) -> InputError:
         cause = TOO_LARGE
-        if wrapped := _WRAPPED_LIST.search(self._text, self._at, self._at + _BLOCK_CHARS):
+        wrapped = _WRAPPED_LIST.search(self._text, self._at, self._at + _BLOCK_CHARS)
+        if wrapped:
             cause = (
                 f"the records are in a list under {wrapped[1]!r}, inside one object, and such a file is read whole, "
                 f"up to {MAX_RECORD_CHARS // 2**20} MiB. Save the list alone, or as JSON Lines, which may be any size: "
@@ -196,7 +200,7 @@ class _Scanner:
         return InputError(f"{self._path}, line {self._line}: {cause}")
 
     def _peek(self) -> str:
-        """The next character that is not white space, or "" at the end of the file."""
+        """Return the next character that is not white space, or "" at the end of the file."""
         while not (found := _NOT_BLANK.search(self._text, self._at)):
             self._advance(len(self._text))
             if not self._read_more():
@@ -214,14 +218,15 @@ class _Scanner:
         self._at = to
 
     def _read_more(self) -> bool:
-        """Doubles the window, so that a long record is parsed only a few times."""
+        """Double the window, so that a long record is parsed only a few times."""
         parts = [self._text[self._at :]]
         wanted = max(_BLOCK_CHARS, len(parts[0]))
         while wanted > 0 and (line := next(self._lines, "")):
             parts.append(line)
             wanted -= len(line)
         if len(parts) > 1:
-            self._text, self._at = "".join(parts), 0
+            self._text = "".join(parts)
+            self._at = 0
         return len(parts) > 1
 
     def _error(self, cause: str) -> InputError:

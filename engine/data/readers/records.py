@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
+from engine.units import counted
+
 MAX_RECORD_CHARS = 16 * 2**20  # An example of a million tokens takes about a quarter of this.
 MAX_DEPTH = 64
 _MOST_NAMES = 30
@@ -42,10 +44,6 @@ class Tally:
         self._unread: set[str] = set()
         self.columns: set[str] = set()
         """Some of the columns seen, for a hint."""
-        self.corrections: dict[str, None] = {}
-        """The rules that applied and that the first release lacked: why an old sweep's data may read differently."""
-        self.left_out: list[str] = []
-        """The files of a folder or glob that are not trained on, since they are scored."""
 
     def skip(self, reason: str, where: str) -> None:
         self.skipped[reason] += 1
@@ -68,9 +66,6 @@ class Tally:
         if len(self.columns) < 10 * _MOST_NAMES:
             self.columns.update(columns)
 
-    def correct(self, rule: str) -> None:
-        self.corrections[rule] = None
-
     def remark(self, text: str) -> None:
         self._remarks[text] = None
 
@@ -82,12 +77,10 @@ class Tally:
         ] + list(self._remarks)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def fold(name: str) -> str:
-    """A name without the differences that people do not see or mean: case, spacing, and how accents are coded."""
+    """Return a name without the differences that people do not see or mean: case, spacing,
+    and how accents are coded.
+    """
     return " ".join(unicodedata.normalize("NFKC", name).replace("\ufeff", "").casefold().split())
 
 
@@ -111,7 +104,7 @@ def is_filled(value: Any) -> bool:
 
 
 def text_of(value: Any) -> str:
-    """A cell as text. Empty cells are "", and lists and objects are JSON."""
+    """Return a cell as text. Empty cells are "", and lists and objects are JSON."""
     if isinstance(value, str):
         try:
             value.encode()
@@ -127,11 +120,13 @@ def text_of(value: Any) -> str:
 
 
 def json_of(value: Any, depth: int = 0) -> str:
-    """Like `json.dumps`, with each number as it was written."""
+    """Write JSON like `json.dumps`, with each number as it was written."""
     if depth > MAX_DEPTH:
         raise BadRecord(TOO_DEEP)
     if isinstance(value, dict):
         return "{" + ", ".join(f"{json_of(key)}: {json_of(item, depth + 1)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(json_of(item, depth + 1) for item in value) + "]"
-    return value if isinstance(value, Number) else json.dumps(value, ensure_ascii=False, default=text_of)
+    if isinstance(value, Number):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=text_of)

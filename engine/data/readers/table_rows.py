@@ -11,7 +11,7 @@ _SENTENCE_WORDS = 6
 
 
 def looks_like_data(first: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
-    """Whether a table's first row is like the rows below it."""
+    """Return whether a table's first row is like the rows below it."""
     numbers = [name.strip() for name in first] == list(map(str, range(len(first))))  # as pandas names columns
     rows = [row for row in below if len(row) == len(first) and not repeated_header(row, first)]
     return not numbers and any(
@@ -37,7 +37,7 @@ def example_names(width: int) -> str:
 
 
 def repeated_header(cells: Sequence[str], header: Sequence[str]) -> list[str] | None:
-    """If the row is the header again, as where files were joined: the header's names in this row's order."""
+    """Return the header's names in this row's order, if the row repeats the header, as where files were joined."""
     if cells == header:
         return list(header)
     if len(cells) != len(header) or len(cells[0]) > max(map(len, header)) + 8:
@@ -47,11 +47,13 @@ def repeated_header(cells: Sequence[str], header: Sequence[str]) -> list[str] | 
     # Behind a byte-order mark, the first cell's quotes were read as text.
     spelled = [fold(cells[0]).strip('"'), *map(fold, cells[1:])]
     names = {fold(name): name for name in header}
-    return [names[name] for name in spelled] if set(spelled) == names.keys() else None
+    if set(spelled) == names.keys():
+        return [names[name] for name in spelled]
+    return None
 
 
 def are_rows(lines: Sequence[str], delimiter: str, width: int) -> bool:
-    """Whether the lines of one record would each be a whole row, if its quotes were text."""
+    """Return whether the lines of one record would each be a whole row, if its quotes were text."""
     if len(lines) < 2 or width < 2:
         return False
     rows = [line.split(delimiter) for line in lines if line.strip()]

@@ -10,10 +10,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal
 
-from engine.data.readers.records import MAX_RECORD_CHARS, TOO_LARGE, Record, Tally, counted, fold, listed
+from engine.data.readers.records import MAX_RECORD_CHARS, TOO_LARGE, Record, Tally, fold, listed
 from engine.data.readers.table_rows import are_rows, example_names, looks_like_data, repeated_header
 from engine.data.readers.text_files import read_lines, without_last_empty
 from engine.errors import InputError
+from engine.units import counted
 
 DELIMITERS = ",;\t|"
 _SAMPLE_LINES = 200
@@ -52,7 +53,10 @@ def read_table(
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     sample = list(islice(_whole_lines(path, encoding, _SAMPLE_LINE_CHARS), _SAMPLE_LINES))
     delimiters = delimiter + DELIMITERS.replace(delimiter, "")
-    layout = _fit_width(sample, delimiters, len(given)) if given else _find_layout(sample, delimiters, is_header)
+    if given:
+        layout = _fit_width(sample, delimiters, len(given))
+    else:
+        layout = _find_layout(sample, delimiters, is_header)
     for number, line in enumerate(sample[: layout.header_line], 1):
         if line.strip(f'{DELIMITERS}" \n') and not re.match(r'"?sep=', line):
             tally.skip("above the header", f"{path}, line {number}")
@@ -74,15 +78,15 @@ def read_table(
             yield Record(where, dict.fromkeys(filter(None, names), ""), "the row is empty")
             continue
         values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
-        if again := repeated_header(cells, header):
+        again = repeated_header(cells, header)
+        if again:
             if every_row:
                 # In a table of one column, it may as well be a prompt.
                 yield Record(where, values, "the row repeats the header" if len(names) > 1 else None)
             else:
                 tally.skip("repeats the header", where)
-            if cells != header:
-                tally.correct("a header that comes again, in another spelling or order, is no longer an example")
-            names, header = _column_names(again, where), again
+            names = _column_names(again, where)
+            header = again
             continue
         if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
             problem = (
@@ -116,7 +120,7 @@ def _whole_lines(path: Path, encoding: str, keep: int = MAX_RECORD_CHARS) -> Ite
 
 
 def _record_lines(path: Path, encoding: str, layout: _Layout, kept: list[str]) -> Iterator[str]:
-    """The lines from the header on. They gather in `kept`, which the caller empties after each record."""
+    """Yield the lines from the header on. They gather in `kept`, which the caller empties after each record."""
     size = 0
     for number, line in islice(enumerate(_whole_lines(path, encoding), 1), layout.header_line, None):
         size = len(line) + (size if kept else 0)
@@ -129,7 +133,7 @@ def _record_lines(path: Path, encoding: str, layout: _Layout, kept: list[str]) -
 def _rows(
     path: Path, encoding: str, layout: _Layout, quoting: Literal[0, 3], tally: Tally
 ) -> Iterator[tuple[str, list[str]]]:
-    """The header and the rows below it, each with the line on which it starts."""
+    """Yield the header and the rows below it, each with the line on which it starts."""
     start = layout.header_line + 1
     lines: list[str] = []
     source = _record_lines(path, encoding, layout, lines)
@@ -174,9 +178,7 @@ def _quoting(path: Path, encoding: str, layout: _Layout, tally: Tally) -> Litera
     except csv.Error as error:
         bare = len(lines) == 1 and "expected after" in str(error)
         swallows = False
-    if swallows and not quotes:
-        tally.correct("a quotation mark in a TSV file no longer joins rows")
-    elif not bare:
+    if not bare and (quotes or not swallows):
         return csv.QUOTE_MINIMAL
     tally.remark(f"{path} does not quote its cells, so its quotation marks are read as text")
     return csv.QUOTE_NONE
@@ -196,9 +198,10 @@ def _filled(cells: Iterable[str]) -> int:
 
 
 def _sample_rows(lines: list[str], delimiter: str) -> dict[int, list[str]]:
-    """The rows that are not blank, by the index of their first line. Errors are left to the real reading."""
+    """Return the rows that are not blank, by the index of their first line. Errors are left to the real reading."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    rows, start = {}, 0
+    rows = {}
+    start = 0
     with suppress(csv.Error):
         for cells in reader:
             if _filled(cells) and not re.match(r"sep=.?$", cells[0]):
@@ -218,7 +221,9 @@ def _find_layout(sample: list[str], delimiters: str, is_header: IsHeader) -> _La
     def fit(delimiter: str) -> tuple[bool, float, int]:
         header, *rows = (cells for line, cells in tables[delimiter].items() if line >= found[delimiter])
         # With one column, the likeliest delimiter stays, so that a row that it splits is reported.
-        even = sum(len(cells) == len(header) for cells in rows) / (len(rows) + 1) if len(header) > 1 else 0
+        even = 0.0
+        if len(header) > 1:
+            even = sum(len(cells) == len(header) for cells in rows) / (len(rows) + 1)
         return len(header) > 1, round(even, 1), -found[delimiter]
 
     delimiter = max(found, key=fit)
@@ -226,14 +231,14 @@ def _find_layout(sample: list[str], delimiters: str, is_header: IsHeader) -> _La
 
 
 def _is_spaced(lines: list[str], delimiter: str) -> bool:
-    """Whether the header, and every cell that is not quoted or empty, has a space after the delimiter."""
+    """Return whether the header, and every cell that is not quoted or empty, has a space after the delimiter."""
     unquoted = re.sub(r'"[^"]*("|$)', '"', "".join(lines))
     following = set(re.findall(f"(?<={re.escape(delimiter)}).", unquoted))
     return f"{delimiter} " in lines[0] and following <= {" ", '"', delimiter}
 
 
 def _named(rows: dict[int, list[str]], is_header: IsHeader) -> int | None:
-    """The first row that names the columns that are needed."""
+    """Return the first row that names the columns that are needed."""
     below_a_wide_row = False
     for line, cells in islice(rows.items(), _MOST_TITLE_ROWS):
         # Inside a table, one cell that happens to say "text" does not make a header.
@@ -244,7 +249,9 @@ def _named(rows: dict[int, list[str]], is_header: IsHeader) -> int | None:
 
 
 def _first_wide(rows: dict[int, list[str]]) -> int | None:
-    """The first row of several cells that is not a title: one set apart by a blank row, or narrower than the rest."""
+    """Return the first row of several cells that is not a title: one set apart by a blank row, or narrower than the
+    rest.
+    """
     wide = [line for line, cells in islice(rows.items(), _MOST_TITLE_ROWS) if _filled(cells) > 1]
     widths = Counter(map(len, rows.values()))
     return next((line for line in wide if line + 1 in rows and widths[len(rows[line])] > 1), min(wide, default=None))

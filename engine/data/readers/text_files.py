@@ -19,7 +19,7 @@ _ENCODING_ADVICE = "Save it as UTF-8, or set data.encoding (--encoding) to its e
 
 
 def read_lines(path: Path, encoding: str, longest: int = MAX_RECORD_CHARS + 1) -> Iterator[str]:
-    """Lines, with any line end as LF. One of more than `longest` characters comes in pieces."""
+    """Yield lines, with any line end as LF. One of more than `longest` characters comes in pieces."""
     number = 1
     try:
         codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
@@ -50,20 +50,23 @@ def without_last_empty(rows: Iterable[tuple[str, Cells]]) -> Iterator[tuple[str,
 
 
 def read_passages(path: Path, encoding: str) -> Iterator[Conversation]:
-    """Cuts running text into passages that join up to the whole file."""
-    text, cut = "", False
+    """Cut running text into passages that join up to the whole file."""
+    text = ""
+    cut = False
     for line in read_lines(path, encoding, PASSAGE_CHARS):
         text += line
         while len(text) > PASSAGE_CHARS + _SHORTEST_PASSAGE:
             end = _passage_end(text)
             yield Conversation([{"role": "assistant", "content": text[:end]}], plain="passage")
-            text, cut = text[end:], True
+            text = text[end:]
+            cut = True
     if cut or text.strip():
         yield Conversation([{"role": "assistant", "content": text}], plain="document")
 
 
 def _passage_end(text: str) -> int:
     for boundary in ("\n\n", "\n"):
-        if (found := text.rfind(boundary, _SHORTEST_PASSAGE, PASSAGE_CHARS)) >= 0:
+        found = text.rfind(boundary, _SHORTEST_PASSAGE, PASSAGE_CHARS)
+        if found >= 0:
             return found + len(boundary)
     return PASSAGE_CHARS

@@ -54,9 +54,11 @@ class AnswerWriter:
         )
 
     def _state(self, prompt: str) -> State:
-        """Whether the prompt has begun the model's reasoning, or has already ended it."""
-        if self._brackets and (end := prompt[-100:].rstrip()).endswith((self._brackets.open, self._brackets.close)):
-            return "open" if end.endswith(self._brackets.open) else "closed"
+        """Return whether the prompt has begun the model's reasoning, or has already ended it."""
+        if self._brackets:
+            end = prompt[-100:].rstrip()
+            if end.endswith((self._brackets.open, self._brackets.close)):
+                return "open" if end.endswith(self._brackets.open) else "closed"
         return "neither"
 
     def _state_with(self, **options: bool) -> State:
@@ -72,7 +74,8 @@ class AnswerWriter:
         return ""
 
     def prompt(self, before: list[Turn], tools: Any) -> str:
-        if (prompt := self._unless_greeting(before, tools, prompt=True)) is not None:
+        prompt = self._unless_greeting(before, tools, prompt=True)
+        if prompt is not None:
             return prompt
         exchange = [*before, say("assistant", _CONTENT), say("user", _QUESTION)]
         prompt, found, _ = self._template.render(exchange, tools).partition(_CONTENT)
@@ -81,7 +84,7 @@ class AnswerWriter:
         return prompt
 
     def _unless_greeting(self, messages: list[Turn], tools: Any, prompt: bool = False) -> str | None:
-        """None where the template writes nothing until a user has spoken."""
+        """Return the text, or None where the template writes nothing until a user has spoken."""
         try:
             return self._template.render(messages, tools, prompt)
         except UnrenderableError:
@@ -90,8 +93,11 @@ class AnswerWriter:
             return None
 
     def write(self, prompt: str, messages: list[Turn], tools: Any) -> tuple[str, set[str]]:
-        """The last message as it follows the prompt, and notices of what could not be trained as the data has it."""
-        turn, state = messages[-1], self._state(prompt)
+        """Return the last message as it follows the prompt, and notices of what could not be trained as the data has
+        it.
+        """
+        turn = messages[-1]
+        state = self._state(prompt)
         reasoning, content = self._parts(turn, state)
         whole = self._unless_greeting(messages, tools)
         options = [whole[len(prompt) :]] if whole and whole.startswith(prompt) else []
@@ -110,12 +116,10 @@ class AnswerWriter:
         return written, {remark for remark, applies in remarks.items() if applies}
 
     def _parts(self, turn: Turn, state: State) -> tuple[str, str]:
-        """The reasoning and the answer. Data often has both in the text, in the template's own brackets."""
-        reasoning, content, brackets = (
-            turn.get("reasoning_content", "").strip(),
-            turn["content"].strip(),
-            self._brackets,
-        )
+        """Return the reasoning and the answer. Data often has both in the text, in the template's own brackets."""
+        reasoning = turn.get("reasoning_content", "").strip()
+        content = turn["content"].strip()
+        brackets = self._brackets
         if brackets and not reasoning and (content.startswith(brackets.open) or state == "open"):
             thought, close, answer = content.removeprefix(brackets.open).partition(brackets.close)
             if close:
@@ -124,7 +128,8 @@ class AnswerWriter:
 
     def _is_sound(self, written: str, state: State, reasoning: str, content: str) -> bool:
         """Reasoning that the prompt began is ended once, and none begins after the prompt has ended it."""
-        if not (brackets := self._brackets):
+        brackets = self._brackets
+        if not brackets:
             return True
         opens, closes = (
             written.count(b) - reasoning.count(b) - content.count(b) for b in (brackets.open, brackets.close)
@@ -143,23 +148,26 @@ class AnswerWriter:
         return re.sub("|".join(parts), lambda found: parts[found[0]], written)
 
     def _after_header(self, turn: Turn, tools: Any) -> str:
-        """The turn from where the speaker has been named."""
+        """Return the turn from where the speaker has been named."""
         question = say("user", _QUESTION)
         header = self._template.render([question], tools, prompt=True).rpartition(_QUESTION)[2]
         whole = self._template.render([question, turn], tools).rpartition(_QUESTION)[2]
-        if brackets := self._brackets:
+        brackets = self._brackets
+        if brackets:
             for bracket in (brackets.close, brackets.open):
-                header = header.rstrip().removesuffix(bracket) if header.rstrip().endswith(bracket) else header
+                if header.rstrip().endswith(bracket):
+                    header = header.rstrip().removesuffix(bracket)
         if not whole.startswith(header):  # they part ways, perhaps inside a token's name
             header = re.sub(r"[<\[][^<>\[\]]*$", "", os.path.commonprefix([header, whole]))  # noqa: RUF071
         return whole[len(header) :]
 
 
 def _fitted(written: str, brackets: Brackets, state: State, thought: str, prompt_space: str) -> str:
-    """With its reasoning in brackets, less whatever part of them the prompt has already written."""
+    """Return the turn with its reasoning in brackets, less whatever part of them the prompt has already written."""
     block, close, answer = written.partition(brackets.close)
     if not close or _CONTENT in block:
-        block, answer = "", written
+        block = ""
+        answer = written
     if state == "closed":
         return answer.removeprefix(prompt_space)
     if state == "neither" and thought in written:
@@ -174,7 +182,7 @@ def _fitted(written: str, brackets: Brackets, state: State, thought: str, prompt
 
 
 def _shown(written: str, reasoning: str, content: str) -> tuple[bool, bool]:
-    """Whether the content is there, and the reasoning before it. Templates are free with white space."""
+    """Return whether the content is there, and the reasoning before it. Templates are free with white space."""
     if not reasoning and content in written:
         return True, True
     written, reasoning, content = (text.translate(_NO_SPACE) for text in (written, reasoning, content))

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 # A tokenizer takes some hundreds of bytes for each token of its input, so longer text goes through it in windows.
-_WINDOW, _OVERLAP = 2**16, 2**11
+_WINDOW = 2**16
+_OVERLAP = 2**11
 # Characters on each side of the end of a prompt that are tried for a token across it.
-_BEFORE, _AFTER = 24, 16
+_BEFORE = 24
+_AFTER = 16
 
 Encoded = tuple[np.ndarray, np.ndarray]
 
@@ -25,13 +27,16 @@ class Encoder:
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def lead_in(self, prompt: str, answer: str) -> str | None:
-        """None if the prompt keeps its own tokens with the answer after it, which is how the model meets it.
+        """Return None if the prompt keeps its own tokens with the answer after it, which is how the model meets it.
 
         Otherwise the two must be encoded apart. The answer then goes after this text, whose tokens are dropped: it
         keeps a tokenizer from putting a space in front.
         """
-        before, after = prompt[-_BEFORE:], answer[:_AFTER]
-        own, together, decode = self._prompt_end(before), self._short_ids(before + after), self._tokenizer.decode
+        before = prompt[-_BEFORE:]
+        after = answer[:_AFTER]
+        own = self._prompt_end(before)
+        together = self._short_ids(before + after)
+        decode = self._tokenizer.decode
         if together[: len(own)] == own:
             return None
         return next((lead for lead in ("", "\n") if decode(own + self.after(lead, after)) == decode(together)), None)
@@ -46,7 +51,7 @@ class Encoder:
         return self.ids(lead_in + text)[len(self.ids(lead_in)) :]
 
     def encode(self, texts: Sequence[str]) -> list[Encoded]:
-        """Only for a fast tokenizer."""
+        """This works only for a fast tokenizer."""
         short = iter(self._whole([text for text in texts if len(text) <= _WINDOW]))
         return [next(short) if len(text) <= _WINDOW else self._in_windows(text) for text in texts]
 
@@ -58,7 +63,8 @@ class Encoder:
         )
         encoded = []
         for text, tokens, offsets in zip(texts, found["input_ids"], found["offset_mapping"], strict=True):
-            ids, ends = np.array(tokens, np.int32), np.array([end for _, end in offsets], np.int32)
+            ids = np.array(tokens, np.int32)
+            ends = np.array([end for _, end in offsets], np.int32)
             # Phi-3's `<|end|>` swallows the space after it, which is no part of the turn.
             for at in np.flatnonzero(np.isin(ids, self.greedy)) if self.greedy else ():
                 start, end = offsets[at]
@@ -73,16 +79,22 @@ class Encoder:
     def _in_windows(self, text: str) -> Encoded:
         """Windows are joined only where both give the same tokens. Where they do not, the window grows."""
         done: list[Encoded] = []
-        start, kept, stop = 0, -1, _WINDOW
+        start = 0
+        kept = -1
+        stop = _WINDOW
         ids, ends = self._window(text, start, stop)
         while stop < len(text):
             again = int(ends[ends <= stop - _OVERLAP].max(initial=start))
             following = self._window(text, again, stop + _WINDOW)
-            low, high = stop - _OVERLAP * 3 // 4, stop - _OVERLAP // 4
+            low = stop - _OVERLAP * 3 // 4
+            high = stop - _OVERLAP // 4
             ours, theirs = (_between(found, low, high) for found in ((ids, ends), following))
             if len(ours[0]) and all(map(np.array_equal, ours, theirs)):
                 done.append(_between((ids, ends), kept, low))
-                (ids, ends), start, kept, stop = following, again, low, stop + _WINDOW
+                (ids, ends) = following
+                start = again
+                kept = low
+                stop = stop + _WINDOW
             else:
                 stop += stop - start
                 ids, ends = self._window(text, start, stop)
@@ -91,7 +103,7 @@ class Encoder:
 
 
 def _between(encoded: Encoded, low: int, high: int) -> Encoded:
-    """The tokens that end after `low`, and no later than `high`."""
+    """Return the tokens that end after `low`, and no later than `high`."""
     ids, ends = encoded
     first, last = ends.searchsorted((low, high), side="right")
     return ids[first:last], ends[first:last]

@@ -33,13 +33,13 @@ def _json(value: Any) -> str:
 
 
 def answer_text(message: Turn) -> str:
-    """An assistant's turn as text, tool calls included."""
+    """Return an assistant's turn as text, tool calls included."""
     calls = [f"<tool_call>{_json(call['function'])}</tool_call>" for call in message.get("tool_calls", ())]
     return "\n".join(filter(None, [message["content"], *calls]))
 
 
 def forms(conversation: Conversation, trained: list[int], template: ChatTemplate) -> Iterator[Form]:
-    """The forms to try, from the least changed to the most."""
+    """Yield the forms to try, from the least changed to the most."""
     marked = [
         message | {"weight": int(at in trained)} if message["role"] == "assistant" else message
         for at, message in enumerate(conversation.messages)
@@ -83,7 +83,7 @@ def _with_system_placed(form: Form, template: ChatTemplate) -> Form:
 
 
 def _joined(messages: list[Turn]) -> list[Turn]:
-    """Joins adjacent user or system turns, since many templates insist that speakers alternate."""
+    """Join adjacent user or system turns, since many templates insist that speakers alternate."""
     joined = messages[:1]
     for message in messages[1:]:
         if message["role"] == joined[-1]["role"] and message["role"] in ("user", "system"):
@@ -94,7 +94,7 @@ def _joined(messages: list[Turn]) -> list[Turn]:
 
 
 def _alternating(form: Form) -> Form:
-    """With an empty user's turn before an assistant who speaks first, or twice."""
+    """Return the form with an empty user's turn before an assistant who speaks first, or twice."""
     messages: list[Turn] = []
     for message in _joined(form.messages):
         if message["role"] == "assistant" and not (messages and messages[-1]["role"] in ("user", "tool")):
@@ -117,12 +117,14 @@ def _with_one_comment(form: Form) -> Form:
 
 
 def _with_results(messages: list[Turn]) -> Iterator[tuple[Turn, list[Turn]]]:
-    """Each message, and the results that follow its calls: in the calls' order, where ids show it."""
+    """Yield each message, and the results that follow its calls: in the calls' order, where ids show it."""
     at = 0
     while at < len(messages):
         message = messages[at]
         ids = [call.get("id") for call in message.get("tool_calls", ())]
-        results = list(takewhile(lambda m: m["role"] == "tool", messages[at + 1 :])) if ids else []
+        results = []
+        if ids:
+            results = list(takewhile(lambda m: m["role"] == "tool", messages[at + 1 :]))
         if all(result.get("tool_call_id", "") in ids for result in results):
             results.sort(key=lambda result: ids.index(result["tool_call_id"]))
         yield message, results

@@ -23,7 +23,7 @@ def say(role: str, content: str) -> Turn:
 
 
 def source_of(tokenizer: Any) -> str:
-    """The template's text. A tokenizer may have several, by name."""
+    """Return the template's text. A tokenizer may have several, by name."""
     found = tokenizer.chat_template or ""
     return "\n".join(found.values()) if isinstance(found, dict) else found
 
@@ -41,13 +41,16 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any, adds_bos: bool) -> None:
         if not tokenizer.chat_template:
-            tokenizer.chat_template = "{{ bos_token }}" * adds_bos + _PLAIN
-        self._tokenizer, self.source = tokenizer, source_of(tokenizer)
+            tokenizer.chat_template = "{{ bos_token }}" + _PLAIN if adds_bos else _PLAIN
+        self._tokenizer = tokenizer
+        self.source = source_of(tokenizer)
         self.is_stand_in = self.source.endswith(_PLAIN)
         self._specials = {
             token for token in (*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens) if token.strip()
         }
-        question, answer, rules = say("user", "QUESTION"), say("assistant", "REPLY"), say("system", "RULES")
+        question = say("user", "QUESTION")
+        answer = say("assistant", "REPLY")
+        rules = say("system", "RULES")
         self.takes_text = True
         if not self.shows(["QUESTION", "REPLY"], [question, answer]):
             self._take_parts_or_refuse([question, answer])
@@ -82,16 +85,20 @@ class ChatTemplate:
             raise UnrenderableError(f"the chat template refuses it: {str(error)[:120]}") from error
 
     def _as_taken(self, message: Turn) -> Turn:
-        if reasoning := message.get("reasoning_content"):
+        reasoning = message.get("reasoning_content")
+        if reasoning:
             message = message | {"thinking": reasoning}  # gpt-oss's name for it, which older transformers do not fill
-        return message if self.takes_text else message | {"content": [{"type": "text", "text": message["content"]}]}
+        if self.takes_text:
+            return message
+        return message | {"content": [{"type": "text", "text": message["content"]}]}
 
     def _take_parts_or_refuse(self, exchange: list[Turn]) -> None:
         """Some multimodal templates read only lists of parts."""
         self.takes_text = False
         if self.shows(["QUESTION", "REPLY"], exchange):
             return
-        self.takes_text, why = True, "it leaves one of them out"
+        self.takes_text = True
+        why = "it leaves one of them out"
         try:
             self.render(exchange)
         except UnrenderableError as error:
@@ -115,20 +122,27 @@ class ChatTemplate:
         return min(found)[2] if found else ""
 
     def _leading(self, text: str) -> list[str]:
-        return [token] if (token := self._first_special(text)) and text.startswith(token) else []
+        token = self._first_special(text)
+        return [token] if token and text.startswith(token) else []
 
     def _closing_tokens(self, between: str, after_question: str) -> list[str]:
-        """The first special token after an answer, and those that always come with it and open no other turn."""
-        if not (first := self._first_special(self.after_answer)):
+        """Return the first special token after an answer, and those that always come with it and open no other turn."""
+        first = self._first_special(self.after_answer)
+        if not first:
             return []
-        tokens, rest = [first], self.after_answer.partition(first)[2]
+        tokens = [first]
+        rest = self.after_answer.partition(first)[2]
         opening = after_question.replace(self._first_special(after_question), "", 1)
         while (more := self._leading(rest)) and more[0] not in opening and "".join(tokens + more) in between:
-            tokens, rest = tokens + more, rest.removeprefix(more[0])
+            tokens = tokens + more
+            rest = rest.removeprefix(more[0])
         return tokens
 
     def closed(self, written: str, calls: bool) -> tuple[str, str]:
-        """What the template wrote for a turn, as the answer and the tokens that end it. The model writes no more."""
+        """Return what the template wrote for a turn, as the answer and the tokens that end it.
+
+        The model writes no more.
+        """
         if not self.closers:
             return written, self._end_of_call if calls else self.end_of_turn
         closing = "".join(self.closers)

@@ -1,17 +1,19 @@
 """A file or folder as named pieces, to cross between machines."""
 
 import hashlib
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from engine.digests import quick_digest
+from engine.files import quick_digest
 
 CHUNK_BYTES = 4 * 2**20
 
 
 def sizes(path: Path) -> dict[str, int]:
-    """By name inside the folder; a lone file is called `.`. Hidden files, such as a model's `.git`, are left out."""
+    """Return the sizes by name inside the folder; a lone file is called `.`.
+
+    Hidden files, such as a model's `.git`, are left out.
+    """
     if not path.is_dir():
         return {".": path.stat().st_size}
     names = sorted(file.relative_to(path) for file in path.rglob("*") if file.is_file())
@@ -20,7 +22,7 @@ def sizes(path: Path) -> dict[str, int]:
 
 
 def chunks(listed: Mapping[str, int]) -> Iterator[tuple[str, int]]:
-    """Each chunk's file and offset. An empty file has one."""
+    """Return each chunk's file and offset. An empty file has one."""
     return ((name, offset) for name, size in listed.items() for offset in range(0, size or 1, CHUNK_BYTES))
 
 
@@ -36,14 +38,7 @@ def write_chunk(path: Path, offset: int, chunk: bytes) -> None:
         file.write(chunk)
 
 
-def remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
 def digest(path: Path) -> str:
-    """Of the names and the content."""
+    """Return a digest of the names and the content."""
     parts = (repr(name).encode() + quick_digest(path / name) for name in sizes(path))
     return hashlib.sha256(repr(path.name).encode() + b"".join(parts)).hexdigest()[:32]

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from engine import protocol
+from engine.files import remove
 from orchestrator.workers.dask import files
 from orchestrator.workers.interface import POLL_SECONDS
 from orchestrator.workers.local import LocalWorker
@@ -49,14 +50,17 @@ class Lease:
     """Ends, with its engine process and its files, when its sweep has not called for `seconds`."""
 
     def __init__(self, sweep: str, token: str, seconds: float, dask_worker: Any) -> None:
-        self.sweep, self.token, self.renewed = sweep, token, time.monotonic()
+        self.sweep = sweep
+        self.token = token
+        self.renewed = time.monotonic()
         self.ended = threading.Event()
         self._seconds = seconds
         self._folder = Path(tempfile.mkdtemp(prefix="finesweep-", dir=dask_worker.local_directory))
         environment = engine_environment(os.environ, bool(dask_worker.nanny), dask_worker.state.nthreads)
         self._worker = LocalWorker("auto", self._folder, self._folder / "cache", environment)
         self._outbox: queue.SimpleQueue[tuple[int, str]] = queue.SimpleQueue()
-        self._lock, self._halt = threading.RLock(), threading.Event()
+        self._lock = threading.RLock()
+        self._halt = threading.Event()
         self._reader: threading.Thread | None = None
         threading.Thread(target=self._expire, daemon=True).start()
 
@@ -83,7 +87,8 @@ class Lease:
 
     def _read(self, process: int) -> None:
         while not self._halt.is_set():
-            if message := self._worker.receive(POLL_SECONDS):
+            message = self._worker.receive(POLL_SECONDS)
+            if message:
                 self._outbox.put((process, protocol.encode(message)))
                 if isinstance(message, protocol.Failed) and message.cause in ("signal", "lost"):
                     return
@@ -95,7 +100,7 @@ class Lease:
         self._worker.stop()
 
     def stop(self) -> str:
-        """Returns the rest of the log."""
+        """Return the rest of the log."""
         with self._lock:
             self._stop()
             return self._worker.take_log()
@@ -104,7 +109,7 @@ class Lease:
         self._worker.send(protocol.decode(line))
 
     def news(self) -> tuple[list[tuple[int, str]], str]:
-        """Waits a moment for a message. Returns all there are, and what has been printed up to the last of them."""
+        """Wait a moment for a message. Return all there are, and what has been printed up to the last of them."""
         messages = []
         with contextlib.suppress(queue.Empty):
             messages.append(self._outbox.get(timeout=min(1, self._seconds / 10)))
@@ -133,7 +138,7 @@ class Lease:
         return files.read_chunk(Path(path, name), offset)
 
     def remove(self, path: str) -> None:
-        files.remove(Path(path))
+        remove(Path(path))
 
 
 def _is_not_a_call(record: logging.LogRecord) -> bool:
@@ -143,7 +148,8 @@ def _is_not_a_call(record: logging.LogRecord) -> bool:
 
 def _claim(sweep: str, token: str, seconds: float, dask_worker: Any) -> bool:
     with _lock:
-        if held := _leases.get(dask_worker.id):
+        held = _leases.get(dask_worker.id)
+        if held:
             if held.sweep != sweep and not held.ended.is_set():
                 return False
             held.end()  # also waits for one that is ending, so that two engines never share the device

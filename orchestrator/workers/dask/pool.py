@@ -26,8 +26,11 @@ class ClusterPool(Pool):
                 f"{address} is not encrypted. Your data crosses the network in the clear, and anyone who can reach "
                 "that port can run code on the cluster and on this machine. Use TLS and a tls:// address"
             )
-        self._scheduler, self._note, self._sweep = Scheduler(address), note, uuid.uuid4().hex
-        self._lock, self._closing = threading.Lock(), threading.Event()
+        self._scheduler = Scheduler(address)
+        self._note = note
+        self._sweep = uuid.uuid4().hex
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
         self._known: dict[str, RemoteWorker] = {}
         """The latest attempt at a lease on each Dask worker that the scheduler lists."""
         self._claims: dict[str, threading.Thread] = {}
@@ -62,7 +65,8 @@ class ClusterPool(Pool):
     def _claim(self, worker: RemoteWorker) -> None:
         with contextlib.suppress(FinesweepError):
             if worker.claim(self._sweep):
-                return self._held.append(worker)
+                self._held.append(worker)
+                return
             if not worker.unfit:
                 self._note(f"another sweep holds the worker {worker.name}; this one takes it when it is free")
         worker.gone = True
@@ -77,7 +81,7 @@ class ClusterPool(Pool):
         for reason in filter(None, reasons):
             self._note(reason)
         present: list[Worker] = [worker for worker in self._held if not worker.gone]
-        for notice in _shared_cards(present):
+        for notice in _shared_gpus(present):
             self._note(notice)
         return present
 
@@ -95,10 +99,11 @@ class ClusterPool(Pool):
         self._scheduler.close()
 
 
-def _shared_cards(workers: Iterable[Worker]) -> Iterator[str]:
+def _shared_gpus(workers: Iterable[Worker]) -> Iterator[str]:
     users: dict[tuple[str, str, str], list[str]] = {}
     for worker in workers:
-        if (device := worker.device) and device.uuid:
+        device = worker.device
+        if device and device.uuid:
             users.setdefault((device.host, device.uuid, device.name), []).append(worker.name)
     for (host, _, card), names in users.items():
         if len(names) > 1:

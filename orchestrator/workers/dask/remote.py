@@ -14,6 +14,7 @@ from engine import protocol
 from engine.errors import FinesweepError
 from engine.facts import Device
 from engine.failures.modes import Finding
+from engine.files import written_aside
 from engine.units import GIB
 from orchestrator.workers.dask import files, host
 from orchestrator.workers.dask.scheduler import NoAnswerError, Scheduler, SchedulerLostError
@@ -31,18 +32,22 @@ class RemoteWorker(Worker):
         super().__init__(str(listed["name"]))
         self.unfit: str | None = None
         """Why this Dask worker can run no trial."""
-        self._scheduler, self._address, self._note = scheduler, address, note
+        self._scheduler = scheduler
+        self._address = address
+        self._note = note
         self._cap = max(0, int(listed["resources"].get(MEMORY_RESOURCE, 0) * GIB))
         self._token = uuid.uuid4().hex
-        self._process, self._launched = 0, False
+        self._process = 0
+        self._launched = False
         self._inbox: queue.SimpleQueue[tuple[int, str]] = queue.SimpleQueue()
         self._printed: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._left = f"the worker {self.name} left the cluster"
 
     def claim(self, sweep: str) -> bool:
-        """False if it is unfit, or another sweep has it."""
+        """Take the worker. Return False if it is unfit, or another sweep has it."""
         # A function of the standard library, which a worker without finesweep can still be asked to run.
-        theirs, ours = self._run(metadata.version, "finesweep"), metadata.version("finesweep")
+        theirs = self._run(metadata.version, "finesweep")
+        ours = metadata.version("finesweep")
         if theirs != ours:
             has = f"has finesweep {theirs}" if isinstance(theirs, str) else "does not have finesweep"
             self.unfit = f"the worker {self.name} {has}. Install version {ours} there, and start it again"
@@ -79,12 +84,13 @@ class RemoteWorker(Worker):
         if isinstance(answer, host.HostError):
             raise FinesweepError(f"on the worker {self.name}: {answer}")
         if isinstance(answer, Exception):
-            self._left, self.gone = f"the worker {self.name} was lost: it is closing, or its lease ran out", True
+            self._left = f"the worker {self.name} was lost: it is closing, or its lease ran out"
+            self.gone = True
             raise WorkerLostError(self._left)
         return answer
 
     def _listen(self) -> None:
-        """Also what renews the lease."""
+        """Receive the worker's messages, which also renews the lease."""
         try:
             while True:
                 messages, printed = self._call("news", stoppable=False)
@@ -146,23 +152,20 @@ class RemoteWorker(Worker):
 
     def put(self, path: Path) -> str:
         digest = files.digest(path)
-        if found := self._call("find", digest, path.name):
+        found = self._call("find", digest, path.name)
+        if found:
             return found
         for name, offset in files.chunks(files.sizes(path)):
             self._call("write", digest, f"{path.name}/{name}", offset, files.read_chunk(path / name, offset))
         return self._call("seal", digest, path.name)
 
     def fetch(self, path: str, destination: Path) -> None:
-        partial = destination.with_name(f".{destination.name}.partial")
-        files.remove(partial)
-        try:
-            if not (sizes := self._call("sizes", path)):
+        with written_aside(destination) as partial:
+            sizes = self._call("sizes", path)
+            if not sizes:
                 partial.mkdir()
             for name, offset in files.chunks(sizes):
                 files.write_chunk(partial / name, offset, self._call("read", path, name, offset))
-            partial.replace(destination)
-        finally:
-            files.remove(partial)
         with contextlib.suppress(WorkerLostError):
             self._call("remove", path)
 

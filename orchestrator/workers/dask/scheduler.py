@@ -50,7 +50,7 @@ def full_address(given: str) -> str:
 
 
 def is_exposed(address: str) -> bool:
-    """Whether traffic to this address would leave the machine unencrypted."""
+    """Return whether traffic to this address would leave the machine unencrypted."""
     parts = urlsplit(address)
     if parts.scheme == "tls":
         return False
@@ -127,7 +127,7 @@ class Scheduler:
             raise SchedulerLostError(self.address)
 
     def workers(self) -> dict[str, dict[str, Any]]:
-        """What the scheduler knows of each worker, by address."""
+        """Return what the scheduler knows of each worker, by address."""
 
         async def ask() -> dict[str, dict[str, Any]]:
             return (await self._client.scheduler.identity(n_workers=-1))["workers"]
@@ -142,7 +142,7 @@ class Scheduler:
         raise SchedulerLostError(self.address)
 
     def run(self, worker: str, check: Callable[[], None], function: Callable[..., Any], *arguments: Any) -> Any:
-        """The function's result, or its exception as a value. `check` may raise to end the wait."""
+        """Return the function's result, or its exception as a value. `check` may raise to end the wait."""
 
         async def ask() -> Any:
             try:
@@ -188,5 +188,8 @@ def _explain(address: str, error: BaseException) -> str:
         return f"{reason}. Check {_TLS_SETTINGS}"
     if any(isinstance(link, ConnectionRefusedError) for link in chain):
         return "nothing is listening there. Start `dask scheduler`, and give the address that it prints"
-    other = "uses TLS, with the same CA" if address.startswith("tls:") else "does not expect tls://"
+    if address.startswith("tls:"):
+        other = "uses TLS, with the same CA"
+    else:
+        other = "does not expect tls://"
     return f"{reason}. Check that a Dask scheduler is listening there, and that it {other}"

@@ -1,0 +1,156 @@
+"""Greedy answers to prompts."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from engine.config import TrialConfig
+from engine.data.chat import Chat
+from engine.data.conversation import Conversation, read_conversations
+from engine.data.cutting import ANSWER, Example, cut, floor
+from engine.data.micro_batches import BatchLimit, alike_in_length
+from engine.data.templates.formalities import answer_text
+from engine.data.templates.template import UnrenderableError
+from engine.evaluation.decoding import Decoder, Prompt, can_answer, common_length
+from engine.model.base import Base
+from engine.model.forward import apply_plan
+from engine.planning.sizes import generation_limit, scoring_limit
+from engine.protocol import Answer, Plan
+
+Heartbeat = Callable[[], None]
+# Some prompts, and the tokens that follow each.
+Answered = tuple[Sequence[Prompt], list[list[int]]]
+
+
+def _stops(base: Base) -> set[int]:
+    tokenizer = base.model_info.chat.tokenizer
+    configured = base.model.generation_config.eos_token_id
+    stops = {tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids(base.model_info.chat.end_of_turn)}
+    return (stops | set(configured if isinstance(configured, list) else [configured])) - {None}
+
+
+def _limit(model: Any, base: Base, most: int, prompt: Prompt) -> int:
+    return int(max(1, min(most, base.positions(model) - len(prompt))))
+
+
+def _generate_padded(model: Any, base: Base, plan: Plan, prompts: Sequence[Prompt], most: int) -> Iterator[Answered]:
+    """Generate through `transformers`' own `generate`."""
+    alone = base.scores_singly or hasattr(model, "prompt_encoder")  # padding would come between a prefix and its prompt
+    # A prompt that leaves less room than that goes alone, since it would shorten its neighbours' answers too.
+    roomy = [prompt for prompt in prompts if not alone and _limit(model, base, most, prompt) == most]
+    passes = alike_in_length(list(map(len, roomy)), scoring_limit(plan, base.device.backend))
+    stops = _stops(base)
+    device = base.model.device
+    for batch in [[roomy[at] for at in own] for own in passes] + [[one] for one in sorted({*prompts} - {*roomy})]:
+        filler = min(stops, default=0)
+        width = len(batch[0])
+        base.forget_lengths()
+        output = model.generate(
+            input_ids=torch.tensor([[filler] * (width - len(ids)) + list(ids) for ids in batch], device=device),
+            attention_mask=torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in batch], device=device),
+            max_new_tokens=_limit(model, base, most, batch[0]),
+            do_sample=False,
+            num_beams=1,
+            repetition_penalty=1.0,
+            use_cache=True,
+            eos_token_id=sorted(stops) or None,
+            pad_token_id=filler,
+        )
+        yield batch, output[:, width:].tolist()
+
+
+def _generate_packed(
+    model: Any, base: Base, plan: Plan, prompts: Sequence[Prompt], most: int, heartbeat: Heartbeat
+) -> Iterator[Answered]:
+    """The prompts' common start is run and kept once, and an answer that has ended leaves the batch."""
+    stops = _stops(base)
+    common = common_length(prompts)
+    limit = generation_limit(plan)
+    limit = BatchLimit(limit.examples, limit.tokens and max(1, limit.tokens - common))
+    for own in alike_in_length([len(prompt) - common + most for prompt in prompts], limit):
+        batch = [prompts[at] for at in own]
+        limits = [_limit(model, base, most, prompt) for prompt in batch]
+        answers: list[list[int]] = [[] for _ in batch]
+        live = list(range(len(batch)))
+        with apply_plan(base, plan):
+            decoder = Decoder(model, base, batch)
+            logits = decoder.read(scoring_limit(plan, base.device.backend), heartbeat)
+            while True:
+                going = {}
+                for row, (at, token) in enumerate(zip(live, logits.argmax(-1).tolist(), strict=True)):
+                    answers[at].append(token)
+                    if token not in stops and len(answers[at]) < limits[at]:
+                        going[row] = token
+                if not going:
+                    break
+                rows, logits = decoder.step(going)
+                live = [live[row] for row in rows]
+                heartbeat()
+        yield batch, answers
+
+
+@torch.no_grad()
+def generate_all(
+    model: Any, base: Base, plan: Plan, prompts: Iterable[Prompt], max_new_tokens: int, heartbeat: Callable[[int], None]
+) -> dict[Prompt, tuple[str, bool]]:
+    """Return each prompt's answer, and whether the model ended it.
+
+    `beat` gets the number of distinct prompts answered.
+    """
+    distinct = sorted(set(prompts))
+    stops = _stops(base)
+    answers: dict[Prompt, tuple[str, bool]] = {}
+    if distinct and plan.packed and can_answer(model, base, distinct[0]):
+        batches = _generate_packed(model, base, plan, distinct, max_new_tokens, lambda: heartbeat(len(answers)))
+    else:
+        batches = _generate_padded(model, base, plan, distinct, max_new_tokens)
+    for batch, tokens in batches:
+        for prompt, ids in zip(batch, tokens, strict=True):
+            end = next((at for at, token in enumerate(ids) if token in stops), len(ids))
+            answers[prompt] = base.model_info.chat.decode_answer(ids[:end]), end < len(ids)
+        heartbeat(len(answers))
+    return answers
+
+
+def generate_stock(model: Any, base: Base, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> list[str]:
+    """Generate as stock `transformers` and `peft` answer."""
+    plan = Plan(micro_batch_size=len(prompts))
+    answers = generate_all(model, base, plan, map(tuple, prompts), max_new_tokens, lambda _: None)
+    return [answers[tuple(prompt)][0] for prompt in prompts]
+
+
+def scored_prompt(chat: Chat, conversation: Conversation, cutoff: int) -> Prompt | None:
+    """Return what comes before the last answer, cut as it is for the loss.
+
+    Return None if the loss leaves that answer out too.
+    """
+    if len(conversation.messages) < 2:
+        return None
+    try:
+        ((ids, kinds),) = chat.tokenize(chat.render(conversation, last_turn_only=True))
+    except UnrenderableError:  # counted when the data was tokenized
+        return None
+    if not (kinds >= ANSWER).any() or floor(kinds) > cutoff:
+        return None
+    example = cut(Example(ids, kinds), cutoff)
+    return tuple(example.ids[: np.argmax(example.kinds >= ANSWER)].tolist())
+
+
+def answer_held_out(
+    model: Any, base: Base, plan: Plan, config: TrialConfig, held_out: Path, heartbeat: Callable[[], None]
+) -> list[Answer]:
+    """Return the answers to the last turns of the first held-out conversations."""
+    chat = base.model_info.chat
+    cutoff = config.data.eval_cutoff
+    chats = islice((c for c in read_conversations(held_out) if len(c.messages) > 1), config.generation.examples)
+    questions = [(prompt, c.messages) for c in chats if (prompt := scored_prompt(chat, c, cutoff))]
+    prompts = (prompt for prompt, _ in questions)
+    answers = generate_all(model, base, plan, prompts, config.generation.max_new_tokens, lambda _: heartbeat())
+    return [
+        Answer(prompt=messages[-2]["content"], reference=answer_text(messages[-1]), answer=answers[prompt][0])
+        for prompt, messages in questions
+    ]

@@ -1,0 +1,186 @@
+"""The jobs that use a finished adapter: scoring a file with it, and answering prompts."""
+
+from collections.abc import Callable, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from engine import protocol
+from engine.config import TrialConfig
+from engine.data.batches import split
+from engine.data.conversation import Conversation, read_conversations
+from engine.data.templates.template import UnrenderableError
+from engine.data.tokens import Examples
+from engine.errors import InputError
+from engine.evaluation.check_text import load_check_text
+from engine.evaluation.decoding import Prompt, is_exact
+from engine.evaluation.generation import generate_all, generate_stock, scored_prompt
+from engine.evaluation.scoring import example_scores, mean_loss, score_each
+from engine.model.base import Base
+from engine.model.saved_adapters import load_adapter
+from engine.runtime.cache import WorkerCache
+from engine.scores import BAD, GOOD
+
+_TOKENS_AN_EXAMPLE = 512
+_BATCHES_A_WINDOW = 4
+
+
+def _plan(model: Any, base: Base, size: int, sample: Prompt) -> protocol.Plan:
+    """Return a plan with tiles, in case the examples are long."""
+    lean = is_exact(model, base, sample)
+    return protocol.Plan(
+        micro_batch_size=size * _BATCHES_A_WINDOW,
+        pass_tokens=size * _TOKENS_AN_EXAMPLE,
+        checkpointing="offload",
+        packed=lean,
+        shared=lean,
+    )
+
+
+def _loaded(config: TrialConfig, worker: WorkerCache) -> Base:
+    worker.channel.enter("load")
+    worker.meter.cap(config.limits.memory_bytes)
+    base = worker.fresh_base(config.model)
+    worker.channel.enter("eval")
+    return base
+
+
+class _Assessment:
+    def __init__(self, job: protocol.Assess, worker: WorkerCache) -> None:
+        self.job = job
+        self.worker = worker
+        self.done = 0
+        model_info = worker.model_info(job.config.model)
+        self.tokens = worker.tokens(job.data, model_info)
+        self.chat = model_info.chat
+        self.cutoff = model_info.facts.scoring_cutoff(job.config)
+        self.examples = Examples(self.tokens, self.cutoff, "all" if job.preferences else "good")
+
+    def _advance(self, count: int) -> None:
+        self.done += count
+        self.worker.channel.heartbeat(self.done)
+
+    def score(self, model: Any, base: Base) -> tuple[np.ndarray, np.ndarray]:
+        found, tokens = np.zeros((2, len(self.examples), 2))
+        plan = _plan(model, base, self.job.batch_size, tuple(self.examples[0].ids.tolist()))
+        for window in map(list, split(range(len(self.examples)), plan.micro_batch_size)):
+            examples = [self.examples[at] for at in window]
+            found[window], tokens[window] = score_each(model, base, plan, examples, lambda: self._advance(0))
+            self._advance(len(window))
+        return found, tokens.astype(int)
+
+    def prompts(self, among: Callable[[int], bool], most: int | None) -> dict[int, Prompt]:
+        conversations = ((at, c) for at, c in enumerate(read_conversations(Path(self.job.data.path))) if among(at))
+        prompts = ((at, scored_prompt(self.chat, c, self.cutoff)) for at, c in conversations)
+        return dict(islice(((at, prompt) for at, prompt in prompts if prompt), most))
+
+    def answer(self, model: Any, base: Base, prompts: dict[int, Prompt]) -> dict[int, protocol.Reply]:
+        job = self.job
+        heartbeat = self.worker.channel.heartbeat
+        replies = _answer(
+            model, base, [*prompts.values()], job.config, job.batch_size, lambda n: heartbeat(self.done + n)
+        )
+        self._advance(len({*prompts.values()}))
+        return dict(zip(prompts, replies, strict=True))
+
+
+def assess(job: protocol.Assess, worker: WorkerCache) -> protocol.Assessed:
+    work = _Assessment(job, worker)
+    config = job.config
+    examples = work.examples
+    described = work.tokens.describe()
+    if not len(examples.good()):
+        why = "; ".join(described.unrendered) or f"none keeps any of its answer within {work.cutoff:,} tokens"
+        raise InputError(f"no example can be scored: {why}")
+    base = _loaded(config, worker)
+    before, tokens = work.score(base.model, base)
+    prompts = work.prompts(lambda _: True, job.answers)
+    base_replies = work.answer(base.model, base, prompts)
+    reference = before
+    if config.adapter.init_from and tokens[:, BAD].any():
+        reference, _ = work.score(load_adapter(base.model, Path(config.adapter.init_from), whole=False), base)
+        del base
+        base = _loaded(config, worker)
+    model = load_adapter(base.model, Path(job.adapter))
+    after, _ = work.score(model, base)
+    if job.hardest:
+        losses = -after[:, GOOD] / np.maximum(tokens[:, GOOD], 1)
+        hardest = [at for at in dict.fromkeys(examples.conversations[np.argsort(-losses)].tolist()) if at >= 0]
+        prompts |= work.prompts(set(hardest[: job.hardest]).__contains__, None)
+    return protocol.Assessed(
+        cutoff=work.cutoff,
+        counts=examples.good().counts,
+        unrendered=described.unrendered,
+        adapter=example_scores(examples, base, (after, tokens), reference if tokens[:, BAD].any() else None),
+        base=example_scores(examples, base, (before, tokens)),
+        replies=work.answer(model, base, prompts),
+        base_replies=base_replies,
+    )
+
+
+def _answer(
+    model: Any, base: Base, prompts: Sequence[Prompt], config: TrialConfig, size: int, heartbeat: Callable[[int], None]
+) -> list[protocol.Reply]:
+    if not prompts:
+        return []
+    plan = _plan(model, base, size, prompts[0])
+    found = generate_all(model, base, plan, prompts, config.generation.max_new_tokens, heartbeat)
+    return [protocol.Reply(text=found[prompt][0], ended=found[prompt][1]) for prompt in prompts]
+
+
+def check(job: protocol.Check, worker: WorkerCache) -> protocol.Checked:
+    saved = load_check_text(Path(job.adapter))
+    base = _loaded(job.config, worker)
+    loss = mean_loss(load_adapter(base.model, Path(job.adapter)), base, saved.examples, worker)
+    return protocol.Checked(loss=loss, expected_loss=saved.loss, facts=base.model_info.facts)
+
+
+def _was_trained_plain(adapter: str) -> bool:
+    return load_check_text(Path(adapter)).plain
+
+
+def _whole_prompt(conversation: Conversation, plain: bool, base: Base, config: TrialConfig) -> Prompt:
+    try:
+        prompt = base.model_info.chat.prompt_ids(conversation.messages, plain, conversation.tools)
+    except UnrenderableError as error:
+        raise InputError(str(error)) from None
+    if not prompt:
+        raise InputError("the prompt is empty")
+    if len(prompt) >= (positions := base.model_info.facts.longest_input(config)):
+        raise InputError(f"the prompt has {len(prompt):,} tokens, and the model only {positions:,} positions")
+    return tuple(prompt)
+
+
+def generate(job: protocol.Generate, worker: WorkerCache) -> protocol.Generated:
+    base = worker.fresh_base(job.config.model)
+    most = job.config.generation.max_new_tokens
+    prompt = _whole_prompt(Conversation(job.messages), _was_trained_plain(job.adapter), base, job.config)
+    worker.channel.enter("eval")
+    (before,) = generate_stock(base.model, base, [prompt], most)
+    (after,) = generate_stock(load_adapter(base.model, Path(job.adapter)), base, [prompt], most)
+    return protocol.Generated(base=before, adapter=after)
+
+
+def predict(job: protocol.Predict, worker: WorkerCache) -> protocol.Predicted:
+    """Hold a few batches at a time: enough to put prompts of like length together."""
+    config = job.config
+    plain = _was_trained_plain(job.adapter)
+    base = _loaded(job.config, worker)
+    model = load_adapter(base.model, Path(job.adapter))
+    conversations = islice(read_conversations(Path(job.questions)), job.skip, None)
+    while window := list(islice(conversations, job.batch_size * _BATCHES_A_WINDOW)):
+        prompts = {}
+        replies = {}
+        for at, conversation in enumerate(window):
+            try:
+                prompts[at] = _whole_prompt(conversation, plain, base, config)
+            except InputError as error:
+                replies[at] = protocol.Reply(problem=str(error))
+        answers = _answer(
+            model, base, [*prompts.values()], config, job.batch_size, lambda _: worker.channel.heartbeat()
+        )
+        replies |= zip(prompts, answers, strict=True)
+        worker.channel.send(protocol.Replied(replies=[replies[at] for at in range(len(window))]))
+    return protocol.Predicted()

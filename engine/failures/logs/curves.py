@@ -1,0 +1,160 @@
+"""The curve rules that only a log needs: its losses may be NaN, its entries are far apart, and its end is known."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from statistics import median
+
+from engine.failures.curves import CurveWatch, divergence, is_falling
+from engine.failures.logs.loss_lines import LossLine
+from engine.failures.modes import Finding
+
+_LASTING = 3
+# A scaler that starts at 2**32 needs about 20 skipped steps to settle, and settles far above this scale.
+_MAX_OVERFLOWS = 40
+_MIN_LOSS_SCALE = 4
+# DPO's loss while the model still equals its reference.
+_NO_PREFERENCE = math.log(2)
+
+
+@dataclass
+class _Streak:
+    """Consecutive entries with something wrong, and the loss at their two ends."""
+
+    count: int = 0
+    since: str = ""
+    first_loss: float | None = None
+    last_loss: float | None = None
+
+    def add(self, wrong: bool, where: str, loss: float | None = None) -> None:
+        if wrong and not self.count:
+            self.since = where
+            self.first_loss = loss
+        self.count = self.count + 1 if wrong else 0
+        self.last_loss = loss
+
+    @property
+    def learning(self) -> bool:
+        """A loss that clearly falls proves that the weights move, whatever norm is logged."""
+        return bool(self.first_loss and self.last_loss and 0 < self.last_loss < 0.8 * self.first_loss)
+
+
+class LoggedRun:
+    """One run's entries. Only a failure that lasts to the last of them counts."""
+
+    def __init__(self) -> None:
+        self._watch: CurveWatch | None = None
+        self._by_step = False
+        self._finding: Finding | None = None
+        self._losses: deque[float] = deque(maxlen=64)
+        self._best = math.inf
+        self._policy = self._preference = False
+        self._had_gradient = False
+        self._overflows = 0
+        self._scale = math.inf
+        self._since_overflow = 0
+        self._nan_loss = _Streak()
+        self._nan_eval = _Streak()
+        self._nan_norm = _Streak()
+        self._zero_norm = _Streak()
+        self._zero_loss = _Streak()
+        self._high = _Streak()
+        self._unearned_zero = _Streak()
+
+    def add(self, entry: LossLine, line_number: int) -> None:
+        step = int(entry.step) if entry.step is not None and math.isfinite(entry.step) else None
+        where = f"line {line_number}" if step is None else f"step {step}"
+        loss = entry.loss
+        norm = entry.grad_norm
+        self._policy |= entry.policy
+        if entry.eval_loss is not None:
+            self._nan_eval.add(not math.isfinite(entry.eval_loss), where)
+        if loss is not None and not math.isfinite(loss):
+            self._nan_loss.add(True, where)
+            return
+        if entry.summary or (loss is None and norm is None):
+            return
+        if self._watch is None:
+            self._by_step = step is not None
+            self._preference = entry.margin is not None or abs((loss or 0) - _NO_PREFERENCE) < 0.005
+            # A false alarm is withdrawn when the run recovers, so less patience is needed than in a live trial.
+            unit = "step" if self._by_step else "line"
+            swing = 1.0 if self._preference else None
+            self._watch = CurveWatch(_LASTING, growth=0.05, unit=unit, preference_swing=swing)
+        if loss is not None:
+            self._unearned_zero.add(self._preference and loss == 0 and not self._has_won(entry.margin), where)
+            self._add_loss(loss, where)
+        if norm is not None:
+            self._had_gradient |= 0 < norm < math.inf
+            self._nan_norm.add(not math.isfinite(norm), where, loss)
+            self._zero_norm.add(norm == 0, where, loss)
+        position = step if self._by_step and step is not None else line_number
+        self._finding = self._watch.add(position, None if self._policy else loss, norm)
+
+    def add_overflow(self, scale: float) -> None:
+        """Add a step that an fp16 scaler skipped, and the scale that it fell to."""
+        self._overflows += scale != self._scale  # Every rank reports the same step.
+        self._scale = scale
+        self._since_overflow = 0
+
+    def _has_won(self, margin: float | None) -> bool:
+        """Return whether wide margins can explain a preference loss of 0, which is also how a logger prints NaN."""
+        if margin is not None:
+            return 0 < margin < math.inf
+        return bool(self._losses) and self._losses[-1] < _NO_PREFERENCE / 2
+
+    def _add_loss(self, loss: float, where: str) -> None:
+        if loss != 0:  # A logger that hides NaN prints 0, which is no recovery.
+            self._nan_loss.add(False, where)
+        self._zero_loss.add(loss == 0, where)
+        self._since_overflow += 1
+        if self._since_overflow >= _LASTING:
+            self._overflows = 0
+            self._scale = math.inf
+        if loss > 0 and not self._policy:
+            level = max(self._best, _NO_PREFERENCE * self._preference)
+            self._high.add(loss > max(1.8 * level, level + 0.5), where)
+            if self._losses:
+                self._best = min(self._best, max(loss, self._losses[-1]))
+            self._losses.append(loss)
+
+    def failure(self) -> Finding | None:
+        """Return a failure plain enough to be the cause of any error that follows it."""
+        if self._finding and not (self._finding.mode == "no_gradient" and self._zero_norm.learning):
+            return self._finding
+        if self._unearned_zero.count >= _LASTING:
+            since = self._unearned_zero.since
+            return Finding("loss_collapse", f"The preference loss is exactly 0 from {since} on, with no lead to show.")
+        if self._nan_loss.count:
+            return Finding("nonfinite", f"The loss is NaN or infinite from {self._nan_loss.since} on.")
+        if self._scale <= _MIN_LOSS_SCALE or self._overflows >= _MAX_OVERFLOWS:
+            return Finding("nonfinite", f"The gradients keep overflowing; the loss scale fell to {self._scale:g}.")
+        return None
+
+    def suspicion(self) -> Finding | None:
+        """Return a failure that explains the run only if no error does."""
+        if self._zero_loss.count and self._nan_norm.count and not self._policy:
+            return Finding(
+                "loss_collapse", f"The loss is exactly 0 from {self._zero_loss.since} on, with a NaN gradient."
+            )
+        if self._nan_eval.count:
+            return Finding("nonfinite", f"The evaluation loss is NaN or infinite from {self._nan_eval.since} on.")
+        # A scaler may skip the first few steps, so a norm that was never finite gets one entry more.
+        if self._nan_norm.count >= _LASTING + (not self._had_gradient) and not self._nan_norm.learning:
+            return Finding("nonfinite", f"The gradient norm is NaN or infinite from {self._nan_norm.since} on.")
+        flat = len(self._losses) >= 2 * _LASTING and len(set(self._losses)) == 1
+        if flat and self._best > 0.1 and not self._had_gradient:
+            return Finding("no_gradient", f"The loss never moves from {self._best:g}.")
+        return self._smooth_rise()
+
+    def _smooth_rise(self) -> Finding | None:
+        """Entries that average many steps are smooth, so a rise too small for the live rule stands out."""
+        losses = list(self._losses)
+        if self._high.count < _LASTING or is_falling(losses):
+            return None
+        logs = [math.log(loss) for loss in losses]
+        # Second differences measure the noise and ignore the trend. Their median is 1.65 standard deviations.
+        noise = median(abs(a - 2 * b + c) for a, b, c in zip(logs, logs[1:], logs[2:], strict=False)) / 1.65
+        if median(logs[-_LASTING:]) - math.log(self._best) < 5 * noise:
+            return None
+        return divergence(self._best, losses[-1], self._high.since)

@@ -1,0 +1,194 @@
+"""One run in a log: its errors, its curve and its settings, and which of them came first."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from engine.failures.logs.advice import advise
+from engine.failures.logs.curves import LoggedRun
+from engine.failures.logs.loss_lines import LossLine
+from engine.failures.logs.memory import explain
+from engine.failures.logs.settings import Settings
+from engine.failures.modes import OUT_OF_MEMORY, Finding, Mode
+from engine.failures.signatures import ErrorWatch
+
+_STEP = re.compile(r"\W{0,9}(?:global[_ ])?(?:step|iter(?:ation)?)\W{1,4}(\d{1,12})\b", re.IGNORECASE)
+_EPOCH = re.compile(r"(?<![\w/-])epoch\W{1,4}(\d{1,9}(?:\.\d{1,20})?)", re.IGNORECASE)
+_EVALUATION = re.compile(r"\b(?:eval|val|test)(?:id|idation|idating|uation|uating|ing)?\b(?!.loss)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Position:
+    epoch: float | None = None
+    step: float | None = None
+    bar: float | None = None
+
+    def since(self, earlier: "Position", by_bar: bool = False) -> float | None:
+        """Return how far it is ahead. The epoch leads, because many scripts count steps anew in each."""
+        pairs = [(self.epoch, earlier.epoch), (self.step, earlier.step)]
+        if by_bar:
+            pairs.append((self.bar, earlier.bar))
+        gaps = [now - then for now, then in pairs if now is not None and then is not None]
+        return next(filter(None, gaps), 0.0) if gaps else None
+
+
+class PositionReader:
+    """Scripts often print the step or the epoch on a line before the loss."""
+
+    def __init__(self) -> None:
+        self._epoch: float | None = None
+        self._step: float | None = None
+
+    def add_text(self, line: str) -> None:
+        epoch = _EPOCH.search(line)
+        if epoch:
+            self._epoch = float(epoch[1])
+        step = _STEP.match(line)
+        if step:
+            self._step = float(step[1])
+
+    def of(self, entry: LossLine, line: str) -> Position:
+        self.add_text(line)
+        step = self._step
+        self._step = None
+        if _EVALUATION.search(line):  # An evaluation counts its own batches.
+            return Position()
+        return Position(
+            self._epoch if entry.epoch is None else entry.epoch,
+            step if entry.step is None else entry.step,
+            float(entry.bar.partition("/")[0]) if entry.bar else None,
+        )
+
+
+class Progress:
+    """One run's first and latest positions."""
+
+    def __init__(self) -> None:
+        self._first = self._latest = Position()
+
+    def add(self, position: Position) -> None:
+        if position != Position():
+            self._first = position if self._first == Position() else self._first
+            self._latest = position
+
+    def starts_again(self, position: Position, after_error: bool) -> bool:
+        """Ranks log out of order and bars restart each epoch, so without an error only a return to the start
+        counts.
+        """
+        ahead = position.since(self._latest, after_error)
+        from_start = position.since(self._first, after_error)
+        if ahead is None or from_start is None:
+            return False
+        if after_error:
+            return ahead < 0 or from_start <= 0
+        return ahead < 0 and from_start <= 0
+
+
+# Other ranks may log once more while one is dying.
+_ENTRIES_TO_RECOVER = 2
+_DEATH = re.compile(
+    r"\bKilled\b|core dumped|Segmentation fault|\bSIG(?:KILL|SEGV|BUS)\b|(?:return |exit)code\W{1,5}-\d"
+    r"|Watchdog caught|DUE TO TIME LIMIT"
+)
+_NO_LABELS = re.compile(r"will be ignored in loss calculation|[Aa]ll (?:the )?labels .{0,40}-100")
+
+
+@dataclass(frozen=True)
+class RunDiagnosis:
+    mode: Mode | Literal["none"]
+    evidence: str
+    remedy: str
+
+
+class Run:
+    """What is known so far. Its size does not grow with the log's."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.curve = LoggedRun()
+        self.settings = settings
+        self.later_settings = Settings()
+        """Stated after it got under way: the next run's, or this one's if none follows."""
+        self.finished = False
+        self._errors = ErrorWatch(guesses=True)
+        self._progress = Progress()
+        self._before_error: Finding | None = None
+        self._entries_since_error = 0
+        self._no_labels = False
+        self._last_loss: float | None = None
+        self._has_entries = False
+
+    @property
+    def dead(self) -> bool:
+        """It showed an error that ends a process."""
+        return self._errors.uncaught or bool(self._errors.finding and _DEATH.search(self._errors.message))
+
+    @property
+    def under_way(self) -> bool:
+        return self._has_entries or self.finished or self.dead
+
+    def excludes(self, position: Position) -> bool:
+        """Return whether a loss at this position belongs to another run."""
+        if self.finished or (self.dead and not self._has_entries):
+            return True
+        return self._progress.starts_again(position, self.dead)
+
+    def add_text(self, line: str) -> None:
+        earlier = self._errors.finding
+        self._no_labels = self._no_labels or bool(_NO_LABELS.search(line))
+        self._errors.add(line)
+        own = not self.under_way or (self._errors.in_traceback and not self.dead)
+        (self.settings if own else self.later_settings).add(line)
+        if self._errors.finding is not earlier:
+            self._entries_since_error = 0
+            if earlier is None:
+                self._before_error = self.curve.failure() or (self.curve.suspicion() if self.finished else None)
+
+    def add_entry(self, number: int, entry: LossLine, position: Position) -> None:
+        self.curve.add(entry, number)
+        if entry.summary or entry.loss is None:
+            return
+        self._has_entries = True
+        self._last_loss = entry.loss
+        self._progress.add(position)
+        self._entries_since_error += 1
+        if self._entries_since_error >= _ENTRIES_TO_RECOVER:
+            self._errors.clear()
+
+    def finish(self) -> None:
+        if not self.finished:
+            self._errors.clear()
+        self.finished = True
+
+    def diagnosis(self) -> RunDiagnosis:
+        finding = self._first_cause()
+        if not finding:
+            last = self._last_loss
+            if last is None:
+                loss = "The log has no losses to check."
+            else:
+                loss = f"The last loss is {last:g}."
+            return RunDiagnosis("none", f"No lasting failure. {loss}", "Nothing to change.")
+        explanation = None
+        if finding.mode in OUT_OF_MEMORY:
+            explanation = explain(
+                self._errors.message, self._errors.frames, self.settings, finding.mode == "oom_device"
+            )
+        evidence = f"{finding.evidence} {explanation.text}" if explanation else finding.evidence
+        return RunDiagnosis(finding.mode, evidence, advise(finding, self.settings, explanation))
+
+    def _first_cause(self) -> Finding | None:
+        error = self._errors.finding
+        if error and error.mode != "unknown":
+            if self._before_error and self._before_error.mode != error.mode:
+                finding = self._before_error
+            else:
+                finding = error
+            return self._with_labels(finding)
+        curve = self.curve.failure() or self.curve.suspicion()
+        return self._with_labels(curve) if curve else error
+
+    def _with_labels(self, finding: Finding) -> Finding:
+        if self._no_labels and finding.mode in ("loss_collapse", "no_gradient"):
+            evidence = f"{finding.evidence} The log warns of examples with no labelled tokens."
+            return replace(finding, mode="bad_data", evidence=evidence)
+        return finding

@@ -1,0 +1,147 @@
+"""Which NVIDIA cards PyTorch can use, and for the others, why not and what to install."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_NVIDIA = "0x10de"
+_DISPLAY_CLASS = "0x03"
+_SMI_SECONDS = 30
+_INSTRUCTIONS = "https://pytorch.org/get-started/locally/"
+# The oldest driver that each major version of CUDA runs on.
+_DRIVERS = {12: 525, 13: 580}
+# PyTorch's builds, the preferred one first, with the oldest and newest compute capability that each has kernels for.
+_BUILDS = {(13, 0): (7.5, 12.9), (12, 6): (5.0, 9.9)}
+
+
+class Card(NamedTuple):
+    name: str
+    driver: str
+    capability: float | None
+    """Old drivers do not say."""
+
+
+def _smi(*arguments: str) -> tuple[bool, str]:
+    program = shutil.which("nvidia-smi")
+    if not program:
+        return False, ""
+    try:
+        done = subprocess.run([program, *arguments], capture_output=True, text=True, timeout=_SMI_SECONDS)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return False, str(error)
+    return done.returncode == 0, (done.stdout or done.stderr).strip()
+
+
+def _query(field: str) -> list[str]:
+    worked, printed = _smi(f"--query-gpu={field}", "--format=csv,noheader")
+    return printed.splitlines() if worked else []
+
+
+def driver() -> str:
+    return next(iter(_query("driver_version")), "")
+
+
+def _first_card() -> Card | None:
+    names = _query("name")
+    if not names:
+        return None
+    capability = re.fullmatch(r"\d+\.\d+", next(iter(_query("compute_cap")), ""))
+    return Card(names[0], driver(), float(capability[0]) if capability else None)
+
+
+def _has_kernels(index: int) -> bool:
+    """Machine code runs on later cards of its own generation, and PTX on all later cards."""
+    built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    major, minor = torch.cuda.get_device_capability(index)
+    # AMD's cards also go by "cuda", and their kernels by other names.
+    return not built or any(
+        int(code) <= 10 * major + minor and (kind == "compute" or int(code) // 10 == major) for kind, code in built
+    )
+
+
+def usable() -> tuple[int, ...]:
+    """`device_count` alone also counts cards whose driver is too old, and cards that this build has no kernels for."""
+    if torch.cuda.is_available():
+        return tuple(filter(_has_kernels, range(torch.cuda.device_count())))
+    return ()
+
+
+def _is_too_old(version: str, cuda: int) -> bool:
+    major = version.partition(".")[0]
+    return major.isdigit() and int(major) < _DRIVERS.get(cuda, 0)
+
+
+def _what_to_install(card: Card) -> str:
+    builds = [build for build, (low, high) in _BUILDS.items() if low <= (card.capability or low) <= high]
+    if not builds:
+        return f"See {_INSTRUCTIONS} for whether any build supports this card"
+    major, minor = next((build for build in builds if not _is_too_old(card.driver, build[0])), builds[0])
+    wanted = [f"NVIDIA driver {_DRIVERS[major]} or newer"] * _is_too_old(card.driver, major)
+    if torch.version.cuda != f"{major}.{minor}" or not wanted:
+        wanted.append(f"PyTorch's build for CUDA {major}.{minor} (cu{major}{minor}; see {_INSTRUCTIONS})")
+    return f"Install {', and '.join(wanted)}"
+
+
+def _is_on_the_bus() -> bool:
+    return any(
+        (folder / "vendor").read_text().startswith(_NVIDIA)
+        and (folder / "class").read_text().startswith(_DISPLAY_CLASS)
+        for folder in _PCI_DEVICES.glob("*")
+    )
+
+
+def _without_a_driver() -> list[str]:
+    if not _is_on_the_bus():
+        return []
+    worked, printed = _smi("-L")
+    if printed and not worked:
+        said = f"nvidia-smi says: {printed.splitlines()[0].rstrip('.')}"
+    else:
+        said = "no driver answers"
+    return [
+        f"PyTorch cannot use this machine's NVIDIA card: {said}. Install NVIDIA's driver and restart the machine; "
+        "start a container with `--gpus all`"
+        + ("" if torch.version.cuda else ". PyTorch must also be a build for CUDA")
+    ]
+
+
+def _why_none_is_seen(card: Card) -> str:
+    cuda = torch.version.cuda
+    if not cuda:
+        return f"this PyTorch is built without CUDA. {_what_to_install(card)}"
+    if _is_too_old(card.driver, int(cuda.partition(".")[0])):
+        return f"driver {card.driver} is too old for this PyTorch's CUDA {cuda}. {_what_to_install(card)}"
+    if not torch.cuda.device_count():
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if visible is not None:
+            return f"CUDA_VISIBLE_DEVICES={visible!r} hides it. Unset that to use it"
+    try:
+        torch.cuda.init()
+        said = "it reports no device"
+    except (RuntimeError, AssertionError) as error:
+        said = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"CUDA does not start ({said}). Restart the machine, or install NVIDIA's driver again"
+
+
+def problems() -> list[str]:
+    """Return a sentence or two about each kind of card that is here and out of PyTorch's reach."""
+    if not torch.cuda.is_available():
+        card = _first_card()
+        if card:
+            return [f"PyTorch cannot use the {card.name}: {_why_none_is_seen(card)}"]
+        return _without_a_driver()
+    found = []
+    for index in sorted(set(range(torch.cuda.device_count())) - set(usable())):
+        major, minor = torch.cuda.get_device_capability(index)
+        card = Card(torch.cuda.get_device_name(index), driver(), float(f"{major}.{minor}"))
+        found.append(
+            f"PyTorch cannot use the {card.name}: this build, for CUDA {torch.version.cuda}, has no kernels for "
+            f"compute capability {card.capability}. {_what_to_install(card)}"
+        )
+    return list(dict.fromkeys(found))

@@ -1,0 +1,156 @@
+"""Using a trial's adapter. Each function takes the best trial, unless `trial` gives another's number."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from finesweep.api import Settings
+from orchestrator.base.hosting import hosted
+
+if TYPE_CHECKING:
+    from orchestrator.inference.evaluate import Metrics
+
+
+@hosted
+def evaluate(
+    sweep: str | Path,
+    data: str | Path,
+    store: str | Path = "mlruns",
+    *,
+    metrics: "Metrics" = (),
+    trial: int | None = None,
+    overrides: Settings = (),
+    device: str = "auto",
+    tracking: str | None = None,
+    show: bool = False,
+) -> dict[str, Any]:
+    """Score the adapter and its base model on a file.
+
+    A metric is a name, or a function of (answers, references). A mapping gives names to functions.
+    """
+    from orchestrator.inference.evaluate import evaluate_file
+    from orchestrator.report.evaluation import show_eval_result
+    from orchestrator.report.terminal import TerminalReporter, make_console
+    from orchestrator.results.stored import StoredSweep
+    from orchestrator.store.store import Store
+
+    stored = StoredSweep(sweep, Store(store), tracking)
+    with TerminalReporter(make_console(stderr=True)) as reporter:
+        result = evaluate_file(
+            stored, data, reporter, metrics=metrics, number=trial, overrides=overrides, device=device
+        )
+    if show:
+        show_eval_result(make_console(), result)
+    return result.public()
+
+
+@hosted
+def generate(
+    sweep: str | Path,
+    prompt: str | None = None,
+    store: str | Path = "mlruns",
+    *,
+    fields: Mapping[str, str] | Sequence[str] = (),
+    raw: bool = False,
+    trial: int | None = None,
+    overrides: Settings = (),
+    device: str = "auto",
+    tracking: str | None = None,
+    show: bool = False,
+) -> dict[str, Any]:
+    """Answer a prompt with the base model and with the adapter. `fields` fill the columns of the sweep's templates."""
+    from orchestrator.inference.generate import answer_prompt
+    from orchestrator.report.terminal import TerminalReporter, make_console
+    from orchestrator.report.views import show_generation
+    from orchestrator.results.stored import StoredSweep
+    from orchestrator.store.store import Store
+
+    if isinstance(fields, Mapping):
+        fields = [f"{column}={text}" for column, text in fields.items()]
+    stored = StoredSweep(sweep, Store(store), tracking)
+    with TerminalReporter(make_console(stderr=True)) as reporter:
+        answers = answer_prompt(
+            stored, reporter, prompt=prompt, fields=fields, raw=raw, number=trial, overrides=overrides, device=device
+        )
+    if show:
+        show_generation(make_console(), answers)
+    return answers
+
+
+@hosted
+def predict(
+    sweep: str | Path,
+    file: str | Path,
+    out: str | Path,
+    store: str | Path = "mlruns",
+    *,
+    trial: int | None = None,
+    force: bool = False,
+    overrides: Settings = (),
+    device: str = "auto",
+    tracking: str | None = None,
+    show: bool = False,
+) -> dict[str, Any]:
+    """Write each row of `file` to `out` with its answer, and return the counts of rows."""
+    from orchestrator.inference.predict import answer_rows
+    from orchestrator.report.terminal import TerminalReporter, make_console
+    from orchestrator.report.views import show_predictions
+    from orchestrator.results.stored import StoredSweep
+    from orchestrator.store.store import Store
+
+    stored = StoredSweep(sweep, Store(store), tracking)
+    with TerminalReporter(make_console(stderr=True)) as reporter:
+        try:
+            done = answer_rows(
+                stored, file, Path(out), reporter, number=trial, overrides=overrides, force=force, device=device
+            )
+        except KeyboardInterrupt:
+            again = "run it again without --force" if force else "run it again"
+            reporter.say(f"Stopped, so {out} is not whole. To go on, {again}.")
+            raise
+    if show:
+        show_predictions(make_console(), out, vars(done))
+    return vars(done)
+
+
+@hosted
+def export(
+    sweep: str | Path,
+    out: str | Path,
+    store: str | Path = "mlruns",
+    *,
+    trial: int | None = None,
+    merged: bool = False,
+    gguf: str | None = None,
+    check_ollama: bool = False,
+    register: str | None = None,
+    force: bool = False,
+    overrides: Settings = (),
+    device: str = "auto",
+    tracking: str | None = None,
+    show: bool = False,
+) -> dict[str, Any]:
+    """Write the adapter to the folder `out` once it has been reloaded and checked, and return what the checks found."""
+    from orchestrator.export.exporting import ExportRequest, export_trial
+    from orchestrator.report.terminal import TerminalReporter, make_console
+    from orchestrator.report.views import show_pareto_choice
+    from orchestrator.results.stored import StoredSweep
+    from orchestrator.store.store import Store
+
+    stored = StoredSweep(sweep, Store(store), tracking)
+    console = make_console()
+    if show and trial is None:
+        show_pareto_choice(console, stored)
+    request = ExportRequest(
+        out=Path(out),
+        trial=trial,
+        merged=merged,
+        gguf=gguf,
+        check_ollama=check_ollama,
+        register=register,
+        force=force,
+        overrides=overrides,
+        device=device,
+    )
+    with TerminalReporter(console) as reporter:
+        return export_trial(stored, request, reporter)

@@ -1,0 +1,81 @@
+"""`trials`, `best`, `compare`, `report`, `ui` and `diagnose`."""
+
+import json
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import finesweep
+from engine.errors import InputError
+from finesweep.cli import options
+
+
+def trials(
+    sweep: Annotated[str | None, typer.Argument(metavar="[SWEEP]", help="A sweep's name, or its spec file.")] = None,
+    as_json: options.Json = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV that is safe to open in a spreadsheet.")] = False,
+    store: options.StoreDir = options.DEFAULT_STORE,
+    tracking: options.TrackingUri = None,
+) -> None:
+    """Show a sweep's ranking, also while it runs. With no sweep, list the sweeps."""
+    if not as_csv:
+        options.print_result(partial(finesweep.trials, sweep, store, tracking=tracking), as_json)
+        return
+    if as_json or not sweep:
+        raise InputError("--csv needs a sweep, and cannot go with --json")
+    from orchestrator.report.terminal import write_csv
+
+    write_csv(sys.stdout, finesweep.trials(sweep, store, tracking=tracking))
+
+
+def best(
+    sweep: options.Sweep,
+    as_json: options.Json = False,
+    store: options.StoreDir = options.DEFAULT_STORE,
+    tracking: options.TrackingUri = None,
+) -> None:
+    """Say which trial won, how sure that is, and what to do next."""
+    options.print_result(partial(finesweep.best, sweep, store, tracking=tracking), as_json)
+
+
+def compare(
+    sweep: options.Sweep,
+    as_json: options.Json = False,
+    store: options.StoreDir = options.DEFAULT_STORE,
+    tracking: options.TrackingUri = None,
+) -> None:
+    """Lay a sweep's trials and their replays against the hardware that they ran on."""
+    options.print_result(partial(finesweep.compare, sweep, store, tracking=tracking), as_json)
+
+
+def report(
+    sweep: options.Sweep,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The HTML file to write.")],
+    store: options.StoreDir = options.DEFAULT_STORE,
+    tracking: options.TrackingUri = None,
+) -> None:
+    """Write a sweep's ranking, curves and failures as one HTML page."""
+    finesweep.report(sweep, out, store, tracking=tracking)
+
+
+def ui(
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000,
+    store: options.StoreDir = options.DEFAULT_STORE,
+) -> None:
+    """Serve MLflow's UI for the store, to this machine only."""
+    finesweep.ui(store, port=port)
+
+
+def diagnose(
+    log: Annotated[str | None, typer.Argument(metavar="LOG", help="A log file, or - for standard input.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print {mode, evidence, remedy, runs}.")] = False,
+) -> None:
+    """Name the failure in any training log, with evidence and a remedy."""
+    if log is None and (sys.stdin is None or sys.stdin.isatty()):
+        raise InputError("no log to read; name a file, or pipe one in: python train.py 2>&1 | finesweep diagnose")
+    found = finesweep.diagnose("-" if log is None else log, show=not as_json)
+    if as_json:
+        print(json.dumps(found))  # on one line, so that many logs make a JSON lines file

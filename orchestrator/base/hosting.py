@@ -1,0 +1,236 @@
+"""Doing a Python program's calls in a child process, so that none of its own state changes.
+
+MLflow, Optuna and the Hugging Face libraries are steered through environment variables and other globals. A process
+has only one set of those, whatever thread asks, so we can set them only in a process of our own. The child sends back
+what it prints, and calls to the program's own metric functions, which then run in the calling thread.
+"""
+
+import functools
+import io
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, ParamSpec, TypeVar
+
+from engine import QUIET
+from engine.errors import FinesweepError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_CHILD = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
+_STREAMS = ("stdout", "stderr")
+_STOP_SECONDS = 30
+
+_is_our_process = False
+_caller: "_Caller | None" = None
+
+
+def own_this_process() -> None:
+    """Declare that this process runs no program but ours. It has to come before any library is imported."""
+    global _is_our_process
+    _is_our_process = True
+    os.environ.update(QUIET)
+
+
+def hosted(function: Callable[P, R]) -> Callable[P, R]:
+    """Run the function in a child process, unless this process is ours."""
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **options: P.kwargs) -> R:
+        if _is_our_process:
+            return function(*arguments, **options)
+        return _Child().call(function, arguments, options)
+
+    return call
+
+
+def callers_function(module: str, name: str) -> Callable[..., Any] | None:
+    """Return this function of the calling program, if that has imported the module, as it has `__main__`."""
+    number = _caller.ask("find", module, name) if _caller else None
+    return None if number is None else _CallersFunction(number, name)
+
+
+@dataclass(frozen=True)
+class _CallersFunction:
+    """Stands for a function that cannot be sent to the child, such as a lambda or one from a notebook."""
+
+    number: int
+    __name__: str
+
+    def __call__(self, *arguments: Any) -> Any:
+        assert _caller
+        return _caller.ask("call", self.number, arguments)
+
+
+def _sendable(error: Exception) -> Exception:
+    """Another library's exception may not unpickle, and trying would import that library."""
+    if isinstance(error, FinesweepError):
+        return error
+    if type(error).__module__ == "builtins":
+        sent = error
+    else:
+        sent = RuntimeError(f"{type(error).__name__}: {error}")
+    sent.add_note("".join(traceback.format_exception(error)))
+    return sent
+
+
+class _Child:
+    """The calling program's side of one call."""
+
+    def __init__(self) -> None:
+        self._functions: list[Callable[..., Any]] = []
+
+    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        terminals = {name: bool(stream := getattr(sys, name)) and stream.isatty() for name in _STREAMS}
+        request = pickle.dumps(
+            (function.__module__, function.__name__, self._packed(arguments), self._packed(options), terminals)
+        )
+        self._connection, theirs = Pipe()
+        with self._connection:
+            with theirs:
+                # Its own session keeps Ctrl-C from reaching it twice.
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _CHILD, str(theirs.fileno()), *map(str, sys.path)],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+            try:
+                self._connection.send_bytes(request)
+                return self._answer_until_done()
+            except KeyboardInterrupt:
+                process.send_signal(signal.SIGINT)
+                self._show_last_words()
+                raise
+            finally:
+                self._connection.close()  # which ends the child, if nothing else has
+                process.wait()
+
+    def _packed(self, value: Any) -> Any:
+        if callable(value):
+            self._functions.append(value)
+            return _CallersFunction(len(self._functions) - 1, getattr(value, "__name__", type(value).__name__))
+        if isinstance(value, Mapping):
+            return {key: self._packed(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._packed(item) for item in value]
+        return value
+
+    def _answer_until_done(self) -> Any:
+        while True:
+            try:
+                kind, *details = self._connection.recv()
+            except (EOFError, ConnectionError):
+                raise FinesweepError("finesweep's process was killed. The same call, made again, goes on") from None
+            if kind == "result":
+                return details[0]
+            if kind == "error":
+                raise details[0]
+            if kind == "write":
+                _write(*details)
+                continue
+            try:
+                value = self._find(*details) if kind == "find" else self._call(*details)
+            except Exception as error:
+                self._connection.send(("error", _sendable(error)))
+            else:
+                self._connection.send(("result", value))
+
+    def _find(self, module: str, name: str) -> int | None:
+        function = getattr(sys.modules.get(module), name, None)
+        return self._packed(function).number if callable(function) else None
+
+    def _call(self, number: int, arguments: tuple[Any, ...]) -> float:
+        """Each of these functions gives a number. A tensor, say, would make the child import its library."""
+        return float(self._functions[number](*arguments))
+
+    def _show_last_words(self) -> None:
+        """Give the child time to record its trials as interrupted."""
+        try:
+            while self._connection.poll(_STOP_SECONDS):
+                kind, *details = self._connection.recv()
+                if kind != "write":
+                    return
+                _write(*details)
+        except (EOFError, ConnectionError):
+            return
+
+
+def _write(name: str, text: str) -> None:
+    print(text, end="", file=getattr(sys, name), flush=True)
+
+
+class _Caller:
+    """The child's side. Any of its threads may use it."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._sending = threading.RLock()
+        self._asking = threading.Lock()
+        self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                self._replies.put(self._connection.recv())
+        finally:
+            os._exit(0)  # the program has gone, however it ended
+
+    def send(self, *message: Any) -> None:
+        with self._sending:
+            self._connection.send(message)
+
+    def ask(self, *message: Any) -> Any:
+        with self._asking:
+            self.send(*message)
+            kind, value = self._replies.get()
+        if kind == "error":
+            raise value
+        return value
+
+
+class _CallersStream(io.TextIOBase):
+    """Writes to the program's stream, which may be a notebook's or redirected."""
+
+    encoding = "utf-8"
+
+    def __init__(self, caller: _Caller, name: str, is_terminal: bool) -> None:
+        self._caller = caller
+        self._name = name
+        self._is_terminal = is_terminal
+
+    def write(self, text: str) -> int:
+        self._caller.send("write", self._name, text)
+        return len(text)
+
+    def isatty(self) -> bool:
+        return self._is_terminal
+
+
+def serve(descriptor: int) -> None:
+    """Be the child: make the one call, and send back how it ended."""
+    global _caller
+    own_this_process()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    connection = Connection(descriptor)
+    module, name, arguments, options, terminals = connection.recv()
+    _caller = _Caller(connection)
+    for stream in _STREAMS:
+        setattr(sys, stream, _CallersStream(_caller, stream, terminals[stream]))
+    try:
+        _caller.send("result", getattr(import_module(module), name)(*arguments, **options))
+    except KeyboardInterrupt:
+        _caller.send("error", KeyboardInterrupt())
+    except Exception as error:
+        _caller.send("error", _sendable(error))

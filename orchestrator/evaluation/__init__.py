@@ -1,0 +1,1 @@
+"""Scoring an adapter and its base model on a file."""

@@ -1,0 +1,1 @@
+"""Using a trial's adapter: `evaluate`, `generate`, `predict` and `final`."""

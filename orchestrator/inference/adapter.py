@@ -1,0 +1,203 @@
+"""A finished trial's adapter and settings, made ready for a worker on this machine."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from engine import protocol
+from engine.config import TrialConfig
+from engine.data.rows import Template
+from engine.data.split import PreparedData, prepare
+from engine.errors import FinesweepError, InputError
+from engine.facts import ModelFacts
+from engine.serving import SystemPrompt
+from orchestrator.base.processes import removed_if_killed
+from orchestrator.base.reporter import Reporter
+from orchestrator.evaluation.assessment import TrialAdapter
+from orchestrator.results.stored import StoredSweep
+from orchestrator.spec.loading import read_changes
+from orchestrator.spec.overrides import Overrides
+from orchestrator.store.identity import config_digest, content_of, losses_agree
+from orchestrator.store.records import Trial
+from orchestrator.store.trial_files import SYSTEM_PROMPT
+from orchestrator.workers.interface import OutOfMemoryError, WorkerLostError
+from orchestrator.workers.local import temporary_pool
+
+_MAY_BE_SET = ("model.name", "model.trust_remote_code", "generation.max_new_tokens", "generation.examples")
+_UNKNOWN_SYSTEM_PROMPT = (
+    "The training data is not here as it was, so a system prompt that all of it may have had is not known. "
+    "If it had one, send that with each chat."
+)
+
+
+@dataclass(frozen=True)
+class AdapterChoice:
+    """The trial whose adapter a command uses, with its settings on this machine."""
+
+    stored: StoredSweep
+    trial: Trial
+    config: TrialConfig
+    system_prompt: SystemPrompt
+    notices: Sequence[str]
+
+    def agrees(self, loss: float, expected: float, facts: ModelFacts) -> bool:
+        """Return whether two losses of this adapter differ by no more than rounding."""
+        if self.stored.made_in_format == 1 and facts.stored_compute:  # such a checkpoint then computed in its own type
+            return losses_agree(loss, expected, self.config)
+        return losses_agree(loss, expected, self.config, facts)
+
+
+@dataclass(frozen=True)
+class OpenAdapter(AdapterChoice, TrialAdapter):
+    """A choice whose adapter is here, with a worker and a temporary folder."""
+
+    scratch: Path
+
+
+def choose_adapter(
+    stored: StoredSweep, number: int | None, overrides: Overrides, reporter: Reporter, also: Sequence[str] = ()
+) -> AdapterChoice:
+    """Take the best trial, or the one with this number. `also` are further keys that the command lets a user set."""
+    original = stored.chosen(number)
+    trial = stored.with_adapter(original)
+    if not trial:
+        raise _no_adapter(stored, original)
+    notices = list(stored.notices)
+    if trial.replay is not None:
+        notices.append(
+            f"Trial {trial.number} has no adapter of its own, so its replay under seed {trial.config.seed} is used."
+        )
+
+    allowed = (*_MAY_BE_SET, *also)
+    refusal = f"it cannot change after training; only {', '.join(allowed)} can"
+    changes = read_changes(overrides, lambda key: None if key in allowed else refusal)
+    stored.refuse_unasked_code(trial, changes)
+    config = trial.config.with_values(changes)
+    if config.model.name != trial.config.model.name:
+        config = config.with_values({"model.revision": None})  # it was a commit of the other model
+    folder = Path(config.model.name)
+    if folder.is_absolute() and not folder.is_dir():
+        raise InputError(f"the base model is not at {folder}; say where it is with --set model.name=FOLDER")
+
+    system_prompt = find_system_prompt(stored, trial, reporter)
+    if system_prompt is None:
+        notices.append(_UNKNOWN_SYSTEM_PROMPT)
+    for notice in notices:
+        reporter.notify(notice)
+    return AdapterChoice(stored, trial, config, system_prompt or SystemPrompt(), notices)
+
+
+def _no_adapter(stored: StoredSweep, trial: Trial) -> FinesweepError:
+    if not stored.info or trial.state != "complete":
+        stored.runs  # noqa: B018  (if MLflow is out of reach, that is the cause to give)
+    remedy = f"`finesweep replay` with --trial {trial.number} trains one, which this command then uses"
+    if trial.state == "complete":
+        return FinesweepError(f"the adapter of trial {trial.number} has been cleaned away or not uploaded. {remedy}")
+    if trial.state == "pruned":
+        return InputError(f"trial {trial.number} is pruned, so it has no adapter. {remedy}")
+    return InputError(f"trial {trial.number} is {trial.state}, so it has no adapter")
+
+
+@contextmanager
+def open_adapter(
+    choice: AdapterChoice, device: str, near: Path | None, check_base: bool = True
+) -> Iterator[OpenAdapter]:
+    """Work in a folder inside `near`, since a merged model may not fit the system's temporary folder.
+
+    Refuses another base model than the trial's, unless the caller checks that by itself.
+    """
+    is_sure = not check_base or _is_the_same_base(choice)
+    with temporary_pool([device], near=near) as (pool, scratch), removed_if_killed(scratch):
+        adapter = choice.stored.adapter(choice.trial, scratch)
+        opened = OpenAdapter(**vars(choice), adapter=adapter, worker=pool.first(), scratch=scratch)
+        if not is_sure:
+            _refuse_other_loss(opened)
+        yield opened
+
+
+def _another_base(choice: AdapterChoice, evidence: str) -> InputError:
+    return InputError(
+        f"{choice.config.model.name} is not the base model that trial {choice.trial.number} was trained on: "
+        f"{evidence}. Put it back as it was, or name the right one with --set model.name=FOLDER"
+    )
+
+
+def has_its_own_base(choice: AdapterChoice) -> bool:
+    """Return whether the base model is the trial's by its Hub id and commit, or by its folder's content."""
+    trial = choice.trial
+    config = trial.config.with_values({"model.name": choice.config.model.name})
+    return config_digest(config, trial.data_digest) == trial.config_digest
+
+
+def _is_the_same_base(choice: AdapterChoice) -> bool:
+    """Go by the Hub id or the folder's content. Return False if those cannot tell, as for a copy of a Hub model."""
+    trial = choice.trial
+    info = choice.stored.info
+    name = choice.config.model.name
+    if has_its_own_base(choice):
+        return True
+    if not (os.path.isabs(name) and os.path.isabs(trial.config.model.name)):
+        return False
+    if trial.config.adapter.init_from:  # the digest covers that folder too, which is no longer needed
+        if not info or "model.name" in info.swept:
+            return False
+        if content_of(name) == info.settings["model.name"]:
+            return True
+    raise _another_base(
+        choice,
+        "a file in it has been changed, added or removed, which `export` alone overlooks if the loss is the same",
+    )
+
+
+def _refuse_other_loss(chosen: OpenAdapter) -> None:
+    try:
+        found = chosen.worker.ask(protocol.Check(config=chosen.config, adapter=str(chosen.adapter)), protocol.Checked)
+    except (InputError, OutOfMemoryError, WorkerLostError):
+        raise
+    except FinesweepError as error:
+        raise _another_base(chosen, f"the adapter does not load on it ({str(error).splitlines()[0]})") from None
+    if not chosen.agrees(found.loss, found.expected_loss, found.facts):
+        raise _another_base(
+            chosen, f"the adapter scores {found.loss:.4f} on it, and training recorded {found.expected_loss:.4f}"
+        )
+
+
+def find_training_data(
+    stored: StoredSweep, trial: Trial, places: Sequence[dict[str, Any]], scratch: Path, reporter: Reporter
+) -> PreparedData | None:
+    """Return its data, if one of these changes to the trial's paths leads to it."""
+    if stored.info and os.access(stored.store.root, os.W_OK):
+        cache = stored.store.cache
+    else:
+        cache = scratch / "cache"
+    reading = partial(reporter.count, "Reading")
+    for data in (trial.config.with_values(place).data for place in places):
+        for keep_bad in (False, True):  # which depended on the sweep's other trials too
+            with suppress(InputError):
+                found = prepare(data, cache, reading, keep_bad=keep_bad, exact_split=stored.exact_split)
+                if found.digest == trial.data_digest:
+                    return found
+    return None
+
+
+def find_system_prompt(stored: StoredSweep, trial: Trial, reporter: Reporter) -> SystemPrompt | None:
+    """Return what the trial's chats opened with. Before format 3 only its data tells, so None if that is gone."""
+    with TemporaryDirectory() as name:
+        scratch = Path(name)
+        path = stored.artifact(trial, SYSTEM_PROMPT, scratch)
+        if path:
+            return SystemPrompt.model_validate_json(path.read_bytes())
+        data = find_training_data(stored, trial, [stored.locations(), {}], scratch, reporter)
+        if data:
+            return data.system_prompt
+    if trial.config.data.system is None:
+        return None
+    template = Template.parse(trial.config.data.system, "data.system")
+    if template.columns:
+        return SystemPrompt(varies=True)
+    return SystemPrompt(text=template.fill([]) or None)

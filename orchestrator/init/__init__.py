@@ -1,0 +1,1 @@
+"""Starter specs, from a data file or from another tool's config."""

@@ -1,0 +1,109 @@
+"""Splits a shell script into commands, as text. Nothing in it is run."""
+
+import re
+import shlex
+from dataclasses import dataclass, field
+
+from engine.errors import InputError
+from orchestrator.spec.document import MAX_BYTES, MAX_VALUES
+
+# Marks a word whose value only a shell would know. No script holds it, since it ends a C string.
+UNKNOWN = "\0"
+_DOLLAR = "\1"
+_SUBSTITUTION = r"\$\((?:[^()\n]|\([^()\n]{0,200}\)){0,500}\)\)?|`[^`\n]*`"
+_SYNTAX = re.compile(
+    r"(?P<single>'[^']*')"
+    r'|(?P<double>"(?:\\.|[^"\\])*")'
+    r"|(?P<continued>\\[^\S\n]*\n)"
+    r"|(?P<pasted_space>[\xa0\u3000])"
+    r"|(?P<escaped>\\.)"
+    r"|(?P<ignored>(?<!\S)#[^\n]*|(?<!\S)[\d&]?>>?&?[ \t]*[^\s;|&]+)"
+    rf"|(?P<substitution>{_SUBSTITUTION})"
+    r"|(?P<end>[\n;|&])",
+    re.DOTALL,
+)
+_VARIABLE = re.compile(r"\$(?:(\w+|[@*])|\{(\w+)(?::?[-=]([^}]{0,500}))?\}|\{[^}]{0,500}\})")
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_END = "\2"
+
+
+@dataclass
+class Command:
+    line: int
+    words: list[str] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+def commands_of(text: str, source: str) -> list[Command]:
+    commands: list[Command] = []
+    variables: dict[str, str] = {}
+    line = 1
+    size = 0
+    count = 0
+    for statement in _SYNTAX.sub(_simplified, text).split(_END):
+        start = line
+        line = line + statement.count("\n")
+        try:
+            words = shlex.split(statement)
+        except ValueError as error:
+            raise InputError(f"{source}, line {start}: cannot read this command: {str(error).lower()}") from None
+        if not words:
+            continue
+        count = count + len(words)
+        if count > MAX_VALUES:
+            raise InputError(f"{source}, line {start}: past the limit of {MAX_VALUES:,} words")
+        command = Command(start, variables=dict(variables))
+        for word in words:
+            word = _expanded(word, command.variables)
+            size = size + len(word)
+            if size > MAX_BYTES:
+                raise InputError(f"{source}, line {start}: its variables expand past {MAX_BYTES // 1024} KiB")
+            if not command.words and (assignment := _ASSIGNMENT.fullmatch(word)):
+                command.variables[assignment[1]] = assignment[2]
+            elif command.words or word != "export":
+                # Flags are often kept together in one variable.
+                command.words += word.split() if re.match(r"\s*--[\w-]+\s", word) else [word]
+        if not command.words:
+            variables = command.variables
+        elif commands and command.words[0].startswith("--"):
+            # A pasted command has often lost a backslash, or has one of its lines commented out.
+            commands[-1].words += command.words
+        else:
+            commands.append(command)
+    return commands
+
+
+def _simplified(match: re.Match[str]) -> str:
+    """Leave only what shlex reads as a shell would. Every line break stays, so that lines can be counted."""
+    text = match[0]
+    return {
+        "single": text.replace("$", _DOLLAR),
+        "double": re.sub(_SUBSTITUTION, UNKNOWN, text.replace("\\$", _DOLLAR)).replace("\\\n", "\n"),
+        "continued": "\n",
+        "pasted_space": " ",
+        "escaped": text.replace("$", _DOLLAR),
+        "ignored": "",
+        "substitution": UNKNOWN,
+        "end": f"\n{_END}" if text == "\n" else _END,
+    }[str(match.lastgroup)]
+
+
+def _expanded(word: str, variables: dict[str, str]) -> str:
+    room = MAX_BYTES
+
+    def value(match: re.Match[str]) -> str:
+        nonlocal room
+        name = match[1] or match[2]
+        default = match[3]
+        text = variables.get(name) or default
+        if text is None:
+            if name in variables or name in ("@", "*"):
+                text = ""
+            else:
+                text = "~" if name == "HOME" else UNKNOWN
+        if room < 0:
+            return ""  # The caller refuses a word this long.
+        room -= len(text)
+        return text
+
+    return _VARIABLE.sub(value, word).replace(_DOLLAR, "$")

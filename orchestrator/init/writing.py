@@ -1,0 +1,68 @@
+"""`init`: choosing where a starter spec comes from, and writing it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from engine.data.readers.containers import CONTAINERS, suffix_of
+from engine.errors import InputError
+from orchestrator.init.draft import Draft
+from orchestrator.init.llamafactory.convert import import_config
+from orchestrator.init.machine import this_machine
+from orchestrator.init.starter import add_train_tokens, starter
+from orchestrator.spec.loading import read_spec
+from orchestrator.spec.paths import absolute, relative
+
+
+def _write(out: Path, text: str, force: bool) -> None:
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with out.open("w" if force else "x", encoding="utf-8", newline="\n") as file:
+            file.write(text)
+    except OSError as error:
+        if out.is_file() and not force:
+            raise InputError(f"{out} exists; give --force to replace it") from None
+        raise InputError(f"cannot write {out}: {error.strerror}") from None
+
+
+def write_starter(
+    out: Path,
+    *,
+    data: Path | None,
+    from_llamafactory: Path | None,
+    model: str | None,
+    prompt: str | None,
+    response: str | None,
+    encoding: str | None,
+    header: Sequence[str] | None,
+    force: bool,
+) -> Draft:
+    if (prompt is None) != (response is None):
+        raise InputError("give --prompt and --response together")
+    if header and (from_llamafactory or not data):
+        raise InputError("--header is for --data alone")
+    if out.resolve() in [source.resolve() for source in (data, from_llamafactory) if source]:
+        raise InputError(f"{out} is the input; give another --out")
+    if out.exists() and suffix_of(out) in CONTAINERS:
+        raise InputError(f"{out} is named like data or a model's file, so it is not replaced; give another --out")
+
+    if model:
+        folder = Path(absolute("model.name", model, Path.cwd()))
+        if folder.is_absolute():
+            model = relative(folder, out.parent)
+    chosen = {
+        "model.name": model,
+        "data.train": relative(data, out.parent) if data else None,
+        "data.prompt": prompt,
+        "data.response": response,
+        "data.encoding": encoding,
+    }
+    given = {key: value for key, value in chosen.items() if value is not None}
+    if from_llamafactory:
+        draft = import_config(from_llamafactory, out.parent, given)
+    else:
+        draft = starter(data, out.parent, given, this_machine(), list(header) if header else None)
+    spec = read_spec(draft.text(), out)
+    if model and not from_llamafactory:  # the models that we choose need none
+        add_train_tokens(draft, spec, has_data=bool(data))
+    _write(out, draft.text(), force)
+    return draft

@@ -1,0 +1,1 @@
+"""What each metric is, how it is scored, and how sure a score is."""

@@ -1,0 +1,138 @@
+"""Every built-in metric. To add one, write its function and give it an entry in `METRICS`."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine import scores
+from engine.protocol import Answer
+from engine.scores import ExampleScores, Statistic, Weights
+from orchestrator.metrics import labels, text
+
+Direction = Literal["minimize", "maximize"]
+Source = Literal["held_out", "preferences", "retain", "answers", "resource"]
+"""What a metric is worked out from: the held-out tokens, the held-out good and bad answers, the tokens of
+`data.retain`, the answers that the model generates, or the memory and time that training took."""
+MetricFunction = Callable[[list[str], list[str]], float]
+"""A user's own metric. It takes the generated answers and their references."""
+
+# A lead of less than this share of the other score is rounding.
+_LEAST_LEAD = 0.001
+
+
+def mean(values: NDArray[np.float64]) -> Statistic:
+    return scores.ratio(values[:, 0], np.ones(len(values)))
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    direction: Direction = "maximize"
+    source: Source = "answers"
+
+    # How it is scored. A metric has one of these three, unless it measures a resource.
+    of_examples: Callable[[ExampleScores], Statistic] | None = None
+    of_answers: Callable[[Sequence[Answer]], list[list[float]]] | None = None
+    """Gives a row of numbers for each answer. They are stored, so that comparing two trials needs no text."""
+    function: MetricFunction | None = None
+
+    summarize: Callable[[NDArray[np.float64]], Statistic] = mean
+    """Makes the score of the rows that `of_answers` gave."""
+    takes_labels: bool = False
+    """It takes each answer for the label of a class."""
+    beside: tuple[str, ...] = ()
+    """What is reported with it, since it can mislead alone."""
+    chance: float | None = None
+    """Its baseline, where the base model has no score of its own."""
+    perfect: float | None = None
+    """The score of a single answer that is right, though its text may differ from its reference."""
+    luck: float = 0.0
+    """How far luck alone may set a trial back at a rung."""
+    header: str | None = None
+    number_format: str = ".4f"
+
+    @property
+    def is_generated(self) -> bool:
+        return self.source == "answers"
+
+    @property
+    def is_loss(self) -> bool:
+        return self.source in ("held_out", "retain")
+
+    @property
+    def is_resource(self) -> bool:
+        """Whether it depends on how a trial runs, so that a fair ranking needs one execution plan for all."""
+        return self.source == "resource"
+
+    def cost(self, value: float) -> float:
+        """Return the value with the sign that makes lower better."""
+        return value if self.direction == "minimize" else -value
+
+    def beats(self, value: float, other: float) -> bool:
+        return self.cost(other) - self.cost(value) > _LEAST_LEAD * abs(other)
+
+    def baseline(self, metrics: Mapping[str, float]) -> float | None:
+        """Return what an untrained model scores, from a trial's metrics."""
+        return metrics.get(f"base_{self.name}", self.chance)
+
+    def statistic(self, answers: Sequence[Answer]) -> Statistic:
+        """Return its score on draws of these answers. A user's function is called on every draw."""
+        if self.of_answers:
+            return self.summarize(np.array(self.of_answers(answers), float))
+        function = self.function
+        assert function
+
+        def statistic(weights: Weights) -> float:
+            drawn = [answers[row] for row in np.repeat(np.arange(len(weights)), weights).tolist()]
+            return float(function([one.answer for one in drawn], [one.reference for one in drawn]))
+
+        return statistic
+
+
+METRICS = {
+    metric.name: metric
+    for metric in (
+        Metric("eval_loss", "minimize", "held_out", of_examples=scores.loss_per_token),
+        Metric("eval_bits_per_byte", "minimize", "held_out", of_examples=scores.bits_per_byte),
+        Metric(
+            "preference_accuracy",
+            source="preferences",
+            of_examples=scores.preference_accuracy,
+            beside=("reward_margin",),
+            chance=0.5,
+            luck=0.05,  # it moves in steps of one pair, and this is its standard error on a hundred
+        ),
+        Metric("retain_loss", "minimize", "retain", of_examples=scores.loss_per_token),
+        Metric("peak_memory_gib", "minimize", "resource", header="peak GiB", number_format=".2f"),
+        Metric("tokens_per_second", source="resource", header="tokens/s", number_format=",.0f"),
+        Metric("exact_match", of_answers=text.exact_match_values, perfect=1),
+        Metric(
+            "accuracy", of_answers=labels.class_values, summarize=labels.accuracy, takes_labels=True, beside=("f1",)
+        ),
+        Metric(
+            "f1", of_answers=labels.class_values, summarize=labels.macro_f1, takes_labels=True, beside=("accuracy",)
+        ),
+        Metric("rouge_l", of_answers=text.rouge_l_values),
+        Metric("bleu", of_answers=text.bleu_values, summarize=text.corpus_bleu),
+    )
+}
+RESOURCES = [name for name, metric in METRICS.items() if metric.is_resource]
+
+
+def metric_named(name: str) -> Metric:
+    """Return the built-in metric of this name, or else one with the defaults."""
+    return METRICS.get(name) or Metric(name)
+
+
+def header_of(name: str) -> str:
+    return metric_named(name).header or name
+
+
+def format_score(name: str, value: float | None) -> str:
+    if value is None or not math.isfinite(value):
+        return ""
+    return format(value, metric_named(name).number_format)

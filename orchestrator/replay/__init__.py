@@ -1,1 +1,0 @@
-"""Running stored trials again."""

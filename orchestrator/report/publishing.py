@@ -1,0 +1,142 @@
+"""Writing a stored sweep's report to a file, and attaching it to the sweep in MLflow."""
+
+from pathlib import Path
+
+from engine.errors import FinesweepError, InputError
+from engine.files import write_whole
+from orchestrator.base.reporter import Reporter
+from orchestrator.report.layout import SIGNATURE, without_links
+from orchestrator.report.ranking import summary
+from orchestrator.results.ranking import in_rank_order, ranked
+from orchestrator.results.stored import StoredSweep
+from orchestrator.results.verdict import Verdict, verdict_of
+from orchestrator.spec.space import distinct
+from orchestrator.spec.writing import describe_params
+from orchestrator.store.recorder import markdown
+from orchestrator.store.records import Trial
+from orchestrator.tracking.experiments import REPORT, Announcement, announce, attach_report, report_holder
+from orchestrator.tracking.runs import delete_artifact
+from orchestrator.tracking.views import RANK_TAG, VERDICT_TAG, view_tags
+
+_MOST_CHARACTERS = 1000
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(SIGNATURE)) == SIGNATURE.encode()
+
+
+def _prepare(out: Path) -> None:
+    try:
+        if out.is_dir():
+            raise InputError(f"--out: {out} is a folder; name a file, such as {out / REPORT}")
+        if out.exists() and not (out.is_file() and _is_report(out)):
+            raise InputError(f"--out: {out} exists and is not a finesweep report; choose another name, or remove it")
+        out.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"--out: cannot write {out}: {error.strerror}") from error
+
+
+def _attach(stored: StoredSweep, verdict: Verdict | None) -> Trial | None:
+    """Attach the report to the best trial that MLflow has, and return that trial."""
+    present = {run.run_id for _, run in stored.runs}  # a run may not have been sent yet, or someone may have deleted it
+    candidates = (*ranked(stored.trials, stored.objectives), *reversed(stored.trials))
+    holder = next((trial for trial in candidates if trial.run_id in present), None)
+    if not holder or not holder.run_id:
+        return None
+    before = report_holder(stored.tracking, stored.name)
+    page = _page(stored, verdict, stored.runs, for_server=bool(stored.tracking.address))
+    attach_report(stored.tracking, holder.run_id, without_links(page))
+    if before and before in present and before != holder.run_id:
+        delete_artifact(stored.tracking, before, REPORT)
+    return holder
+
+
+def _announce(stored: StoredSweep, verdict: Verdict) -> None:
+    ordered = in_rank_order(stored.trials, stored.objectives)
+    marks = dict.fromkeys(verdict.rivals("tied"), "tied") | {verdict.winner.number: f"★ winner, {verdict.standing}"}
+    digits = len(str(len(ordered)))  # the UI sorts tags as text
+    swept = distinct(key for trial in stored.trials for key in trial.params)
+    facts = filter(None, [summary(verdict.winner, stored.objectives), describe_params(verdict.winner.params)])
+    details = " ".join([*(f"{fact}." for fact in facts), *verdict.reasons()])
+    announcement = Announcement(
+        run_tags={
+            trial.run_id: {RANK_TAG: str(place).zfill(digits), VERDICT_TAG: marks.get(trial.number)}
+            for place, trial in enumerate(ordered, 1)
+        },
+        views=view_tags(stored.objectives, swept, ranked=all(trial.finished for trial in ordered)),
+        headline=verdict.headline,
+        details=markdown(details[:_MOST_CHARACTERS]),
+    )
+    announce(stored.tracking, stored.name, stored.id, announcement)
+
+
+def write_report(stored: StoredSweep, out: Path, reporter: Reporter) -> None:
+    out = out.expanduser()
+    _prepare(out)
+    for notice in stored.notices:
+        reporter.notify(notice)
+    try:
+        runs = stored.runs
+    except FinesweepError as error:
+        runs = None
+        reporter.notify(f"the report leaves out any replays, and is not attached to the sweep. {error}")
+    verdict = verdict_of(stored) if ranked(stored.trials, stored.objectives) else None
+    page = _page(stored, verdict, runs)
+    try:
+        write_whole(out.resolve(), page)
+    except PermissionError as error:
+        raise InputError(f"--out: cannot write {out}: {error.strerror}") from error
+    reporter.say(f"Wrote {out}")
+    if runs is None:
+        return
+    try:
+        holder = _attach(stored, verdict)
+        if not holder:
+            reporter.notify("it is not attached to the sweep, which has no run in MLflow yet.")
+            return
+        reporter.say(f"In MLflow it is the artifact {REPORT} of trial {holder.number}")
+        if verdict:
+            _announce(stored, verdict)
+    except FinesweepError as error:
+        reporter.notify(f"the sweep in MLflow could not be brought up to date. {error}")
+
+
+def _page(
+    stored: StoredSweep, verdict: Verdict | None, runs: list[tuple[str, Trial]] | None, for_server: bool = False
+) -> str:
+    from orchestrator.report.page import Contents, render  # loads matplotlib, which the end of a run seldom needs
+
+    answers, eval_results = (
+        (stored.answers(verdict.winner), stored.eval_results(verdict.winner)) if verdict else ([], [])
+    )
+    if for_server:
+        eval_results = [result.without_text() for result in eval_results]
+        if verdict and not verdict.winner.shares_answers:
+            answers = []
+    return render(
+        Contents(
+            name=stored.name,
+            objectives=stored.objectives,
+            trials=stored.trials,
+            curve=stored.curve,
+            answers=answers,
+            runs=runs,
+            verdict=verdict,
+            eval_results=eval_results,
+        )
+    )
+
+
+def publish_verdict(stored: StoredSweep, reporter: Reporter) -> Verdict | None:
+    """Return the verdict after new results, and send it to MLflow. A report that is attached there is made anew."""
+    if not any(stored.objectives[0].name in trial.metrics for trial in ranked(stored.trials, stored.objectives)):
+        return None
+    verdict = verdict_of(stored)
+    try:
+        _announce(stored, verdict)
+        if report_holder(stored.tracking, stored.name):
+            _attach(stored, verdict)
+    except FinesweepError as error:
+        reporter.notify(f"the sweep in MLflow could not be brought up to date. {error}")
+    return verdict

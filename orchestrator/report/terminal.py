@@ -1,0 +1,124 @@
+"""Putting values and users' text on a terminal. Text stays text: no markup, and no control codes."""
+
+import csv
+import re
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any, Self, TextIO
+
+from rich import box
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from orchestrator.base.reporter import Reporter, Tone
+from orchestrator.spec.space import distinct
+from orchestrator.spec.writing import as_text
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_PIPE_WIDTH = 400
+
+
+def make_console(stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, highlight=False, markup=False, emoji=False)
+    if not console.is_terminal and not console.is_jupyter:
+        console.width = _PIPE_WIDTH
+    return console
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def spreadsheet_text(text: str) -> str:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")):
+        return f"'{text}"
+    return text
+
+
+def say(console: Console, text: str = "", style: str = "") -> None:
+    console.print(Text(printable(text), style=style), soft_wrap=True)
+
+
+def show_table(console: Console, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD if console.is_terminal else None, pad_edge=False, show_edge=False)
+    for header in headers:
+        table.add_column(Text(printable(header)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console.print(table)
+
+
+_STYLES: dict[Tone, str] = {
+    "plain": "",
+    "heading": "bold",
+    "good": "green",
+    "warning": "yellow",
+    "bad": "red",
+    "faint": "dim",
+}
+
+
+class TerminalReporter(Reporter):
+    """Draws live bars on a terminal, and prints plain lines anywhere else."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self.is_live = console.is_terminal
+        self._console = console
+        self._lock = threading.RLock()
+        self._tasks: dict[str, bars.TaskID] = {}
+        self._bars = bars.Progress(
+            bars.SpinnerColumn(),
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(bar_width=24),
+            bars.TextColumn("{task.fields[detail]}", markup=False),
+            console=console,
+            transient=True,
+            refresh_per_second=4,
+            disable=not self.is_live,
+        )
+
+    def __enter__(self) -> Self:
+        if self.is_live:
+            self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.is_live:
+            self._bars.stop()
+
+    def say(self, text: str, tone: Tone = "plain") -> None:
+        say(self._console, text, _STYLES[tone])
+
+    def show_bar(self, key: str, text: str, detail: str = "", done: float = 0, total: float | None = None) -> None:
+        with self._lock:
+            if key not in self._tasks:
+                self._tasks[key] = self._bars.add_task(printable(text), total=total, detail=detail)
+            self._bars.update(self._tasks[key], description=printable(text), completed=done, total=total, detail=detail)
+
+    def hide_bar(self, key: str) -> None:
+        with self._lock:
+            if key in self._tasks:
+                self._bars.remove_task(self._tasks.pop(key))
+
+
+def _cell(value: Any) -> Any:
+    if value is None or (isinstance(value, int | float) and not isinstance(value, bool)):
+        return value
+    return spreadsheet_text(as_text(value))
+
+
+def write_csv(file: TextIO, trials: Sequence[dict[str, Any]]) -> None:
+    """Write what `finesweep.trials` returns, so that it is safe to open in a spreadsheet."""
+    rows = []
+    for trial in trials:
+        flat = {key: value for key, value in trial.items() if key not in ("params", "metrics", "failure")}
+        failure = {f"failure.{key}": value for key, value in (trial["failure"] or {}).items()}
+        rows.append(flat | trial["params"] | trial["metrics"] | failure)
+    columns = distinct(["number", "state", *(key for row in rows for key in row)])
+    writer = csv.writer(file)
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)

@@ -1,0 +1,137 @@
+"""What each command prints on a terminal."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from engine.errors import FinesweepError
+from engine.units import counted, format_bytes
+from orchestrator.report.evaluation import show_final_evaluation
+from orchestrator.report.ranking import seed_table, show_failures, show_ranking, show_winner
+from orchestrator.report.terminal import say, show_table
+from orchestrator.results import comparison
+from orchestrator.results.commands import command_line
+from orchestrator.results.ranking import (
+    pareto_front,
+    ranked,
+)
+from orchestrator.results.stored import StoredSweep
+from orchestrator.results.verdict import Verdict, among_replays
+from orchestrator.spec.writing import describe_params
+from orchestrator.store.identity import may_change
+from orchestrator.store.records import Trial
+
+
+def show_trials(console: Console, stored: StoredSweep) -> None:
+    show_ranking(console, stored.trials, stored.objectives)
+    show_failures(console, stored.trials)
+    if not ranked(stored.trials, stored.objectives):
+        return
+    try:
+        show_final_evaluation(console, stored.eval_results(stored.winner()))
+    except FinesweepError as error:  # a server's files may be out of reach when its runs are not
+        say(console, f"The winner's artifacts could not be read. {error}", "yellow")
+
+
+def show_end_of_run(console: Console, stored: StoredSweep, verdict: Verdict | None, store: Path) -> None:
+    """`store` is as the user wrote it, for the commands to paste."""
+    say(console)
+    show_trials(console, stored)
+    if verdict:
+        show_verdict(console, verdict)
+    if not ranked(stored.trials, stored.objectives):
+        return
+    say(console)
+    if stored.with_adapter(stored.winner()):
+        say(console, f"Export the best adapter:  {command_line('export', stored.name, store, '--out', 'adapter')}")
+    say(console, f"See the curves:           {command_line('report', stored.name, store, '--out', 'report.html')}")
+
+
+def show_sweeps(console: Console, sweeps: Sequence[dict[str, Any]]) -> None:
+    if not sweeps:
+        say(console, "There are no sweeps yet. Start one with `finesweep run SPEC`.")
+        return
+    counts = ["trials", "complete", "pruned", "failed"]
+    rows = []
+    for sweep in sweeps:
+        size = format_bytes(sweep["bytes"]) if sweep["bytes"] else ""
+        rows.append([sweep["name"], *(str(sweep[key]) for key in counts), size])
+    show_table(console, ["sweep", *counts, "on disk"], rows)
+
+
+def show_best(console: Console, stored: StoredSweep, verdict: Verdict) -> None:
+    show_winner(console, stored.trials, stored.objectives)
+    if verdict.winner.params:
+        say(console, f"  {describe_params(verdict.winner.params)}")
+    show_verdict(console, verdict)
+
+
+def _show_lines(console: Console, lines: Sequence[str]) -> None:
+    if lines:
+        say(console, "\n" + "\n".join(lines))
+
+
+def show_comparison(console: Console, stored: StoredSweep, compared: Sequence[comparison.Configuration]) -> None:
+    if not compared:
+        say(console, f"MLflow has no run of {stored.name}.")
+        return
+    show_table(console, *comparison.table(compared, stored.objectives))
+    notices = comparison.notices(compared)
+    if len({label for one in compared for label in one.hardware}) == 1:
+        notices.append("All of these ran on one kind of hardware. `finesweep replay` on another machine adds to them.")
+    _show_lines(console, notices)
+
+
+def show_replays(console: Console, stored: StoredSweep, originals: Sequence[Trial], replays: Sequence[Trial]) -> None:
+    compared = comparison.configurations((stored.id, trial) for trial in (*originals, *replays))
+    show_table(console, *comparison.table(compared, stored.objectives))
+    _show_lines(console, comparison.notices(compared))
+
+
+def show_seeded_replays(
+    console: Console, stored: StoredSweep, originals: Sequence[Trial], replays: Sequence[Trial], verdict: Verdict | None
+) -> None:
+    """End with the sweep's verdict if these replays bear on it, and else with what they say among themselves."""
+    show_table(console, *seed_table(replays, stored.objectives))
+    changed = {key for replay in replays for key in replay.replay or ()}
+    only_seeds_differ = all(key == "seed" or may_change(key) for key in changed)
+    if verdict and only_seeds_differ and verdict.winner.params in (trial.params for trial in originals):
+        show_verdict(console, verdict)
+    else:
+        _show_lines(console, among_replays(replays, stored.objectives[0]))
+
+
+def show_pareto_choice(console: Console, stored: StoredSweep) -> None:
+    front = pareto_front(stored.trials, stored.objectives)
+    if len(stored.objectives) > 1 and front:
+        say(console, f"Taking the best on {stored.objectives[0].name}. --trial picks another from the Pareto front:")
+        show_ranking(console, front, stored.objectives)
+
+
+def show_generation(console: Console, answers: dict[str, Any]) -> None:
+    console.width = min(console.width, 120)
+    say(console, f"Prompt: {answers['messages'][-1]['content']}\n")
+    show_table(console, ["base model", f"adapter (trial {answers['trial']})"], [[answers["base"], answers["adapter"]]])
+
+
+def show_predictions(console: Console, out: str | Path, done: dict[str, Any]) -> None:
+    text = f"{out} has all {counted(done['rows'], 'row')}, answered by trial {done['trial']}."
+    if done["kept"]:
+        text += f" An earlier run wrote {done['kept']:,} of them."
+    if done["failed"]:
+        text += f" This run could not answer {done['failed']:,}, named above."
+    say(console, text, "yellow" if done["failed"] else "green")
+
+
+def show_verdict(console: Console, verdict: Verdict) -> None:
+    say(console, f"\nVerdict: {verdict.headline}.", "bold green" if verdict.standing == "clear" else "bold yellow")
+    for reason in verdict.reasons():
+        say(console, f"  {reason}")
+    if verdict.advice:
+        say(console)
+    for advice in verdict.advice:
+        say(console, f"- {advice.text}")
+        if advice.command:
+            say(console, f"    {advice.command}", "cyan")

@@ -1,0 +1,1 @@
+"""Reading a stored sweep: its ranking, its verdict and its advice."""

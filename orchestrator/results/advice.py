@@ -1,0 +1,211 @@
+"""Advice that follows from the winner's curve and its place in the space."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+from orchestrator.metrics.table import METRICS, format_score
+from orchestrator.results.commands import Advice, Commands
+from orchestrator.results.importance import levels
+from orchestrator.results.ranking import ranked_seed_groups
+from orchestrator.results.stored import StoredSweep
+from orchestrator.spec.dimensions import written
+from orchestrator.spec.objectives import loss_metric, monitor_metric
+from orchestrator.spec.space import Dimension, distinct
+from orchestrator.spec.writing import short
+from orchestrator.store.records import Trial
+
+# The settings for which more, or less, may be better, and how far one step beyond a range goes.
+_FACTORS = dict.fromkeys(("optimizer.lr", "optimizer.weight_decay", "optimizer.loraplus_ratio", "train.beta"), 3)
+_FACTORS |= dict.fromkeys(("adapter.rank", "adapter.alpha", "adapter.alpha_ratio", "adapter.prefix_len"), 2)
+_FACTORS |= dict.fromkeys(("adapter.dropout", "train.steps", "train.epochs", "train.batch_size"), 2)
+_EDGE_SHARE = 0.1
+_MORE_TRIALS = 6
+# Shares of a score.
+_NO_DIFFERENCE = 0.005
+_A_TREND = 0.01
+
+
+def _scaled(value: Any, factor: float) -> Any:
+    if isinstance(value, int):
+        return max(1, round(value * factor))
+    return float(f"{value * factor:.3g}")
+
+
+class Adviser:
+    def __init__(self, stored: StoredSweep, commands: Commands) -> None:
+        self._stored = stored
+        self._commands = commands
+        self._groups = ranked_seed_groups(stored.trials, stored.objectives)
+        self._winner = self._groups[0][0]
+        self._objective = stored.objectives[0]
+
+    def advice(self) -> Iterator[Advice]:
+        useless = self._no_better_than_base()
+        if useless:
+            yield useless
+            return
+        keys = [key for key in self._winner.params if key != "seed"]
+        idle = {key: found for key in keys if (found := self._no_difference(key))}
+        if not self._objective.metric.is_resource:
+            yield from filter(None, (self._at_an_edge(key) for key in keys if key in _FACTORS and key not in idle))
+        yield from filter(None, [self._length(), *idle.values()])
+
+    def _tried(self, key: str) -> list[Any]:
+        """Return the values that were tried where the conditions were the winner's, since each case has a range of its
+        own.
+        """
+        case = self._case(key)
+        conditions = list(case.when) if case else []
+        if not case and key == "optimizer.lr":
+            conditions = ["optimizer.name"]
+        own = self._winner.params
+        alike = (t for t in self._stored.trials if all(t.params.get(other) == own.get(other) for other in conditions))
+        return distinct(trial.params[key] for trial in alike if trial.params.get(key) is not None)
+
+    def _case(self, key: str) -> Dimension | None:
+        spec = self._commands.spec
+        active = spec.space.active(self._winner.params) if spec else ()
+        return next((case for case in active if case.key == key), None)
+
+    def _no_better_than_base(self) -> Advice | None:
+        winner = self._winner
+        metric = self._objective.metric
+        if metric.source in ("resource", "retain"):  # these are best when nothing is learned
+            metric = METRICS[loss_metric(self._stored.objectives)]
+        name = metric.name
+        own = winner.metrics.get(name)
+        base = metric.baseline(winner.metrics)
+        if own is None or base is None:
+            return None
+        scores = (trial.metrics[name] for group in self._groups for trial in group if name in trial.metrics)
+        if any(metric.beats(score, base) for score in scores):
+            return None
+        rival = "the base model" if metric.chance is None else "chance"
+        base_loss = winner.metrics.get("base_eval_loss", math.inf)
+        harmed = METRICS["eval_loss"].beats(base_loss, winner.metrics.get("eval_loss", 0))
+        rates = self._tried("optimizer.lr") or [winner.config.optimizer.lr]
+        rate = _scaled(min(rates), 0.1) if harmed else _scaled(max(rates), 10)
+        return Advice(
+            f"Nothing beat {rival}: the winner's {name} is {format_score(name, own)}, against "
+            f"{format_score(name, base)}. Check that the training and held-out data are alike, and try a "
+            f"{'lower' if harmed else 'higher'} optimizer.lr:",
+            self._commands.replay([winner], {"optimizer.lr": rate}),
+        )
+
+    def _at_an_edge(self, key: str) -> Advice | None:
+        value = self._winner.params[key]
+        tried = self._tried(key)
+        case = self._case(key)
+        if not value or len(tried) < (2 if key == "optimizer.lr" else 3) or min(tried) < value < max(tried):
+            return None
+        high = value == max(tried)
+        factor = _FACTORS[key] ** (1 if high else -1)
+        beyond = _scaled(value, factor)
+        if beyond == value or (key == "adapter.dropout" and beyond >= 1):
+            return None
+        side = f"The winner has the {'highest' if high else 'lowest'} {key} that was tried, {short(value)}"
+        if case:
+            wider = _widened(case, value, factor)
+            if wider:
+                spec = self._commands.spec
+                if spec:
+                    cases = [wider if one is case else one for one in spec.space.cases(key)]
+                    command = self._commands.extend({f"space.{key}": written(cases)}, _MORE_TRIALS)
+                    if command:
+                        return Advice(f"{side}, at the edge of its range. The best may lie beyond. Widen it:", command)
+        if case:
+            command = self._commands.extend({}, _MORE_TRIALS)
+            if command and not wider:
+                return Advice(f"{side}, though its range goes further. Search on:", command)
+        command = self._commands.replay([self._winner], {key: beyond})
+        return Advice(f"{side}. The best may lie beyond that edge. Try {short(beyond)}:", command)
+
+    def _length(self) -> Advice | None:
+        winner = self._winner
+        train = self._winner.config.train
+        name = monitor_metric(self._stored.objectives, [train.loss])
+        best = int(winner.metrics.get("best_step", 0))
+        steps = int(winner.metrics.get("steps", 0))
+        curve = dict(self._stored.curve(winner, name))
+        if best not in curve or steps not in curve:
+            return None
+        cost = METRICS[name].cost
+        shown = {step: format_score(name, value) for step, value in curve.items()}
+        halfway = max((step for step in curve if 2 * step <= steps), default=0)
+        if best == steps and halfway and cost(curve[halfway]) - cost(curve[steps]) > _A_TREND * curve[halfway]:
+            longer: dict[str, float]
+            if train.steps:
+                longer = {"train.steps": 2 * train.steps}
+            else:
+                longer = {"train.epochs": 2 * (train.epochs or 1)}
+            return Advice(
+                f"The winner was still improving when it ended: {name} went from {shown[halfway]} at "
+                f"step {halfway} to {shown[steps]} at step {steps}. Train twice as long:",
+                self._commands.another("longer", longer) or self._commands.replay([winner], longer),
+            )
+        if best <= steps / 2 + 0.5 and cost(curve[steps]) - cost(curve[best]) > _A_TREND * curve[best]:
+            shorter = {"train.steps": best}
+            return Advice(
+                f"The winner overfitted early: {name} was {shown[best]} at step {best}, where its "
+                f"adapter is from, and {shown[steps]} at step {steps}. Add data, or train for less:",
+                self._commands.another("shorter", shorter) or self._commands.replay([winner], shorter),
+            )
+        return None
+
+    def _no_difference(self, key: str) -> Advice | None:
+        """Every value that was tried, or every part of a range, led to a result as good as the winner's."""
+        name = self._objective.name
+        winner = self._winner
+        level = levels({trial.number: trial.params[key] for trial in self._stored.trials if key in trial.params})
+        bests: dict[int, float] = {}
+        for group in (group for group in self._groups if group[0].number in level):
+            bests.setdefault(level[group[0].number], _mean(group, name))
+        if len(bests) < 2 or bests.keys() != set(level.values()):
+            return None
+        score = _mean(self._groups[0], name)
+        spread = max(bests.values()) - min(bests.values())
+        gain = abs(score - winner.metrics.get(f"base_{name}", math.inf))
+        if not spread <= min(_NO_DIFFERENCE * abs(score), gain / 10):
+            return None
+        values = self._tried(key)
+        if key in ("adapter.rank", "train.steps", "train.epochs"):
+            value = min(values)
+        else:
+            value = winner.params[key]
+        text = f"{key} made no difference: across its values, the best {name} differs by only {spread:.2g}."
+        spec = self._commands.spec
+        goes_on = spec and spec.space.size is None and len(winner.params.keys() - {"seed"}) > 1
+        if goes_on:
+            command = self._commands.extend({key: value}, _MORE_TRIALS)
+            if command:
+                return Advice(f"{text} Fix it at {short(value)}, and spend further trials on the rest:", command)
+        chosen = next((s[0] for s in self._groups if s[0].params.get(key) == value), winner)
+        return self._commands.take(chosen, f"{text} Trial {chosen.number} will do")
+
+
+def _mean(group: Sequence[Trial], name: str) -> float:
+    return fmean(trial.metrics.get(name, math.nan) for trial in group)
+
+
+def _widened(case: Dimension, value: Any, factor: float) -> Dimension | None:
+    """Return the wider range, or None if the value is not at that end of the range."""
+    ends = [end for end in case.ends if end is not None]
+    end = max(ends) if factor > 1 else min(ends)
+    if case.choices is not None:
+        if value != end:
+            return None
+        further = distinct(_scaled(value, factor**power) for power in (1, 2))
+        return replace(case, choices=(*case.choices, *further))
+    place = math.log if case.log else float
+    beyond_it = value > end if factor > 1 else value < end
+    if not beyond_it and abs(place(value) - place(end)) > _EDGE_SHARE * (place(case.high) - place(case.low)):
+        return None
+    if factor > 1:
+        return replace(case, high=_scaled(max(end, value), factor**2))
+    low = _scaled(min(end, value), factor**2)
+    if case.step:  # the old points stay on its steps
+        low = case.value_at(-int((case.low - low) // case.step))
+    return replace(case, low=low) if low < case.low else None

@@ -1,0 +1,252 @@
+"""A stored sweep, for the commands that read one: from the store where it is there, else from MLflow."""
+
+import shlex
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from engine.errors import FinesweepError, InputError
+from engine.protocol import Answer
+from orchestrator.metrics.table import Metric
+from orchestrator.results.ranking import ranked
+from orchestrator.spec.loading import load_spec
+from orchestrator.spec.objectives import load_metrics
+from orchestrator.spec.schema import Spec
+from orchestrator.spec.writing import short
+from orchestrator.store.eval_results import EVAL_RESULTS, EvalResult, read_eval_results
+from orchestrator.store.identity import data_locations, may_change
+from orchestrator.store.ledger import read_trials
+from orchestrator.store.records import Trial
+from orchestrator.store.store import Store, size_of
+from orchestrator.store.trial_files import ANSWERS, ROW_SCORES, RowScores, TrialFiles, read_answers, read_row_scores
+from orchestrator.tracking import runs
+from orchestrator.tracking.connection import Tracking, default_uri
+
+TRUST = "model.trust_remote_code"
+FINAL_SUFFIX = "-final"
+# `final` gives these its own values.
+_SET_BY_FINAL = ("data.max_train_examples", "train.steps", "train.epochs", "train.eval_every")
+
+
+def _spec_of(sweep: str | Path | Spec, store: Store) -> Spec | None:
+    """Return the spec that `sweep` is or names. A sweep's name wins over a file's."""
+    if isinstance(sweep, Spec):
+        return sweep
+    name = str(sweep)
+    if name not in store.names() and (name.endswith((".yaml", ".yml")) or Path(name).is_file()):
+        return load_spec(name)
+    return None
+
+
+class StoredSweep:
+    def __init__(self, sweep: str | Path | Spec, store: Store, tracking_uri: str | None = None) -> None:
+        """`sweep` is a name, a spec or its file. An explicit `tracking_uri` is read in place of the store."""
+        self.store = store
+        self.spec = _spec_of(sweep, store)
+        self.name = self.spec.name if self.spec else str(sweep)
+        self.folder = self.spec.modules if self.spec else Path.cwd()
+        """Where an objective's module is looked for."""
+        spec_uri = self.spec.tracking.uri if self.spec else None
+        self.info = None if tracking_uri else store.find(self.name)
+        self.tracking = Tracking(store, default_uri(tracking_uri, spec_uri))
+        if self.info and self.info.tracking_uri != self.tracking.address:
+            self.tracking = Tracking(store, self.info.tracking_uri)
+        if not self.info and not self.tracking.address:
+            self.info = store.info(self.name)
+        if not self.spec and self.info and self.info.modules and self.info.modules.is_dir():
+            self.folder = self.info.modules
+        found = self.info or runs.read_sweep_tag(self.tracking, self.name)
+        self.id = found.id
+        self.objectives = found.objectives
+        self.made_in_format = found.made_in_format
+        self.revisions = found.revisions
+        self.held_out_digest = found.held_out_digest
+        self.retain_digest = found.retain_digest
+        self.exact_split = found.exact_split
+        self._final_of = found.final_of
+
+    @cached_property
+    def runs(self) -> list[tuple[str, Trial]]:
+        return runs.read_runs(self.tracking, self.name)
+
+    @cached_property
+    def trials(self) -> list[Trial]:
+        if self.info:
+            return read_trials(self.store, self.name)
+        own = (trial for sweep, trial in self.runs if sweep == self.id and trial.replay is None)
+        return sorted(own, key=lambda trial: trial.number)
+
+    def not_in_mlflow(self, trials: Sequence[Trial] | None = None) -> str | None:
+        """Return which of these finished trials, by default all, have no run there, and what to do about it."""
+        present = {trial.run_id for _, trial in self.runs}
+        numbers = [str(t.number) for t in trials or self.trials if t.finished and t.run_id not in present]
+        if not numbers:
+            return None
+        return (
+            f"MLflow has no run of trial {', '.join(numbers)} under {self.name!r}: not sent yet, or deleted or renamed "
+            "there. `finesweep run` on the sweep's spec sends what is missing"
+        )
+
+    def trial(self, number: int) -> Trial:
+        for trial in self.trials:
+            if trial.number == number:
+                return trial
+        raise InputError(f"the sweep {self.name!r} has no trial {number}; it has {len(self.trials)}, counted from 0")
+
+    def winner(self) -> Trial:
+        best = ranked(self.trials, self.objectives)
+        if not best:
+            raise FinesweepError(f"no trial of {self.name!r} has completed, so there is no adapter")
+        return best[0]
+
+    def chosen(self, number: int | None) -> Trial:
+        """Return the trial that `--trial` names, or else the best."""
+        return self.winner() if number is None else self.trial(number)
+
+    def with_adapter(self, trial: Trial) -> Trial | None:
+        """Return the trial if it has an adapter, and otherwise a replay of its configuration that has one.
+
+        That is the replay under the trial's own seed, or else the best.
+        """
+        files = self.files(trial)
+        if trial.state == "complete" and files and files.adapter.exists():
+            return trial
+        with suppress(FinesweepError):  # replays are only in MLflow, which may be out of reach
+            replays = [run for sweep, run in self.runs if sweep == self.id and run.replay_of == trial.config_digest]
+            alike = [run for run in replays if all(key == "seed" or may_change(key) for key in run.replay or ())]
+            candidates = ranked(alike, self.objectives)
+            candidates.sort(key=lambda replay: replay.config.seed != trial.config.seed)
+            if trial.state == "complete" and not files:
+                candidates.insert(0, trial)
+            for run in candidates:
+                if runs.has_artifact(self.tracking, run.run_id or "", "adapter"):
+                    return run
+        return None
+
+    @cached_property
+    def notices(self) -> list[str]:
+        """What every command that uses the sweep has to say: that `final` made it, from another winner than today's."""
+        made_from = self._final_of
+        if not self.trials or not (made_from or self.name.endswith(FINAL_SUFFIX)):
+            return []
+        name = made_from.sweep if made_from else self.name.removesuffix(FINAL_SUFFIX)
+        try:
+            parent = StoredSweep(name, self.store, None if self.info else self.tracking.uri)
+            winner = parent.winner()
+        except FinesweepError:  # it has been removed, or is out of reach
+            return []
+        own = self.trials[0].config.flat()
+        if made_from:
+            own |= made_from.params
+            now = winner.params
+        else:  # before format 3, only its settings tell
+            now = {key: winner.config.flat()[key] for key in winner.params if key not in _SET_BY_FINAL}
+        changed = [key for key, value in now.items() if key != "seed" and own[key] != value]
+        if not changed:
+            return []
+        differences = ", ".join(f"{key} {short(now[key])}, not {short(own[key])}" for key in changed)
+        return [
+            f"{self.name} was not trained from today's winner of {name}, trial {winner.number}, which has "
+            f"{differences}. `finesweep final {shlex.quote(name)} --restart` trains that one."
+        ]
+
+    def refuse_unasked_code(self, trial: Trial, changed: Container[str]) -> None:
+        """Settings that come from a server cannot grant trust on this machine."""
+        if trial.config.model.trust_remote_code and not self.info and TRUST not in changed:
+            raise InputError(
+                f"trial {trial.number} lets {trial.config.model.name} run its own Python code on this machine. "
+                f"If you trust that model, pass --set {TRUST}=true"
+            )
+
+    def trusted_metrics(self, notify: Callable[[str], None]) -> list[Metric]:
+        """Return its metrics on answers. Anyone can name a function on a server, so only this machine counts."""
+        named_here = []
+        if self.spec:
+            named_here = [objective.name for objective in self.spec.search.objectives]
+        metrics: list[Metric] = []
+        for objective in self.objectives:
+            if objective.is_built_in or objective.name in named_here:
+                metrics += load_metrics([objective], self.folder)
+                continue
+            reason = "a function that only the server names is not imported"
+            if self.info:
+                try:
+                    metrics += load_metrics([objective], self.folder)
+                    continue
+                except InputError as error:
+                    reason = str(error)
+            notify(f"{objective.name} is not scored ({reason}). To score it, give the spec file as SWEEP")
+        return list({metric.name: metric for metric in metrics}.values())
+
+    def locations(self) -> dict[str, Any]:
+        """Return the data's latest known paths, which a trial's own settings may be older than."""
+        if self.spec:
+            return data_locations(self.spec)
+        return self.info.locations if self.info else {}
+
+    def files(self, trial: Trial) -> TrialFiles | None:
+        if self.info and trial.replay is None:
+            return TrialFiles(self.store.trial(self.name, trial.number))
+        return None
+
+    def artifact(self, trial: Trial, name: str, downloads: Path) -> Path | None:
+        files = self.files(trial)
+        if files:
+            path = files.artifacts / name
+            return path if path.exists() else None
+        return runs.download(self.tracking, trial.run_id or "", name, downloads)
+
+    def adapter(self, trial: Trial, downloads: Path) -> Path:
+        found = self.artifact(trial, "adapter", downloads)
+        if found:
+            return found
+        raise FinesweepError(f"the adapter of trial {trial.number} is no longer there")
+
+    def replay_answers(self, run_id: str) -> Path:
+        """Return where the store keeps the answers of a replay, which a tracking server may not have."""
+        return self.store.sweep(self.name) / "replays" / run_id / ANSWERS
+
+    def answers(self, trial: Trial) -> list[Answer]:
+        if trial.run_id and self.replay_answers(trial.run_id).exists():
+            return read_answers(self.replay_answers(trial.run_id))
+        with tempfile.TemporaryDirectory() as folder:
+            return read_answers(self.artifact(trial, ANSWERS, Path(folder)))
+
+    def row_scores(self, trial: Trial) -> RowScores:
+        with tempfile.TemporaryDirectory() as folder:
+            return read_row_scores(self.artifact(trial, ROW_SCORES, Path(folder)))
+
+    def eval_results(self, trial: Trial) -> list[EvalResult]:
+        """Return the results of the held-out classes, `data.test` and `data.retain`, then of each file that was
+        evaluated.
+        """
+        with tempfile.TemporaryDirectory() as folder:
+            return read_eval_results(self.artifact(trial, EVAL_RESULTS, Path(folder)))
+
+    def curve(self, trial: Trial, metric: str) -> list[tuple[int, float]]:
+        """Return a metric by step, without the result that is logged after its last step."""
+        files = self.files(trial)
+        if files:
+            events = (event for event, _ in files.journal.events() if not event.status)
+            return [(event.step, event.metrics[metric]) for event in events if metric in event.metrics]
+        points = runs.metric_history(self.tracking, trial.run_id or "", metric)
+        if trial.finished:
+            return [(step, value) for step, value in points if step <= trial.metrics.get("steps", 0)]
+        return points
+
+
+def list_sweeps(store: Store, tracking_uri: str | None) -> list[dict[str, Any]]:
+    """Return what `trials --json` prints with no sweep: those of the store, or else of the server."""
+    uri = tracking_uri if store.names() else default_uri(tracking_uri)
+    names = runs.sweep_names(Tracking(store, uri)) if uri else store.names()
+    sweeps = []
+    for name in names:
+        states = Counter(trial.state for trial in StoredSweep(name, store, uri).trials)
+        counts = {state: states[state] for state in ("complete", "pruned", "failed")}
+        size = None if uri else size_of(store.sweep(name))
+        sweeps.append({"name": name, "trials": states.total(), **counts, "bytes": size})
+    return sweeps

@@ -1,0 +1,136 @@
+"""What ranks a sweep's trials: a metric, with the options that the spec gives it."""
+
+import importlib
+import importlib.util
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    model_validator,
+)
+
+from engine.config import LossName, Section
+from engine.errors import InputError
+from engine.scores import MonitorMetric
+from orchestrator.base.hosting import callers_function
+from orchestrator.metrics.table import METRICS, Metric, MetricFunction, metric_named
+from orchestrator.metrics.text import exact_match_values
+from orchestrator.spec.problems import shortened, suggestion
+
+
+def _objective_name(name: str) -> str:
+    module, _, function = name.partition(":")
+    if name in METRICS or all(part.isidentifier() for part in (*module.split("."), function)):
+        return name
+    raise ValueError(f"{shortened(name)!r} is not an objective, nor a module:function; {suggestion(name, METRICS)}")
+
+
+ObjectiveName = Annotated[str, AfterValidator(_objective_name), Field(examples=list(METRICS))]
+
+
+class Objective(Section):
+    name: ObjectiveName
+    """A built-in objective, or your own `module:function`."""
+    direction: Literal["minimize", "maximize"] = "maximize"
+    """Built-in objectives know theirs."""
+    pattern: str | None = None
+    """For `exact_match`: a regular expression that extracts the answer."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _own_direction(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("direction") is None:
+            return given | {"direction": metric_named(str(given.get("name"))).direction}
+        return given
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.name in METRICS and METRICS[self.name].direction != self.direction:
+            raise ValueError(f"the direction of {self.name} is {METRICS[self.name].direction}")
+        if self.pattern is not None and self.name != "exact_match":
+            raise ValueError(f"only exact_match takes a pattern, and this is {self.name}")
+        try:
+            re.compile(self.pattern or "")
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"the pattern is not a regular expression: {error}") from None
+        return self
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.name in METRICS
+
+    @property
+    def metric(self) -> Metric:
+        """Its entry in the table, with its pattern. A user's own has no function until `load_metrics` finds that."""
+        if self.pattern is not None:
+            return replace(METRICS[self.name], of_answers=partial(exact_match_values, pattern=self.pattern))
+        return METRICS.get(self.name) or Metric(self.name, self.direction)
+
+
+Objectives = ObjectiveName | Objective | Annotated[tuple[ObjectiveName | Objective, ...], Field(min_length=1)]
+
+
+def monitor_metric(objectives: Sequence[Objective], losses: Sequence[LossName]) -> MonitorMetric:
+    """Return what picks a trial's best step and prunes it: the first objective that each evaluation measures.
+
+    Failing that, it is not the loss where any is a preference loss. It often rises there, so the first step would win.
+    """
+    for objective in objectives:
+        for name in get_args(MonitorMetric):
+            if name == objective.name:
+                return name
+    return "eval_loss" if set(losses) == {"sft"} else "preference_accuracy"
+
+
+def loss_metric(objectives: Sequence[Objective]) -> str:
+    """Return the held-out loss that compares across the sweep's models."""
+    if any(objective.name == "eval_bits_per_byte" for objective in objectives):
+        return "eval_bits_per_byte"
+    return "eval_loss"
+
+
+def load_metrics(objectives: Sequence[Objective], folder: Path) -> list[Metric]:
+    """Return the metrics that these objectives score on generated answers. A user's module is sought in `folder`."""
+    metrics: dict[str, Metric] = {}
+    for objective in objectives:
+        metric = objective.metric
+        if not objective.is_built_in:
+            metric = replace(metric, function=_users_function(objective.name, folder))
+        if metric.is_generated:
+            metrics[metric.name] = metric
+    for metric in list(metrics.values()):
+        for name in metric.beside:
+            metrics.setdefault(name, METRICS[name])
+    return list(metrics.values())
+
+
+def _users_function(name: str, folder: Path) -> MetricFunction:
+    module_name, _, function_name = name.partition(":")
+    file = folder.joinpath(*module_name.split(".")).with_suffix(".py")
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))  # last, so that its neighbours import without hiding ours
+    try:
+        # By path where it lies beside the spec, since it may well be called `engine` or `metrics`.
+        if file.is_file() and (found := importlib.util.spec_from_file_location(f"_objective_{module_name}", file)):
+            assert found.loader
+            module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+            found.loader.exec_module(module)
+        elif function := callers_function(module_name, function_name):
+            return function
+        else:
+            module = importlib.import_module(module_name)
+        function = getattr(module, function_name)
+    except Exception as error:
+        raise InputError(
+            f"search.objective: cannot load {name} from {folder}: {type(error).__name__}: {error}"
+        ) from None
+    if not callable(function):
+        raise InputError(f"search.objective: {name} is not a function")
+    return function

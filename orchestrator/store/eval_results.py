@@ -1,0 +1,98 @@
+"""How one adapter did on one file, beside its base model. It is kept with the trial, and never ranks it."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal
+
+from engine.files import write_whole
+from engine.protocol import Value
+from orchestrator.metrics.scoring import Score
+from orchestrator.store.trial_files import TrialFiles
+
+EVAL_RESULTS = "judgements"
+WORST_SHOWN = 5
+Kind = Literal["held_out", "test", "retain", "file"]
+
+
+class Classification(Value):
+    labels: list[str]
+    confusion: list[list[int]]
+    """A row for each right label, and a column for each answered one. The last column is for no label."""
+    no_label: int
+    base_no_label: int | None
+    majority_label: str
+
+
+class Exchange(Value):
+    prompt: str
+    reference: str
+    answer: str
+    base: str | None = None
+    """The base model's answer."""
+
+
+class EvalResult(Value):
+    kind: Kind
+    """`file` is `finesweep evaluate`. The others end a sweep."""
+    trial: int
+    source: str
+    """The file's name, or the key that gave it."""
+    data_digest: str
+    examples: int
+    metrics: dict[str, Score]
+    classification: Classification | None = None
+    overlap: int | None = None
+    """How many examples have a prompt or a group that was trained on. None if that is not known."""
+    worst: list[Exchange] = []
+    answers: list[Exchange] = []
+    """Every answer that was generated, in the file's order."""
+    notices: list[str] = []
+
+    @property
+    def key(self) -> str:
+        """Another judgement of the same kind replaces this one, or for `file`, another of the same content."""
+        if self.kind != "file":
+            return self.kind
+        return f"{_plain(Path(self.source).stem)[:60]}-{self.data_digest[:8]}"
+
+    def flat_metrics(self) -> dict[str, float]:
+        """Return the figures under names that no ranking column has."""
+        prefix = f"evaluate/{self.key}/" if self.kind == "file" else f"{self.kind}/"
+        values: dict[str, float | None] = {}
+        for name, score in ((_plain(name), score) for name, score in self.metrics.items()):
+            low, high = score.interval or (None, None)
+            values |= {name: score.adapter, f"{name}_low": low, f"{name}_high": high}
+            values |= {f"base_{name}": score.base, f"majority_{name}": score.majority}
+        values |= {"examples": self.examples, "overlap": self.overlap}
+        values["no_label"] = self.classification.no_label if self.classification else None
+        return {prefix + name: value for name, value in values.items() if value is not None}
+
+    def without_text(self) -> "EvalResult":
+        """Return the scores alone. Prompts, answers and the names of classes are the user's data."""
+        return self.model_copy(update={"classification": None, "worst": [], "answers": []})
+
+    def public(self) -> dict[str, Any]:
+        """Return it as `evaluate --json` prints it."""
+        return self.model_dump(mode="json", exclude={"kind", "answers"})
+
+
+def _plain(name: str) -> str:
+    """MLflow takes few signs in a key."""
+    return re.sub(r"[^\w-]+", "_", name).strip("_")[:100] or hashlib.sha256(name.encode()).hexdigest()[:8]
+
+
+def keep_eval_result(files: TrialFiles, result: EvalResult) -> None:
+    """Keep a result in the trial's artifacts, and in its journal, which takes it to MLflow."""
+    (files.artifacts / EVAL_RESULTS).mkdir(parents=True, exist_ok=True)
+    write_whole(files.artifacts / EVAL_RESULTS / f"{result.key}.json", result.model_dump_json())
+    files.journal.append(metrics=result.flat_metrics(), folder=EVAL_RESULTS)
+
+
+def read_eval_results(folder: Path | None) -> list[EvalResult]:
+    paths: Iterable[Path] = sorted(folder.glob("[!.]*.json")) if folder else ()
+    order = ("held_out", "test", "retain", "file")
+    return sorted(
+        (EvalResult.model_validate_json(path.read_bytes()) for path in paths), key=lambda j: order.index(j.kind)
+    )

@@ -1,0 +1,169 @@
+"""What is asked of a sweep's winner at the end: its classes, `data.test`, and a few of the prompts to retain."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from engine.data.groups import find_overlap
+from engine.errors import FinesweepError, InputError
+from orchestrator.base.reporter import Reporter
+from orchestrator.evaluation.assessment import TrialAdapter, assess
+from orchestrator.evaluation.grouping import Grouping
+from orchestrator.evaluation.results import MetricSet, classify, exchanges, worst_first
+from orchestrator.evaluation.samples import Sample, TrainOverlap, read_whole
+from orchestrator.metrics.scoring import are_labels, score_answers
+from orchestrator.metrics.table import Metric
+from orchestrator.results.ranking import ranked
+from orchestrator.store.eval_results import EVAL_RESULTS, EvalResult, Kind, keep_eval_result, read_eval_results
+from orchestrator.store.records import SweepInfo, Trial
+from orchestrator.store.store import Store
+from orchestrator.store.trial_files import ANSWERS, BASE_ANSWERS, TrialFiles, read_answers
+from orchestrator.sweep.preflight import Preflight
+from orchestrator.tracking.writer import Writer
+from orchestrator.workers.interface import Pool
+
+_TOKENS_PAST_A_LABEL = 16
+_TOKENS_OF_A_SENTENCE = 32
+
+
+class FinalEvaluation:
+    def __init__(self, preflight: Preflight, metrics: Sequence[Metric], reporter: Reporter) -> None:
+        """Read `data.test` now, so that a fault in it shows before any trial is spent."""
+        self._preflight = preflight
+        self._reporter = reporter
+        spec = preflight.spec
+        self._wanted = MetricSet.of(spec.search.objectives, metrics)
+        self._test: tuple[Sample, TrainOverlap] | None = None
+        if spec.data.test is not None:
+            try:
+                test = read_whole(
+                    "data.test",
+                    spec.data,
+                    spec.data.test,
+                    system_prompt=preflight.all_data.system_prompt.text,
+                    keep_bad=spec.prefers,
+                    cache=preflight.cache,
+                    reporter=reporter,
+                )
+            except InputError as error:
+                raise InputError(f"data.test: {error}") from None
+            self._test = test, self._seen(test)
+
+    def _seen(self, sample: Sample) -> TrainOverlap:
+        return TrainOverlap.between(self._preflight.data, sample, self._preflight.spec.data.group_by)
+
+    def notices(self) -> list[str]:
+        notices = []
+        if self._test:
+            test, seen = self._test
+            notices += [*(f"data.test: {notice}" for notice in test.notices), *seen.notices(test.name)]
+            data = self._preflight.data
+            if data.held_out:
+                shared = find_overlap(data.held_out, test.grouped, data.system_prompt.varies).either
+                if shared:
+                    notices.append(
+                        f"data.test shares the prompts or groups of {shared:,} examples with the data "
+                        "that picks the winner"
+                    )
+        retain = self._preflight.retain
+        if retain:
+            notices += [*(f"data.retain: {n}" for n in retain.notices), *self._seen(retain).notices(retain.name)]
+        return notices
+
+    def run(self, info: SweepInfo, trials: Sequence[Trial], store: Store, pool: Pool, writer: Writer) -> None:
+        """Score the winner on each file, unless it has been scored on that content already."""
+        best = ranked(trials, info.objectives)
+        if not best:
+            return
+        files = {trial.number: TrialFiles(store.trial(info.name, trial.number)) for trial in best}
+        own = files[best[0].number]
+        if not own.adapter.exists():
+            if self._test:
+                self._reporter.say("The winner's adapter has been cleaned away, so data.test cannot be scored")
+            return
+        config = self._preflight.current_config(best[0], info.execution) or best[0].config
+        tested = [number for number, theirs in files.items() if "test" in _made(theirs) and theirs is not own]
+        for kind, sample in self._samples().items():
+            if _made(own).get(kind) == sample.file.digest:
+                continue
+            winner = TrialAdapter(trial=best[0], config=config, adapter=own.adapter, worker=pool.first())
+            try:
+                if kind == "held_out":
+                    result = self._score_classes(winner, sample, own)
+                elif kind == "test":
+                    result = self._score_test(winner, sample, tested)
+                else:
+                    result = self._score_retention(winner, sample)
+            except FinesweepError as error:
+                raise FinesweepError(
+                    f"the trials are done and kept, but trial {best[0].number} could not be scored on "
+                    f"{sample.name}: {error}"
+                ) from error
+            keep_eval_result(own, result)
+            writer.finish(own)
+
+    def _samples(self) -> dict[Kind, Sample]:
+        preflight = self._preflight
+        samples: dict[Kind, Sample] = {}
+        if preflight.held_out and not preflight.spec.prefers:
+            is_whole = preflight.held_out.digest == preflight.all_data.eval_digest  # not cut to fit several tokenizers
+            cells = preflight.all_data.eval_cells if is_whole else None
+            held_out = Sample("the held-out data", preflight.held_out, cells=cells)
+            if are_labels(held_out.references(), self._wanted.on_answers):
+                samples["held_out"] = held_out
+        if self._test:
+            samples["test"] = self._test[0]
+        if preflight.retain:
+            samples["retain"] = preflight.retain
+        return samples
+
+    def _score_retention(self, winner: TrialAdapter, sample: Sample) -> EvalResult:
+        # A classifier's few tokens would not show how a sentence goes on.
+        most = max(_TOKENS_OF_A_SENTENCE, winner.config.generation.max_new_tokens)
+        return assess(_with_token_limit(winner, most), "retain", sample, MetricSet(), None, self._reporter)
+
+    def _score_test(self, winner: TrialAdapter, sample: Sample, tested: Sequence[int]) -> EvalResult:
+        assert self._test
+        wanted = self._wanted.suited_to(sample.references())
+        result = assess(winner, "test", sample, wanted, self._test[1], self._reporter)
+        if tested:
+            result.notices.append(
+                f"data.test was also scored on trial {', '.join(map(str, tested))}, which won before. "
+                "Searching on because of a test score makes the next one look better than it is"
+            )
+        return result
+
+    def _score_classes(self, winner: TrialAdapter, sample: Sample, files: TrialFiles) -> EvalResult:
+        """Use the answers that ranked the trial, where there are some."""
+        wanted = self._wanted.suited_to(sample.references())
+        seen = self._seen(sample)
+        answers = read_answers(files.artifacts / ANSWERS)
+        if not (answers and self._wanted.on_answers):
+            # Nobody asked for these answers, so a base model must not ramble on in them.
+            longest = max(len(label.encode()) for label in sample.references()) + _TOKENS_PAST_A_LABEL
+            most = min(longest, winner.config.generation.max_new_tokens)
+            return assess(_with_token_limit(winner, most), "held_out", sample, wanted, seen, self._reporter)
+        base = read_answers(files.artifacts / BASE_ANSWERS)
+        shown = exchanges(answers, base)
+        notices: list[str] = []
+        scores = score_answers(wanted.on_answers, answers, base, Grouping(sample.grouped).of_answers(answers), notices)
+        return EvalResult(
+            kind="held_out",
+            trial=winner.trial.number,
+            source=sample.name,
+            data_digest=sample.file.digest,
+            examples=len(answers),
+            metrics=scores,
+            classification=classify(answers, base, seen.labels),
+            overlap=seen.overlap.either,
+            worst=[shown[at] for at in worst_first(wanted.on_answers, answers, [0] * len(answers))],
+            answers=shown,
+            notices=notices,
+        )
+
+
+def _with_token_limit(winner: TrialAdapter, tokens: int) -> TrialAdapter:
+    return replace(winner, config=winner.config.with_values({"generation.max_new_tokens": tokens}))
+
+
+def _made(files: TrialFiles) -> dict[Kind, str]:
+    return {found.kind: found.data_digest for found in read_eval_results(files.artifacts / EVAL_RESULTS)}

@@ -1,0 +1,106 @@
+"""Telling the user how far a sweep and its trials have come."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+from engine.units import format_seconds
+from orchestrator.base.reporter import Reporter, Tone
+from orchestrator.metrics.table import RESOURCES, format_score
+from orchestrator.spec.objectives import Objective
+from orchestrator.spec.writing import describe_params
+from orchestrator.store.records import Trial
+from orchestrator.store.states import State
+
+_TONES: dict[State, Tone] = {"complete": "good", "failed": "bad"}
+# Before this much of a training has been timed, an estimate would be mostly the loading.
+_LEAST_TIMED = 0.2
+
+
+def outcome(trial: Trial, objectives: Sequence[Objective]) -> str:
+    failure = trial.failure
+    if failure:
+        return f"failed: {failure.mode} in {failure.phase} at step {failure.step}: {failure.evidence}"
+    if not trial.finished and trial.state != "paused":
+        return trial.state
+    names = dict.fromkeys([*(objective.name for objective in objectives), *RESOURCES])
+    scores = ", ".join(f"{name} {format_score(name, trial.metrics[name])}" for name in names if name in trial.metrics)
+    if trial.state == "complete":
+        return f"complete: {scores}"
+    step = trial.metrics.get("steps", max(trial.rungs, default=0))
+    return f"{trial.state} at step {step:.0f}: {scores}"
+
+
+class SweepProgress:
+    """Follows one batch of work: a sweep's trials, or some replays."""
+
+    def __init__(
+        self,
+        reporter: Reporter,
+        objectives: Sequence[Objective],
+        planned: int,
+        trainings: float | None = None,
+        earlier: Sequence[Trial] = (),
+    ) -> None:
+        """`trainings` is how many whole trainings the planned trials should take, which is fewer if they pause."""
+        self._reporter = reporter
+        self._objectives = objectives
+        self._planned = planned
+        self._trainings = trainings or planned
+        self._ended = sum(trial.finished for trial in earlier)
+        self._shares = {id(trial): self._share(trial) for trial in earlier}
+        """By the record's identity, since replays share their original's number."""
+        self._done_before = self._done()
+        self._began = time.monotonic()
+        self._show_sweep()
+
+    def _share(self, trial: Trial) -> float:
+        """Return how much of the expected work this trial has done."""
+        if trial.finished and self._trainings >= self._planned:
+            return 1
+        return trial.share_done
+
+    def _done(self) -> float:
+        return sum(list(self._shares.values()))  # copied, since another worker's thread may add one
+
+    def _time_left(self) -> str:
+        done = self._done()
+        timed = done - self._done_before
+        if timed < _LEAST_TIMED or done >= self._trainings or self._ended >= self._planned:
+            return ""
+        pace = (time.monotonic() - self._began) / timed
+        return f", about {format_seconds(pace * (self._trainings - done))} left"
+
+    def _show_sweep(self) -> None:
+        detail = f"{self._ended} of {max(self._planned, self._ended)} trials{self._time_left()}"
+        self._reporter.show_bar("sweep", "Sweep", detail, self._done(), self._trainings)
+
+    def say(self, trial: Trial, text: str, tone: Tone = "plain") -> None:
+        self._reporter.say(f"Trial {trial.number}: {text}", tone)
+
+    def taken(self, trial: Trial) -> None:
+        if trial.state == "paused":
+            self._reporter.say(f"Trial {trial.number} is promoted")
+        self.say(trial, describe_params(trial.params | (trial.replay or {})) or "the spec as it is")
+        self._reporter.show_bar(str(trial.number), f"Trial {trial.number}", "loading")
+
+    def stepped(self, trial: Trial, step: int, loss: float) -> None:
+        self._shares[id(trial)] = step / trial.total_steps
+        detail = f"step {step} of {trial.total_steps}, loss {loss:.3f}"
+        self._reporter.show_bar(str(trial.number), f"Trial {trial.number}", detail, step, trial.total_steps)
+        self._show_sweep()
+
+    def evaluated(self, trial: Trial, step: int, scores: Mapping[str, float]) -> None:
+        if not self._reporter.is_live:
+            shown = (f"{name} {scores[name]:.4f}" for name in ("eval_loss", "preference_accuracy") if name in scores)
+            self.say(trial, f"step {step} of {trial.total_steps}, {', '.join(shown)}")
+
+    def ended(self, trial: Trial) -> None:
+        self._reporter.hide_bar(str(trial.number))
+        self._shares[id(trial)] = self._share(trial)
+        if trial.finished:
+            self._ended += 1
+        line = f"Trial {trial.number} {outcome(trial, self._objectives)}"
+        if not self._reporter.is_live:
+            line += f" [{self._ended} of {self._planned}{self._time_left()}]"
+        self._reporter.say(line, _TONES.get(trial.state, "warning"))
+        self._show_sweep()

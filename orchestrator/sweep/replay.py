@@ -1,0 +1,127 @@
+"""Running a sweep's trials again on this machine: unpruned, outside the search, and recorded only in MLflow."""
+
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import count, islice
+from typing import Any
+
+from engine.errors import FinesweepError, InputError
+from orchestrator.base.reporter import Reporter
+from orchestrator.results.ranking import in_rank_order, leaders, ranked, ranked_seed_groups
+from orchestrator.results.stored import StoredSweep
+from orchestrator.store.records import Trial
+from orchestrator.sweep.engine_runner import EngineRunner
+from orchestrator.sweep.outbox import open_outbox
+from orchestrator.sweep.preflight import Preflight
+from orchestrator.sweep.reproduction import Reproduction
+from orchestrator.sweep.runner import TrialRunner
+from orchestrator.workers import local
+from orchestrator.workers.interface import Pool, Worker
+
+
+def select(stored: StoredSweep, top: int | None, numbers: Sequence[int], failed: bool, default_top: int) -> list[Trial]:
+    """Return the trials that any of the options name, best first."""
+    best = [setting[0] for setting in ranked_seed_groups(stored.trials, stored.objectives)]
+    chosen = [stored.trial(number) for number in numbers]
+    chosen += [trial for trial in stored.trials if failed and trial.failure]
+    if top or not (numbers or failed):
+        chosen += best[: top or default_top]
+        if not chosen:
+            raise FinesweepError(f"no trial of {stored.name!r} has completed; choose some with --failed or --trial N")
+    if not chosen:
+        raise InputError(f"--failed: no trial of {stored.name!r} has failed")
+    wanted = {trial.number for trial in chosen}
+    return [trial for trial in in_rank_order(stored.trials, stored.objectives) if trial.number in wanted]
+
+
+def run_replays(
+    stored: StoredSweep,
+    originals: Sequence[Trial],
+    changes: Mapping[str, Any],
+    reporter: Reporter,
+    *,
+    seeds: Sequence[int] = (),
+    device: str = "auto",
+    hardware: str | None = None,
+) -> list[Trial]:
+    """Run each original with these changes: once, or under each of `seeds`."""
+    with (
+        stored.store.own(stored.name, "replay"),
+        open_outbox(stored, "replay", reporter) as outbox,
+        _pool(stored, device) as pool,
+    ):
+        for notice in stored.notices:
+            reporter.notify(notice)
+        metrics = stored.trusted_metrics(reporter.notify)
+        reproductions = [Reproduction(original, changes, stored, reporter) for original in originals]
+        replays: list[tuple[Trial, TrialRunner]] = []
+        for reproduction, preflight in _checked(reproductions, pool.first(), reporter):
+            runner = EngineRunner(preflight, reporter, metrics=metrics, hardware=hardware)
+            replays += [(reproduction.trial(preflight, seed), runner) for seed in seeds or (None,)]
+        outbox.run(replays, pool, reporter)
+    return [trial for trial, _ in replays]
+
+
+@contextmanager
+def _pool(stored: StoredSweep, device: str) -> Iterator[Pool]:
+    scratch = stored.store.replays(stored.name) / "scratch"  # the sweep's own may be in use
+    shutil.rmtree(scratch, ignore_errors=True)
+    try:
+        with local.LocalPool([device], scratch, stored.store.cache) as pool:
+            yield pool
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _checked(
+    reproductions: Sequence[Reproduction], worker: Worker, reporter: Reporter
+) -> list[tuple[Reproduction, Preflight]]:
+    checked = []
+    for reproduction in reproductions:
+        try:
+            checked.append((reproduction, reproduction.check(worker)))
+        except InputError as error:
+            # Settings that failed in the sweep may be refused outright when they stand alone.
+            failure = reproduction.original.failure
+            is_hopeless = failure and failure.mode in ("bad_config", "bad_data")
+            if not is_hopeless or (not checked and reproduction is reproductions[-1]):
+                raise
+            reporter.say(f"Trial {reproduction.original.number} is left out: {error}", "warning")
+    return checked
+
+
+def fresh_seeds(trials: Sequence[Trial], how_many: int) -> list[int]:
+    """Return seeds that the search did not have: the winner was chosen partly for its luck with those."""
+    used = {trial.config.seed for trial in trials}
+    return list(islice((seed for seed in count() if seed not in used), how_many))
+
+
+def confirm(stored: StoredSweep, seed_count: int, runner: TrialRunner, pool: Pool, reporter: Reporter) -> None:
+    """Do `search.confirm`: replay the two leaders under new seeds. MLflow has to be up to date by now."""
+    originals = leaders(stored.trials, stored.objectives)[:2]
+    if len(originals) < 2 or not ranked(originals, stored.objectives):
+        reporter.say("search.confirm has no effect, since there are no two settings to compare")
+        return
+    try:
+        done = {run.config_digest for sweep, run in stored.runs if sweep == stored.id and run.finished}
+    except FinesweepError as error:
+        reporter.say(f"search.confirm needs MLflow, which keeps replays. Run again once it answers. {error}")
+        return
+    # Seed by seed, so that an interruption leaves pairs.
+    wanted = (_under_seed(one, seed, runner) for seed in fresh_seeds(stored.trials, seed_count) for one in originals)
+    replays = [(replay, runner) for replay in wanted if replay and replay.config_digest not in done]
+    if replays:
+        reporter.say(f"Confirming trials {originals[0].number} and {originals[1].number} under new seeds", "heading")
+        with open_outbox(stored, "run", reporter) as outbox:
+            outbox.run(replays, pool, reporter)
+
+
+def _under_seed(original: Trial, seed: int, runner: TrialRunner) -> Trial | None:
+    config = runner.current_config(original)
+    if not config:
+        return None
+    replay = runner.new_trial(original.number, original.params, config.with_values({"seed": seed}))
+    replay.replay = {"seed": seed}
+    replay.replay_of = original.config_digest
+    return replay

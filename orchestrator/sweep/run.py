@@ -1,0 +1,109 @@
+"""Opening a sweep: its lock, its workers, its preflight and its line to MLflow."""
+
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+
+from engine.errors import InputError
+from orchestrator.base.reporter import Reporter
+from orchestrator.results.stored import StoredSweep
+from orchestrator.search.warm_start import read_prior_sweeps
+from orchestrator.spec.objectives import load_metrics
+from orchestrator.spec.schema import Spec
+from orchestrator.store.records import SweepInfo
+from orchestrator.store.store import Store
+from orchestrator.sweep.budget import refuse_too_few_trials
+from orchestrator.sweep.engine_runner import EngineRunner
+from orchestrator.sweep.final_evaluation import FinalEvaluation
+from orchestrator.sweep.loop import Loop
+from orchestrator.sweep.preflight import Preflight, run_preflight
+from orchestrator.sweep.replay import confirm
+from orchestrator.sweep.resume import create_or_resume, set_aside
+from orchestrator.sweep.scheduler import TrialScheduler
+from orchestrator.tracking.connection import Tracking, default_uri
+from orchestrator.tracking.runs import experiment_tags
+from orchestrator.tracking.writer import try_server, writing
+from orchestrator.workers import local
+from orchestrator.workers.interface import Pool, WorkerLostError
+
+_PREFLIGHT_TRIES = 3
+
+
+def run_sweep(
+    spec: Spec,
+    store: Store,
+    reporter: Reporter,
+    *,
+    devices: Sequence[str] = (),
+    cluster: str | None = None,
+    hardware: str | None = None,
+    restart: bool = False,
+    retry_failed: bool = False,
+) -> None:
+    tracking = Tracking(store, default_uri(spec.tracking.uri))
+    metrics = load_metrics(spec.search.objectives, spec.modules)
+    store.refuse_taken_folder(spec.name)
+    prior = read_prior_sweeps(spec, store)
+    with store.own(spec.name), _pool(store, spec.name, devices, cluster, reporter) as pool:
+        earlier = store.find(spec.name)
+        if earlier and earlier.tracking_uri and not restart and not default_uri(spec.tracking.uri):
+            tracking = Tracking(store, earlier.tracking_uri)
+            reporter.say(f"Tracking at {tracking.address}, as this sweep did before")
+        try_server(tracking, spec.name)
+
+        # Everything that can refuse the spec comes before anything is changed.
+        if restart or not earlier:
+            refuse_too_few_trials(spec)
+        preflight = _preflight(spec, pool, store, reporter, None if restart else earlier)
+        preflight.refuse_missing_weights()
+        preflight.refuse_failing_metrics(metrics)
+        final_evaluation = FinalEvaluation(preflight, metrics, reporter)
+        if devices:
+            for worker in pool.workers():
+                worker.ready()  # a device that does not exist is bad input
+
+        if restart and earlier:
+            reporter.say(f"The old sweep is now called {set_aside(earlier, spec, store, tracking)}")
+            earlier = None
+        info = create_or_resume(preflight, store, tracking, earlier, pool.first())
+        for notice in (*preflight.notices(), *final_evaluation.notices()):
+            reporter.say(notice)
+
+        runner = EngineRunner(preflight, reporter, metrics=metrics, hardware=hardware, execution=info.execution)
+        with writing(tracking, info.name, experiment_tags(info), reporter) as writer:
+            scheduler = TrialScheduler(
+                spec=spec,
+                info=info,
+                store=store,
+                runner=runner,
+                writer=writer,
+                reporter=reporter,
+                prior=prior,
+                retry_failed=retry_failed,
+            )
+            Loop(scheduler, runner, pool, reporter).run()
+            final_evaluation.run(info, scheduler.trials, store, pool, writer)
+        if spec.search.confirm:
+            confirm(StoredSweep(spec, store), spec.search.confirm, runner, pool, reporter)
+
+
+def _pool(store: Store, name: str, devices: Sequence[str], cluster: str | None, reporter: Reporter) -> Pool:
+    shutil.rmtree(store.scratch(name), ignore_errors=True)
+    if cluster and devices:
+        raise InputError("--devices is for this machine, and --cluster for others; give one of them")
+    if cluster is not None:
+        from orchestrator.workers.dask.pool import ClusterPool
+
+        return ClusterPool(cluster, reporter.notify)
+    return local.LocalPool(devices, store.scratch(name), store.cache)
+
+
+def _preflight(spec: Spec, pool: Pool, store: Store, reporter: Reporter, earlier: SweepInfo | None) -> Preflight:
+    def try_once() -> Preflight:
+        worker = pool.first(lambda: reporter.notify("Waiting for a worker to join the cluster"))
+        return run_preflight(spec, worker, store.cache, reporter, earlier=earlier)
+
+    for _ in range(_PREFLIGHT_TRIES - 1):
+        with suppress(WorkerLostError):
+            return try_once()
+    return try_once()

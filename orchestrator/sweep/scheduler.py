@@ -1,0 +1,279 @@
+"""A running sweep's trials: which is next, and recording each that ends. Any worker's thread may call it."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from engine.facts import Device
+from engine.failures.modes import Failure
+from engine.protocol import ContinueDecision
+from orchestrator.base.reporter import Reporter
+from orchestrator.search.failures import is_futile
+from orchestrator.search.pruning import choose_pruner, drops_by_loss
+from orchestrator.search.rungs import SuccessiveHalving
+from orchestrator.search.sampling import Sampler
+from orchestrator.search.warm_start import PriorSweeps
+from orchestrator.spec.schema import Spec
+from orchestrator.store.ledger import Ledger
+from orchestrator.store.recorder import Recorder
+from orchestrator.store.records import SweepInfo, Trial
+from orchestrator.store.store import Store
+from orchestrator.store.trial_files import TrialFiles
+from orchestrator.sweep.budget import Budget
+from orchestrator.sweep.placement import Placement
+from orchestrator.sweep.progress import SweepProgress
+from orchestrator.sweep.runner import Supervisor, TrialRunner
+from orchestrator.tracking.writer import Writer
+from orchestrator.workers.interface import Worker
+
+_LEFT_THE_SPACE = Failure(
+    mode="bad_config",
+    phase="load",
+    step=0,
+    evidence="its model was taken out of the space before it had ended",
+    remedy="Put the model back in `model.name`, and run with --retry-failed.",
+)
+_DROPS_BY_LOSS = (
+    "Generated answers rank the trials, but one whose eval_loss gains less than half of what the best one's does is "
+    "pruned unanswered. `search.pruner: none` scores them all"
+)
+
+
+class TrialScheduler(Supervisor):
+    def __init__(
+        self,
+        *,
+        spec: Spec,
+        info: SweepInfo,
+        store: Store,
+        runner: TrialRunner,
+        writer: Writer,
+        reporter: Reporter,
+        prior: PriorSweeps,
+        retry_failed: bool,
+    ) -> None:
+        self._spec = spec
+        self._info = info
+        self._store = store
+        self._runner = runner
+        self._writer = writer
+        self._reporter = reporter
+        self._lock = threading.RLock()
+        self._ledger = Ledger(store, info.name, info.objectives, spec.space)
+        self.trials = self._ledger.trials
+        if self._ledger.rebuilt:
+            lost = len(self._ledger.rebuilt)
+            reporter.say(f"{store.optuna_db.name} had lost {lost} of the trials; their journals have them")
+
+        self._sampler = Sampler(spec, runner.usual_learning_rate, prior)
+        self._halving = SuccessiveHalving(spec)
+        self._pruner = choose_pruner(spec)
+        if drops_by_loss(spec):
+            reporter.say(_DROPS_BY_LOSS)
+        self._placement = Placement()
+        self._budget = Budget(spec, self.trials, self._sampler, info.seconds, reporter.say)
+        self._budget.reserved_seconds = self._halving.seconds_owed(self.trials)
+
+        self._queue: list[Trial] = []
+        """The trials that are to go on as soon as a worker is free. One at a rung joins it when it is promoted."""
+        self._on_workers: set[int] = set()
+        self._ended_in_this_run: list[Trial] = []
+        self._promoted_with_budget: bool | None = None
+        """Whether budget was left when promotions were last sought. None if a trial has come back since."""
+        for trial in self.trials:
+            self._take_over(trial)
+        if retry_failed:
+            self._retry_failed()
+        super().__init__(self._announce(), self.trials, self._budget.planned)
+
+    def _take_over(self, trial: Trial) -> None:
+        """Take up a trial of an earlier run. We own the sweep, so if it is unfinished, it was interrupted or paused."""
+        if not trial.finished:
+            config = self._runner.current_config(trial)
+            trial.config = config or trial.config
+            if config and not trial.at_rung:
+                trial.move("interrupt")
+                self._queue.append(trial)
+                return
+            if config:
+                trial.move("pause")
+            elif trial.at_rung:
+                trial.move("prune")
+            else:
+                trial.move("fail", _LEFT_THE_SPACE)
+            self._ledger.save(trial)
+        recorder = self._recorder(trial)
+        if recorder.state != trial.state:
+            recorder.record_state(trial)
+        self._writer.finish(recorder.files)
+
+    def _retry_failed(self) -> None:
+        """Queue a new trial for each failed one. They are recorded at once, so that a plain `run` finishes them."""
+        retried = {trial.retry_of for trial in self.trials}
+        failed = [trial for trial in self.trials if trial.failure and trial.number not in retried]
+        if not failed:
+            self._reporter.say("--retry-failed: no failed trial is left to try again")
+        for old in failed:
+            config = self._runner.current_config(old)
+            if not config:
+                self._reporter.say(f"Trial {old.number} is not tried again: its model is no longer in the space")
+                continue
+            trial = self._runner.new_trial(len(self.trials), old.params, config)
+            trial.retry_of = old.number
+            self._ledger.add(trial)
+            self._queue.append(trial)
+            self._recorder(trial)
+            self._reporter.say(f"Trial {old.number} will be tried again as trial {trial.number}")
+
+    def _announce(self) -> SweepProgress:
+        planned = self._budget.planned
+        ended = sum(trial.finished for trial in self.trials)
+        verb = "Resuming" if self.trials else "Starting"
+        self._reporter.say(f"{verb} {self._info.name}: {ended} of {planned} trials done", "heading")
+        return SweepProgress(self._reporter, self._info.objectives, planned, self._halving.work(planned), self.trials)
+
+    def is_done(self) -> bool:
+        with self._lock:
+            self._promote()
+            return not self._budget.is_left() and not self._on_workers and all(trial.finished for trial in self.trials)
+
+    def take(self, device: Device, devices: Sequence[Device | None], previous: dict[str, Any]) -> Trial | None:
+        """Return the next trial for one of these devices, which last ran the params `previous`."""
+        with self._lock:
+            self._promote()
+            trial = self._take_queued(device, devices) or self._take_new(len(devices), previous)
+            if trial:
+                self._on_workers.add(trial.number)
+            return trial
+
+    def _promote(self) -> None:
+        """Queue the paused trials that are due, and prune the rest once nothing else is left to do."""
+        has_budget = self._budget.is_left()
+        if has_budget == self._promoted_with_budget:
+            return
+        self._promoted_with_budget = has_budget
+        for trial in self._halving.promotions(self.trials, more_to_come=has_budget):
+            if trial.number not in self._on_workers:  # its worker may still be saving it
+                trial.promoted_at = max(trial.rungs)
+                self._ledger.save(trial)
+                self._recorder(trial).record_rungs(trial)
+                self._queue.append(trial)
+
+        is_over = not has_budget and not self._queue and not self._on_workers
+        contenders = self._halving.contenders(self.trials)
+        for trial in self.trials:
+            if not trial.at_rung or trial.number in self._on_workers:
+                continue
+            if is_over:
+                trial.move("prune")
+                self.record(trial, self._recorder(trial))
+            elif trial.number not in contenders and self._halving.rungs:
+                TrialFiles(self._store.trial(self._info.name, trial.number)).checkpoint.unlink(missing_ok=True)
+
+    def _take_queued(self, device: Device, devices: Sequence[Device | None]) -> Trial | None:
+        for trial in list(self._queue):
+            if self._placement.suits(trial, device):
+                self._queue.remove(trial)
+                return trial
+            failure = self._placement.final_failure(trial, devices)
+            if failure:
+                trial.move("fail", failure)
+                self._settle(trial, self._recorder(trial))
+                self._queue.remove(trial)
+        return None
+
+    def _take_new(self, devices: int, previous: dict[str, Any]) -> Trial | None:
+        # A small device must not spend the whole budget on trials for others, before the sampler has any result.
+        if not self._budget.is_left() or len(self._queue) >= devices:
+            return None
+        proposal = self._sampler.propose(self.trials, previous)
+        if not proposal:
+            is_early = self._spec.space and self._spec.search.sampler != "grid"
+            self._budget.close(
+                "Every point of the space has been tried, so no new trial will start" if is_early else None
+            )
+            return None
+        needed = self._sampler.trials_needed(proposal, self.trials)
+        if not self._budget.has_room(needed):
+            lack = f"search.trials leaves no room for the {needed} seeds of the next configuration"
+            self._budget.close(f"{lack}, so it is not started")
+            return None
+        trial = self._runner.new_trial(len(self.trials), proposal.params, self._runner.configure(proposal.params))
+        trial.start_with = proposal.start_with
+        trial.draw = proposal.draw
+        self._ledger.add(trial)
+        return trial
+
+    def _recorder(self, trial: Trial) -> Recorder:
+        info = self._info
+        recorder = Recorder(self._store.trial(info.name, trial.number))
+        recorder.begin(
+            trial,
+            sweep=info.name,
+            sweep_id=info.id,
+            key=f"{info.id}-{trial.number}",
+            objectives=info.objectives,
+            modules=info.modules,
+        )
+        return recorder
+
+    def begin(self, trial: Trial) -> Recorder:
+        """Open the journal of a trial that a worker has taken."""
+        self.progress.taken(trial)
+        recorder = self._recorder(trial)
+        if self._placement.was_refused(trial):
+            recorder.tag({"failure.predicted": False})
+            (recorder.files.artifacts / "traceback.txt").unlink(missing_ok=True)
+        self._writer.follow(recorder.files)
+        return recorder
+
+    def hand_back(self, trial: Trial, recorder: Recorder, worker: Worker, devices: Sequence[Device | None]) -> None:
+        """Take a trial back from its worker, however it has ended there."""
+        with self._lock:
+            mode = trial.failure and trial.failure.mode
+            if self._placement.refused(trial, worker.device) and not self._placement.final_failure(trial, devices):
+                self.progress.say(trial, f"{mode} on {worker.name}; offering it to another device")
+                trial.move("interrupt")
+            self._settle(trial, recorder)
+            self._on_workers.remove(trial.number)
+            self._budget.reserved_seconds = self._halving.seconds_owed(self.trials) / max(1, len(devices))
+
+    def _settle(self, trial: Trial, recorder: Recorder) -> None:
+        self._promoted_with_budget = None
+        if trial.at_rung:  # its worker may have left there
+            trial.move("pause")
+        self.record(trial, recorder)
+        if trial.finished:
+            self._ended_in_this_run.append(trial)
+            self._stop_if_futile()
+        elif not trial.at_rung:
+            self._queue.append(trial)
+
+    def _stop_if_futile(self) -> None:
+        any_ran = any(trial.state in ("complete", "pruned") or trial.at_rung for trial in self.trials)
+        if self._budget.is_left() and not any_ran and is_futile(self._ended_in_this_run, self._spec.space.keys):
+            self._budget.close("Stopping early: every trial fails for one reason, which no swept setting affects")
+
+    def record(self, trial: Trial, recorder: Recorder) -> None:
+        """Store a trial's state. Its adapter is in place by now; Optuna comes next, and MLflow last."""
+        with self._lock:
+            self._ledger.save(trial)
+            recorder.record_state(trial)
+            self._writer.finish(recorder.files)
+            self._info.seconds = self._budget.seconds
+            self._store.save(self._info)
+            self.progress.ended(trial)
+
+    def save(self, trial: Trial) -> None:
+        with self._lock:
+            self._ledger.save(trial)
+
+    def rungs_ahead(self, trial: Trial) -> list[float]:
+        return self._halving.ahead(trial)
+
+    def decide(self, trial: Trial) -> ContinueDecision:
+        with self._lock:
+            if trial.at_rung:
+                return ContinueDecision(go_on=False, save=trial.number in self._halving.contenders(self.trials))
+            is_pruned = self._pruner is not None and self._pruner(trial, self.trials)
+            return ContinueDecision(go_on=not is_pruned)

@@ -1,0 +1,155 @@
+"""Taking one trial to its end, or to its next rung, on one worker, through as many attempts as it needs."""
+
+import time
+from abc import ABC, abstractmethod
+
+from engine import protocol
+from engine.facts import Device
+from engine.failures.modes import Failure, Finding, Phase
+from engine.failures.remedies import remedy_for
+from engine.units import parse_seconds
+from orchestrator.spec.secrets import without_secrets
+from orchestrator.store.recorder import Recorder
+from orchestrator.store.records import Trial
+from orchestrator.sweep.runner import Supervisor
+from orchestrator.workers.interface import Worker, WorkerLostError
+
+_LOSSES_BEFORE_CRASH = 3
+_LOADING_STALL_SECONDS = 3600
+
+
+class TrialRun(ABC):
+    """What is the same for every kind of trial: time limits, steps and evaluations, rungs, and a lost worker."""
+
+    def __init__(self, trial: Trial, recorder: Recorder, worker: Worker, supervisor: Supervisor) -> None:
+        self.trial = trial
+        self.recorder = recorder
+        self.worker = worker
+        self.supervisor = supervisor
+        self.config = trial.config
+        self.files = recorder.files
+        self.progress = supervisor.progress
+
+    @abstractmethod
+    def attempt(self, device: Device) -> None:
+        """Make one attempt. Leave the trial `running` if another is worth making."""
+
+    @abstractmethod
+    def on_event(self, event: protocol.Message) -> None:
+        """Take in one of the job's events."""
+
+    def run(self) -> None:
+        """Make attempts until the trial has ended or paused. It is `interrupted` if its worker has left."""
+        trial = self.trial
+        trial.move("start")
+        while trial.state == "running":
+            if trial.at_rung:  # its last attempt broke off there
+                trial.move("pause")
+                return
+            attempts = len(trial.attempts)
+            try:
+                self.attempt(self.worker.ready())
+            except WorkerLostError as error:
+                if self.worker.gone and len(trial.attempts) == attempts:  # it left before this trial ran there
+                    trial.move("interrupt")
+                else:
+                    self.lose_worker(Finding("crash", str(error)), "load", 0)
+
+    def watch(self, job: protocol.Message) -> protocol.Result:
+        """Have the worker run a job, follow its events, and end it if it takes too long."""
+        where = protocol.Position(phase="load")
+        has_started = False
+        heard_at = checked_at = time.monotonic()
+        for event in self.worker.submit(job):
+            now = time.monotonic()
+            if has_started:
+                self.trial.seconds += now - checked_at
+            checked_at = now
+            if isinstance(event, protocol.Result):
+                return event
+            if isinstance(event, protocol.Position):
+                where = event
+            if event:
+                has_started |= isinstance(event, protocol.Started)
+                self.on_event(event)
+                heard_at = time.monotonic()
+            timeout = self._timeout(silence=now - heard_at, phase=where.phase)
+            if timeout:
+                self.worker.stop()
+                return protocol.Failed(finding=timeout, phase=where.phase, step=where.step, cause="trial")
+        raise AssertionError("a job's last event is its result")
+
+    def _timeout(self, silence: float, phase: Phase) -> Finding | None:
+        limits = self.config.limits
+        patience = parse_seconds(limits.stall_time)
+        if phase in ("load", "data"):
+            patience = max(patience, _LOADING_STALL_SECONDS)
+        if silence > patience:
+            return Finding(
+                "timeout",
+                f"a stall: no progress for {silence:.0f} s (limits.stall_time is {limits.stall_time})",
+                "Raise `limits.stall_time` if the work is only slow, or see in the log where it stopped.",
+            )
+        if limits.trial_time and self.trial.seconds > parse_seconds(limits.trial_time):
+            return Finding(
+                "timeout",
+                f"still running after {self.trial.seconds:.0f} s (limits.trial_time is {limits.trial_time})",
+                "Raise `limits.trial_time`, or lower `train.steps` or `train.epochs`.",
+            )
+        return None
+
+    def on_step(self, event: protocol.Stepped) -> None:
+        self.trial.metrics |= {"steps": event.step, "peak_memory_gib": event.metrics["memory_gib"]}
+        self.recorder.measure(event.step, event.metrics)
+        self.progress.stepped(self.trial, event.step, event.metrics["train_loss"])
+
+    def on_evaluation(self, event: protocol.Evaluated, cost: float) -> None:
+        """Record an evaluation, and tell the worker whether to go on. A lower `cost` is better."""
+        trial = self.trial
+        evaluations = {step: value for step, value in trial.evaluations.items() if step < event.step}
+        if not event.extra:
+            evaluations[event.step] = cost
+        trial.evaluations = evaluations  # never changed in place, since other workers' threads read it
+        if event.rung:
+            if trial.start_with:
+                trial.promoted_at = event.step
+            trial.rungs = trial.rungs | {event.step: min([cost, *trial.evaluations.values(), *trial.rungs.values()])}
+            self.supervisor.save(trial)  # before its checkpoint, from which it would go on unjudged
+            self.recorder.record_rungs(trial)
+
+        decision = protocol.ContinueDecision(go_on=True)
+        if event.step < trial.total_steps and not trial.start_with:
+            decision = self.supervisor.decide(trial)
+        self.worker.send(decision.model_copy(update={"attempt": event.attempt}))
+
+        prefix = "rung_" if event.extra else ""
+        self.recorder.measure(event.step, {prefix + name: value for name, value in event.metrics.items()})
+        self.progress.evaluated(trial, event.step, event.metrics)
+
+    def lose_worker(self, finding: Finding, phase: Phase, step: int) -> None:
+        """Go on with another worker process, unless this trial has lost too many."""
+        trial = self.trial
+        trial.losses_of_worker += 1
+        if trial.losses_of_worker >= _LOSSES_BEFORE_CRASH:
+            remedy = (
+                "Find what kills the worker, such as a job scheduler or a watchdog, then `finesweep replay` the trial."
+            )
+            self.fail(Finding("crash", f"{finding.evidence}, for the third time", remedy), phase, step)
+            return
+        if self.worker.gone:
+            trial.move("interrupt")
+        self.progress.say(trial, f"{finding.evidence}; it will go on")
+
+    def fail(self, finding: Finding, phase: Phase, step: int) -> None:
+        trial = self.trial
+        failure = Failure(
+            mode=finding.mode,
+            phase=phase,
+            step=step,
+            evidence=without_secrets(finding.evidence),
+            remedy=remedy_for(finding, self.config),
+            in_update=finding.in_update,
+        )
+        trial.metrics = {name: value for name, value in trial.metrics.items() if not name.startswith("eval_")}
+        trial.move("fail", failure)
+        self.files.log(f"Failed in {phase} at step {step}: {failure.mode}: {failure.evidence}\n{failure.remedy}\n")

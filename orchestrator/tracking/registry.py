@@ -1,0 +1,55 @@
+"""MLflow's model registry."""
+
+import os
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from orchestrator.store.records import Trial
+from orchestrator.tracking.connection import Tracking, import_mlflow
+
+
+def _write_flavour(folder: Path, loader: Path, requirements: list[str], max_new_tokens: int) -> None:
+    """Write the files that make a folder an MLflow model."""
+    os.environ.setdefault("MLFLOW_UV_AUTO_DETECT", "false")  # it would take the working folder's project along
+    mlflow = import_mlflow()
+    types = mlflow.types
+    signature = mlflow.models.ModelSignature(
+        outputs=types.Schema([types.ColSpec("string")]),
+        params=types.ParamSchema([types.ParamSpec("max_new_tokens", "long", max_new_tokens)]),
+    )
+    mlflow.pyfunc.save_model(
+        folder, loader_module=loader.stem, code_paths=[str(loader)], signature=signature, pip_requirements=requirements
+    )
+
+
+def register_version(
+    tracking: Tracking,
+    name: str,
+    trial: Trial,
+    *,
+    folder: Path,
+    files: Sequence[Path],
+    loader_source: str,
+    requirements: list[str],
+    max_new_tokens: int,
+) -> str:
+    """Register these files of a folder, and return the new version. It has its own copy, which `clean` leaves alone."""
+    key = uuid.uuid4().hex[:8]
+    artifact = f"exports/{key}"
+    with tracking.errors(), TemporaryDirectory() as scratch:
+        client = tracking.client
+        for file in files:
+            client.log_artifact(trial.run_id, str(folder / file), (artifact / file.parent).as_posix())
+        loader = Path(scratch, f"finesweep_model_{key}.py")  # its own name, since one process may load several versions
+        loader.write_text(loader_source, encoding="utf-8")
+        _write_flavour(Path(scratch, "flavour"), loader, requirements, max_new_tokens)
+        client.log_artifacts(trial.run_id, str(Path(scratch, "flavour")), artifact)
+        try:
+            client.create_registered_model(name)
+        except Exception as error:
+            if getattr(error, "error_code", None) != "RESOURCE_ALREADY_EXISTS":
+                raise
+        tags = {"trial.number": str(trial.number), "config.digest": trial.config_digest}
+        return str(client.create_model_version(name, f"runs:/{trial.run_id}/{artifact}", trial.run_id, tags).version)

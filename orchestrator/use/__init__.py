@@ -1,1 +1,0 @@
-"""What is done with a finished sweep's winner: `evaluate`, `predict` and `final`."""

@@ -1,0 +1,113 @@
+"""Choosing plans for a CUDA card, which takes no card."""
+
+import numpy as np
+import pytest
+import torch
+
+from engine.facts import Lengths
+from engine.model import anatomy
+from engine.model.libraries import transformers
+from engine.planning.plans import Planner
+from engine.planning.workload import Passes, Workload
+from engine.units import GIB
+from orchestrator.sweep.plan import imagined_gpu
+from tests.engine.plain import config_for
+
+
+@pytest.fixture(scope="module")
+def planner():
+    with torch.device("meta"):
+        shape = transformers.LlamaConfig(hidden_size=2048, intermediate_size=8192, num_hidden_layers=16)
+        facts = anatomy.describe(transformers.LlamaForCausalLM(shape), None)
+    lengths = Lengths(total=100, lengths=[500] * 100, floors=[10] * 100, plain=[False] * 100, trained_share=0.5)
+
+    def make(settings=(), gib=80, history=(), trials=1, **data):
+        config = config_for(
+            "any", {"model.precision": "bf16", "train.steps": 100, "train.batch_size": 4} | dict(settings)
+        )
+        return Planner(
+            Workload(config, facts, *[lengths.model_copy(update=data)] * 2), imagined_gpu(gib * GIB), history, trials
+        )
+
+    return make
+
+
+def plans_until_none_is_left(planner, outcome):
+    attempts = []
+    while len(attempts) < 10 and (choice := planner.next_plan(attempts)):
+        attempts.append(planner.attempt(choice).model_copy(update={"outcome": outcome}))
+    return [str(attempt.plan) for attempt in attempts]
+
+
+def test_each_oom_leads_to_a_leaner_plan_and_graphs_go_first(planner):
+    assert plans_until_none_is_left(planner(), "oom") == [
+        "micro-batch 4, graphs",
+        "micro-batch 4",
+        "passes of 1,024 tokens",
+        "passes of 500 tokens",
+        "passes of 500 tokens, recompute",
+        "passes of 500 tokens, offload and tiles",
+    ]
+
+
+def test_fixed_keys_are_never_changed(planner):
+    fixed = planner({"execution.micro_batch_size": 2, "execution.checkpointing": "recompute"})
+    assert plans_until_none_is_left(fixed, "oom") == ["micro-batch 2, recompute"]
+
+
+def test_a_failed_fast_path_leads_to_a_plainer_one(planner):
+    assert plans_until_none_is_left(planner(trials=100), "fast_path")[:4] == [
+        "micro-batch 4, graphs, fused kernels",
+        "micro-batch 4, graphs",
+        "micro-batch 4",
+        "micro-batch 4, padded",
+    ]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"model.quantization": "int8"}, {"model.precision": "fp32"}, {"adapter.method": "dora"}]
+)
+def test_graphs_are_left_out_where_they_cannot_be_captured(planner, settings):
+    assert str(planner(settings).next_plan().plan) == "micro-batch 4"
+
+
+@pytest.mark.parametrize(
+    ("settings", "common", "shared"),
+    [
+        ({}, 300, True),
+        ({"execution.checkpointing": "recompute"}, 300, True),
+        ({}, 8, False),
+        ({"adapter.dropout": 0.05}, 300, False),
+        ({"model.quantization": "int8"}, 300, False),
+        ({"execution.micro_batch_size": 1}, 300, False),
+    ],
+)
+def test_a_common_start_is_shared_only_where_that_is_exact_and_pays(planner, settings, common, shared):
+    own = planner(settings, common=common, alike=common)
+    choice = own.next_plan()
+    assert choice.plan.shared == shared
+    if shared:
+        assert own.work.passes(choice.plan) == Passes(1, 300 + 4 * 200)
+        assert choice.estimate.activations < 0.8 * planner(settings).next_plan().estimate.activations
+
+
+def test_an_8b_model_on_24_gib_gets_full_passes_of_uneven_examples():
+    with torch.device("meta"):
+        shape = transformers.LlamaConfig(intermediate_size=14336, num_key_value_heads=8, vocab_size=128256)
+        facts = anatomy.describe(transformers.LlamaForCausalLM(shape), None)
+    lengths = np.random.default_rng(0).lognormal(5.3, 0.9, 2000).clip(20, 2048).astype(int).tolist()
+    data = Lengths(total=2000, lengths=lengths, floors=[10] * 2000, plain=[False] * 2000, trained_share=0.5)
+    settings = {"model.precision": "bf16", "model.quantization": "nf4", "train.batch_size": 32, "data.cutoff_len": 2048}
+    work = Workload(config_for("any", settings), facts, data, data)
+    choice = Planner(work, imagined_gpu(24 * GIB)).next_plan()
+    assert (choice.fits, choice.plan.checkpointing, work.examples_that_fit(choice.plan)) == (True, "none", 1)
+    passes = work.passes(choice.plan)
+    assert passes.a_step < 6 and passes.tokens > 0.85 * choice.plan.pass_tokens
+
+
+def test_a_measured_peak_corrects_the_next_prediction(planner):
+    first = planner()
+    choice = first.next_plan()
+    measured = first.attempt(choice).model_copy(update={"outcome": "done", "peak": 2 * choice.peak})
+    assert planner(history=[[measured]]).next_plan().peak == 2 * choice.peak
+    assert planner(gib=40, history=[[measured]]).next_plan().peak == choice.peak

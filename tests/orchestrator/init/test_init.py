@@ -1,0 +1,225 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from engine.data.sources import read_sources
+from engine.errors import InputError
+from finesweep.cli.preparing import init
+from orchestrator.init.machine import Machine, this_machine
+from orchestrator.init.starter import SMALL_MODEL, starter
+from orchestrator.spec.loading import load_spec, read_spec
+from tests.support import ROOT, SHARED, finesweep, needs_shared, use_pool
+
+
+def first_example(spec):
+    return [message["content"] for message in next(read_sources(load_spec(spec).data)).messages]
+
+
+@pytest.fixture
+def data(tmp_path):
+    path = tmp_path / "rows.jsonl"
+    path.write_text("".join(json.dumps({"question": f"{n}+1?", "answer": str(n + 1)}) + "\n" for n in range(20)))
+    return path
+
+
+def test_the_command_writes_a_spec_and_does_not_overwrite_it(data, tmp_path, warm_pool, monkeypatch, capsys):
+    use_pool(monkeypatch, warm_pool)
+    arguments = ("init", "--data", data, "--out", tmp_path / "specs" / "sums.yaml")
+    assert "finesweep run" in finesweep(*arguments, cwd=ROOT).stdout
+    spec = tmp_path / "specs" / "sums.yaml"
+    assert "train: ../rows.jsonl" in spec.read_text()
+    assert "guess" not in spec.read_text()
+    assert first_example(spec) == ["0+1?", "1"]
+    spec.write_text("mine")
+    assert "--force" in finesweep(*arguments, status=2, cwd=ROOT).stderr
+    assert spec.read_text() == "mine"
+    init(spec, data, model=str(tmp_path / "elsewhere"), force=True)
+    assert load_spec(spec).model.name == str(tmp_path / "elsewhere")
+    assert "left to `finesweep plan`" in capsys.readouterr().out
+
+
+def test_nothing_heavy_is_imported(data, tmp_path):
+    code = (
+        "import sys; from pathlib import Path; from finesweep.cli import own_this_process, preparing;"
+        "own_this_process(); preparing.init(*map(Path, sys.argv[1:]));"
+        "assert not {'torch', 'transformers', 'optuna', 'mlflow'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", code, tmp_path / "a.yaml", data], check=True, cwd=ROOT, capture_output=True)
+
+
+@pytest.mark.parametrize(
+    ("table", "example"),
+    [
+        ("id,meaning,sentence\n1,a,b\n2,c,d\n", ["a", "b"]),
+        ("Gold Label,前提,hypothesis\nno,甲,b\nyes,乙,d\n", ["前提: 甲\nhypothesis: b", "no"]),
+        ("row id,lyric\n1,la la\n2,da da\n", ["la la"]),
+    ],
+)
+def test_unknown_columns_get_a_guess_that_reads(table, example, tmp_path, capsys):
+    (tmp_path / "a.csv").write_text(table, encoding="utf-8")
+    init(tmp_path / "a.yaml", tmp_path / "a.csv")
+    assert "guess" in capsys.readouterr().out
+    assert first_example(tmp_path / "a.yaml") == example
+
+
+def test_given_templates_and_encoding_are_checked_and_kept(tmp_path):
+    data, out = tmp_path / "a.csv", tmp_path / "a.yaml"
+    data.write_text("x,y\ncafé,1\nthé,2\n", encoding="cp1252")
+    for options, message in [
+        ({}, "encoding"),
+        ({"prompt": "{x}"}, "together"),
+        ({"prompt": "{z}", "response": "{y}", "encoding": "cp1252"}, "'z'"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            init(out, data, **options)
+    assert not out.exists()
+    init(out, data, prompt="Q: {y} #\n", response="{x}", encoding="cp1252")
+    assert first_example(out) == ["Q: 1 #\n", "café"]
+
+
+@pytest.mark.parametrize(
+    ("machine", "model", "trials"),
+    [
+        (Machine("cpu", "a CPU", 512), SMALL_MODEL, 6),
+        (Machine("mps", "Apple silicon", 16), "Qwen/Qwen2.5-0.5B-Instruct", 16),
+        (Machine("cuda", "T4", 15), "Qwen/Qwen2.5-1.5B-Instruct", 16),
+        (Machine("cuda", "A100", 80), "Qwen/Qwen2.5-7B-Instruct", 16),
+    ],
+)
+def test_the_spec_suits_the_machine(machine, model, trials, tmp_path):
+    spec = read_spec(starter(None, tmp_path, {}, machine).text(), tmp_path / "a.yaml")
+    assert (spec.model.name, spec.trial_count) == (model, trials)
+
+
+def test_a_shorter_run_gets_higher_rates_on_all_layers_at_one_alpha(data, tmp_path):
+    gpu = Machine("cuda", "T4", 15)
+    short, long = (
+        read_spec(starter(file, tmp_path, given, gpu).text(), tmp_path / "a.yaml")
+        for file, given in ((data, {"data.train": str(data)}), (None, {}))
+    )
+    assert [spec.space.extremes("optimizer.lr") for spec in (short, long)] == [[4e-4, 1e-2], [1e-4, 3e-3]]
+    assert (short.space.extremes("adapter.targets"), short.space.extremes("adapter.alpha")) == (["all"], [32])
+
+
+def test_the_smallest_visible_gpu_counts(tmp_path, monkeypatch):
+    program = tmp_path / "nvidia-smi"
+    program.write_text("#!/bin/sh\necho '0, GPU-a, 81920, Large'\necho '1, GPU-b, 16384, Small'\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert this_machine() == Machine("cuda", "Small", 16)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert this_machine() == Machine("cuda", "Large", 80)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert this_machine().backend != "cuda"
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "templates"),
+    [
+        ("e2e_nlg/train.csv", ("{mr}", "{ref}")),
+        ("advertisegen/dev.json", ("{content}", "{summary}")),
+        ("gsm8k/train.jsonl", (None, None)),
+        ("llamafactory/oaast_sft_zh.json", (None, None)),
+        ("llamafactory/glaive_toolcall_en_demo.json", (None, None)),
+        ("openai_chat/drone_training.jsonl", (None, None)),
+        ("openai_chat/toy_chat_fine_tuning.jsonl", (None, None)),
+        ("tinyshakespeare/input.txt", (None, None)),
+    ],
+)
+def test_public_data(name, templates, tmp_path):
+    init(tmp_path / "a.yaml", SHARED / "data" / name)
+    data = load_spec(tmp_path / "a.yaml").data
+    assert (data.prompt, data.response) == templates
+    assert first_example(tmp_path / "a.yaml")
+
+
+@pytest.fixture
+def started(tmp_path):
+    def started(rows, **options):
+        (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        init(tmp_path / "a.yaml", tmp_path / "rows.jsonl", **options)
+        return load_spec(tmp_path / "a.yaml")
+
+    return started
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"Wrong Answers": "no", "Correct Answers": "a; aye", "Best Answer": "a", "Ask": "q"},
+        {"ask": "q", "incorrect_answer": "no", "distractor1": "nay", "gold": "a", "explanation": "as a"},
+        {"task": "q", "badReply": "no", "goodReply": "a"},
+        {"title": "q", "chosen": "a", "rejected": "no"},
+        {"text": "q", "summary": "a"},
+        {"text": "q", "label": 0, "label_text": "a"},
+        {"ask": "q", "reply": {"text": ["a"], "answer_start": [3]}},
+        {"dialog": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}], "source": "web"},
+    ],
+)
+def test_a_guess_takes_the_right_answer_and_keeps_answers_out_of_the_prompt(started, row, tmp_path, capsys):
+    started([row, row])
+    assert first_example(tmp_path / "a.yaml") == ["q", "a"]
+    assert "  user: q\n  assistant (trained): a\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"ask": "q", "response_a": "x", "response_b": "y", "winner": "b"},
+        {"ask": "q", "response_0": "x", "response_1": "y", "better_response_id": 1},
+        {"ask": "q", "x": "y", "rejected": "z"},
+    ],
+)
+def test_no_guess_where_the_answer_may_be_a_bad_one(started, row):
+    with pytest.raises(InputError, match="cannot tell which"):
+        started([row, row])
+
+
+@pytest.mark.parametrize(
+    ("row", "loss", "objective"),
+    [
+        (lambda n: {"prompt": f"q{n}", "chosen": "a", "rejected": "b"}, "dpo", "preference_accuracy"),
+        (lambda n: {"prompt": f"q{n}", "completion": f"a{n}", "label": n < 20}, "kto", "preference_accuracy"),
+        (lambda n: {"ask": f"q{n}", "reply": f"a{n}", "thumbs": ["up", "down"][n % 2]}, "kto", "preference_accuracy"),
+        (lambda n: {"prompt": f"q{n}", "completion": f"a{n}", "label": n > 0}, "sft", "eval_loss"),
+        (lambda n: {"text": f"q{n}", "label": n % 2}, "sft", "f1"),
+        (lambda n: {"text": f"q{n}", "intent": "abc"[n % 3]}, "sft", "f1"),
+        (lambda n: {"v1": ["ham", "spam"][n % 2], "v2": f"q{n}"}, "sft", "f1"),
+        (lambda n: {"question": f"q{n}", "answer": n % 8}, "sft", "eval_loss"),
+        (lambda n: {"text": f"q{n}", "language": "ab"[n % 2]}, "sft", "eval_loss"),
+    ],
+)
+def test_the_kind_of_data_decides_the_loss_and_the_objective(started, row, loss, objective):
+    spec = started(map(row, range(40)))
+    assert (spec.train.loss, spec.search.objective) == (loss, objective)
+    assert ("train.beta" in spec.space.keys) == (loss != "sft")
+    assert next(read_sources(spec.data)).messages[0]["content"].startswith("q")
+
+
+@pytest.mark.parametrize(("bad", "loss", "batch_size"), [(0, "sft", 1), (20, "kto", 2)])
+def test_long_examples_go_one_at_a_time_on_a_cpu_unless_kto_needs_a_second(tmp_path, bad, loss, batch_size):
+    tools = [{"name": f"tool_{n}", "description": "Does one thing to the device. " * 4} for n in range(30)]
+    rows = ({"prompt": f"q{n}", "completion": f"a{n}", "tools": tools, "label": n >= bad} for n in range(40))
+    (data := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    draft = starter(data, tmp_path, {"data.train": str(data)}, Machine("cpu", "a CPU", 16))
+    train = read_spec(draft.text(), tmp_path / "a.yaml").train
+    assert (train.loss, train.batch_size) == (loss, batch_size)
+
+
+def test_the_cutoff_leaves_room_for_the_tools(started):
+    tools = [{"name": f"tool_{n}", "description": "Does one thing to the device. " * 4} for n in range(30)]
+    spec = started({"question": f"q{n}", "answer": "a", "tools": tools} for n in range(9))
+    assert len(json.dumps(tools)) / 3 < spec.data.cutoff_len <= 4096
+
+
+def test_a_table_with_no_header(tmp_path):
+    data, out = tmp_path / "a.csv", tmp_path / "a.yaml"
+    data.write_text("Too cold.,bad\nLovely.,good\n")
+    with pytest.raises(InputError, match="no header"):
+        init(out, data)
+    init(out, data, header="text,label")
+    assert first_example(out) == ["Too cold.", "bad"]
