@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 
-from orchestrator.report.terminal import TerminalReporter
+from orchestrator.sweep.progress import SweepProgress
 
 TRAIN = [("Count to 3.", "1 2 3"), ("Count to 5, please.", "1 2 3 4 5"), ("Two?", "1 2"), ("And one?", "1")]
 # Its loss rises from the first step, also at rates so low that no processor's rounding changes the curve.
@@ -27,7 +27,7 @@ def interrupt(sweeps, settings, monkeypatch, *at):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(TerminalReporter, "trial_stepped", stop)
+        patch.setattr(SweepProgress, "stepped", stop)
         sweeps.run(settings)
 
 

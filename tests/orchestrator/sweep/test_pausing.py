@@ -8,10 +8,10 @@ from typer.testing import CliRunner
 import finesweep
 from engine.errors import InputError
 from finesweep.cli import app
-from orchestrator.report.terminal import TerminalReporter
 from orchestrator.store.ledger import read_trials
 from orchestrator.store.store import Store
 from orchestrator.sweep import budget
+from orchestrator.sweep.progress import SweepProgress
 from tests.orchestrator.clusters import Cluster
 from tests.orchestrator.trials import TRAIN, WORSENING, write_pairs
 from tests.support import COMMAND, write_spec
@@ -43,15 +43,15 @@ def checkpoints(sweeps):
 
 def stop_when(sweeps, settings, monkeypatch, event, wanted):
     """Ctrl-C, at the first such event of a trial that `wanted` accepts."""
-    told = getattr(TerminalReporter, event)
+    told = getattr(SweepProgress, event)
 
     def stop(progress, trial, *rest):
         if wanted(trial):
-            monkeypatch.setattr(TerminalReporter, event, told)
+            monkeypatch.setattr(SweepProgress, event, told)
             raise KeyboardInterrupt
         told(progress, trial, *rest)
 
-    monkeypatch.setattr(TerminalReporter, event, stop)
+    monkeypatch.setattr(SweepProgress, event, stop)
     with pytest.raises(KeyboardInterrupt):
         sweeps.run(settings)
     return read_trials(sweeps.store, "sweep")
@@ -74,14 +74,14 @@ def test_a_promoted_trial_ends_as_an_unbroken_one_though_a_rung_scored_better(sw
 
 def test_a_sweep_that_is_stopped_and_robbed_of_its_checkpoints_and_ledger_ends_as_an_unbroken_one(sweeps, monkeypatch):
     assert ends(sweeps.run(FIVE, name="unbroken")) == ENDS
-    stop_when(sweeps, FIVE, monkeypatch, "trial_evaluated", lambda trial: trial.number == 1)
-    trials = stop_when(sweeps, FIVE, monkeypatch, "trial_taken", lambda trial: trial.number == 4)
+    stop_when(sweeps, FIVE, monkeypatch, "evaluated", lambda trial: trial.number == 1)
+    trials = stop_when(sweeps, FIVE, monkeypatch, "taken", lambda trial: trial.number == 4)
     assert [trial["state"] for trial in finesweep.trials("sweep", sweeps.store.root)][:4] == ["paused"] * 4
     run = sweeps.mlflow.get_run(trials[0].run_id)
     assert (run.info.status, run.data.tags["trial.state"]) == ("SCHEDULED", "paused")
     assert "paused" in CliRunner().invoke(app, ["trials", "sweep", "--store", str(sweeps.store.root)]).stdout
 
-    stop_when(sweeps, FIVE, monkeypatch, "trial_taken", lambda trial: trial.promoted_at == 6)
+    stop_when(sweeps, FIVE, monkeypatch, "taken", lambda trial: trial.promoted_at == 6)
     assert checkpoints(sweeps)
     for file in (*checkpoints(sweeps), sweeps.store.optuna_db):
         file.unlink()
@@ -93,7 +93,7 @@ def test_a_sweep_that_is_stopped_and_robbed_of_its_checkpoints_and_ledger_ends_a
 
 def test_only_contenders_keep_a_checkpoint_and_a_larger_budget_revives_no_trial(sweeps, monkeypatch):
     settings = FIVE | {"space.optimizer.lr": [0.001 * n for n in range(1, 9)], "train.steps": 8, "search.trials": 7}
-    stop_when(sweeps, settings, monkeypatch, "trial_taken", lambda trial: trial.number == 6)
+    stop_when(sweeps, settings, monkeypatch, "taken", lambda trial: trial.number == 6)
     assert [file.parent.name for file in checkpoints(sweeps)] == ["2", "3", "4", "5"]
     first = sweeps.run(settings)
     *old, new = sweeps.run(settings | {"search.trials": 8})
@@ -102,7 +102,7 @@ def test_only_contenders_keep_a_checkpoint_and_a_larger_budget_revives_no_trial(
 
 def test_paused_trials_run_to_their_end_once_pruning_is_turned_off(sweeps, monkeypatch):
     settings = FIVE | {"search.trials": 3, "train.steps": 4, "space.optimizer.lr": [1e-9, 0.01, 0.02]}
-    stop_when(sweeps, settings, monkeypatch, "trial_taken", lambda trial: trial.number == 2)
+    stop_when(sweeps, settings, monkeypatch, "taken", lambda trial: trial.number == 2)
     assert ends(sweeps.run(settings | {"search.pruner": "none"})) == [("complete", 4)] * 3
 
 

@@ -11,8 +11,8 @@ from engine.config import DataConfig
 from engine.data.split import prepare, sampled
 from engine.errors import InputError, OutsideError
 from engine.failures.modes import outside_cause
-from orchestrator.report.terminal import TerminalReporter
 from orchestrator.store.ledger import read_trials
+from orchestrator.sweep.progress import SweepProgress
 from tests.support import write_data
 
 GRID = {"search.sampler": "grid", "search.pruner": "none"}
@@ -23,7 +23,7 @@ def after_trial(monkeypatch, number, act):
         if trial.number == number and trial.finished:
             act()
 
-    monkeypatch.setattr(TerminalReporter, "trial_ended", ended)
+    monkeypatch.setattr(SweepProgress, "ended", ended)
 
 
 def states(trials):
