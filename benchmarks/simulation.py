@@ -18,11 +18,12 @@ Curves = Callable[[TrialConfig, int], float]
 """The held-out loss after a step, and at 0 the base model's. It is NaN once the trial has failed."""
 
 
-def _go_on(trial: Trial, curves: Curves, shares: list[float]) -> None:
+def _go_on(trial: Trial, curves: Curves, scores: Curves | None, halving: SuccessiveHalving) -> None:
     trial.move("start")
     total = trial.total_steps
     scheduled = trial.config.train.eval_steps(total)
-    rungs = {rung_step(share, total) for share in shares} - {total}
+    rungs = {rung_step(share, total) for share in halving.ahead(trial)} - {total}
+    scored_rungs = {rung_step(rung.share, total) for rung in halving.rungs if rung.is_scored} & rungs
     for step in sorted(step for step in scheduled | rungs if step > trial.metrics["steps"]):
         trial.seconds += step - trial.metrics["steps"]  # a step takes a second
         trial.metrics["steps"] = step
@@ -32,6 +33,10 @@ def _go_on(trial: Trial, curves: Curves, shares: list[float]) -> None:
             return
         if step in scheduled:
             trial.evaluations[step] = loss
+        if scores and step in scheduled | scored_rungs:
+            trial.scores[step] = -scores(trial.config, step)
+        if step in scored_rungs:
+            trial.rung_scores[step] = min(trial.scores.values())
         if step in rungs:
             trial.rungs[step] = min([loss, *trial.evaluations.values(), *trial.rungs.values()])
             if not trial.start_with:
@@ -39,13 +44,23 @@ def _go_on(trial: Trial, curves: Curves, shares: list[float]) -> None:
                 return
             trial.promoted_at = step
     trial.metrics["eval_loss"] = min(trial.evaluations.values())
+    if scores:
+        trial.metrics[halving.objective.name] = -min(trial.scores[step] for step in scheduled)
     trial.move("complete")
 
 
 def simulate(
-    spec: Spec, curves: Curves, width: int = 2000, prior: PriorSweeps | None = None, earlier: list[Trial] | None = None
+    spec: Spec,
+    curves: Curves,
+    width: int = 2000,
+    prior: PriorSweeps | None = None,
+    earlier: list[Trial] | None = None,
+    scores: Curves | None = None,
 ) -> list[Trial]:
-    """`spec` has to give `train.steps`. `earlier` are the trials of the sweep that this one resumes."""
+    """`spec` has to give `train.steps`. `earlier` are the trials of the sweep that this one resumes.
+
+    `scores` are the curves of an objective that is not the loss, and is maximized.
+    """
 
     def usual_learning_rate(params: dict[str, Any]) -> float | None:
         config = spec.trial(params)
@@ -63,7 +78,7 @@ def simulate(
             for trial in promoted:
                 trial.promoted_at = max(trial.rungs)
                 trial.seconds += 0 if trial.number in saved else trial.promoted_at  # it starts again
-                _go_on(trial, curves, halving.ahead(trial))
+                _go_on(trial, curves, scores, halving)
                 saved.add(trial.number)
         elif not proposing:
             break
@@ -73,7 +88,7 @@ def simulate(
             trial.total_steps = config.train.total_steps(0)
             trial.metrics = {"steps": 0, "base_eval_loss": curves(config, 0)}
             trials.append(trial)
-            _go_on(trial, curves, halving.ahead(trial))
+            _go_on(trial, curves, scores, halving)
             saved.add(trial.number)
         else:
             proposing = False

@@ -44,6 +44,7 @@ LossName = Literal["sft", "dpo", "orpo", "simpo", "kto"]
 Takes = Literal["good", "pairs", "all"]
 # What each loss learns from: the good answers alone, only pairs, or every answer.
 TAKES: dict[LossName, Takes] = {"sft": "good", "dpo": "pairs", "orpo": "pairs", "simpo": "pairs", "kto": "all"}
+FEWEST_NEW_TOKENS = 128
 
 
 class Section(BaseModel):
@@ -260,6 +261,11 @@ class TrainConfig(Section):
             return frozenset({*range(self.eval_every, total, self.eval_every), total})
         return frozenset(math.ceil(total * quarter / 4) for quarter in (1, 2, 3, 4))
 
+    def generation_steps(self, total: int) -> frozenset[int]:
+        """Return the evaluations that also generate answers, where those rank the trial. That is at most eight."""
+        steps = sorted(self.eval_steps(total), reverse=True)
+        return frozenset(steps[:: math.ceil(len(steps) / 8)])
+
 
 class ExecutionConfig(Section):
     micro_batch_size: Literal["auto"] | PositiveInt = "auto"
@@ -287,9 +293,18 @@ class Limits(Section):
 
 class GenerationConfig(Section):
     examples: int | None = Field(None, ge=0)
-    """Held-out prompts that each finished trial answers: 64 if an objective needs answers, else 0."""
-    max_new_tokens: PositiveInt = 128
-    """The longest generated answer."""
+    """Held-out examples that a trial answers: 64 if an objective needs answers, all for classes, else 0."""
+    max_new_tokens: PositiveInt | None = None
+    """The longest generated answer. The default is a quarter more than the longest reference, and at least 128."""
+
+    @property
+    def limit(self) -> int:
+        return self.max_new_tokens or FEWEST_NEW_TOKENS
+
+
+def new_tokens_for(longest_reference: int, cutoff: int) -> int:
+    """Return the default `generation.max_new_tokens`."""
+    return max(FEWEST_NEW_TOKENS, math.ceil(1.25 * min(longest_reference, cutoff)))
 
 
 # Setting one key of a pair clears the other.

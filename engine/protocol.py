@@ -5,7 +5,7 @@ Every path is a path on the worker's machine: files cross through the worker int
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from engine.config import Checkpointing, Compile, ModelConfig, Precision, Takes, TrialConfig
 from engine.facts import Counts, Device, Fingerprint, Lengths, ModelFacts
@@ -53,9 +53,18 @@ class DataFile(Value):
 
 
 class Answer(Value):
+    """A generated turn, and the turn that the data has in its place."""
+
     prompt: str
+    """The turn before it."""
     reference: str
     answer: str
+    ended: bool = True
+    """The model ended it, and no limit did."""
+    conversation: int | None = None
+    """See `Examples.conversations`. Stores before format 3 lack it."""
+    row: dict[str, Any] | None = Field(None, exclude=True)
+    """The record that it belongs to, where a user's own metric takes those."""
 
 
 class Reply(Value):
@@ -71,6 +80,7 @@ class TemplateFacts(Value):
     """The text that `model.chat_template` stands for."""
     prints_date: bool
     notices: list[str]
+    reads_tool_calls: bool = True
 
 
 class Message(Value):
@@ -135,9 +145,13 @@ class Train(Message):
     held_out: DataFile | None
     checkpoint: str | None = None
     best_by: MonitorMetric = "eval_loss"
-    """What picks the evaluation that is the trial's result."""
+    """What picks the evaluation that is the trial's result, among those that tie on `ContinueDecision.cost`."""
+    best_by_answers: bool = False
+    """Its evaluations generate answers too, which the orchestrator scores."""
     rungs: list[float] = []
     """The shares of its length at which it is evaluated too, so that it can be paused there."""
+    scored_rungs: list[float] = []
+    """Those of `rungs` at which the objective judges it, where each evaluation does not measure that anyway."""
     retain: DataFile | None = None
     base_answers: bool = False
     """The base model answers the held-out prompts too."""
@@ -151,6 +165,12 @@ class ContinueDecision(Message):
     go_on: bool
     save: bool = False
     """Write a checkpoint before stopping."""
+    figures: dict[str, float] = {}
+    """The scores of the evaluation's answers."""
+    cost: float | None = None
+    """The objective among those, signed so that lower is better."""
+    is_postponed: bool = False
+    """The answers could not be scored, so the next attempt begins with this evaluation."""
 
 
 class Export(Message):
@@ -185,7 +205,11 @@ class Assess(Message):
     data: DataFile
     batch_size: int
     answers: int | None
-    """Both answer this many of the first prompts, or all."""
+    """The adapter answers this many of the first conversations, or all."""
+    base_answers: bool = True
+    """So does the base model."""
+    fits_limit: bool = False
+    """Raise `generation.max_new_tokens`, if this file's references need that."""
     hardest: int
     """The adapter also answers this many, those with its highest loss."""
     preferences: bool
@@ -245,6 +269,8 @@ class Evaluated(Message):
     rung: bool = False
     extra: bool = False
     """Made only for a rung, so it can never be the trial's result."""
+    scored_rung: bool = False
+    answers: list[Answer] = []
 
 
 class Replied(Message):
@@ -274,6 +300,8 @@ class Inspected(Result):
     held_out: Lengths | None
     counts: dict[int, Counts]
     held_out_counts: Counts | None
+    longest_reference: int = 0
+    """In tokens, among the held-out answers."""
     example: list[tuple[str, bool]]
     """The first training example, as runs of text and whether each is trained."""
     vocabulary_digest: str
@@ -286,6 +314,10 @@ class Fingerprinted(Result):
     base_loss: float | None
     facts: ModelFacts
     prints_date: bool
+    references: list[str]
+    """Of the held-out turns that the trial answers."""
+    rewrites_answers: bool
+    """Reasoning, markup or tool calls in its answers are not scored as they were generated."""
 
 
 class Shown(Result):
@@ -348,9 +380,9 @@ class Assessed(Result):
     unrendered: dict[str, int]
     adapter: ExampleScores
     base: ExampleScores
-    replies: dict[int, Reply]
-    """By conversation."""
-    base_replies: dict[int, Reply]
+    answers: list[Answer]
+    base_answers: list[Answer]
+    max_new_tokens: int
 
 
 class Predicted(Result):

@@ -31,6 +31,21 @@ def f1(answers: Sequence[str], references: Sequence[str]) -> float:
     return _score(METRICS["f1"], answers, references)
 
 
+def json_f1(answers: Sequence[str], references: Sequence[str]) -> float:
+    """Return the micro-averaged F1 over the (path, value) leaves of the texts, parsed as JSON."""
+    return _score(METRICS["json_f1"], answers, references)
+
+
+def multilabel_f1(answers: Sequence[str], references: Sequence[str]) -> float:
+    """Return the micro-averaged F1 over the labels of texts such as `billing, urgent`."""
+    return _score(METRICS["multilabel_f1"], answers, references)
+
+
+def numeric_match(answers: Sequence[str], references: Sequence[str]) -> float:
+    """Return the share of answers whose final number equals their reference's."""
+    return _score(METRICS["numeric_match"], answers, references)
+
+
 def rouge_l(answers: Sequence[str], references: Sequence[str]) -> float:
     """Return the mean ROUGE-L F-measure, from 0 to 1."""
     return _score(METRICS["rouge_l"], answers, references)

@@ -17,6 +17,7 @@ from engine.data.cutting import ANSWER, CLOSING, CONTEXT, TEMPLATE
 from engine.data.templates.answers import AnswerWriter
 from engine.data.templates.encoding import Encoded, Encoder
 from engine.data.templates.formalities import Form, answer_text, forms
+from engine.data.templates.replies import ReplyReader
 from engine.data.templates.template import ChatTemplate, UnrenderableError
 from engine.errors import InputError
 
@@ -64,6 +65,10 @@ class Chat:
         if last_turn_only and len(texts) > 1:
             raise UnrenderableError("the chat template cannot write its parallel tool calls as one answer")
         return texts
+
+    def render_question(self, question: Conversation) -> Rendered:
+        """Return the text that ends with the last answer, or with its first call where those come one a turn."""
+        return _first_taken(forms(question, question.answers[-1:], self.template), self._render)[0]
 
     def _render(self, form: Form) -> list[Rendered]:
         messages = form.messages
@@ -114,6 +119,11 @@ class Chat:
         `skip_special_tokens` would also drop a token that was special when the tokenizer was loaded, and no longer is.
         """
         return self.tokenizer.decode([token for token in ids if token not in self._special_ids])
+
+    @cached_property
+    def replies(self) -> ReplyReader:
+        special_tokens = self.tokenizer.convert_ids_to_tokens(sorted(self._special_ids))
+        return ReplyReader(self.template, self._writer, special_tokens)
 
     @cached_property
     def _special_ids(self) -> set[int]:

@@ -36,6 +36,8 @@ class Conversation:
     """The last message is an answer to avoid, and has no better one beside it."""
     group: str = field(default="", compare=False)
     """Its cell in the column `data.group_by`. Only the split needs it, so it is not stored."""
+    record: dict[str, Any] = field(default_factory=dict, compare=False)
+    """The row of the user's file that it was read from. That is not stored either."""
 
     @property
     def answers(self) -> list[int]:
@@ -43,6 +45,15 @@ class Conversation:
         if self.rejected or self.bad:
             return [len(self.messages) - 1]
         return [at for at, turn in enumerate(self.messages) if turn["role"] == "assistant" and turn.get("weight") != 0]
+
+    @property
+    def questions(self) -> list["Conversation"]:
+        """For each answer that has a prompt, the conversation up to that answer."""
+        return [Conversation(self.messages[: at + 1], self.tools) for at in self.answers if at]
+
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.tools) or any(turn["role"] == "tool" or "tool_calls" in turn for turn in self.messages)
 
     @property
     def system_prompt(self) -> str | None:
@@ -57,7 +68,7 @@ class Conversation:
         return [self, replace(self, messages=[*self.messages[:-1], self.rejected], rejected=None, bad=True)]
 
     def to_json(self) -> str:
-        record = {key: value for key, value in vars(self).items() if value and key != "group"}
+        record = {key: value for key, value in vars(self).items() if value and key not in ("group", "record")}
         return json.dumps(record, ensure_ascii=False)
 
 

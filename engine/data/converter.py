@@ -47,6 +47,7 @@ class Converter:
             except BadRecord as error:
                 raise InputError(f"{record.where}: {error}") from None
             if conversation:
+                conversation.record.update(record.values)
                 yield conversation
 
     def prompt(self, record: Record) -> Conversation:

@@ -76,6 +76,15 @@ class Tokens:
             remarks=self._summary["remarks"],
         )
 
+    def longest_answer(self) -> int:
+        """Return the most tokens that one trained turn has, with its reasoning and its calls."""
+        longest = 0
+        for row in self.rows[~self.rows["plain"] & ~self.rows["bad"]]:
+            trained = self.span(row["start"], row["length"]).kinds >= ANSWER
+            edges = np.flatnonzero(np.diff(trained, prepend=False, append=False))
+            longest = max(longest, int((edges[1::2] - edges[::2]).max(initial=0)))
+        return longest
+
     @cached_property
     def digest(self) -> str:
         """A digest of the tokens, of which are trained, and of where each example begins."""

@@ -1,9 +1,11 @@
 """Telling whether today's code would train and score a trial as the code that ran it did."""
 
 import hashlib
+from pathlib import Path
 
 from engine import protocol
 from engine.data.tokens import Examples
+from engine.evaluation.questions import first_questions
 from engine.evaluation.scoring import mean_loss
 from engine.facts import Fingerprint
 from engine.model.chat_settings import prints_date
@@ -31,10 +33,17 @@ def take_fingerprint(job: protocol.TakeFingerprint, worker: WorkerCache) -> prot
         held_out = Examples(worker.tokens(job.held_out, model_info), config.data.eval_cutoff)
         base = worker.base(config.model)
         base_loss = mean_loss(base.model, base, held_out, worker)
+    replies = model_info.chat.replies
+    questions = []
+    if job.held_out and config.generation.examples:
+        path = Path(job.held_out.path)
+        questions = first_questions(model_info.chat, path, config.generation.examples, config.data.eval_cutoff)
     return protocol.Fingerprinted(
         fingerprint=fingerprint_of(job, worker),
         counts=examples.counts,
         base_loss=base_loss,
         facts=model_info.facts,
         prints_date=prints_date(model_info.chat.tokenizer),
+        references=[replies.reference(question.history.messages[-1]) for question in questions],
+        rewrites_answers=replies.drops_markup or any(question.history.uses_tools for question in questions),
     )

@@ -1,25 +1,16 @@
 """Greedy answers to prompts."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from engine.config import TrialConfig
-from engine.data.chat import Chat
-from engine.data.conversation import Conversation, read_conversations
-from engine.data.cutting import ANSWER, Example, cut, floor
 from engine.data.micro_batches import BatchLimit, alike_in_length
-from engine.data.templates.formalities import answer_text
-from engine.data.templates.template import UnrenderableError
 from engine.evaluation.decoding import Decoder, Prompt, can_answer, common_length
 from engine.model.base import Base
 from engine.model.forward import apply_plan
 from engine.planning.sizes import generation_limit, scoring_limit
-from engine.protocol import Answer, Plan
+from engine.protocol import Plan
 
 Heartbeat = Callable[[], None]
 # Some prompts, and the tokens that follow each.
@@ -29,7 +20,8 @@ Answered = tuple[Sequence[Prompt], list[list[int]]]
 def _stops(base: Base) -> set[int]:
     tokenizer = base.model_info.chat.tokenizer
     configured = base.model.generation_config.eos_token_id
-    stops = {tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids(base.model_info.chat.end_of_turn)}
+    template = base.model_info.chat.template
+    stops = {tokenizer.eos_token_id, *tokenizer.convert_tokens_to_ids([template.end_of_turn, template.end_of_call])}
     return (stops | set(configured if isinstance(configured, list) else [configured])) - {None}
 
 
@@ -94,16 +86,16 @@ def _generate_packed(
 
 
 @torch.no_grad()
-def generate_all(
+def generate_tokens(
     model: Any, base: Base, plan: Plan, prompts: Iterable[Prompt], max_new_tokens: int, heartbeat: Callable[[int], None]
-) -> dict[Prompt, tuple[str, bool]]:
-    """Return each prompt's answer, and whether the model ended it.
+) -> dict[Prompt, tuple[list[int], bool]]:
+    """Return the tokens of each prompt's answer, and whether the model ended it.
 
-    `beat` gets the number of distinct prompts answered.
+    `heartbeat` gets the number of distinct prompts answered.
     """
     distinct = sorted(set(prompts))
     stops = _stops(base)
-    answers: dict[Prompt, tuple[str, bool]] = {}
+    answers: dict[Prompt, tuple[list[int], bool]] = {}
     if distinct and plan.packed and can_answer(model, base, distinct[0]):
         batches = _generate_packed(model, base, plan, distinct, max_new_tokens, lambda: heartbeat(len(answers)))
     else:
@@ -111,9 +103,17 @@ def generate_all(
     for batch, tokens in batches:
         for prompt, ids in zip(batch, tokens, strict=True):
             end = next((at for at, token in enumerate(ids) if token in stops), len(ids))
-            answers[prompt] = base.model_info.chat.decode_answer(ids[:end]), end < len(ids)
+            answers[prompt] = ids[:end], end < len(ids)
         heartbeat(len(answers))
     return answers
+
+
+def generate_all(
+    model: Any, base: Base, plan: Plan, prompts: Iterable[Prompt], max_new_tokens: int, heartbeat: Callable[[int], None]
+) -> dict[Prompt, tuple[str, bool]]:
+    """Return each prompt's answer as the model wrote it, and whether the model ended it."""
+    found = generate_tokens(model, base, plan, prompts, max_new_tokens, heartbeat)
+    return {prompt: (base.model_info.chat.decode_answer(ids), ended) for prompt, (ids, ended) in found.items()}
 
 
 def generate_stock(model: Any, base: Base, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> list[str]:
@@ -121,36 +121,3 @@ def generate_stock(model: Any, base: Base, prompts: Sequence[Sequence[int]], max
     plan = Plan(micro_batch_size=len(prompts))
     answers = generate_all(model, base, plan, map(tuple, prompts), max_new_tokens, lambda _: None)
     return [answers[tuple(prompt)][0] for prompt in prompts]
-
-
-def scored_prompt(chat: Chat, conversation: Conversation, cutoff: int) -> Prompt | None:
-    """Return what comes before the last answer, cut as it is for the loss.
-
-    Return None if the loss leaves that answer out too.
-    """
-    if len(conversation.messages) < 2:
-        return None
-    try:
-        ((ids, kinds),) = chat.tokenize(chat.render(conversation, last_turn_only=True))
-    except UnrenderableError:  # counted when the data was tokenized
-        return None
-    if not (kinds >= ANSWER).any() or floor(kinds) > cutoff:
-        return None
-    example = cut(Example(ids, kinds), cutoff)
-    return tuple(example.ids[: np.argmax(example.kinds >= ANSWER)].tolist())
-
-
-def answer_held_out(
-    model: Any, base: Base, plan: Plan, config: TrialConfig, held_out: Path, heartbeat: Callable[[], None]
-) -> list[Answer]:
-    """Return the answers to the last turns of the first held-out conversations."""
-    chat = base.model_info.chat
-    cutoff = config.data.eval_cutoff
-    chats = islice((c for c in read_conversations(held_out) if len(c.messages) > 1), config.generation.examples)
-    questions = [(prompt, c.messages) for c in chats if (prompt := scored_prompt(chat, c, cutoff))]
-    prompts = (prompt for prompt, _ in questions)
-    answers = generate_all(model, base, plan, prompts, config.generation.max_new_tokens, lambda _: heartbeat())
-    return [
-        Answer(prompt=messages[-2]["content"], reference=answer_text(messages[-1]), answer=answers[prompt][0])
-        for prompt, messages in questions
-    ]

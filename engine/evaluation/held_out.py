@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import numpy as np
 
 from engine.data.tokens import Examples
-from engine.evaluation.generation import answer_held_out
+from engine.evaluation.questions import Question, answer_questions, first_questions
 from engine.evaluation.scoring import Scored, example_scores, score_each
 from engine.failures.modes import TrialError
 from engine.model.base import Base, ScoreKey, starting_adapter
@@ -83,7 +84,7 @@ class Scorer:
 
 
 class Extras:
-    """What a trial is asked only when it has finished: answers, and the loss on the data to retain.
+    """What not every evaluation measures: answers, and the loss on the data to retain.
 
     The base model's side of each is worked out once for all the trials on it.
     """
@@ -131,9 +132,19 @@ class Extras:
             raise TrialError("nonfinite", f"in the forward pass, the loss on data.retain was {loss}")
         return {"retain_loss": loss}
 
-    def answers(self, model: Any) -> list[Answer]:
+    @cached_property
+    def _questions(self) -> list[Question]:
         job = self._job
         if not (job.held_out and job.config.generation.examples):
             return []
-        held_out = Path(job.held_out.path)
-        return answer_held_out(model, self._base, job.plan, job.config, held_out, self._worker.channel.heartbeat)
+        chat = self._base.model_info.chat
+        return first_questions(
+            chat, Path(job.held_out.path), job.config.generation.examples, job.config.data.eval_cutoff
+        )
+
+    def answers(self, model: Any) -> list[Answer]:
+        job = self._job
+        heartbeat = self._worker.channel.heartbeat
+        return answer_questions(
+            model, self._base, job.plan, self._questions, job.config.generation.limit, lambda _: heartbeat()
+        )

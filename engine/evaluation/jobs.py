@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from engine import protocol
-from engine.config import TrialConfig
+from engine.config import TrialConfig, new_tokens_for
 from engine.data.batches import split
 from engine.data.conversation import Conversation, read_conversations
 from engine.data.templates.template import UnrenderableError
@@ -16,7 +16,8 @@ from engine.data.tokens import Examples
 from engine.errors import InputError
 from engine.evaluation.check_text import load_check_text
 from engine.evaluation.decoding import Prompt, is_exact
-from engine.evaluation.generation import generate_all, generate_stock, scored_prompt
+from engine.evaluation.generation import generate_all, generate_stock
+from engine.evaluation.questions import Question, answer_questions, first_questions, questions_of
 from engine.evaluation.scoring import example_scores, mean_loss, score_each
 from engine.model.base import Base
 from engine.model.saved_adapters import load_adapter
@@ -57,6 +58,9 @@ class _Assessment:
         self.chat = model_info.chat
         self.cutoff = model_info.facts.scoring_cutoff(job.config)
         self.examples = Examples(self.tokens, self.cutoff, "all" if job.preferences else "good")
+        self.limit = job.config.generation.limit
+        if job.fits_limit:
+            self.limit = max(self.limit, new_tokens_for(self.tokens.longest_answer(), self.cutoff))
 
     def _advance(self, count: int) -> None:
         self.done += count
@@ -71,19 +75,24 @@ class _Assessment:
             self._advance(len(window))
         return found, tokens.astype(int)
 
-    def prompts(self, among: Callable[[int], bool], most: int | None) -> dict[int, Prompt]:
-        conversations = ((at, c) for at, c in enumerate(read_conversations(Path(self.job.data.path))) if among(at))
-        prompts = ((at, scored_prompt(self.chat, c, self.cutoff)) for at, c in conversations)
-        return dict(islice(((at, prompt) for at, prompt in prompts if prompt), most))
+    def first_questions(self) -> list[Question]:
+        return first_questions(self.chat, Path(self.job.data.path), self.job.answers, self.cutoff)
 
-    def answer(self, model: Any, base: Base, prompts: dict[int, Prompt]) -> dict[int, protocol.Reply]:
-        job = self.job
+    def hardest_questions(self, nats: np.ndarray, tokens: np.ndarray) -> list[Question]:
+        losses = nats / np.maximum(tokens, 1)
+        numbers = dict.fromkeys(self.examples.conversations[np.argsort(-losses)].tolist())
+        hardest = [number for number in numbers if number >= 0][: self.job.hardest]
+        conversations = enumerate(read_conversations(Path(self.job.data.path)))
+        return list(questions_of(self.chat, (one for one in conversations if one[0] in hardest), self.cutoff))
+
+    def answer(self, model: Any, base: Base, questions: Sequence[Question]) -> list[protocol.Answer]:
+        if not questions:
+            return []
         heartbeat = self.worker.channel.heartbeat
-        replies = _answer(
-            model, base, [*prompts.values()], job.config, job.batch_size, lambda n: heartbeat(self.done + n)
-        )
-        self._advance(len({*prompts.values()}))
-        return dict(zip(prompts, replies, strict=True))
+        plan = _plan(model, base, self.job.batch_size, questions[0].prompt)
+        answers = answer_questions(model, base, plan, questions, self.limit, lambda done: heartbeat(self.done + done))
+        self._advance(len({question.prompt for question in questions}))
+        return answers
 
 
 def assess(job: protocol.Assess, worker: WorkerCache) -> protocol.Assessed:
@@ -96,8 +105,8 @@ def assess(job: protocol.Assess, worker: WorkerCache) -> protocol.Assessed:
         raise InputError(f"no example can be scored: {why}")
     base = _loaded(config, worker)
     before, tokens = work.score(base.model, base)
-    prompts = work.prompts(lambda _: True, job.answers)
-    base_replies = work.answer(base.model, base, prompts)
+    questions = work.first_questions()
+    base_answers = work.answer(base.model, base, questions) if job.base_answers else []
     reference = before
     if config.adapter.init_from and tokens[:, BAD].any():
         reference, _ = work.score(load_adapter(base.model, Path(config.adapter.init_from), whole=False), base)
@@ -106,17 +115,16 @@ def assess(job: protocol.Assess, worker: WorkerCache) -> protocol.Assessed:
     model = load_adapter(base.model, Path(job.adapter))
     after, _ = work.score(model, base)
     if job.hardest:
-        losses = -after[:, GOOD] / np.maximum(tokens[:, GOOD], 1)
-        hardest = [at for at in dict.fromkeys(examples.conversations[np.argsort(-losses)].tolist()) if at >= 0]
-        prompts |= work.prompts(set(hardest[: job.hardest]).__contains__, None)
+        questions += work.hardest_questions(after[:, GOOD], tokens[:, GOOD])
     return protocol.Assessed(
         cutoff=work.cutoff,
         counts=examples.good().counts,
         unrendered=described.unrendered,
         adapter=example_scores(examples, base, (after, tokens), reference if tokens[:, BAD].any() else None),
         base=example_scores(examples, base, (before, tokens)),
-        replies=work.answer(model, base, prompts),
-        base_replies=base_replies,
+        answers=work.answer(model, base, questions),
+        base_answers=base_answers,
+        max_new_tokens=work.limit,
     )
 
 
@@ -126,7 +134,7 @@ def _answer(
     if not prompts:
         return []
     plan = _plan(model, base, size, prompts[0])
-    found = generate_all(model, base, plan, prompts, config.generation.max_new_tokens, heartbeat)
+    found = generate_all(model, base, plan, prompts, config.generation.limit, heartbeat)
     return [protocol.Reply(text=found[prompt][0], ended=found[prompt][1]) for prompt in prompts]
 
 
@@ -155,7 +163,7 @@ def _whole_prompt(conversation: Conversation, plain: bool, base: Base, config: T
 
 def generate(job: protocol.Generate, worker: WorkerCache) -> protocol.Generated:
     base = worker.fresh_base(job.config.model)
-    most = job.config.generation.max_new_tokens
+    most = job.config.generation.limit
     prompt = _whole_prompt(Conversation(job.messages), _was_trained_plain(job.adapter), base, job.config)
     worker.channel.enter("eval")
     (before,) = generate_stock(base.model, base, [prompt], most)

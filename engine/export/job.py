@@ -48,7 +48,7 @@ def export(job: protocol.Export, worker: WorkerCache) -> protocol.Exported:
     loss = mean_loss(tuned, base, examples, worker)
     asked = list(islice(probes.held_out_probes(chat, held_out, cutoff), job.questions))
     asked = asked or probes.saved_probes(chat, saved.examples[: job.questions])
-    asked = probes.answered(asked, tuned, base, job.config.generation.max_new_tokens, worker)
+    asked = probes.answered(asked, tuned, base, job.config.generation.limit, worker)
     del base, tuned
     merged_folder = merged_loss = probes_loss = None
     if job.merged:

@@ -59,7 +59,7 @@ def predict_time(work: Workload, device: Device, plan: Plan, flops: float) -> Ti
     own = scored / held_out.total - held_out.common * plan.shared
     evaluation = seconds(own * held_out.total, scored * held_out.trained_share, 1)
     answers = min(config.generation.examples or 0, held_out.total)
-    answer = min(config.generation.max_new_tokens, scored / held_out.total * held_out.trained_share)
+    answer = min(config.generation.limit, scored / held_out.total * held_out.trained_share)
     steps = -(-answers // generation_limit(plan).examples) * answer
     rows = answers * answer + steps * _ROWS_A_READ[device.backend]
     return Times(step * work.steps, evaluation, evaluations, seconds(answers * (own - answer) + rows, rows, steps))

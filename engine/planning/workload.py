@@ -183,7 +183,7 @@ class Workload:
         if not generation.examples or not self.held_out or not len(rows):
             return 0
         common = int(rows[:, 3].min()) * plan.packed
-        own = max(1, int(rows[:, 0].max() * (1 - self.held_out.trained_share)) - common) + generation.max_new_tokens
+        own = max(1, int(rows[:, 0].max() * (1 - self.held_out.trained_share)) - common) + generation.limit
         together = common + own * min(generation.examples, len(rows), room.examples)
         return max(common + own, min(together, room.tokens or together))
 

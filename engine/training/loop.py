@@ -17,9 +17,19 @@ from engine.failures.curves import CurveWatch
 from engine.failures.modes import FastPathError, TrialError
 from engine.model.adapters import Adapter, adapted
 from engine.model.base import Base
-from engine.protocol import CHECK_FILE, Checkpointed, ContinueDecision, Evaluated, Started, Stepped, Train, Trained
+from engine.protocol import (
+    CHECK_FILE,
+    Answer,
+    Checkpointed,
+    ContinueDecision,
+    Evaluated,
+    Started,
+    Stepped,
+    Train,
+    Trained,
+)
 from engine.runtime.cache import WorkerCache
-from engine.scores import cost, rung_step, summarize_rewards
+from engine.scores import rung_step, summarize_rewards
 from engine.training import nonfinite
 from engine.training.backward import Passes, ReferenceLogProbs
 from engine.training.graphs import Graphs
@@ -85,6 +95,8 @@ class Training:
         self.steps = self.config.train.total_steps(len(examples))
         self.scheduled = self.config.train.eval_steps(self.steps) if scorer else {self.steps}
         self.rungs = {rung_step(share, self.steps) for share in job.rungs} - {self.steps}
+        self.scored_rungs = {rung_step(share, self.steps) for share in job.scored_rungs} & self.rungs
+        self.generation_steps = self.config.train.generation_steps(self.steps) if job.best_by_answers else frozenset()
         self.order = Order(len(examples), self.config.train.batch_size, self.config.seed)
         self.channel.enter("load")
         capture = self.plan.compile != "none" and base.flash_attention
@@ -117,7 +129,8 @@ class Training:
         )
         self.meter.release()
         self.meter.cap_allocations()
-        for stop in sorted(stop for stop in {*self.scheduled, *self.rungs} if stop > totals.step):
+        first = totals.step if totals.owes_evaluation else totals.step + 1
+        for stop in sorted(stop for stop in {*self.scheduled, *self.rungs} if stop >= first):
             self.meter.reset(floor=self.peak)  # the peak is training's, not evaluation's
             with self.passes.training():
                 while totals.step < stop:
@@ -126,7 +139,7 @@ class Training:
             if not self.adapter.weights.isfinite().all():
                 raise nonfinite.in_update(self.state)
             if self.scorer:
-                stopped = self._evaluate(self.scorer)
+                stopped = self._evaluate(self.scorer, extras)
                 if stopped:
                     return stopped
         return self._finish(extras)
@@ -202,35 +215,60 @@ class Training:
         costs = {"memory_gib": self.peak / GIB, "tokens_per_second": tokens / seconds}
         self.channel.send(Stepped(step=step, metrics={"train_loss": loss, "grad_norm": grad_norm} | others | costs))
 
-    def _evaluate(self, scorer: Scorer) -> Trained | None:
+    def _evaluate(self, scorer: Scorer, extras: Extras) -> Trained | None:
         """Return the attempt's result, if the trial is to stop here."""
-        step = self.state.totals.step
-        self.channel.enter("eval", step)
-        began = time.perf_counter()
-        scores = scorer.of(self.adapter.model)
-        self.state.totals.eval_seconds += time.perf_counter() - began
-        print({"step": step, "eval_loss": scores["eval_loss"]})
-        total = sum(scores.values())
-        if not math.isfinite(total):
-            raise nonfinite.in_scoring(self.adapter, lambda: scorer.of(self.adapter.model), step, total)
-        if step in self.scheduled:
-            self.state.keep_if_best(scores, self.job.best_by, scorer.rows)
-        self.channel.send(
-            Evaluated(step=step, metrics=scores, rung=step in self.rungs, extra=step not in self.scheduled)
-        )
+        totals = self.state.totals
+        event = self._measure(scorer, extras)
+        self.channel.send(event)
         decision = self.channel.receive()
         assert isinstance(decision, ContinueDecision)
+        totals.owes_evaluation = decision.is_postponed
+
+        scores = event.metrics | decision.figures
+        objective = math.inf if decision.cost is None else decision.cost
+        is_best = not decision.is_postponed and self.state.is_best(scores, objective, self.job.best_by)
+        # What a trial ends with must not depend on where the rungs were.
+        is_candidate = event.step in (self.generation_steps or self.scheduled)
+        if is_best and is_candidate:
+            self.state.keep_as_best(scores, objective, scorer.rows, event.answers)
         if decision.save:
             self._save()
         if decision.go_on:
             return None
-        return Trained(state="stopped", metrics=self._metrics() | self._best_of(scores))
+        shown = scores | {"best_step": event.step} if is_best else {}
+        return Trained(state="stopped", metrics=self._metrics() | shown)
 
-    def _best_of(self, scores: dict[str, float]) -> dict[str, float]:
-        """Return what a stopped trial shows. At its first rung it may have had no other evaluation."""
-        totals = self.state.totals
-        found = (totals.best, scores | {"best_step": totals.step})
-        return min(filter(None, found), key=lambda one: cost(one, self.job.best_by))
+    def _measure(self, scorer: Scorer, extras: Extras) -> Evaluated:
+        step = self.state.totals.step
+        model = self.adapter.model
+        self.channel.enter("eval", step)
+        began = time.perf_counter()
+        scores = scorer.of(model)
+        print({"step": step, "eval_loss": scores["eval_loss"]})
+        total = sum(scores.values())
+        if not math.isfinite(total):
+            raise nonfinite.in_scoring(self.adapter, lambda: scorer.of(model), step, total)
+        answers = []
+        if self.job.best_by_answers and step in self.generation_steps | self.scored_rungs:
+            answers = self._generate(extras)
+        elif step in self.scored_rungs:
+            scores |= extras.scores(model) | {"tokens_per_second": self._metrics()["tokens_per_second"]}
+        self.state.totals.eval_seconds += time.perf_counter() - began
+        return Evaluated(
+            step=step,
+            metrics=scores,
+            rung=step in self.rungs,
+            scored_rung=step in self.scored_rungs,
+            extra=step not in self.scheduled,
+            answers=answers,
+        )
+
+    def _generate(self, extras: Extras) -> list[Answer]:
+        began = time.perf_counter()
+        answers = extras.answers(self.adapter.model)
+        if answers:
+            self.state.totals.generation_seconds += time.perf_counter() - began
+        return answers
 
     def _save_if_due(self) -> None:
         if time.monotonic() - self.saved_at > parse_seconds(self.config.execution.save_every):
@@ -252,13 +290,17 @@ class Training:
             "eval_seconds": totals.eval_seconds,
             "steps": totals.step,
         }
-        return metrics | ({"fp16_overflows": totals.overflows} if self.state.scales_loss else {})
+        if totals.generation_seconds:
+            metrics["generation_seconds"] = totals.generation_seconds
+        if self.state.scales_loss:
+            metrics["fp16_overflows"] = totals.overflows
+        return metrics
 
     def _finish(self, extras: Extras) -> Trained:
         if self.state.best_weights is not None:
             self.adapter.weights.copy_(self.state.best_weights)
         began = time.perf_counter()
-        answers = extras.answers(self.adapter.model)
+        answers = [Answer(**answer) for answer in self.state.totals.best_answers] or self._generate(extras)
         scores = extras.scores(self.adapter.model)
         source = self.scorer.examples if self.scorer else self.examples
         scored = make_check_text(self.adapter.model, self.base, self.plan, source.good()[0])

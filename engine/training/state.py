@@ -1,6 +1,7 @@
 """What the loop advances and a checkpoint saves."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from engine.config import OptimizerConfig, TrialConfig
 from engine.model.adapters import Adapter
 from engine.model.libraries import bitsandbytes
+from engine.protocol import Answer
 from engine.scores import ExampleScores, MonitorMetric, cost
 
 _FIRST_LOSS_SCALE = 2.0**16
@@ -42,10 +44,16 @@ class Totals:
     tokens: int = 0
     train_seconds: float = 0.0
     eval_seconds: float = 0.0
+    generation_seconds: float = 0.0
+    """A part of `eval_seconds`."""
     loss_scale: float = 1.0
     steps_at_scale: int = 0
     overflows: int = 0
     best: dict[str, float] = field(default_factory=dict)
+    best_cost: float = math.inf
+    """See `ContinueDecision.cost`."""
+    best_answers: list[dict[str, Any]] = field(default_factory=list)
+    owes_evaluation: bool = False
     best_rows: dict[str, Any] | None = None
     curve: list[list[float]] = field(default_factory=list)
     """Each step's loss and gradient norm."""
@@ -80,11 +88,18 @@ class TrialState:
         if self.scales_loss and self.totals.steps_at_scale % _STEPS_BEFORE_GROWTH == 0:
             self.totals.loss_scale = min(2 * self.totals.loss_scale, _FIRST_LOSS_SCALE)
 
-    def keep_if_best(self, scores: dict[str, float], by: MonitorMetric, rows: ExampleScores | None) -> None:
-        if not self.totals.best or cost(scores, by) < cost(self.totals.best, by):
-            self.totals.best = scores | {"best_step": self.totals.step}
-            self.totals.best_rows = rows.model_dump() if rows else None
-            self.best_weights = self.adapter.weights.to("cpu", copy=True)
+    def is_best(self, scores: dict[str, float], objective: float, by: MonitorMetric) -> bool:
+        totals = self.totals
+        return not totals.best or (objective, cost(scores, by)) < (totals.best_cost, cost(totals.best, by))
+
+    def keep_as_best(
+        self, scores: dict[str, float], objective: float, rows: ExampleScores | None, answers: Sequence[Answer]
+    ) -> None:
+        self.totals.best = scores | {"best_step": self.totals.step}
+        self.totals.best_cost = objective
+        self.totals.best_rows = rows.model_dump() if rows else None
+        self.totals.best_answers = [answer.model_dump() for answer in answers]
+        self.best_weights = self.adapter.weights.to("cpu", copy=True)
 
     def save(self, path: Path) -> None:
         saved = {

@@ -51,6 +51,7 @@ def inspect(job: protocol.Inspect, worker: WorkerCache) -> protocol.Inspected:
         held_out=held_out.describe() if held_out else None,
         counts={cutoff: Examples(train, cutoff, job.takes).counts for cutoff in job.cutoffs},
         held_out_counts=Examples(held_out, job.eval_cutoff).counts if held_out else None,
+        longest_reference=held_out.longest_answer() if held_out else 0,
         example=text_runs(widest[0], model_info) if len(widest) else [],
         vocabulary_digest=model_info.vocabulary_digest,
         template=template_facts(model_info.chat, job.model),
@@ -101,7 +102,10 @@ def template_facts(chat: Chat, model: ModelConfig) -> protocol.TemplateFacts:
                 f"so {chat.end_of_turn} is trained after it"
             )
     return protocol.TemplateFacts(
-        chosen=chosen_template(model), prints_date=prints_date(chat.tokenizer), notices=notices
+        chosen=chosen_template(model),
+        prints_date=prints_date(chat.tokenizer),
+        notices=notices,
+        reads_tool_calls=chat.replies.dialect is not None,
     )
 
 

@@ -14,34 +14,40 @@ if TYPE_CHECKING:
 @hosted
 def evaluate(
     sweep: str | Path,
-    data: str | Path,
+    data: str | Path | None = None,
     store: str | Path = "mlruns",
     *,
     metrics: "Metrics" = (),
+    top: int | None = None,
     trial: int | None = None,
     overrides: Settings = (),
     device: str = "auto",
     tracking: str | None = None,
     show: bool = False,
-) -> dict[str, Any]:
-    """Score the adapter and its base model on a file.
+) -> dict[str, Any] | list[dict[str, Any]]:
+    """Score the adapter and its base model on a file, or else on the held-out data.
 
+    With `top`, score that many of the best adapters, and return a list in the order of the first metric.
     A metric is a name, or a function of (answers, references). A mapping gives names to functions.
     """
-    from orchestrator.inference.evaluate import evaluate_file
-    from orchestrator.report.evaluation import show_eval_result
+    from orchestrator.inference.evaluate import evaluate_trials
+    from orchestrator.report.evaluation import show_eval_result, show_top
     from orchestrator.report.terminal import TerminalReporter, make_console
     from orchestrator.results.stored import StoredSweep
     from orchestrator.store.store import Store
 
     stored = StoredSweep(sweep, Store(store), tracking)
     with TerminalReporter(make_console(stderr=True)) as reporter:
-        result = evaluate_file(
-            stored, data, reporter, metrics=metrics, number=trial, overrides=overrides, device=device
+        found = evaluate_trials(
+            stored, data, reporter, metrics=metrics, number=trial, top=top, overrides=overrides, device=device
         )
+    if top is None:
+        if show:
+            show_eval_result(make_console(), found.results[0])
+        return found.results[0].public()
     if show:
-        show_eval_result(make_console(), result)
-    return result.public()
+        show_top(make_console(), found.results, found.ranked_by)
+    return [result.public() for result in found.results]
 
 
 @hosted

@@ -44,6 +44,7 @@ def run(
                 hardware=hardware,
                 restart=restart,
                 retry_failed=retry_failed,
+                samples=show,
             )
     except KeyboardInterrupt:
         say(

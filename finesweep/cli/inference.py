@@ -9,12 +9,16 @@ import typer
 import finesweep
 from finesweep.cli import options
 
+_DATA = "The file, folder or glob to score. The default is the held-out data."
 _METRIC = "Such as f1, rouge_l or module:function. The default is the sweep's objectives."
 
 
 def evaluate(
     sweep: options.Sweep,
-    data: Annotated[str, typer.Option(metavar="FILE", help="The file, folder or glob to score.")],
+    data: Annotated[str | None, typer.Option(metavar="FILE", help=_DATA)] = None,
+    top: Annotated[
+        int | None, typer.Option(metavar="K", min=1, help="Score the best K adapters, and rank them.")
+    ] = None,
     metric: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_METRIC)] = None,
     trial: options.TrialNumber = None,
     as_json: options.Json = False,
@@ -23,13 +27,14 @@ def evaluate(
     store: options.StoreDir = options.DEFAULT_STORE,
     tracking: options.TrackingUri = None,
 ) -> None:
-    """Score the best adapter and the base model on the whole of a file."""
+    """Score the best adapter and the base model on the whole of a file, or rank several adapters."""
     call = partial(
         finesweep.evaluate,
         sweep,
         data,
         store,
         metrics=metric or (),
+        top=top,
         trial=trial,
         overrides=overrides or (),
         device=device,

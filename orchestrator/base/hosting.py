@@ -6,6 +6,7 @@ what it prints, and calls to the program's own metric functions, which then run 
 """
 
 import functools
+import inspect
 import io
 import os
 import pickle
@@ -56,8 +57,20 @@ def hosted(function: Callable[P, R]) -> Callable[P, R]:
 
 def callers_function(module: str, name: str) -> Callable[..., Any] | None:
     """Return this function of the calling program, if that has imported the module, as it has `__main__`."""
-    number = _caller.ask("find", module, name) if _caller else None
-    return None if number is None else _CallersFunction(number, name)
+    return _caller.ask("find", module, name) if _caller else None
+
+
+def takes_rows(function: Callable[..., Any]) -> bool:
+    """Return whether a metric function has a third argument that it needs, or that it calls `rows`."""
+    if isinstance(function, _CallersFunction):
+        return function.takes_rows
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):  # some built-in functions have no signature
+        return False
+    if len(parameters) < 3 or parameters[2].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
+        return False
+    return parameters[2].name == "rows" or parameters[2].default is inspect.Parameter.empty
 
 
 @dataclass(frozen=True)
@@ -65,6 +78,7 @@ class _CallersFunction:
     """Stands for a function that cannot be sent to the child, such as a lambda or one from a notebook."""
 
     number: int
+    takes_rows: bool
     __name__: str
 
     def __call__(self, *arguments: Any) -> Any:
@@ -119,7 +133,8 @@ class _Child:
     def _packed(self, value: Any) -> Any:
         if callable(value):
             self._functions.append(value)
-            return _CallersFunction(len(self._functions) - 1, getattr(value, "__name__", type(value).__name__))
+            name = getattr(value, "__name__", type(value).__name__)
+            return _CallersFunction(len(self._functions) - 1, takes_rows(value), name)
         if isinstance(value, Mapping):
             return {key: self._packed(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -146,9 +161,9 @@ class _Child:
             else:
                 self._connection.send(("result", value))
 
-    def _find(self, module: str, name: str) -> int | None:
+    def _find(self, module: str, name: str) -> _CallersFunction | None:
         function = getattr(sys.modules.get(module), name, None)
-        return self._packed(function).number if callable(function) else None
+        return self._packed(function) if callable(function) else None
 
     def _call(self, number: int, arguments: tuple[Any, ...]) -> float:
         """Each of these functions gives a number. A tensor, say, would make the child import its library."""

@@ -8,14 +8,13 @@ from typing import TypeVar
 from engine import protocol
 from engine.config import TrialConfig
 from engine.data.conversation import Conversation, read_conversations
-from engine.data.templates.formalities import answer_text
 from engine.scores import ExampleScores
 from engine.units import counted
 from orchestrator.base.reporter import Reporter
 from orchestrator.evaluation.grouping import Grouping
-from orchestrator.evaluation.results import MetricSet, classify, exchanges, worst_first
+from orchestrator.evaluation.results import MetricSet, with_answers
 from orchestrator.evaluation.samples import Sample, TrainOverlap
-from orchestrator.metrics.scoring import Score, are_labels, score_answers, score_examples
+from orchestrator.metrics.scoring import Score, score_examples
 from orchestrator.metrics.table import METRICS
 from orchestrator.store.eval_results import WORST_SHOWN, EvalResult, Kind
 from orchestrator.store.records import Trial
@@ -45,43 +44,53 @@ def assess(
     wanted: MetricSet,
     seen: TrainOverlap | None,
     reporter: Reporter,
+    *,
+    fits_limit: bool = False,
+    base_answers: dict[str, list[protocol.Answer]] | None = None,
 ) -> EvalResult:
+    """`fits_limit` sizes the limit on new tokens for this file. `base_answers` keeps those from call to call."""
     conversations = list(read_conversations(Path(sample.file.path)))
-    found = _ask(candidate, kind, sample, wanted, len(conversations), reporter)
-    notices = [*sample.notices, *(seen.notices(sample.name) if seen else ()), *_left_out(found, wanted, candidate)]
+    config = candidate.config
+    known = {} if base_answers is None else base_answers
+    base_key = repr((config.model, config.generation))
+    how_many: int | None = _RETAIN_ANSWERS if kind == "retain" else 0
+    if wanted.on_answers:
+        how_many = None
+    found = ask_about(
+        candidate,
+        sample,
+        reporter,
+        answers=how_many,
+        hardest=WORST_SHOWN if how_many == 0 else 0,
+        preferences=wanted.preferences,
+        base_answers=base_key not in known,
+        fits_limit=fits_limit,
+    )
+    base = known.setdefault(base_key, found.base_answers)
+
+    notices = [*sample.notices, *(seen.notices(sample.name) if seen else ()), *_left_out(found, wanted, config)]
+    if not found.answers and (wanted.on_answers or kind == "retain"):
+        notices.append(f"{sample.name} has no prompts to answer, so it is judged by its loss alone")
     grouping = Grouping(sample.grouped)
     scores = _example_scores(kind, wanted, found, grouping, notices)
-
-    answered = sorted(found.replies)
-    answers = [_answer(conversations[at], found.replies[at]) for at in answered]
-    base = []
-    if found.base_replies.keys() == found.replies.keys():
-        base = [_answer(conversations[at], found.base_replies[at]) for at in answered]
-    classification = None
-    if wanted.on_answers and answers:
-        scores |= score_answers(wanted.on_answers, answers, base, grouping.of_examples(answered), notices)
-        if are_labels([answer.reference for answer in answers], wanted.on_answers):
-            classification = classify(answers, base, seen.labels if seen else ())
-    elif wanted.on_answers or (kind == "retain" and not answers):
-        notices.append(f"{sample.name} has no prompts to answer, so it is judged by its loss alone")
-
-    shown = exchanges(answers, base)
-    if kind == "retain":
-        worst = []
-    else:
-        worst = worst_first(wanted.on_answers, answers, _last_losses(found.adapter, answered))
-    return EvalResult(
+    result = EvalResult(
         kind=kind,
         trial=candidate.trial.number,
         source=sample.name,
         data_digest=sample.file.digest,
         examples=_count_examples(found.adapter, conversations, with_bad=wanted.preferences),
         metrics=scores,
-        classification=classification,
         overlap=seen.overlap.either if seen else None,
-        worst=[shown[at] for at in worst],
-        answers=shown,
         notices=notices,
+    )
+    return with_answers(
+        result,
+        wanted.on_answers,
+        answers=sample.with_rows(found.answers, wanted.on_answers),
+        base=sample.with_rows(base, wanted.on_answers),
+        groups=grouping.of_answers(found.answers),
+        losses=_losses(found.adapter, found.answers),
+        known_labels=seen.labels if seen else (),
     )
 
 
@@ -96,16 +105,11 @@ def _example_scores(
     return {metric.name: score_examples(metric, found.adapter, found.base, groups) for metric in dict.fromkeys(metrics)}
 
 
-def _answer(conversation: Conversation, reply: protocol.Reply) -> protocol.Answer:
-    *_, question, reference = conversation.messages
-    return protocol.Answer(prompt=question["content"], reference=answer_text(reference), answer=reply.text)
-
-
-def _last_losses(scores: ExampleScores, conversations: Sequence[int]) -> list[float]:
-    """Return the loss per token of the last example of each of these conversations."""
+def _losses(scores: ExampleScores, answers: Sequence[protocol.Answer]) -> list[float]:
+    """Return the loss per token of the last example of each answer's conversation."""
     rows = zip(scores.conversations, scores.nats, scores.tokens, strict=True)
     losses = {conversation: nats / tokens for conversation, nats, tokens in rows if tokens}
-    return [losses.get(conversation, 0) for conversation in conversations]
+    return [losses.get(answer.conversation or 0, 0) for answer in answers]
 
 
 def _count_examples(scores: ExampleScores, conversations: Sequence[Conversation], with_bad: bool) -> int:
@@ -118,15 +122,23 @@ def _count_examples(scores: ExampleScores, conversations: Sequence[Conversation]
     return len(counted)
 
 
-def _ask(
-    candidate: TrialAdapter, kind: Kind, sample: Sample, wanted: MetricSet, count: int, reporter: Reporter
+def ask_about(
+    candidate: TrialAdapter,
+    sample: Sample,
+    reporter: Reporter,
+    *,
+    answers: int | None,
+    hardest: int = 0,
+    preferences: bool = False,
+    base_answers: bool = True,
+    fits_limit: bool = False,
 ) -> protocol.Assessed:
+    """Have the worker do a `protocol.Assess`."""
     worker = candidate.worker
     activity = f"Scoring {sample.name}"
-    answers: int | None = _RETAIN_ANSWERS if kind == "retain" else 0
-    if wanted.on_answers:
-        answers = None  # all of them
-    total = 2 * (count + (count if answers is None else answers))
+    count = sum(1 for _ in read_conversations(Path(sample.file.path)))
+    generated = len(sample.references()) if answers is None else answers
+    total = 2 * count + (2 * generated if base_answers else generated)
 
     def job(size: int) -> protocol.Assess:
         return protocol.Assess(
@@ -135,8 +147,10 @@ def _ask(
             data=worker.put_data(sample.file),
             batch_size=size,
             answers=answers,
-            hardest=WORST_SHOWN if answers == 0 else 0,
-            preferences=wanted.preferences,
+            base_answers=base_answers,
+            fits_limit=fits_limit,
+            hardest=hardest,
+            preferences=preferences,
         )
 
     def listen(message: protocol.Message) -> None:
@@ -150,7 +164,7 @@ def _ask(
         reporter.status(None)
 
 
-def _left_out(found: protocol.Assessed, wanted: MetricSet, candidate: TrialAdapter) -> list[str]:
+def _left_out(found: protocol.Assessed, wanted: MetricSet, config: TrialConfig) -> list[str]:
     notices = [f"Skipped {counted(count, 'record')}: {why}" for why, count in found.unrendered.items()]
     if found.counts.cut or found.counts.skipped:
         notices.append(
@@ -158,15 +172,16 @@ def _left_out(found: protocol.Assessed, wanted: MetricSet, candidate: TrialAdapt
             f"{found.cutoff:,} tokens (data.eval_cutoff_len)"
         )
     if wanted.on_answers:
-        unended = sum(not reply.ended for reply in found.replies.values())
+        if found.max_new_tokens > config.generation.limit:
+            notices.append(f"generation.max_new_tokens is {found.max_new_tokens:,} here, to fit these references")
+        unended = sum(not answer.ended for answer in found.answers)
         if unended:
-            notices.append(unended_notice(unended, candidate.config))
+            notices.append(unended_notice(unended, found.max_new_tokens))
     return notices
 
 
-def unended_notice(count: int, config: TrialConfig) -> str:
-    most = config.generation.max_new_tokens
-    return f"{counted(count, 'answer')} had not ended after {most:,} tokens (generation.max_new_tokens)"
+def unended_notice(count: int, limit: int) -> str:
+    return f"{counted(count, 'answer')} had not ended after {limit:,} tokens (generation.max_new_tokens)"
 
 
 def ask_in_batches(

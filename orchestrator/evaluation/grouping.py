@@ -8,10 +8,8 @@ import numpy as np
 
 from engine.data.conversation import read_conversations
 from engine.data.groups import GroupedFile, group_numbers, same_prompts
-from engine.data.templates.formalities import answer_text
 from engine.protocol import Answer, Trained
 from engine.scores import ExampleScores
-from orchestrator.metrics.table import Metric
 from orchestrator.store.trial_files import GroupedScores, RowScores
 
 # Fewer texts than this can only be resampled by their windows.
@@ -48,25 +46,15 @@ class Grouping:
         return GroupedScores(**vars(rows), groups=self.of_examples(rows.conversations))
 
     def of_answers(self, answers: Sequence[Answer]) -> list[str]:
-        """The answers are in the file's order, but some conversations have none."""
-        lines = iter(self._good)
-        groups = []
-        for answer in answers:
-            for line in lines:
-                *earlier, last = self._conversations[line].messages
-                if earlier and (earlier[-1]["content"], answer_text(last)) == (answer.prompt, answer.reference):
-                    groups.append(self._groups[line])
-                    break
-        return groups
+        numbers = [answer.conversation for answer in answers if answer.conversation is not None]
+        if len(numbers) < len(answers):  # they were stored before format 3
+            return [answer.prompt for answer in answers]
+        return self.of_examples(numbers)
 
 
-def row_scores(result: Trained, held_out: Grouping, retain: GroupedFile | None, metrics: Sequence[Metric]) -> RowScores:
-    values = {}
-    if result.answers:
-        values = {metric.name: metric.of_answers(result.answers) for metric in metrics if metric.of_answers}
+def row_scores(result: Trained, held_out: Grouping, retain: GroupedFile | None) -> RowScores:
     return RowScores(
         held_out=held_out.of_rows(result.held_out) if result.held_out else None,
         retain=Grouping(retain).of_rows(result.retain) if retain and result.retain else None,
         answer_groups=held_out.of_answers(result.answers),
-        answer_values=values,
     )

@@ -1,16 +1,20 @@
 """Making an `EvalResult` of scores and answers."""
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
+
 from engine.protocol import Answer
 from orchestrator.metrics.labels import MOST_LABELS, LabelSet, class_values, commonest
-from orchestrator.metrics.scoring import MetricError, are_labels, score_of
+from orchestrator.metrics.scoring import MetricError, are_labels, score_answers, score_of
+from orchestrator.metrics.structured import field_scores
 from orchestrator.metrics.table import METRICS, Metric
 from orchestrator.spec.objectives import Objective
-from orchestrator.store.eval_results import WORST_SHOWN, Classification, Exchange
+from orchestrator.store.eval_results import WORST_SHOWN, Classification, EvalResult, Exchange
 
 
 @dataclass(frozen=True)
@@ -19,11 +23,14 @@ class MetricSet:
 
     on_answers: Sequence[Metric] = ()
     on_examples: Sequence[Metric] = ()
+    first: str | None = None
+    """The one that ranks several adapters."""
 
     @classmethod
     def of(cls, objectives: Sequence[Objective], on_answers: Sequence[Metric]) -> Self:
         metrics = (objective.metric for objective in objectives)
-        return cls(on_answers, [metric for metric in metrics if metric.source in ("held_out", "preferences")])
+        on_examples = [metric for metric in metrics if metric.source in ("held_out", "preferences")]
+        return cls(on_answers, on_examples, first=objectives[0].name if objectives else None)
 
     @property
     def preferences(self) -> bool:
@@ -36,13 +43,39 @@ class MetricSet:
         return replace(self, on_answers=[metric for metric in METRICS.values() if metric.takes_labels])
 
 
-def exchanges(answers: Sequence[Answer], base: Sequence[Answer]) -> list[Exchange]:
+def exchanges(answers: Sequence[Answer], base: Sequence[Answer], metrics: Sequence[Metric] = ()) -> list[Exchange]:
     """Return the adapter's answers, each beside the base model's if that has answered."""
     base_texts: list[str | None] = [answer.answer for answer in base] if base else [None] * len(answers)
+    explain = next((metric.explain for metric in metrics if metric.explain), lambda _: None)
     return [
-        Exchange(prompt=answer.prompt, reference=answer.reference, answer=answer.answer, base=text)
-        for answer, text in zip(answers, base_texts, strict=True)
+        Exchange(prompt=one.prompt, reference=one.reference, answer=one.answer, base=text, reason=explain(one))
+        for one, text in zip(answers, base_texts, strict=True)
     ]
+
+
+def with_answers(
+    result: EvalResult,
+    metrics: Sequence[Metric],
+    *,
+    answers: Sequence[Answer],
+    base: Sequence[Answer],
+    groups: Sequence[str],
+    losses: Sequence[float],
+    known_labels: Iterable[str],
+) -> EvalResult:
+    """Return the result with these answers, their scores and the worst of them. `losses` are their references'."""
+    notices = list(result.notices)
+    found: dict[str, object] = {"notices": notices}
+    if metrics and answers:
+        found["metrics"] = result.metrics | score_answers(metrics, answers, base, groups, notices)
+        if any(metric.name == "json_f1" for metric in metrics):
+            found["fields"] = field_scores(answers)
+        elif are_labels([answer.reference for answer in answers], metrics):
+            found["classification"] = classify(answers, base, known_labels)
+    found["answers"] = shown = exchanges(answers, base, metrics)
+    if answers and result.kind != "retain":
+        found["worst"] = [shown[at] for at in worst_first(metrics, answers, losses)]
+    return result.model_copy(update=found)
 
 
 def classify(answers: Sequence[Answer], base: Sequence[Answer], known: Iterable[str]) -> Classification | None:
@@ -65,6 +98,14 @@ def classify(answers: Sequence[Answer], base: Sequence[Answer], known: Iterable[
     )
 
 
+def _single_scores(metric: Metric, answers: Sequence[Answer]) -> list[float]:
+    if not metric.of_answers:
+        return [score_of(metric, [answer]) for answer in answers]
+    once = np.ones(1, np.intp)
+    scores = (metric.summarize(np.array([values], float))(once) for values in metric.of_answers(answers))
+    return [(metric.perfect or 0) if math.isnan(score) else score for score in scores]  # an ungraded one is not wrong
+
+
 def worst_first(metrics: Sequence[Metric], answers: Sequence[Answer], losses: Sequence[float]) -> list[int]:
     """Return the places of the worst wrong answers: by the first metric, and then by the right answer's loss."""
     is_right = [answer.answer.strip() == answer.reference.strip() for answer in answers]
@@ -74,7 +115,7 @@ def worst_first(metrics: Sequence[Metric], answers: Sequence[Answer], losses: Se
     elif metrics:
         metric = metrics[0]
         with suppress(MetricError):  # not every function can score a single answer
-            scores = [score_of(metric, [answer]) for answer in answers]
+            scores = _single_scores(metric, answers)
             badness = [metric.cost(score) for score in scores]
             is_right = [right or score == metric.perfect for right, score in zip(is_right, scores, strict=True)]
     wrong = [at for at, right in enumerate(is_right) if not right]

@@ -1,27 +1,32 @@
 """Reading a file that a sweep was not trained on, and finding what it shares with the one that it was."""
 
-from collections.abc import Sequence
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from engine.config import DataConfig, FileSource, HubSource, Sources
-from engine.data.conversation import read_conversations
+from engine.data.conversation import Conversation, read_conversations
 from engine.data.groups import HELD_OUT_CAP, GroupedFile, Overlap, find_overlap
 from engine.data.readers.containers import container_of, read_records
-from engine.data.readers.records import Tally, fold, listed
+from engine.data.readers.records import Tally, fold, json_of, listed
 from engine.data.rows import Template
 from engine.data.shapes import recognise
-from engine.data.sources import locate
+from engine.data.sources import locate, locate_training, read_located, read_sources
 from engine.data.split import PreparedData, prepare
-from engine.data.templates.formalities import answer_text
+from engine.data.templates.formalities import answer_text, references_of
 from engine.errors import InputError
-from engine.protocol import DataFile
+from engine.protocol import Answer, DataFile
 from orchestrator.base.reporter import Reporter
 from orchestrator.metrics.labels import MOST_LABELS
+from orchestrator.metrics.table import Metric
 
 _RECORDS_FOR_COLUMNS = 100
+_TRAINING_ANSWERS = 5000
 
 
 @dataclass(frozen=True)
@@ -33,13 +38,51 @@ class Sample:
     notices: Sequence[str] = ()
     has_bad_answers: bool = False
     cells: Path | None = None
+    read_again: Callable[[], Iterable[Conversation]] | None = None
+    """Reads the sources that it was drawn from, with their records."""
 
     @property
     def grouped(self) -> GroupedFile:
         return GroupedFile(Path(self.file.path), self.cells)
 
     def references(self) -> list[str]:
-        return [answer_text(c.messages[-1]) for c in read_conversations(Path(self.file.path)) if len(c.messages) > 1]
+        return references_of(read_conversations(Path(self.file.path)))
+
+    def right_answers(self, metrics: Sequence[Metric], conversations: int | None = None) -> list[Answer]:
+        """Return the references of the first so many conversations, or of all, as if they had been generated."""
+        chats = ((number, one) for number, one in enumerate(read_conversations(Path(self.file.path))) if one.questions)
+        answers = []
+        for number, conversation in islice(chats, conversations):
+            for question in conversation.questions:
+                text = answer_text(question.messages[-1])
+                prompt = question.messages[-2]["content"]
+                answers.append(Answer(prompt=prompt, reference=text, answer=text, conversation=number))
+        return self.with_rows(answers, metrics)
+
+    def with_rows(self, answers: Sequence[Answer], metrics: Sequence[Metric]) -> list[Answer]:
+        """Return the answers with their records, if one of the metrics takes those."""
+        if not any(metric.takes_rows for metric in metrics):
+            return list(answers)
+        return [answer.model_copy(update={"row": self._records[answer.conversation or 0]}) for answer in answers]
+
+    @cached_property
+    def _records(self) -> dict[int, dict[str, Any]]:
+        """Only conversations are stored, so each is looked for again in the sources."""
+        waiting: dict[str, list[int]] = {}
+        for number, conversation in enumerate(read_conversations(Path(self.file.path))):
+            if conversation.questions:
+                waiting.setdefault(conversation.to_json(), []).append(number)
+        records = {}
+        for conversation in self.read_again() if self.read_again else ():
+            numbers = waiting.get(conversation.to_json())
+            if numbers:
+                records[numbers.pop(0)] = json.loads(json_of(conversation.record))
+        if any(waiting.values()):
+            raise InputError(
+                f"a metric takes `rows`, but not all of {self.name} can be traced to its records: the file has "
+                "changed, or its text was cut to fit several tokenizers"
+            )
+        return records
 
 
 def reading(
@@ -118,7 +161,14 @@ def _read(name: str, config: DataConfig, keep_bad: bool, cache: Path, reporter: 
     examples = sum(found.train_kinds.values())
     if examples > found.train_count:
         notices.append(f"{found.train_count:,} of {examples:,} are scored; a larger data.max_eval_examples raises that")
-    return Sample(name, file, notices, examples > found.train_kinds.get("good", 0), found.train_cells)
+    return Sample(
+        name,
+        file,
+        notices,
+        examples > found.train_kinds.get("good", 0),
+        found.train_cells,
+        partial(read_sources, config, keep_bad=keep_bad),
+    )
 
 
 def read_whole(
@@ -140,6 +190,19 @@ def read_whole(
     return replace(sample, notices=[*notices, *sample.notices])
 
 
+def held_out_sample(file: DataFile, data: DataConfig, prepared: PreparedData | None, keep_bad: bool) -> Sample:
+    def read_again() -> Iterator[Conversation]:
+        tally = Tally()
+        located = locate_training(data, tally) if isinstance(data.eval, float) else locate(data.eval, tally)
+        return read_located(located, data, tally, keep_bad)
+
+    # Text that was cut to fit several tokenizers no longer lines up with its cells.
+    cells = prepared.eval_cells if prepared and prepared.eval_digest == file.digest else None
+    conversations = read_conversations(Path(file.path), keep_bad=True)
+    has_bad_answers = any(conversation.bad or conversation.rejected for conversation in conversations)
+    return Sample("the held-out data", file, has_bad_answers=has_bad_answers, cells=cells, read_again=read_again)
+
+
 def read_retain(data: DataConfig, cache: Path, reporter: Reporter) -> Sample | None:
     """Every trial scores it, so it is capped as a held-out share is."""
     if data.retain is None:
@@ -149,6 +212,14 @@ def read_retain(data: DataConfig, cache: Path, reporter: Reporter) -> Sample | N
         return _read("data.retain", _whole(data, data.retain).model_copy(update=sampling), False, cache, reporter)
     except InputError as error:
         raise InputError(f"data.retain, which is read without the templates: {error}") from None
+
+
+def some_training_answers(data: PreparedData) -> list[str]:
+    """Return up to a few thousand, from all parts of the file, since it may be sorted by class."""
+    every = math.ceil(data.train_count / _TRAINING_ANSWERS)
+    with data.train.open(encoding="utf-8", newline="\n") as lines:
+        spread = (Conversation(**json.loads(line)) for line in islice(lines, 0, None, every))
+        return references_of(conversation for conversation in spread if not conversation.bad)
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,8 @@ from orchestrator.export.agreement import Agreement, compare
 from orchestrator.export.card import Contents, model_card, repository_name
 from orchestrator.export.llama_cpp import LlamaCpp
 from orchestrator.inference.adapter import OpenAdapter, choose_adapter, open_adapter
-from orchestrator.metrics.table import Metric
+from orchestrator.metrics.table import METRICS, Metric
 from orchestrator.results.stored import StoredSweep
-from orchestrator.spec.objectives import load_metrics
 from orchestrator.spec.overrides import Overrides
 from orchestrator.spec.paths import without_folders
 from orchestrator.spec.writing import dump_trial
@@ -78,7 +77,7 @@ class _Draft:
         if not probes:
             self.notices.append(Notice("Ollama was not tried, since there is no question to ask it.", True))
             return
-        longest = self.chosen.config.generation.max_new_tokens
+        longest = self.chosen.config.generation.limit
         if self.converted:
             remedy = "Serve it with llama.cpp."
         else:
@@ -143,7 +142,9 @@ def export_trial(stored: StoredSweep, request: ExportRequest, reporter: Reporter
     if request.register is not None:
         registry.refuse_registering(request.register, stored, trial)
     # Exporting runs none of the user's code.
-    metrics = load_metrics([objective for objective in stored.objectives if objective.is_built_in], stored.folder)
+    metrics = [objective.metric for objective in stored.objectives if objective.is_built_in]
+    metrics += [METRICS[name] for metric in metrics for name in metric.beside]
+    metrics = [metric for metric in metrics if metric.is_generated and metric.needs == "text"]
 
     target.parent.mkdir(parents=True, exist_ok=True)
     near = target if target.exists() else target.parent

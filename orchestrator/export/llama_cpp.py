@@ -79,7 +79,7 @@ class LlamaCpp:
 
     def ask(self, model: Path, probes: list[Probe], config: TrialConfig, system_prompt: str | None) -> Served:
         port = free_port()
-        max_new_tokens = config.generation.max_new_tokens
+        max_new_tokens = config.generation.limit
         context = max(len(probe.prompt) + max(max_new_tokens, len(probe.continuation)) for probe in probes) + 64
         options = {"--model": model, "--port": port, "--ctx-size": context, "--parallel": 1}
         command = [str(self.server), "--offline", *SERVER_OPTIONS]

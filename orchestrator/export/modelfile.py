@@ -82,7 +82,7 @@ def _go_template(turns: TurnFormat, added_start: str, inner_system: str | None) 
 
 
 def context_length(config: TrialConfig) -> int:
-    return config.data.eval_cutoff + config.generation.max_new_tokens
+    return config.data.eval_cutoff + config.generation.limit
 
 
 @dataclass(frozen=True)

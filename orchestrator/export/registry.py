@@ -33,7 +33,7 @@ def _loader(choice: AdapterChoice, result: Exported, merged: bool) -> str:
         "takes_system": result.serving.takes_system,
         "plain": result.plain,
         "stops": list(result.serving.stops),
-        "max_new_tokens": config.generation.max_new_tokens,
+        "max_new_tokens": config.generation.limit,
     }
     source = (resources.files(__package__) / "served.py.jinja").read_text(encoding="utf-8")
     return jinja2.Template(source, keep_trailing_newline=True).render(
@@ -64,5 +64,5 @@ def register(
         files=written,
         loader_source=_loader(choice, result, merged),
         requirements=_requirements(result, merged),
-        max_new_tokens=choice.config.generation.max_new_tokens,
+        max_new_tokens=choice.config.generation.limit,
     )

@@ -100,7 +100,7 @@ def example(choice: AdapterChoice, result: Exported, merged: bool) -> str:
         "    messages, add_generation_prompt=True, return_dict=True, return_tensors='pt'",
         ")",
     ]
-    options = f"max_new_tokens={config.generation.max_new_tokens}, do_sample=False, repetition_penalty=1.0"
+    options = f"max_new_tokens={config.generation.limit}, do_sample=False, repetition_penalty=1.0"
     return "\n".join(
         [
             f"{imports(merged)}\n",

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from engine import protocol
-from engine.config import TrialConfig
+from engine.config import DEFAULTS, TrialConfig
 from engine.data.rows import Template
 from engine.data.split import PreparedData, prepare
 from engine.errors import FinesweepError, InputError
@@ -77,7 +77,7 @@ def choose_adapter(
     refusal = f"it cannot change after training; only {', '.join(allowed)} can"
     changes = read_changes(overrides, lambda key: None if key in allowed else refusal)
     stored.refuse_unasked_code(trial, changes)
-    config = trial.config.with_values(changes)
+    config = trial.config.with_values({key: value for key, value in changes.items() if key in DEFAULTS})
     if config.model.name != trial.config.model.name:
         config = config.with_values({"model.revision": None})  # it was a commit of the other model
     folder = Path(config.model.name)

@@ -1,76 +1,153 @@
-"""`evaluate`: a trial's adapter and its base on the whole of a file."""
+"""`evaluate`: adapters and their base model on the whole of a file, or on the held-out data."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from pydantic import ValidationError
 
-from engine.config import TrialConfig
+from engine.config import FEWEST_NEW_TOKENS, TrialConfig, nest
+from engine.data.split import PreparedData
 from engine.errors import InputError
+from engine.files import file_digest
+from engine.protocol import Answer, DataFile
+from engine.units import counted
+from orchestrator.base.processes import removed_if_killed
 from orchestrator.base.reporter import Reporter
 from orchestrator.evaluation.assessment import assess
 from orchestrator.evaluation.results import MetricSet
-from orchestrator.evaluation.samples import Sample, TrainOverlap, read_whole
-from orchestrator.inference.adapter import choose_adapter, find_training_data, open_adapter
-from orchestrator.metrics.scoring import refuse_failing_metrics
+from orchestrator.evaluation.samples import Sample, TrainOverlap, held_out_sample, read_whole, some_training_answers
+from orchestrator.inference.adapter import AdapterChoice, choose_adapter, find_training_data, open_adapter
+from orchestrator.metrics.judge import JudgeConfig
+from orchestrator.metrics.scoring import refuse_unfit_metrics
 from orchestrator.metrics.table import Metric, MetricFunction, metric_named
+from orchestrator.results.ranking import in_rank_order
 from orchestrator.results.stored import StoredSweep
+from orchestrator.spec.loading import read_changes
 from orchestrator.spec.objectives import Objective, load_metrics
 from orchestrator.spec.overrides import Overrides
 from orchestrator.spec.values import own_reasons
 from orchestrator.store.eval_results import EvalResult, keep_eval_result
 from orchestrator.store.identity import FOLDER_KEYS, config_digest
 from orchestrator.store.records import Trial
+from orchestrator.store.store import HELD_OUT
 from orchestrator.store.trial_files import Cursor, TrialFiles
 from orchestrator.tracking.runs import experiment_tags
 from orchestrator.tracking.writer import Writer
 
 Metrics = str | MetricFunction | Sequence[str | MetricFunction] | Mapping[str, MetricFunction]
-_TRIED_ON = 64
+_MAY_BE_SET = (
+    "data.eval_cutoff_len",
+    "data.encoding",
+    "adapter.init_from",
+    *(f"judge.{key}" for key in JudgeConfig.model_fields),
+)
 
 
-def evaluate_file(
+@dataclass(frozen=True)
+class Evaluation:
+    results: list[EvalResult]
+    """From the best down."""
+    ranked_by: str
+
+
+def evaluate_trials(
     stored: StoredSweep,
-    data: str | Path,
+    data: str | Path | None,
     reporter: Reporter,
     *,
     metrics: Metrics,
     number: int | None,
+    top: int | None,
     overrides: Overrides,
     device: str,
-) -> EvalResult:
-    also = ("data.eval_cutoff_len", "data.encoding", "adapter.init_from")
-    choice = choose_adapter(stored, number, overrides, reporter, also=also)
-    trial = choice.trial
-    config = choice.config
-    wanted = _wanted(stored, metrics, reporter)
-    if wanted.preferences:
-        _refuse_another_reference(trial, config)
-    with open_adapter(choice, device, near=None) as chosen:
-        path = os.path.abspath(os.path.expanduser(data))
-        sample = read_whole(
-            Path(path).name,
-            config.data,
-            path,
-            system_prompt=choice.system_prompt.text,
-            keep_bad=wanted.preferences,
-            cache=chosen.scratch / "cache",
-            reporter=reporter,
+) -> Evaluation:
+    """Score one trial, or the `top` ones, on a file or else on the held-out data."""
+    numbers = [number] if top is None else _top_numbers(stored, number, top, reporter)
+    choices = [choose_adapter(stored, one, overrides, reporter, also=_MAY_BE_SET) for one in numbers]
+    changes = read_changes(overrides, lambda _: None)
+    judge = JudgeConfig.model_validate(stored.judge.model_dump() | nest(changes).get("judge", {}))
+    wanted = _wanted(stored, metrics, judge, reporter)
+    for choice in choices:
+        if wanted.preferences:
+            _refuse_another_reference(choice.trial, choice.config)
+
+    results = []
+    base_answers: dict[str, list[Answer]] = {}
+    with TemporaryDirectory() as name, removed_if_killed(Path(name)):
+        for choice in choices:
+            trained = find_training_data(stored, choice.trial, [stored.locations(), {}], Path(name), reporter)
+            if data is None:
+                sample = _held_out(choice, trained, wanted)
+            else:
+                sample = _file(choice, data, wanted, Path(name), reporter)
+            _refuse_unfit(sample, wanted, trained, is_asked_for=bool(metrics))
+            if not metrics:
+                wanted = wanted.suited_to(sample.references())
+            seen = TrainOverlap.between(trained, sample, choice.config.data.group_by) if trained else None
+            if not seen:
+                unknown = "The training data is not here as it was, so any overlap with it is unknown"
+                sample = replace(sample, notices=[*sample.notices, unknown])
+            # A limit under the default was chosen, and so is one that is given now.
+            fits_limit = (
+                "generation.max_new_tokens" not in changes and choice.config.generation.limit >= FEWEST_NEW_TOKENS
+            )
+            with open_adapter(choice, device, near=None) as chosen:
+                result = assess(
+                    chosen, "file", sample, wanted, seen, reporter, fits_limit=fits_limit, base_answers=base_answers
+                )
+                _keep(stored, choice.trial, result, chosen.scratch, reporter)
+            results.append(result)
+    return _ranked(results, wanted)
+
+
+def _top_numbers(stored: StoredSweep, number: int | None, top: int, reporter: Reporter) -> list[int | None]:
+    if number is not None or top < 1:
+        raise InputError("--top takes a count of 1 or more, and cannot go with --trial")
+    stored.winner()
+    kept = (trial for trial in in_rank_order(stored.trials, stored.objectives) if stored.with_adapter(trial))
+    numbers: list[int | None] = [trial.number for trial in islice(kept, top)]
+    if 0 < len(numbers) < top:
+        reporter.notify(
+            f"Only {counted(len(numbers), 'trial')} kept an adapter. `finesweep replay --trial N` trains a pruned one"
         )
-        if metrics:
-            _refuse_unfit(sample, wanted)
-        else:
-            wanted = wanted.suited_to(sample.references())
-        trained = find_training_data(stored, trial, [stored.locations(), {}], chosen.scratch, reporter)
-        seen = TrainOverlap.between(trained, sample, config.data.group_by) if trained else None
-        if not seen:
-            unknown = "The training data is not here as it was, so any overlap with it is unknown"
-            sample = replace(sample, notices=[*sample.notices, unknown])
-        result = assess(chosen, "file", sample, wanted, seen, reporter)
-        _keep(stored, trial, result, chosen.scratch, reporter)
-    return result
+    return numbers or [None]
+
+
+def _ranked(results: list[EvalResult], wanted: MetricSet) -> Evaluation:
+    names = [metric.name for metric in (*wanted.on_answers, *wanted.on_examples)]
+    name = next((name for name in [wanted.first, *names] if name and name in results[0].metrics), "eval_loss")
+    metric = Metric(name, results[0].metrics[name].direction)
+    return Evaluation(sorted(results, key=lambda result: metric.cost(result.metrics[name].adapter)), name)
+
+
+def _file(choice: AdapterChoice, data: str | Path, wanted: MetricSet, scratch: Path, reporter: Reporter) -> Sample:
+    path = os.path.abspath(os.path.expanduser(data))
+    return read_whole(
+        Path(path).name,
+        choice.config.data,
+        path,
+        system_prompt=choice.system_prompt.text,
+        keep_bad=wanted.preferences,
+        cache=scratch / "cache",
+        reporter=reporter,
+    )
+
+
+def _held_out(choice: AdapterChoice, trained: PreparedData | None, wanted: MetricSet) -> Sample:
+    stored = choice.stored
+    kept = stored.store.sweep(stored.name) / HELD_OUT
+    path = trained.eval if trained else None
+    if stored.info and kept.exists():
+        path = kept
+    if not path:
+        why = "it held nothing out" if choice.config.data.eval == "none" else "its data is not here as it was"
+        raise InputError(f"there is no held-out data of {stored.name} to score, since {why}. Give --data FILE")
+    data = choice.config.with_values(stored.locations()).data
+    return held_out_sample(DataFile(path=str(path), digest=file_digest(path)), data, trained, wanted.preferences)
 
 
 def _refuse_another_reference(trial: Trial, config: TrialConfig) -> None:
@@ -85,10 +162,10 @@ def _refuse_another_reference(trial: Trial, config: TrialConfig) -> None:
         )
 
 
-def _wanted(stored: StoredSweep, given: Metrics, reporter: Reporter) -> MetricSet:
+def _wanted(stored: StoredSweep, given: Metrics, judge: JudgeConfig, reporter: Reporter) -> MetricSet:
     """Return the metrics to score: with none given, the sweep's objectives."""
     if not given:
-        return MetricSet.of(stored.objectives, stored.trusted_metrics(reporter.notify))
+        return MetricSet.of(stored.objectives, stored.trusted_metrics(reporter.notify, judge))
     on_answers: dict[str, Metric] = {}
     objectives = []
     for name, function in _named(given):
@@ -96,14 +173,17 @@ def _wanted(stored: StoredSweep, given: Metrics, reporter: Reporter) -> MetricSe
             objective = _objective(name, stored)
             objectives.append(objective)
             folder = stored.folder if objective in stored.objectives else Path.cwd()
-            on_answers |= {metric.name: metric for metric in load_metrics([objective], folder)}
+            on_answers |= {
+                metric.name: metric for metric in load_metrics([objective], folder, judge, stored.store.cache)
+            }
         elif not callable(function):
             raise InputError(f"the metric {name} is neither a name nor a function")
         else:
             while name in on_answers or not metric_named(name).is_generated:
                 name += "_"
             on_answers[name] = Metric(name, function=function)
-    return MetricSet.of(objectives, list(on_answers.values()))
+    first = next(_named(given))[0]
+    return replace(MetricSet.of(objectives, list(on_answers.values())), first=first)
 
 
 def _named(given: Metrics) -> Iterator[tuple[str, MetricFunction | None]]:
@@ -128,15 +208,18 @@ def _objective(name: str, stored: StoredSweep) -> Objective:
     return objective
 
 
-def _refuse_unfit(sample: Sample, wanted: MetricSet) -> None:
+def _refuse_unfit(sample: Sample, wanted: MetricSet, trained: PreparedData | None, is_asked_for: bool) -> None:
     """Refuse a metric that does not fit the file, before any time is spent."""
-    if wanted.preferences and not sample.has_bad_answers:
+    if is_asked_for and wanted.preferences and not sample.has_bad_answers:
         raise InputError(f"--metric: preference_accuracy needs rejected or bad answers, and {sample.name} has none")
-    if wanted.on_answers:
-        references = sample.references()
-        if not references:
-            raise InputError(f"--metric: {wanted.on_answers[0].name} needs prompts, and {sample.name} is plain text")
-        refuse_failing_metrics(wanted.on_answers, references[:_TRIED_ON], "--metric")
+    if not wanted.on_answers:
+        return
+    right = sample.right_answers(wanted.on_answers)
+    if right:
+        where = "--metric" if is_asked_for else f"{sample.name}, for which --metric can name another"
+        refuse_unfit_metrics(wanted.on_answers, right, some_training_answers(trained) if trained else (), where)
+    elif is_asked_for:
+        raise InputError(f"--metric: {wanted.on_answers[0].name} needs prompts, and {sample.name} is plain text")
 
 
 def _keep(stored: StoredSweep, trial: Trial, result: EvalResult, scratch: Path, reporter: Reporter) -> None:

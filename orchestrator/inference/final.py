@@ -68,6 +68,7 @@ def final_spec(stored: StoredSweep, number: int | None, overrides: Overrides, de
         ):
             reporter.notify("The data has changed or moved since the sweep. --set data.train=PATH names other data")
     spec = spec.model_copy(update={"origin": Origin(final_of=FinalOf(stored.name, trial.params))})
+    spec = spec.model_copy(update={"judge": stored.judge}) if "judge_score" in scored else spec
     if objectives:
         return spec.model_copy(update={"search": SearchConfig(objective=tuple(objectives))})
     return spec

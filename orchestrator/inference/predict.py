@@ -69,7 +69,7 @@ def answer_rows(
     refuse_writing_over(out, stored.store, Inputs(stored.name, config))
     contents = _contents(data)
     # The job is known by what decides its answers, never by where the input or the model lies.
-    job = [stored.id, trial.number, trial.config_digest, config.generation.max_new_tokens, data.encoding, contents]
+    job = [stored.id, trial.number, trial.config_digest, config.generation.limit, data.encoding, contents]
     if data.system != config.data.system:
         job.append(data.system)
     place = hashlib.sha256(os.fsencode(out)).hexdigest()[:24]
@@ -104,7 +104,7 @@ def answer_rows(
     if contents != _contents(data):
         raise FinesweepError(f"{file} changed while it was being answered, so {out} may be wrong. Run it with --force")
     if result.unended:
-        reporter.notify(unended_notice(result.unended, config))
+        reporter.notify(unended_notice(result.unended, config.generation.limit))
     return result
 
 

@@ -8,6 +8,7 @@ from engine.config import DataConfig
 from engine.data.conversation import Conversation, Labels, Turn
 from engine.data.readers.records import Tally
 from engine.data.sources import read_sources
+from engine.data.templates.formalities import references_of
 
 # Far enough to pass the first class of a file that is sorted by its labels.
 _MOST_EXAMPLES = 20_000
@@ -24,6 +25,7 @@ class Sample:
     """The part of each that a cutoff should leave whole. None for plain text, of which a cutoff loses nothing."""
     kinds: Counter[str] = field(default_factory=Counter)
     labels: Labels = field(default_factory=Labels)
+    references: list[str] = field(default_factory=list)
     first: Conversation | None = None
     notices: list[str] = field(default_factory=list)
 
@@ -57,6 +59,8 @@ def read_sample(config: DataConfig, keep_bad: bool) -> Sample:
         sample.fixed.append(None if conversation.plain else fixed)
         sample.kinds["pair" if conversation.rejected else "bad" if conversation.bad else "good"] += 1
         sample.labels.add(conversation)
+        if not conversation.bad:
+            sample.references += references_of([conversation])
         sample.first = sample.first or (None if conversation.bad else conversation)
         tokens += sample.lengths[-1]
         if len(sample.lengths) >= _MOST_EXAMPLES or (tokens > _MOST_TOKENS and len(sample.lengths) > 1):

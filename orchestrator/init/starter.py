@@ -15,6 +15,7 @@ from orchestrator.init.draft import Draft
 from orchestrator.init.guess import guess_reading
 from orchestrator.init.machine import Machine
 from orchestrator.init.sample import Sample, estimated_tokens, read_sample
+from orchestrator.metrics.fitting import task_metric
 from orchestrator.spec.learning_rate import ALPHA, usual_learning_rate
 from orchestrator.spec.paths import absolute
 from orchestrator.workers.local import temporary_pool
@@ -40,6 +41,12 @@ _PREFERENCE_SPACE = {
     "space.optimizer.lr": {"low": 2e-5, "high": 5e-4, "log": True},
     "space.train.beta": {"low": 0.03, "high": 0.5, "log": True},
     "space.adapter.rank": [8, 16, 32],
+}
+_TASKS = {
+    "tool_call_match": "The assistant calls tools",
+    "json_f1": "The answers are JSON",
+    "numeric_match": "The answers end in a number",
+    "multilabel_f1": "The answers are lists of labels",
 }
 _COMMENTS = {
     "model.name": "a Hub id or a folder",
@@ -128,7 +135,11 @@ def _fit_to_data(draft: Draft, data: Path, out: Path, header: list[str] | None) 
         sample = read_sample(config, keep_bad=False)
     if len(sample.lengths) < 2:
         raise InputError(f"{data}: has one example, and a sweep needs some to train on and others to score")
-    if not loss and _classifies(sample, labelled):
+    task = None if loss else task_metric(sample.references)
+    if task and not (task == "numeric_match" and _classifies(sample, labelled)):
+        draft.notes.append(f"{_TASKS[task]}, so {task} ranks the trials.")
+        settings["search.objective"] = task
+    elif not loss and _classifies(sample, labelled):
         labels = sample.labels.counts
         draft.notes.append(f"The answers are {len(labels)} class labels, so macro f1 ranks the trials.")
         settings |= {"search.objective": "f1", "generation.max_new_tokens": 16 + 2 * max(map(estimated_tokens, labels))}

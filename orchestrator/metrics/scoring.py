@@ -11,8 +11,11 @@ from engine.errors import FinesweepError, InputError
 from engine.protocol import Answer, Value
 from engine.scores import ExampleScores
 from orchestrator.metrics.bootstrap import RESAMPLES, Interval, interval, resample
+from orchestrator.metrics.judge import JudgeError
 from orchestrator.metrics.labels import commonest, look_like_labels
 from orchestrator.metrics.table import Direction, Metric
+
+_TRIED_ON = 64
 
 
 class MetricError(FinesweepError):
@@ -37,6 +40,8 @@ def score_of(metric: Metric, answers: Sequence[Answer]) -> float:
         score = metric.statistic(answers)(np.ones(len(answers), np.intp))
         if not math.isfinite(score):
             raise ValueError(f"it returned {score}")
+    except (JudgeError, InputError):
+        raise
     except Exception as error:
         raise MetricError(
             f"the objective {metric.name} failed: {type(error).__name__}: {error}. "
@@ -47,7 +52,9 @@ def score_of(metric: Metric, answers: Sequence[Answer]) -> float:
 
 def answered_with(answers: Sequence[Answer], texts: Iterable[str]) -> list[Answer]:
     """Return the same questions with other answers."""
-    return [answer.model_copy(update={"answer": text}) for answer, text in zip(answers, texts, strict=True)]
+    return [
+        answer.model_copy(update={"answer": text, "ended": True}) for answer, text in zip(answers, texts, strict=True)
+    ]
 
 
 def are_labels(references: Iterable[str], metrics: Iterable[Metric] = ()) -> bool:
@@ -66,10 +73,17 @@ def _rivals(
     return rivals
 
 
+def _defined(metrics: Sequence[Metric], answers: Sequence[Answer]) -> list[Metric]:
+    """Leave out the details that these answers cannot show, such as one about calls where there are none."""
+    once = np.ones(len(answers), np.intp)
+    return [metric for metric in metrics if not metric.is_detail or math.isfinite(metric.statistic(answers)(once))]
+
+
 def answer_metrics(
     metrics: Sequence[Metric], answers: Sequence[Answer], base: Sequence[Answer] = ()
 ) -> dict[str, float]:
     """Return a trial's figures: each metric's score, and with `base` answers its `base_` and `majority_` scores."""
+    metrics = _defined(metrics, answers)
     figures = {metric.name: score_of(metric, answers) for metric in metrics}
     if base:
         for (rival, theirs), metric in product(_rivals(metrics, answers, base).items(), metrics):
@@ -78,18 +92,31 @@ def answer_metrics(
     return figures
 
 
-def refuse_failing_metrics(metrics: Sequence[Metric], references: Sequence[str], where: str) -> None:
-    """Refuse a function that can score neither right answers nor wrong ones. Either alone may be a special case."""
-    right = [Answer(prompt="", reference=text, answer=text) for text in references]
-    wrong = answered_with(right, [*references[1:], f"{references[0]} 1"])
+def refuse_unfit_metrics(
+    metrics: Sequence[Metric], right: Sequence[Answer], trained: Sequence[str], where: str
+) -> None:
+    """Refuse what cannot score these examples, before any time is spent. Each of their answers is its reference."""
     for metric in metrics:
-        with suppress(MetricError):
-            score_of(metric, right)
-            continue
-        try:
-            score_of(metric, wrong)
-        except MetricError as error:
-            raise InputError(f"{where}: tried on the held-out data, {error}") from None
+        reason = metric.why_unfit and metric.why_unfit([answer.reference for answer in right], trained)
+        if reason:
+            raise InputError(f"{where}: {metric.name} does not fit the data: {reason}")
+    for metric in metrics:
+        if metric.function:
+            _try_function(metric, right[:_TRIED_ON], where)
+        elif metric.needs == "judge":
+            score_of(metric, right[:1])
+
+
+def _try_function(metric: Metric, right: Sequence[Answer], where: str) -> None:
+    """Refuse a function that can score neither right answers nor wrong ones. Either alone may be a special case."""
+    with suppress(MetricError):
+        score_of(metric, right)
+        return
+    references = [answer.reference for answer in right]
+    try:
+        score_of(metric, answered_with(right, [*references[1:], f"{references[0]} 1"]))
+    except MetricError as error:
+        raise InputError(f"{where}: tried on the held-out data, {error}") from None
 
 
 def _score(metric: Metric, values: Mapping[str, float], draws: Mapping[str, np.ndarray]) -> Score:
@@ -130,7 +157,7 @@ def score_answers(
     rivals = _rivals(metrics, answers, base)
     everyone = {"adapter": answers} | rivals
     found = {}
-    for metric in metrics:
+    for metric in _defined(metrics, answers):
         name = metric.name
         values = {"adapter": score_of(metric, answers)}
         for rival, theirs in rivals.items():

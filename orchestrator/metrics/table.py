@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -11,14 +12,15 @@ from numpy.typing import NDArray
 from engine import scores
 from engine.protocol import Answer
 from engine.scores import ExampleScores, Statistic, Weights
-from orchestrator.metrics import labels, text
+from orchestrator.base.hosting import takes_rows
+from orchestrator.metrics import fitting, labels, numbers, structured, text
 
 Direction = Literal["minimize", "maximize"]
 Source = Literal["held_out", "preferences", "retain", "answers", "resource"]
 """What a metric is worked out from: the held-out tokens, the held-out good and bad answers, the tokens of
 `data.retain`, the answers that the model generates, or the memory and time that training took."""
-MetricFunction = Callable[[list[str], list[str]], float]
-"""A user's own metric. It takes the generated answers and their references."""
+MetricFunction = Callable[..., float]
+"""A user's own metric. It takes the generated answers and their references, and may take their records as `rows`."""
 
 # A lead of less than this share of the other score is rounding.
 _LEAST_LEAD = 0.001
@@ -26,6 +28,15 @@ _LEAST_LEAD = 0.001
 
 def mean(values: NDArray[np.float64]) -> Statistic:
     return scores.ratio(values[:, 0], np.ones(len(values)))
+
+
+def total(values: NDArray[np.float64]) -> Statistic:
+    return lambda weights: float(weights @ values[:, 0])
+
+
+def mean_where_counted(values: NDArray[np.float64]) -> Statistic:
+    """Return the mean over the rows whose second column is 1."""
+    return scores.ratio(values[:, 0], values[:, 1])
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,14 @@ class Metric:
     """Makes the score of the rows that `of_answers` gave."""
     takes_labels: bool = False
     """It takes each answer for the label of a class."""
+    why_unfit: Callable[[Sequence[str], Sequence[str]], str | None] | None = None
+    """Says why it cannot score these references, if so. It also gets some of the training answers."""
+    needs: Literal["text", "tool_calls", "judge"] = "text"
+    """What it takes to score an answer, besides the texts. A judge's metrics have no `of_answers` until loaded."""
+    explain: Callable[[Answer], str | None] | None = None
+    """Gives the reason for the score of an answer that it has scored."""
+    is_detail: bool = False
+    """It is only reported beside another, and ranks nothing."""
     beside: tuple[str, ...] = ()
     """What is reported with it, since it can mislead alone."""
     chance: float | None = None
@@ -68,6 +87,10 @@ class Metric:
         """Whether it depends on how a trial runs, so that a fair ranking needs one execution plan for all."""
         return self.source == "resource"
 
+    @property
+    def takes_rows(self) -> bool:
+        return self.function is not None and takes_rows(self.function)
+
     def cost(self, value: float) -> float:
         """Return the value with the sign that makes lower better."""
         return value if self.direction == "minimize" else -value
@@ -85,10 +108,14 @@ class Metric:
             return self.summarize(np.array(self.of_answers(answers), float))
         function = self.function
         assert function
+        with_rows = self.takes_rows
 
         def statistic(weights: Weights) -> float:
             drawn = [answers[row] for row in np.repeat(np.arange(len(weights)), weights).tolist()]
-            return float(function([one.answer for one in drawn], [one.reference for one in drawn]))
+            columns: list[list[object]] = [[one.answer for one in drawn], [one.reference for one in drawn]]
+            if with_rows:
+                columns.append([one.row for one in drawn])
+            return float(function(*columns))
 
         return statistic
 
@@ -110,16 +137,71 @@ METRICS = {
         Metric("peak_memory_gib", "minimize", "resource", header="peak GiB", number_format=".2f"),
         Metric("tokens_per_second", source="resource", header="tokens/s", number_format=",.0f"),
         Metric("exact_match", of_answers=text.exact_match_values, perfect=1),
+        *(
+            Metric(
+                name,
+                of_answers=labels.class_values,
+                summarize=summarize,
+                takes_labels=True,
+                why_unfit=fitting.why_not_labels,
+                beside=(other,),
+            )
+            for name, summarize, other in (("accuracy", labels.accuracy, "f1"), ("f1", labels.macro_f1, "accuracy"))
+        ),
+        Metric("multilabel_f1", of_answers=structured.multilabel_values, summarize=structured.micro_f1, perfect=1),
         Metric(
-            "accuracy", of_answers=labels.class_values, summarize=labels.accuracy, takes_labels=True, beside=("f1",)
+            "json_f1",
+            of_answers=structured.json_f1_values,
+            summarize=structured.micro_f1,
+            why_unfit=fitting.why_not_json,
+            beside=("json_valid", "json_exact"),
+            perfect=1,
+        ),
+        Metric("json_valid", of_answers=structured.json_valid_values, perfect=1),
+        Metric("json_exact", of_answers=structured.json_exact_values, why_unfit=fitting.why_not_json, perfect=1),
+        Metric(
+            "numeric_match",
+            of_answers=numbers.numeric_match_values,
+            why_unfit=fitting.why_not_numbers,
+            beside=("no_number",),
+            perfect=1,
         ),
         Metric(
-            "f1", of_answers=labels.class_values, summarize=labels.macro_f1, takes_labels=True, beside=("accuracy",)
+            "no_number",
+            "minimize",
+            of_answers=numbers.no_number_values,
+            summarize=total,
+            is_detail=True,
+            number_format=".0f",
         ),
+        Metric(
+            "tool_call_match",
+            of_answers=structured.tool_call_values,
+            why_unfit=fitting.why_not_calls,
+            needs="tool_calls",
+            beside=("tool_call_match_on_calls", "tool_name_match"),
+            perfect=1,
+        ),
+        Metric(
+            "tool_call_match_on_calls",
+            of_answers=structured.calling_turn_values,
+            summarize=mean_where_counted,
+            needs="tool_calls",
+            is_detail=True,
+        ),
+        Metric(
+            "tool_name_match",
+            of_answers=partial(structured.tool_call_values, with_arguments=False),
+            needs="tool_calls",
+            is_detail=True,
+        ),
+        Metric("judge_score", summarize=mean_where_counted, needs="judge", beside=("judge_failures",), perfect=1),
+        Metric("judge_failures", "minimize", summarize=total, needs="judge", is_detail=True, number_format=".0f"),
         Metric("rouge_l", of_answers=text.rouge_l_values),
         Metric("bleu", of_answers=text.bleu_values, summarize=text.corpus_bleu),
     )
 }
+OBJECTIVES = [name for name, metric in METRICS.items() if not metric.is_detail]
 RESOURCES = [name for name, metric in METRICS.items() if metric.is_resource]
 
 

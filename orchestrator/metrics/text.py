@@ -10,8 +10,11 @@ from engine.protocol import Answer
 from engine.scores import Statistic, Weights
 
 # Scripts that are written without spaces: each character counts as a word.
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\u0e00-\u0e7f"
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:(?![{_UNSPACED}])[\w\u0300-\u036f\u0900-\u0dff])+")
+_NUMBER = re.compile(r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+# sacrebleu's tokenizer for Chinese leaves these in one piece.
+_KANA_OR_THAI = re.compile("[\u3040-\u30ff\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]")
 
 
 def extract(text: str, pattern: str | None) -> str | None:
@@ -22,16 +25,23 @@ def extract(text: str, pattern: str | None) -> str | None:
     if not matches:
         return None
     last = matches[-1]
-    return (last[min(1, last.re.groups)] or "").strip()
+    start, end = last.span(min(1, last.re.groups))
+    if start < 0:
+        return ""
+    # A pattern such as (\d+) must not take the 1 of 1,080 or the 5 of 1.5 for the whole number.
+    for number in _NUMBER.finditer(text):
+        if start == last.start() and number.start() < start < number.end():
+            start = number.start()
+        if end == last.end() and number.start() < end < number.end():
+            end = number.end()
+    return text[start:end].strip()
 
 
 def exact_match_values(answers: Sequence[Answer], pattern: str | None = None) -> list[list[float]]:
     values = []
     for answer in answers:
-        wanted = extract(answer.reference, pattern)
-        if wanted is None:
-            wanted = answer.reference.strip()
-        values.append([float(extract(answer.answer, pattern) == wanted)])
+        given = extract(answer.answer, pattern)
+        values.append([float(given is not None and given == extract(answer.reference, pattern))])
     return values
 
 
@@ -50,13 +60,17 @@ def rouge_l_values(answers: Sequence[Answer]) -> list[list[float]]:
     return [[scorer.score(answer.reference, answer.answer)["rougeL"].fmeasure] for answer in answers]
 
 
+def _spaced(text: str) -> str:
+    return _KANA_OR_THAI.sub(r" \g<0> ", text)
+
+
 def bleu_values(answers: Sequence[Answer]) -> list[list[float]]:
     """Return each answer's length, its reference's, and its matching and total n-grams for n from 1 to 4."""
     from sacrebleu.metrics import BLEU
 
     is_chinese = any(re.search("[\u3400-\u9fff]", answer.reference) for answer in answers)
     scorer = BLEU(tokenize="zh" if is_chinese else "13a", force=True)
-    scores = (scorer.corpus_score([answer.answer], [[answer.reference]]) for answer in answers)
+    scores = (scorer.corpus_score([_spaced(answer.answer)], [[_spaced(answer.reference)]]) for answer in answers)
     return [[score.sys_len, score.ref_len, *score.counts, *score.totals] for score in scores]
 
 

@@ -7,7 +7,8 @@ from rich.console import Console
 from engine.units import counted
 from orchestrator.metrics.bootstrap import Interval
 from orchestrator.metrics.scoring import Score
-from orchestrator.metrics.table import Metric, format_score
+from orchestrator.metrics.structured import FieldScore
+from orchestrator.metrics.table import Metric, format_score, metric_named
 from orchestrator.report.terminal import say, show_table
 from orchestrator.spec.objectives import Objective
 from orchestrator.store.eval_results import Classification, EvalResult, Exchange
@@ -15,6 +16,7 @@ from orchestrator.store.eval_results import Classification, EvalResult, Exchange
 _CHARACTERS = 240
 _LABELS_IN_A_MATRIX = 12
 _MISTAKES_LISTED = 10
+_FIELDS_LISTED = 20
 
 
 def _shortened(text: str, most: int = _CHARACTERS) -> str:
@@ -36,6 +38,8 @@ def shortfalls(result: EvalResult) -> Iterator[str]:
     else:
         always = "the commonest answer"
     for name, score in result.metrics.items():
+        if metric_named(name).is_detail or score.adapter == score.base == metric_named(name).perfect:
+            continue
         if result.kind == "retain":
             if score.difference_interval and score.difference_interval[0] > 0:
                 yield f"{who} has a higher loss than the base model here. Its answers show whether that matters."
@@ -92,14 +96,41 @@ def show_eval_result(console: Console, result: EvalResult, worst: bool = True) -
     show_table(console, *score_table(result))
     if result.classification:
         _show_classes(console, result.classification)
+    if result.fields:
+        say(console)
+        show_table(console, *field_table(result.fields))
     for warning in shortfalls(result):
         say(console, warning, "bold yellow")
     for notice in result.notices:
         say(console, f"Note: {notice}", "yellow")
     if result.kind == "retain":
-        _show_exchanges(console, "Has it forgotten how to answer these?", result.answers, ("base", "answer"))
+        show_exchanges(console, "Has it forgotten how to answer these?", result.answers, ("base", "answer"))
     elif worst:
-        _show_exchanges(console, "The worst answers:", result.worst, ("reference", "answer"))
+        show_exchanges(console, "The worst answers:", result.worst)
+
+
+def field_table(fields: Sequence[FieldScore]) -> tuple[list[str], list[list[str]]]:
+    """Return the fields that have the most mistakes."""
+    rows = []
+    for one in fields[:_FIELDS_LISTED]:
+        figures = (format_score("json_f1", value) for value in (one.precision, one.recall, one.f1))
+        rows.append([_shortened(one.field, 40), *figures, f"{one.references:,}"])
+    return ["field", "precision", "recall", "F1", "in references"], rows
+
+
+def show_top(console: Console, results: Sequence[EvalResult], ranked_by: str) -> None:
+    first = results[0]
+    say(console, f"By {ranked_by} on {first.source}, {counted(first.examples, 'example')}:", "bold")
+    others = [name for name in first.metrics if name != ranked_by]
+    rows = []
+    for result in results:
+        score = result.metrics[ranked_by]
+        row = [str(result.trial), format_score(ranked_by, score.adapter), _span(score.interval)]
+        row.append(format_score(ranked_by, score.base))
+        rows.append(row + [format_score(name, result.metrics[name].adapter) for name in others])
+    show_table(console, ["trial", ranked_by, "95% interval", "base", *others], rows)
+    say(console)
+    show_eval_result(console, first)
 
 
 def class_table(classes: Classification) -> tuple[list[str], list[list[str]]]:
@@ -123,14 +154,16 @@ def _show_classes(console: Console, classes: Classification) -> None:
     say(console, f"Answers that are no label: {classes.no_label:,}{base}")
 
 
-def _show_exchanges(console: Console, title: str, exchanges: Sequence[Exchange], fields: Sequence[str]) -> None:
+def show_exchanges(
+    console: Console, title: str, exchanges: Sequence[Exchange], fields: Sequence[str] = ("reference", "answer")
+) -> None:
     if exchanges:
         say(console, f"\n{title}", "bold")
-    names = {"prompt": "prompt", "reference": "right", "base": "base", "answer": "adapter"}
+    names = {"prompt": "prompt", "reference": "right", "base": "base", "answer": "adapter", "reason": "judge"}
     for at, exchange in enumerate(exchanges):
         if at:
             say(console)
-        for field in ("prompt", *fields):
+        for field in ("prompt", *fields, *(["reason"] if exchange.reason else [])):
             text = _shortened(getattr(exchange, field) or "").replace("\n", "\n" + " " * 11)
             say(console, f"  {names[field]:<8} {text}", "dim" if field == "prompt" else "")
 
@@ -140,4 +173,4 @@ def show_final_evaluation(console: Console, eval_results: Sequence[EvalResult]) 
     for result in eval_results:
         if result.kind != "file":
             say(console)
-            show_eval_result(console, result, worst=result.kind == "test")
+            show_eval_result(console, result, worst=result.kind == "test" or "judge_score" in result.metrics)

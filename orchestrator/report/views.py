@@ -8,7 +8,7 @@ from rich.console import Console
 
 from engine.errors import FinesweepError
 from engine.units import counted, format_bytes
-from orchestrator.report.evaluation import show_final_evaluation
+from orchestrator.report.evaluation import show_exchanges, show_final_evaluation
 from orchestrator.report.ranking import seed_table, show_failures, show_ranking, show_winner
 from orchestrator.report.terminal import say, show_table
 from orchestrator.results import comparison
@@ -20,6 +20,7 @@ from orchestrator.results.ranking import (
 from orchestrator.results.stored import StoredSweep
 from orchestrator.results.verdict import Verdict, among_replays
 from orchestrator.spec.writing import describe_params
+from orchestrator.store.eval_results import sample_answers
 from orchestrator.store.identity import may_change
 from orchestrator.store.records import Trial
 
@@ -39,9 +40,13 @@ def show_end_of_run(console: Console, stored: StoredSweep, verdict: Verdict | No
     """`store` is as the user wrote it, for the commands to paste."""
     say(console)
     show_trials(console, stored)
+    best = ranked(stored.trials, stored.objectives)
+    files = stored.files(best[0]) if best else None
+    if files:
+        show_exchanges(console, f"Sample answers of trial {best[0].number}:", sample_answers(files))
     if verdict:
         show_verdict(console, verdict)
-    if not ranked(stored.trials, stored.objectives):
+    if not best:
         return
     say(console)
     if stored.with_adapter(stored.winner()):

@@ -6,15 +6,17 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
+from engine.units import counted
 from orchestrator.metrics.table import METRICS, format_score
 from orchestrator.results.commands import Advice, Commands
 from orchestrator.results.importance import levels
 from orchestrator.results.ranking import ranked_seed_groups
 from orchestrator.results.stored import StoredSweep
 from orchestrator.spec.dimensions import written
-from orchestrator.spec.objectives import loss_metric, monitor_metric
+from orchestrator.spec.objectives import checkpoint_metric, loss_metric, monitor_metric
 from orchestrator.spec.space import Dimension, distinct
 from orchestrator.spec.writing import short
+from orchestrator.store.journal import metric_key
 from orchestrator.store.records import Trial
 
 # The settings for which more, or less, may be better, and how far one step beyond a range goes.
@@ -23,6 +25,7 @@ _FACTORS |= dict.fromkeys(("adapter.rank", "adapter.alpha", "adapter.alpha_ratio
 _FACTORS |= dict.fromkeys(("adapter.dropout", "train.steps", "train.epochs", "train.batch_size"), 2)
 _EDGE_SHARE = 0.1
 _MORE_TRIALS = 6
+_MANY_CUT_OFF = 0.1
 # Shares of a score.
 _NO_DIFFERENCE = 0.005
 _A_TREND = 0.01
@@ -43,6 +46,11 @@ class Adviser:
         self._objective = stored.objectives[0]
 
     def advice(self) -> Iterator[Advice]:
+        cut_off = self._cut_off()
+        if cut_off:
+            yield cut_off
+            if self._winner.metrics["unended_answers"] > _MANY_CUT_OFF * (self._winner.config.generation.examples or 0):
+                return  # the scores say too little for any other advice
         useless = self._no_better_than_base()
         if useless:
             yield useless
@@ -69,6 +77,18 @@ class Adviser:
         spec = self._commands.spec
         active = spec.space.active(self._winner.params) if spec else ()
         return next((case for case in active if case.key == key), None)
+
+    def _cut_off(self) -> Advice | None:
+        winner = self._winner
+        count = int(winner.metrics.get("unended_answers", 0))
+        if not count or not self._objective.metric.is_generated:
+            return None
+        limit = winner.config.generation.limit
+        return Advice(
+            f"{counted(count, 'answer')} of the winner's reached generation.max_new_tokens ({limit:,}), and so ended "
+            "early. Unless they only repeat themselves, raise it, and rank the adapters again with no training:",
+            self._commands.evaluate(len(self._groups), {"generation.max_new_tokens": 2 * limit}),
+        )
 
     def _no_better_than_base(self) -> Advice | None:
         winner = self._winner
@@ -126,16 +146,19 @@ class Adviser:
     def _length(self) -> Advice | None:
         winner = self._winner
         train = self._winner.config.train
-        name = monitor_metric(self._stored.objectives, [train.loss])
+        metric = (
+            checkpoint_metric(self._stored.objectives) or METRICS[monitor_metric(self._stored.objectives, [train.loss])]
+        )
+        name = metric.name
         best = int(winner.metrics.get("best_step", 0))
         steps = int(winner.metrics.get("steps", 0))
-        curve = dict(self._stored.curve(winner, name))
+        curve = dict(self._stored.curve(winner, metric_key(name)))
         if best not in curve or steps not in curve:
             return None
-        cost = METRICS[name].cost
+        cost = metric.cost
         shown = {step: format_score(name, value) for step, value in curve.items()}
         halfway = max((step for step in curve if 2 * step <= steps), default=0)
-        if best == steps and halfway and cost(curve[halfway]) - cost(curve[steps]) > _A_TREND * curve[halfway]:
+        if best == steps and halfway and cost(curve[halfway]) - cost(curve[steps]) > _A_TREND * abs(curve[halfway]):
             longer: dict[str, float]
             if train.steps:
                 longer = {"train.steps": 2 * train.steps}
@@ -146,7 +169,7 @@ class Adviser:
                 f"step {halfway} to {shown[steps]} at step {steps}. Train twice as long:",
                 self._commands.another("longer", longer) or self._commands.replay([winner], longer),
             )
-        if best <= steps / 2 + 0.5 and cost(curve[steps]) - cost(curve[best]) > _A_TREND * curve[best]:
+        if best <= steps / 2 + 0.5 and cost(curve[steps]) - cost(curve[best]) > _A_TREND * abs(curve[best]):
             shorter = {"train.steps": best}
             return Advice(
                 f"The winner overfitted early: {name} was {shown[best]} at step {best}, where its "

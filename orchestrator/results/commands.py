@@ -122,6 +122,10 @@ class Commands:
         options += _flagged("--set", _assignments({**moved, **changes}))
         return command_line("replay", self._stored.name, self._store, *options, *self._server)
 
+    def evaluate(self, top: int, changes: Mapping[str, Any]) -> str:
+        options = ["--top", str(top), *_flagged("--set", _assignments(changes))]
+        return command_line("evaluate", self._stored.name, self._store, *options, *self._server)
+
     def take(self, trial: Trial, text: str) -> Advice:
         """Advise exporting this trial, or where its adapter is gone, the replay that makes one."""
         if not self._stored.with_adapter(trial):

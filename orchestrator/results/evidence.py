@@ -100,7 +100,9 @@ class Evidence:
         if self._metric.name in kept.answer_values:
             return self._metric.summarize(np.array(kept.answer_values[self._metric.name], float))
         answers = self._stored.answers(trial)
-        return _forgiving(self._metric.statistic(answers)) if answers else None
+        if not answers or self._metric.needs == "judge" or (self._metric.takes_rows and answers[0].row is None):
+            return None
+        return _forgiving(self._metric.statistic(answers))
 
 
 def _forgiving(statistic: Statistic) -> Statistic:

@@ -52,6 +52,8 @@ def _key_of(trial: Trial, objectives: Sequence[Objective]) -> RankKey | None:
         return RankKey(COMPLETE, costs(trial, objectives), tie_break(trial.metrics) if by_margin else 0.0, loss)
     if trial.state == "failed":
         return RankKey(FAILED, [math.inf])
+    if trial.rung_scores:
+        return RankKey(len(trial.rungs), [min(trial.rung_scores.values())], loss=min(trial.rungs.values()))
     if trial.rungs:
         return RankKey(len(trial.rungs), [min(trial.rungs.values())])
     if trial.state == "pruned":

@@ -11,6 +11,7 @@ from typing import Any
 
 from engine.errors import FinesweepError, InputError
 from engine.protocol import Answer
+from orchestrator.metrics.judge import JudgeConfig
 from orchestrator.metrics.table import Metric
 from orchestrator.results.ranking import ranked
 from orchestrator.spec.loading import load_spec
@@ -162,24 +163,33 @@ class StoredSweep:
                 f"If you trust that model, pass --set {TRUST}=true"
             )
 
-    def trusted_metrics(self, notify: Callable[[str], None]) -> list[Metric]:
+    @property
+    def judge(self) -> JudgeConfig:
+        """The spec's, or the last run's. A tracking server is never asked where to send data and a key."""
+        if self.spec and self.spec.judge.url:
+            return self.spec.judge
+        return self.info.judge if self.info else JudgeConfig()
+
+    def trusted_metrics(self, notify: Callable[[str], None], judge: JudgeConfig | None = None) -> list[Metric]:
         """Return its metrics on answers. Anyone can name a function on a server, so only this machine counts."""
-        named_here = []
-        if self.spec:
-            named_here = [objective.name for objective in self.spec.search.objectives]
+        judge = judge or self.judge
+        named_here = [objective.name for objective in self.spec.search.objectives] if self.spec else []
         metrics: list[Metric] = []
         for objective in self.objectives:
-            if objective.is_built_in or objective.name in named_here:
-                metrics += load_metrics([objective], self.folder)
-                continue
-            reason = "a function that only the server names is not imported"
-            if self.info:
+            reason = None
+            if objective.metric.needs == "judge" and not judge.url:
+                reason = "its judge is not kept on a server"
+            elif not (objective.is_built_in or objective.name in named_here or self.info):
+                reason = "a function that only the server names is not imported"
+            else:
                 try:
-                    metrics += load_metrics([objective], self.folder)
-                    continue
+                    metrics += load_metrics([objective], self.folder, judge, self.store.cache)
                 except InputError as error:
+                    if objective.name in named_here:
+                        raise
                     reason = str(error)
-            notify(f"{objective.name} is not scored ({reason}). To score it, give the spec file as SWEEP")
+            if reason:
+                notify(f"{objective.name} is not scored ({reason}). To score it, give the spec file as SWEEP")
         return list({metric.name: metric for metric in metrics}.values())
 
     def locations(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Which configurations at a rung deserve to go on. `promotion_order` and `is_worth_a_place` are the whole policy."""
+"""Which configurations at a rung deserve to go on. The public functions are the whole policy."""
 
 import math
 from collections.abc import Sequence
@@ -19,6 +19,8 @@ class Entrant:
     index: int
     cost: float
     learning_rate: float
+    score: float | None = None
+    """Its cost in the objective, where that is not `cost`. A trial that passed the rung unscored has none."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,18 @@ def promotion_order(contest: Contest, apart: float) -> list[Entrant]:
     """Return the entrants in the order in which they get the rung's places."""
     order = [contest.leader, _boldest(contest), *_close_at_other_learning_rates(contest, apart), *contest.entrants]
     return list(dict.fromkeys(order))
+
+
+def promotion_order_by_score(contest: Contest, trusts_loss: bool) -> list[Entrant]:
+    """Return the scored entrants from the best down. Where the score is flat, that is the order of the loss.
+
+    A few generated answers are a noisy guide, so with `trusts_loss` the second place goes to the lowest loss.
+    """
+    scored = [entrant for entrant in contest.entrants if entrant.score is not None]
+    by_score = sorted(scored, key=lambda entrant: entrant.score or 0)
+    if not trusts_loss:
+        return by_score
+    return list(dict.fromkeys([*by_score[:1], *scored[:1], *by_score]))
 
 
 def is_worth_a_place(entrant: Entrant, contest: Contest) -> bool:

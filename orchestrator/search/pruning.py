@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import optuna
 
-from orchestrator.search.standing import best_by
 from orchestrator.spec.schema import Spec
 from orchestrator.store.records import Trial
 
@@ -18,26 +17,12 @@ _OPTUNA_PRUNERS: dict[str, Callable[[], optuna.pruners.BasePruner]] = {
     "halving": lambda: optuna.pruners.SuccessiveHalvingPruner(min_resource=25, reduction_factor=2),
     "hyperband": lambda: optuna.pruners.HyperbandPruner(min_resource=25, max_resource=100, reduction_factor=2),
 }
-# Before this share of its length past its warm-up, a trial's loss is not held against it.
-_SETTLING = 0.2
-_LEAST_GAIN = 0.5
 
 
 def _curve(trial: Trial) -> tuple[np.ndarray, np.ndarray]:
     """Return the best loss so far, or the least share of pairs lost, against the share of the trial that is done."""
     steps = sorted(trial.evaluations)
     return np.array(steps) / trial.total_steps, np.minimum.accumulate([trial.evaluations[step] for step in steps])
-
-
-def is_hopeless(trial: Trial, trials: Sequence[Trial]) -> bool:
-    """Return whether it has gained less than half of what another trial of its model had by the same point."""
-    shares, losses = _curve(trial)
-    base = trial.metrics.get("base_eval_loss")
-    if base is None or shares[-1] - trial.config.optimizer.warmup < _SETTLING:
-        return False
-    peers = (other for other in trials if other.config.model.name == trial.config.model.name and not other.failure)
-    least = min((cost for other in peers if (cost := best_by(other, shares[-1])) is not None), default=base)
-    return bool(least < base and base - losses[-1] < _LEAST_GAIN * (base - least))
 
 
 class _OptunaPruner:
@@ -77,12 +62,4 @@ class _OptunaPruner:
 def choose_pruner(spec: Spec) -> Pruner | None:
     if spec.search.pruner in _OPTUNA_PRUNERS:
         return _OptunaPruner(spec.name, spec.search.pruner)
-    return is_hopeless if drops_by_loss(spec) else None
-
-
-def drops_by_loss(spec: Spec) -> bool:
-    """The loss says too little about generated answers to rank by, but enough to spot a trial that learns nothing."""
-    first, *others = spec.search.objectives
-    # One trial at a time is judged, which would part a setting's seeds.
-    plain = spec.losses == ["sft"] and bool(spec.space) and "seed" not in spec.space.keys
-    return spec.search.pruner == "auto" and first.metric.is_generated and not others and plain
+    return None

@@ -11,9 +11,11 @@ from statistics import fmean
 from typing import get_args
 
 from engine.scores import MonitorMetric, rung_step
+from orchestrator.metrics.table import METRICS
 from orchestrator.results.ranking import SeedGroup, order_of, seed_groups
-from orchestrator.search.promotion import Contest, Entrant, is_worth_a_place, promotion_order
+from orchestrator.search.promotion import Contest, Entrant, is_worth_a_place, promotion_order, promotion_order_by_score
 from orchestrator.search.standing import best_by, listed_seeds
+from orchestrator.spec.objectives import monitor_metric
 from orchestrator.spec.schema import Spec
 from orchestrator.store.records import Trial
 
@@ -26,6 +28,8 @@ class Rung:
     fewest: int
     apart: float = 1
     """Learning rates that differ by less than this factor compete for one place, as long as others are close."""
+    is_scored: bool = False
+    """The objective judges the trials here, and is not the curve that each evaluation measures."""
 
     def places(self, configurations: int) -> int:
         return min(configurations, max(self.fewest, math.ceil(configurations / self.one_in)))
@@ -39,22 +43,36 @@ class Rung:
         known = [cost for cost in found if cost is not None]
         return fmean(known) if known else None
 
+    def mean_score(self, group: SeedGroup) -> float | None:
+        found = (
+            trial.rung_scores.get(rung_step(self.share, trial.total_steps)) for trial in group if not trial.failure
+        )
+        known = [cost for cost in found if cost is not None]
+        return fmean(known) if known else None
+
 
 ROUND = 16
 # Two complete trials are the fewest that a verdict can compare.
 _RUNGS = (Rung(1 / 8, one_in=4, fewest=3, apart=1.4), Rung(3 / 8, one_in=8, fewest=2))
+# Early scores are flat, and generating them for every trial would cost more than the training. So the loss judges
+# first. The second rung is where a trial generates answers anyway.
+_GENERATED_RUNGS = (Rung(1 / 8, one_in=3, fewest=3, apart=1.4), Rung(1 / 2, one_in=8, fewest=2, is_scored=True))
 # A trial is judged once this share of its length has passed since its warm-up ended.
 _SETTLING = 0.05
 
 
 def rungs_of(spec: Spec) -> list[Rung]:
     first, *others = spec.search.objectives
-    # The curve that each evaluation measures says little about any other objective.
-    if spec.search.pruner != "auto" or others or first.name not in get_args(MonitorMetric) or spec.trial_count == 1:
+    if spec.search.pruner != "auto" or others or spec.trial_count == 1:
         return []
+    rungs: Sequence[Rung] = _RUNGS
+    if first.metric.is_generated:
+        rungs = _GENERATED_RUNGS
+    elif first.name not in get_args(MonitorMetric):  # the loss says nothing about memory, speed or forgetting
+        rungs = [replace(rung, is_scored=True) for rung in _RUNGS]
     settled = max(spec.space.extremes("optimizer.warmup")) + _SETTLING
     # Of two rungs that a long warm-up pushes together, the stricter stays.
-    moved = {max(rung.share, settled): rung for rung in _RUNGS}
+    moved = {max(rung.share, settled): rung for rung in rungs}
     return [replace(rung, share=share) for share, rung in moved.items() if share < 1]
 
 
@@ -64,6 +82,8 @@ class SuccessiveHalving:
     def __init__(self, spec: Spec) -> None:
         self._space = spec.space
         self._objectives = spec.search.objectives
+        self._monitor = METRICS[monitor_metric(self._objectives, spec.losses)]
+        self.objective = self._objectives[0]
         self.rungs = rungs_of(spec)
 
     def ahead(self, trial: Trial) -> list[float]:
@@ -150,11 +170,16 @@ class SuccessiveHalving:
         contest = self._contest(rung, groups)
         if not contest:
             return
-        overall = promotion_order(contest, rung.apart)[: rung.places(start + size)]
+        if rung.is_scored:
+            order = promotion_order_by_score(contest, trusts_loss=self.objective.metric.is_generated)
+        else:
+            order = promotion_order(contest, rung.apart)
+        overall = order[: rung.places(start + size)]
         in_round = [entrant for entrant in overall if entrant.index >= start][: rung.places(size)]
         for entrant in in_round:
             group = groups[entrant.index]
-            if is_worth_a_place(entrant, contest) and not any(trial.state == "pruned" for trial in group):
+            is_worthy = rung.is_scored or is_worth_a_place(entrant, contest)
+            if is_worthy and not any(trial.state == "pruned" for trial in group):
                 yield from filter(rung.holds, group)
 
     def _contest(self, rung: Rung, groups: Sequence[SeedGroup]) -> Contest | None:
@@ -163,11 +188,11 @@ class SuccessiveHalving:
         for index, group in enumerate(groups):
             cost = rung.mean_cost(group)
             if cost is not None:
-                entrants.append(Entrant(index, cost, group[0].learning_rate))
+                entrants.append(Entrant(index, cost, group[0].learning_rate, rung.mean_score(group)))
         if not entrants:
             return None
         entrants.sort(key=lambda entrant: entrant.cost)
-        metric = self._objectives[0].metric
+        metric = self._monitor
         baselines = (metric.baseline(trial.metrics) for trial in groups[entrants[0].index])
         # Chance is 0.5 both as an accuracy and as a cost.
         untrained = next((baseline for baseline in baselines if baseline is not None), math.inf)

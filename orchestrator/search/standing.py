@@ -32,6 +32,11 @@ def best_by(trial: Trial, share: float) -> float | None:
     return float(np.interp(step, steps, np.minimum.accumulate([trial.evaluations[known] for known in steps])))
 
 
+def _at_first_rung(trial: Trial) -> float:
+    step = min(trial.rungs)
+    return trial.rung_scores.get(step, trial.rungs[step])
+
+
 def sampler_keys(groups: Sequence[SeedGroup], objectives: Sequence[Objective]) -> list[RankKey | None]:
     """Return each group's rank key, as the sampler should see it.
 
@@ -45,7 +50,7 @@ def sampler_keys(groups: Sequence[SeedGroup], objectives: Sequence[Objective]) -
     ]
     for index, group in enumerate(groups):
         own = keys[index]
-        at_first_rung = [trial.rungs[min(trial.rungs)] for trial in group if trial.rungs and not trial.failure]
+        at_first_rung = [_at_first_rung(trial) for trial in group if trial.rungs and not trial.failure]
         if not (own and is_known[index] and at_first_rung and earned):
             continue
         if not any(other.reach == own.reach and own.order <= other.order for other in earned):

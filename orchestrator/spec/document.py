@@ -21,7 +21,7 @@ _STANDARD_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float"
 
 _NUMBERS = re.compile(r"\[\s*([-+\d.eE,\s]+)\]")
 _GLUED = re.compile(r"(?<![\d.eE])(?<![eE][-+])(\d+),(\d+)")
-_TEXT_KEYS = ("prompt", "response", "system", "pattern")
+_TEXT_KEYS = ("prompt", "response", "system", "pattern", "criteria")
 
 
 @dataclass(frozen=True)

@@ -181,6 +181,10 @@ def _conflicts(read: _Read, space: Space) -> Iterator[tuple[str, str]]:
             yield "data.eval", f"none leaves no held-out prompts for the objective {generated[0]}"
     if "retain_loss" in names and values.get("data.retain") is None and not read.is_wrong("data.retain"):
         yield "search.objective", "retain_loss needs data.retain, a file of what the model should stay good at"
+    if "judge_score" in names:
+        for key in ("judge.url", "judge.model"):
+            if values.get(key) is None and not read.is_wrong(key):
+                yield key, "missing; the objective judge_score has no default judge"
     if generated and values.get("generation.examples") == 0:
         yield "generation.examples", f"0 leaves no answers for the objective {generated[0]}"
     for key, other in (("data.prompt", "data.response"), ("data.response", "data.prompt")):

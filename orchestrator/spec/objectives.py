@@ -20,19 +20,21 @@ from engine.config import LossName, Section
 from engine.errors import InputError
 from engine.scores import MonitorMetric
 from orchestrator.base.hosting import callers_function
-from orchestrator.metrics.table import METRICS, Metric, MetricFunction, metric_named
+from orchestrator.metrics.fitting import why_not_pattern
+from orchestrator.metrics.judge import Judge, JudgeConfig
+from orchestrator.metrics.table import METRICS, OBJECTIVES, Metric, MetricFunction, metric_named
 from orchestrator.metrics.text import exact_match_values
 from orchestrator.spec.problems import shortened, suggestion
 
 
 def _objective_name(name: str) -> str:
     module, _, function = name.partition(":")
-    if name in METRICS or all(part.isidentifier() for part in (*module.split("."), function)):
+    if name in OBJECTIVES or all(part.isidentifier() for part in (*module.split("."), function)):
         return name
-    raise ValueError(f"{shortened(name)!r} is not an objective, nor a module:function; {suggestion(name, METRICS)}")
+    raise ValueError(f"{shortened(name)!r} is not an objective, nor a module:function; {suggestion(name, OBJECTIVES)}")
 
 
-ObjectiveName = Annotated[str, AfterValidator(_objective_name), Field(examples=list(METRICS))]
+ObjectiveName = Annotated[str, AfterValidator(_objective_name), Field(examples=OBJECTIVES)]
 
 
 class Objective(Section):
@@ -70,7 +72,11 @@ class Objective(Section):
     def metric(self) -> Metric:
         """Its entry in the table, with its pattern. A user's own has no function until `load_metrics` finds that."""
         if self.pattern is not None:
-            return replace(METRICS[self.name], of_answers=partial(exact_match_values, pattern=self.pattern))
+            return replace(
+                METRICS[self.name],
+                of_answers=partial(exact_match_values, pattern=self.pattern),
+                why_unfit=partial(why_not_pattern, self.pattern),
+            )
         return METRICS.get(self.name) or Metric(self.name, self.direction)
 
 
@@ -78,7 +84,7 @@ Objectives = ObjectiveName | Objective | Annotated[tuple[ObjectiveName | Objecti
 
 
 def monitor_metric(objectives: Sequence[Objective], losses: Sequence[LossName]) -> MonitorMetric:
-    """Return what picks a trial's best step and prunes it: the first objective that each evaluation measures.
+    """Return the curve that follows a trial: the first objective that each evaluation measures.
 
     Failing that, it is not the loss where any is a preference loss. It often rises there, so the first step would win.
     """
@@ -89,6 +95,16 @@ def monitor_metric(objectives: Sequence[Objective], losses: Sequence[LossName]) 
     return "eval_loss" if set(losses) == {"sft"} else "preference_accuracy"
 
 
+def checkpoint_metric(objectives: Sequence[Objective]) -> Metric | None:
+    """Return the generated metric that picks a trial's best step, unless an earlier objective does that."""
+    for objective in objectives:
+        if objective.metric.is_generated:
+            return objective.metric
+        if objective.name in get_args(MonitorMetric):
+            break
+    return None
+
+
 def loss_metric(objectives: Sequence[Objective]) -> str:
     """Return the held-out loss that compares across the sweep's models."""
     if any(objective.name == "eval_bits_per_byte" for objective in objectives):
@@ -96,7 +112,7 @@ def loss_metric(objectives: Sequence[Objective]) -> str:
     return "eval_loss"
 
 
-def load_metrics(objectives: Sequence[Objective], folder: Path) -> list[Metric]:
+def load_metrics(objectives: Sequence[Objective], folder: Path, judge: JudgeConfig, cache: Path) -> list[Metric]:
     """Return the metrics that these objectives score on generated answers. A user's module is sought in `folder`."""
     metrics: dict[str, Metric] = {}
     for objective in objectives:
@@ -108,6 +124,10 @@ def load_metrics(objectives: Sequence[Objective], folder: Path) -> list[Metric]:
     for metric in list(metrics.values()):
         for name in metric.beside:
             metrics.setdefault(name, METRICS[name])
+    if "judge_score" in metrics:
+        grader = Judge(judge, cache)
+        metrics["judge_score"] = replace(metrics["judge_score"], of_answers=grader.values, explain=grader.reason)
+        metrics["judge_failures"] = replace(metrics["judge_failures"], of_answers=grader.failure_values)
     return list(metrics.values())
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from orchestrator.metrics.table import METRICS
+from orchestrator.metrics.table import METRICS, OBJECTIVES
 from orchestrator.spec import conditions, dimensions, document
 from orchestrator.spec.schema import Spec
 from orchestrator.spec.settings import FIELDS, SWEEPABLE, Schema, alternatives, described, schema_of
@@ -106,7 +106,7 @@ def reference_page() -> str:
         sections.setdefault(key.rpartition(".")[0], []).append(_row(key))
     return pages.get_template("reference.md.jinja").render(
         sections=sections,
-        metrics=METRICS.values(),
+        metrics=[METRICS[name] for name in OBJECTIVES],
         document=document,
         dimensions=dimensions,
         conditions=conditions,

@@ -18,6 +18,7 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 
 from engine.config import Duration, LossName, Section, TrainConfig, TrialConfig
+from orchestrator.metrics.judge import JudgeConfig
 from orchestrator.spec.objectives import Objective, Objectives
 from orchestrator.spec.paths import absolute
 from orchestrator.spec.problems import shortened
@@ -52,7 +53,7 @@ class SearchConfig(Section):
     learn_from: tuple[str, ...] = ()
     """Earlier sweeps in the store that guide `tpe`, whatever their data. Their trials never rank here."""
     confirm: NonNegativeInt = 0
-    """At the end, train the two leaders under this many new seeds, to tell the lead from luck. 0, or at least 2."""
+    """At the end, train the two leaders under this many new seeds, unless the sample ties them. 0, or at least 2."""
 
     @property
     def objectives(self) -> tuple[Objective, ...]:
@@ -96,6 +97,7 @@ class Spec(TrialConfig):
     space: SkipJsonSchema[Space] = Space()
     """The settings to vary: choices, a range, or a list of cases."""
     search: SearchConfig = Field(SearchConfig(), validate_default=True)
+    judge: JudgeConfig = JudgeConfig()
     tracking: TrackingConfig = TrackingConfig()
     folder: SkipJsonSchema[Path] = Field(default_factory=Path.cwd)
     notices: SkipJsonSchema[tuple[str, ...]] = ()

@@ -32,6 +32,7 @@ _UNSWEEPABLE = (
     (("data.cutoff_len", "data.max_train_examples"), None),
     (("data.", "generation.", "model.chat_template", "model.template_"), "it changes what the trials are scored on"),
     (("model.revision", "model.trust_remote_code", "limits.", "name", "search.", "tracking."), "it holds for a sweep"),
+    (("judge.",), "it changes how the trials are scored"),
 )
 _BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most", "exclusiveMaximum": "below"}
 _NOUNS = {"boolean": "true or false", "integer": "a whole number", "number": "a number", "string": "text"}

@@ -9,10 +9,12 @@ from typing import Any, Literal
 from engine.files import write_whole
 from engine.protocol import Value
 from orchestrator.metrics.scoring import Score
-from orchestrator.store.trial_files import TrialFiles
+from orchestrator.metrics.structured import FieldScore
+from orchestrator.store.trial_files import ANSWERS, SAMPLE_ANSWERS, TrialFiles, read_answers
 
 EVAL_RESULTS = "judgements"
 WORST_SHOWN = 5
+SAMPLES_SHOWN = 3
 Kind = Literal["held_out", "test", "retain", "file"]
 
 
@@ -31,6 +33,8 @@ class Exchange(Value):
     answer: str
     base: str | None = None
     """The base model's answer."""
+    reason: str | None = None
+    """The judge's."""
 
 
 class EvalResult(Value):
@@ -43,6 +47,8 @@ class EvalResult(Value):
     examples: int
     metrics: dict[str, Score]
     classification: Classification | None = None
+    fields: list[FieldScore] = []
+    """Of `json_f1`."""
     overlap: int | None = None
     """How many examples have a prompt or a group that was trained on. None if that is not known."""
     worst: list[Exchange] = []
@@ -70,8 +76,8 @@ class EvalResult(Value):
         return {prefix + name: value for name, value in values.items() if value is not None}
 
     def without_text(self) -> "EvalResult":
-        """Return the scores alone. Prompts, answers and the names of classes are the user's data."""
-        return self.model_copy(update={"classification": None, "worst": [], "answers": []})
+        """Return the scores alone. Prompts, answers and the names of classes and fields are the user's data."""
+        return self.model_copy(update={"classification": None, "fields": [], "worst": [], "answers": []})
 
     def public(self) -> dict[str, Any]:
         """Return it as `evaluate --json` prints it."""
@@ -96,3 +102,16 @@ def read_eval_results(folder: Path | None) -> list[EvalResult]:
     return sorted(
         (EvalResult.model_validate_json(path.read_bytes()) for path in paths), key=lambda j: order.index(j.kind)
     )
+
+
+def sample_answers(files: TrialFiles) -> list[Exchange]:
+    """Return a few of the trial's held-out answers to different prompts, from wherever it has some."""
+    answers = read_answers(files.artifacts / ANSWERS) or read_answers(files.artifacts / SAMPLE_ANSWERS)
+    found = [Exchange(prompt=one.prompt, reference=one.reference, answer=one.answer) for one in answers]
+    for result in read_eval_results(files.artifacts / EVAL_RESULTS):
+        if result.kind == "held_out":
+            found = found or result.answers
+    by_prompt: dict[str, Exchange] = {}
+    for exchange in found:
+        by_prompt.setdefault(exchange.prompt, exchange)
+    return list(by_prompt.values())[:SAMPLES_SHOWN]

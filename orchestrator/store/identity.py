@@ -102,6 +102,12 @@ def refuse_changes(old: SweepInfo, new: SweepInfo) -> None:
     if old.objectives != new.objectives:
         before, now = (as_text([o.model_dump(exclude_none=True) for o in info.objectives]) for info in (old, new))
         differences.append(f"search.objective: {before} before, {now} now")
+    if any(objective.metric.needs == "judge" for objective in old.objectives):
+        differences += [
+            f"judge.{key}: {as_text(getattr(old.judge, key))} before, {as_text(getattr(new.judge, key))} now"
+            for key in ("model", "criteria")
+            if getattr(old.judge, key) != getattr(new.judge, key)
+        ]
     if old.data_digest != new.data_digest:
         changed = f"the data's content: digest {old.data_digest[:12]} before, {new.data_digest[:12]} now"
         differences.append(changed + reading_hint(old.made_in_format))

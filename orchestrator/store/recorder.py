@@ -6,14 +6,14 @@ import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from engine.facts import Counts, Device, Fingerprint
 from engine.failures.modes import Failure
 from engine.files import write_whole
 from engine.protocol import Plan
-from engine.scores import MonitorMetric
 from engine.units import GIB
+from orchestrator.metrics.table import OBJECTIVES, RESOURCES
 from orchestrator.spec.objectives import Objective
 from orchestrator.spec.writing import as_text, dump_trial, short
 from orchestrator.store.journal import metric_key
@@ -116,7 +116,10 @@ class Recorder:
         self.files.journal.append(tags=tags, status="RUNNING")
 
     def record_rungs(self, trial: Trial) -> None:
-        self.tag({"trial.rungs": json.dumps(trial.rungs), "trial.promoted_at": trial.promoted_at})
+        tags = {"trial.rungs": json.dumps(trial.rungs), "trial.promoted_at": str(trial.promoted_at)}
+        if trial.rung_scores:
+            tags["trial.rung_scores"] = json.dumps(trial.rung_scores)
+        self.tag(tags)
 
     def started(self, counts: Counts, fingerprint: Fingerprint) -> None:
         self.tag({f"data.{name}": count for name, count in counts} | {FINGERPRINT: fingerprint.model_dump()})
@@ -126,7 +129,8 @@ class Recorder:
 
     def measure(self, step: int, metrics: dict[str, float]) -> None:
         """Skip steps that an earlier attempt has logged: they were taken again with the same result."""
-        fresh = {name: value for name, value in metrics.items() if step > self._last_steps.get(name, -1)}
+        named = {metric_key(name): value for name, value in metrics.items()}
+        fresh = {name: value for name, value in named.items() if step > self._last_steps.get(name, -1)}
         if fresh:
             self._last_steps |= dict.fromkeys(fresh, step)
             self.files.journal.append(step=step, metrics=fresh)
@@ -149,7 +153,7 @@ class Recorder:
         if failure:
             # MLflow sorts by a metric's last value, and NaN comes last in both directions.
             # So does no value, which its parallel coordinates cope with better.
-            metrics |= {name: math.nan for name in get_args(MonitorMetric) if name in self._last_steps}
+            metrics |= {name: math.nan for name in OBJECTIVES if name in self._last_steps and name not in RESOURCES}
             tags |= {f"failure.{key}": as_text(value) for key, value in failure.model_dump().items()}
             tags["mlflow.note.content"] = _failure_note(failure)
         elif trial.state == "pruned":  # MLflow has no such status, and shows the run as finished

@@ -11,6 +11,7 @@ from engine.config import Precision, TrialConfig
 from engine.facts import Counts, Fingerprint
 from engine.failures.modes import Failure
 from engine.planning.plans import Attempt
+from orchestrator.metrics.judge import JudgeConfig
 from orchestrator.spec.objectives import Objective
 from orchestrator.spec.schema import FinalOf, Origin
 from orchestrator.store.states import FINISHED, State, Transition, next_state
@@ -18,7 +19,7 @@ from orchestrator.store.states import FINISHED, State, Transition, next_state
 MadeInFormat = Annotated[int, Field(validation_alias=AliasChoices("made_in_format", "reading"))]
 """The store's format when a sweep was created. Format 2 kept the same number under another name."""
 CORE_METRICS = ("eval_loss", "base_eval_loss", "peak_memory_gib", "tokens_per_second", "steps")
-_COUNTED_METRICS = ("steps", "best_step", "fp16_overflows")
+_COUNTED_METRICS = ("steps", "best_step", "fp16_overflows", "unended_answers", "no_number", "judge_failures")
 _FAR_ABOVE = 1.25
 _LEAST_RISE = 0.1
 
@@ -52,6 +53,7 @@ class SweepInfo(BaseModel):
     """Its held-out share keeps only identical prompts together, as before format 3. See `prepare`."""
     execution: dict[str, Any] = {}
     """The one plan of a sweep whose objective is memory or speed."""
+    judge: JudgeConfig = JudgeConfig()
     modules: Path | None = None
     """Where the last run looked for an objective's module."""
     origin: Origin = Origin()
@@ -101,6 +103,10 @@ class Trial(BaseModel):
     """By step, what pruning follows. Lower is better: see `engine.scores.cost`."""
     rungs: dict[int, float] = {}
     """By the step of each rung that it came to, its lowest cost until then."""
+    scores: dict[int, float] = {}
+    """By step, the cost in an objective that not every evaluation measures."""
+    rung_scores: dict[int, float] = {}
+    """By the step of each rung at which such an objective judges it, the best of `scores` until then."""
     promoted_at: int = 0
     """The step of the last rung that it was let past."""
     counts: Counts | None = None

@@ -45,6 +45,7 @@ def trial_of(tags: dict[str, str], run_id: str | None = None) -> Trial:
         start_with=json.loads(tags["trial.start_with"]),
         shares_answers=json.loads(tags.get(SHARES_ANSWERS, "false")),
         rungs=json.loads(tags.get("trial.rungs", "{}")),
+        rung_scores=json.loads(tags.get("trial.rung_scores", "{}")),
         promoted_at=tags.get("trial.promoted_at", 0),
         draw=tags.get("trial.draw"),
         retry_of=tags.get("trial.retry_of"),

@@ -16,6 +16,8 @@ from orchestrator.store.journal import Journal
 
 ANSWERS = "answers.json"
 BASE_ANSWERS = "base_answers.json"
+SAMPLE_ANSWERS = "sample_answers.json"
+_ROWS = ".rows.json"
 SYSTEM_PROMPT = "system_prompt.json"
 
 ROW_SCORES = "row_scores.json"
@@ -53,14 +55,27 @@ class TrialFiles:
             file.write(text)
 
     def keep_answers(self, answers: Sequence[Answer], name: str = ANSWERS) -> None:
-        """Keep the answers in the format of MLflow's tables."""
-        table = {"columns": list(Answer.model_fields), "data": [list(a.model_dump().values()) for a in answers]}
-        write_whole(self.artifacts / name, json.dumps(table, ensure_ascii=False))
+        write_answers(self.artifacts / name, answers)
+
+
+def write_answers(path: Path, answers: Sequence[Answer]) -> None:
+    """Write them in the format of MLflow's tables. Their records go beside that, in a file that is never shared."""
+    if any(answer.row for answer in answers):
+        write_whole(path.with_suffix(_ROWS), json.dumps([answer.row for answer in answers]))
+    dumped = [answer.model_dump() for answer in answers]
+    table = {"columns": list(dumped[0]), "data": [list(one.values()) for one in dumped]}
+    write_whole(path, json.dumps(table, ensure_ascii=False))
 
 
 def read_answers(path: Path | None) -> list[Answer]:
-    table = json.loads(path.read_bytes()) if path and path.exists() else {"data": []}
-    return [Answer(**dict(zip(table["columns"], row, strict=True))) for row in table["data"]]
+    if not (path and path.exists()):
+        return []
+    table = json.loads(path.read_bytes())
+    fields = [dict(zip(table["columns"], cells, strict=True)) for cells in table["data"]]
+    if path.with_suffix(_ROWS).exists():
+        rows = json.loads(path.with_suffix(_ROWS).read_bytes())
+        fields = [one | {"row": row} for one, row in zip(fields, rows, strict=True)]
+    return [Answer(**one) for one in fields]
 
 
 class GroupedScores(ExampleScores):

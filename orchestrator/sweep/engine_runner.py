@@ -7,7 +7,7 @@ from typing import Any
 
 from engine import protocol
 from engine.config import DEFAULTS, TrialConfig
-from engine.errors import DiskFullError, OutsideError
+from engine.errors import DiskFullError, FinesweepError, OutsideError
 from engine.facts import Device
 from engine.failures.modes import OUT_OF_MEMORY, Finding, Mode
 from engine.failures.remedies import remedy_for
@@ -19,15 +19,23 @@ from engine.scores import cost
 from engine.units import GIB, format_bytes
 from orchestrator.base.reporter import Reporter
 from orchestrator.evaluation.grouping import row_scores
+from orchestrator.metrics.judge import JudgeError
 from orchestrator.metrics.scoring import MetricError, answer_metrics
 from orchestrator.metrics.table import Metric
 from orchestrator.spec.learning_rate import known_learning_rate
-from orchestrator.spec.objectives import monitor_metric
+from orchestrator.spec.objectives import checkpoint_metric, monitor_metric
 from orchestrator.spec.secrets import without_secrets
 from orchestrator.store.identity import FOLDER_KEYS, config_digest
 from orchestrator.store.recorder import Recorder
 from orchestrator.store.records import Trial
-from orchestrator.store.trial_files import ANSWERS, BASE_ANSWERS, ROW_SCORES, SYSTEM_PROMPT, read_answers
+from orchestrator.store.trial_files import (
+    ANSWERS,
+    BASE_ANSWERS,
+    ROW_SCORES,
+    SYSTEM_PROMPT,
+    read_answers,
+    read_row_scores,
+)
 from orchestrator.sweep.preflight import Preflight
 from orchestrator.sweep.runner import Supervisor
 from orchestrator.sweep.trial_run import TrialRun
@@ -94,6 +102,9 @@ class _EngineRun(TrialRun):
         self.objectives = runner.preflight.spec.search.objectives
         self.keeps_its_plan = any(objective.metric.is_resource for objective in self.objectives)
         """Memory or speed ranks it, so a more frugal plan would be an unfair one."""
+        self.checkpoint_metric = checkpoint_metric(self.objectives) if runner.metrics else None
+        self.unscored: FinesweepError | None = None
+        """Why this attempt's last answers could not be scored."""
 
     def run(self) -> None:
         if self.trial.trained and self.files.adapter.exists():
@@ -182,7 +193,9 @@ class _EngineRun(TrialRun):
             base_answers=bool(self.runner.metrics),
             measured=self.keeps_its_plan,
             rungs=self.supervisor.rungs_ahead(self.trial),
+            scored_rungs=self.supervisor.scored_rungs(),
             best_by=monitor_metric(self.objectives, [self.config.train.loss]),
+            best_by_answers=bool(self.checkpoint_metric),
         )
 
     def on_event(self, event: protocol.Message) -> None:
@@ -191,10 +204,36 @@ class _EngineRun(TrialRun):
         elif isinstance(event, protocol.Stepped):
             self.on_step(event)
         elif isinstance(event, protocol.Evaluated):
-            self.on_evaluation(event, cost(event.metrics, monitor_metric(self.objectives, self.preflight.spec.losses)))
+            self._on_evaluation(event)
         elif isinstance(event, protocol.Checkpointed):
             self.worker.fetch(event.path, self.files.checkpoint)
             self.supervisor.save(self.trial)
+
+    def _on_evaluation(self, event: protocol.Evaluated) -> None:
+        figures = {}
+        if event.answers:
+            try:
+                figures = answer_metrics(self.runner.metrics, self._with_rows(event.answers))
+            except (MetricError, JudgeError) as error:
+                self.unscored = error
+                postponed = protocol.ContinueDecision(attempt=event.attempt, go_on=False, save=True, is_postponed=True)
+                self.worker.send(postponed)
+                return
+        score = None
+        if self.checkpoint_metric and self.checkpoint_metric.name in figures:
+            score = self.checkpoint_metric.cost(figures[self.checkpoint_metric.name])
+        elif event.scored_rung and not self.checkpoint_metric:
+            objective = self.objectives[0].metric
+            score = objective.cost((self.trial.metrics | event.metrics)[objective.name])
+        loss = cost(event.metrics, monitor_metric(self.objectives, self.preflight.spec.losses))
+        self.on_evaluation(event, loss, score=score, figures=figures)
+
+    def _with_rows(self, answers: Sequence[protocol.Answer]) -> list[protocol.Answer]:
+        return self.preflight.held_out_sample.with_rows(answers, self.runner.metrics)
+
+    def _not_scored(self, error: FinesweepError) -> OutsideError:
+        remedy = "Bring the judge back." if isinstance(error, JudgeError) else "Fix the function."
+        return OutsideError(str(error), f"Trial {self.trial.number}'s training is kept. {remedy}")
 
     def _on_start(self, event: protocol.Started) -> None:
         trial = self.trial
@@ -222,6 +261,8 @@ class _EngineRun(TrialRun):
         trial = self.trial
         self._close_attempt("done", result.state, peak=result.metrics["peak_memory_gib"] * GIB)
         peak = max(attempt.peak for attempt in trial.attempts if attempt.outcome == "done")  # pauses included
+        if self.unscored:
+            raise self._not_scored(self.unscored) from self.unscored
         trial.metrics |= result.metrics | {"peak_memory_gib": peak / GIB}
         if not result.adapter:
             trial.move("pause" if trial.at_rung else "prune")
@@ -235,12 +276,12 @@ class _EngineRun(TrialRun):
     def _keep_artifacts(self, result: protocol.Trained) -> None:
         preflight = self.preflight
         if result.answers:
-            self.files.keep_answers(result.answers)
+            self.files.keep_answers(self._with_rows(result.answers))
         if result.base_answers:
-            self.files.keep_answers(result.base_answers, BASE_ANSWERS)
+            self.files.keep_answers(self._with_rows(result.base_answers), BASE_ANSWERS)
         if preflight.held_out:
             retain = preflight.retain.grouped if preflight.retain else None
-            rows = row_scores(result, preflight.held_out_groups(), retain, self.runner.metrics)
+            rows = row_scores(result, preflight.held_out_groups(), retain)
             write_whole(self.files.artifacts / ROW_SCORES, rows.model_dump_json())
         write_whole(self.files.artifacts / SYSTEM_PROMPT, preflight.all_data.system_prompt.model_dump_json())
 
@@ -255,9 +296,19 @@ class _EngineRun(TrialRun):
             return
         try:
             trial.metrics |= answer_metrics(metrics, answers, read_answers(self.files.artifacts / BASE_ANSWERS))
-        except MetricError as error:
-            raise OutsideError(str(error), f"Trial {trial.number}'s answers are kept. Fix the function.") from error
+        except (MetricError, JudgeError) as error:
+            raise self._not_scored(error) from error
+        if answers:
+            trial.metrics["unended_answers"] = sum(not answer.ended for answer in answers)
+        if metrics:
+            self._keep_answer_values(answers, metrics)
         trial.move("complete")
+
+    def _keep_answer_values(self, answers: Sequence[protocol.Answer], metrics: Sequence[Metric]) -> None:
+        path = self.files.artifacts / ROW_SCORES
+        values = {metric.name: metric.of_answers(answers) for metric in metrics if metric.of_answers}
+        if path.exists():  # format 1 has none
+            write_whole(path, read_row_scores(path).model_copy(update={"answer_values": values}).model_dump_json())
 
     def _recover(self, failed: protocol.Failed, planner: Planner, plan: protocol.Plan) -> None:
         """Stop the sweep, fail the trial, or leave it running for another attempt."""

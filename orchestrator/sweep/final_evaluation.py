@@ -1,22 +1,35 @@
-"""What is asked of a sweep's winner at the end: its classes, `data.test`, and a few of the prompts to retain."""
+"""What is asked of a sweep's winner at the end: its scores in detail, `data.test`, and a few answers."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from engine.data.conversation import read_conversations
 from engine.data.groups import find_overlap
 from engine.errors import FinesweepError, InputError
+from engine.files import file_digest, write_whole
+from engine.protocol import DataFile
 from orchestrator.base.reporter import Reporter
-from orchestrator.evaluation.assessment import TrialAdapter, assess
+from orchestrator.evaluation.assessment import TrialAdapter, ask_about, assess
 from orchestrator.evaluation.grouping import Grouping
-from orchestrator.evaluation.results import MetricSet, classify, exchanges, worst_first
-from orchestrator.evaluation.samples import Sample, TrainOverlap, read_whole
-from orchestrator.metrics.scoring import are_labels, score_answers
+from orchestrator.evaluation.results import MetricSet, with_answers
+from orchestrator.evaluation.samples import Sample, TrainOverlap, read_whole, some_training_answers
+from orchestrator.metrics.scoring import are_labels, refuse_unfit_metrics
 from orchestrator.metrics.table import Metric
 from orchestrator.results.ranking import ranked
-from orchestrator.store.eval_results import EVAL_RESULTS, EvalResult, Kind, keep_eval_result, read_eval_results
+from orchestrator.store.eval_results import (
+    EVAL_RESULTS,
+    SAMPLES_SHOWN,
+    EvalResult,
+    Kind,
+    keep_eval_result,
+    read_eval_results,
+    sample_answers,
+)
 from orchestrator.store.records import SweepInfo, Trial
 from orchestrator.store.store import Store
-from orchestrator.store.trial_files import ANSWERS, BASE_ANSWERS, TrialFiles, read_answers
+from orchestrator.store.trial_files import ANSWERS, BASE_ANSWERS, SAMPLE_ANSWERS, TrialFiles, read_answers
 from orchestrator.sweep.preflight import Preflight
 from orchestrator.tracking.writer import Writer
 from orchestrator.workers.interface import Pool
@@ -26,11 +39,14 @@ _TOKENS_OF_A_SENTENCE = 32
 
 
 class FinalEvaluation:
-    def __init__(self, preflight: Preflight, metrics: Sequence[Metric], reporter: Reporter) -> None:
+    def __init__(
+        self, preflight: Preflight, metrics: Sequence[Metric], reporter: Reporter, samples: bool = False
+    ) -> None:
         """Read `data.test` now, so that a fault in it shows before any trial is spent."""
         self._preflight = preflight
         self._reporter = reporter
         spec = preflight.spec
+        self._wants_samples = samples and spec.generation.examples != 0
         self._wanted = MetricSet.of(spec.search.objectives, metrics)
         self._test: tuple[Sample, TrainOverlap] | None = None
         if spec.data.test is not None:
@@ -47,6 +63,9 @@ class FinalEvaluation:
             except InputError as error:
                 raise InputError(f"data.test: {error}") from None
             self._test = test, self._seen(test)
+            right = test.right_answers(metrics) if metrics else []
+            if right:
+                refuse_unfit_metrics(metrics, right, some_training_answers(preflight.data), "data.test")
 
     def _seen(self, sample: Sample) -> TrainOverlap:
         return TrainOverlap.between(self._preflight.data, sample, self._preflight.spec.data.group_by)
@@ -88,7 +107,7 @@ class FinalEvaluation:
             winner = TrialAdapter(trial=best[0], config=config, adapter=own.adapter, worker=pool.first())
             try:
                 if kind == "held_out":
-                    result = self._score_classes(winner, sample, own)
+                    result = self._score_held_out(winner, sample, own)
                 elif kind == "test":
                     result = self._score_test(winner, sample, tested)
                 else:
@@ -100,15 +119,36 @@ class FinalEvaluation:
                 ) from error
             keep_eval_result(own, result)
             writer.finish(own)
+        if self._wants_samples and not sample_answers(own):
+            self._answer_samples(
+                TrialAdapter(trial=best[0], config=config, adapter=own.adapter, worker=pool.first()), own
+            )
+
+    def _answer_samples(self, winner: TrialAdapter, files: TrialFiles) -> None:
+        held_out = self._preflight.held_out
+        chats = (one for one in read_conversations(Path(held_out.path)) if one.questions) if held_out else ()
+        by_prompt = {repr(one.messages[:-1]): one for one in chats}
+        if not by_prompt:
+            return
+        with TemporaryDirectory(dir=self._preflight.cache) as folder:
+            path = Path(folder) / "samples.jsonl"
+            write_whole(path, "".join(f"{one.to_json()}\n" for one in list(by_prompt.values())[:SAMPLES_SHOWN]))
+            sample = Sample("a few prompts", DataFile(path=str(path), digest=file_digest(path)))
+            try:
+                found = ask_about(winner, sample, self._reporter, answers=None, base_answers=False)
+            except FinesweepError as error:  # the sweep has succeeded all the same
+                self._reporter.say(f"There are no sample answers: {error}", "warning")
+                return
+        if found.answers:
+            files.keep_answers(found.answers, SAMPLE_ANSWERS)
 
     def _samples(self) -> dict[Kind, Sample]:
         preflight = self._preflight
         samples: dict[Kind, Sample] = {}
-        if preflight.held_out and not preflight.spec.prefers:
-            is_whole = preflight.held_out.digest == preflight.all_data.eval_digest  # not cut to fit several tokenizers
-            cells = preflight.all_data.eval_cells if is_whole else None
-            held_out = Sample("the held-out data", preflight.held_out, cells=cells)
-            if are_labels(held_out.references(), self._wanted.on_answers):
+        if preflight.held_out:
+            held_out = preflight.held_out_sample
+            has_details = any(metric.beside for metric in self._wanted.on_answers)
+            if has_details or (not preflight.spec.prefers and are_labels(held_out.references())):
                 samples["held_out"] = held_out
         if self._test:
             samples["test"] = self._test[0]
@@ -118,13 +158,14 @@ class FinalEvaluation:
 
     def _score_retention(self, winner: TrialAdapter, sample: Sample) -> EvalResult:
         # A classifier's few tokens would not show how a sentence goes on.
-        most = max(_TOKENS_OF_A_SENTENCE, winner.config.generation.max_new_tokens)
+        most = max(_TOKENS_OF_A_SENTENCE, winner.config.generation.limit)
         return assess(_with_token_limit(winner, most), "retain", sample, MetricSet(), None, self._reporter)
 
     def _score_test(self, winner: TrialAdapter, sample: Sample, tested: Sequence[int]) -> EvalResult:
         assert self._test
         wanted = self._wanted.suited_to(sample.references())
-        result = assess(winner, "test", sample, wanted, self._test[1], self._reporter)
+        fits_limit = self._preflight.spec.generation.max_new_tokens is None
+        result = assess(winner, "test", sample, wanted, self._test[1], self._reporter, fits_limit=fits_limit)
         if tested:
             result.notices.append(
                 f"data.test was also scored on trial {', '.join(map(str, tested))}, which won before. "
@@ -132,7 +173,7 @@ class FinalEvaluation:
             )
         return result
 
-    def _score_classes(self, winner: TrialAdapter, sample: Sample, files: TrialFiles) -> EvalResult:
+    def _score_held_out(self, winner: TrialAdapter, sample: Sample, files: TrialFiles) -> EvalResult:
         """Use the answers that ranked the trial, where there are some."""
         wanted = self._wanted.suited_to(sample.references())
         seen = self._seen(sample)
@@ -140,24 +181,25 @@ class FinalEvaluation:
         if not (answers and self._wanted.on_answers):
             # Nobody asked for these answers, so a base model must not ramble on in them.
             longest = max(len(label.encode()) for label in sample.references()) + _TOKENS_PAST_A_LABEL
-            most = min(longest, winner.config.generation.max_new_tokens)
+            most = min(longest, winner.config.generation.limit)
             return assess(_with_token_limit(winner, most), "held_out", sample, wanted, seen, self._reporter)
-        base = read_answers(files.artifacts / BASE_ANSWERS)
-        shown = exchanges(answers, base)
-        notices: list[str] = []
-        scores = score_answers(wanted.on_answers, answers, base, Grouping(sample.grouped).of_answers(answers), notices)
-        return EvalResult(
+        result = EvalResult(
             kind="held_out",
             trial=winner.trial.number,
             source=sample.name,
             data_digest=sample.file.digest,
-            examples=len(answers),
-            metrics=scores,
-            classification=classify(answers, base, seen.labels),
+            examples=len({at if one.conversation is None else one.conversation for at, one in enumerate(answers)}),
+            metrics={},
             overlap=seen.overlap.either,
-            worst=[shown[at] for at in worst_first(wanted.on_answers, answers, [0] * len(answers))],
-            answers=shown,
-            notices=notices,
+        )
+        return with_answers(
+            result,
+            wanted.on_answers,
+            answers=answers,
+            base=read_answers(files.artifacts / BASE_ANSWERS),
+            groups=Grouping(sample.grouped).of_answers(answers),
+            losses=[0] * len(answers),
+            known_labels=seen.labels,
         )
 
 

@@ -9,6 +9,8 @@ from safetensors import safe_open
 
 from engine import protocol
 from engine.config import TrialConfig
+from engine.errors import FinesweepError
+from orchestrator.metrics.scoring import score_of
 from orchestrator.results.stored import StoredSweep
 from orchestrator.store.identity import losses_agree
 from orchestrator.store.records import Trial
@@ -32,12 +34,36 @@ class TrainingCheck:
         if not trial.counts:  # it never started
             return None
         today = self._today(config, train)
+        rescored = self._other_score(trial, today)
+        if rescored:
+            return rescored
         if not trial.fingerprint:
             return self._difference_without_fingerprint(trial, config, train, today)
         if trial.fingerprint.adapter != today.fingerprint.adapter:
             return "adapter.targets now adapts other layers"
         if trial.fingerprint != today.fingerprint:
             return "its data now becomes other tokens, under this finesweep and these libraries"
+        return None
+
+    def _other_score(self, trial: Trial, today: protocol.Fingerprinted) -> str | None:
+        """Return how the answers that ranked the trial would now be chosen, read or scored otherwise."""
+        scored = [one for one in self._stored.objectives if one.metric.is_generated and one.name in trial.metrics]
+        if not scored or trial.state != "complete":
+            return None
+        if not trial.fingerprint and today.rewrites_answers:
+            return "reasoning and tool calls in its answers are now read apart from the text"
+        try:
+            answers = self._stored.answers(trial)
+        except FinesweepError:  # a server's files may be out of reach
+            return None
+        if not answers:
+            return None
+        if [answer.reference for answer in answers] != today.references:
+            return f"other held-out turns are now scored: {len(answers):,} before, {len(today.references):,} now"
+        for metric in (objective.metric for objective in scored if objective.metric.of_answers):
+            now = score_of(metric, answers)
+            if not math.isclose(now, trial.metrics[metric.name], abs_tol=1e-9):
+                return f"its answers had {metric.name} {trial.metrics[metric.name]:.4f}, and now have {now:.4f}"
         return None
 
     def _today(self, config: TrialConfig, train: protocol.DataFile) -> protocol.Fingerprinted:

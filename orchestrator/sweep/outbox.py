@@ -3,8 +3,11 @@
 import contextlib
 import hashlib
 import shutil
+import threading
 import uuid
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
 from typing import Literal
 
@@ -13,11 +16,11 @@ from orchestrator.base.reporter import Reporter
 from orchestrator.results.stored import StoredSweep
 from orchestrator.store.recorder import Recorder
 from orchestrator.store.records import Trial
-from orchestrator.store.trial_files import ANSWERS, TrialFiles
+from orchestrator.store.trial_files import ANSWERS, TrialFiles, read_answers, write_answers
 from orchestrator.sweep.progress import SweepProgress
 from orchestrator.sweep.runner import Supervisor, TrialRunner
 from orchestrator.tracking.writer import Writer, writing
-from orchestrator.workers.interface import Pool
+from orchestrator.workers.interface import Worker
 
 _RECORD = "trial.json"
 
@@ -35,6 +38,7 @@ class Outbox:
         if activity == "run":
             self._prefix = f"confirm{self._prefix}"
         self._ended: list[TrialFiles] = []
+        self._lock = threading.Lock()
 
     def close(self) -> None:
         self._remove_sent()
@@ -55,7 +59,7 @@ class Outbox:
         if self._stored.info and self._stored.tracking.address and run_id and answers.exists():
             kept = self._stored.replay_answers(run_id)
             kept.parent.mkdir(parents=True, exist_ok=True)
-            answers.replace(kept)
+            write_answers(kept, read_answers(answers))
 
     def take_over(self) -> None:
         """Send what is here. We hold the lock, so it was left by a replay that is gone."""
@@ -68,32 +72,50 @@ class Outbox:
                 self._end(Trial.model_validate_json((folder / _RECORD).read_bytes()), recorder)
             self._hand_over(recorder)
 
-    def run(self, replays: Sequence[tuple[Trial, TrialRunner]], pool: Pool, reporter: Reporter) -> None:
-        """Run the replays one after another on one device, since another's rounding would count as the seeds' noise."""
-        stored = self._stored
-        progress = SweepProgress(reporter, stored.objectives, planned=len(replays))
+    def run(self, replays: Sequence[tuple[Trial, TrialRunner]], workers: Sequence[Worker], reporter: Reporter) -> None:
+        """Run the replays in their order, each on the next worker that is free."""
+        progress = SweepProgress(reporter, self._stored.objectives, planned=len(replays))
         supervisor = Supervisor(progress, [trial for trial, _ in replays], planned=len(replays))
-        for trial, runner in replays:
-            progress.taken(trial)
-            self._remove_sent()
-            key = uuid.uuid4().hex
-            recorder = Recorder(self._folder / f"{self._prefix}-{key}")
-            write_whole(recorder.files.folder / _RECORD, trial.model_dump_json())
-            recorder.begin(
-                trial,
-                sweep=stored.name,
-                sweep_id=stored.id,
-                key=key,
-                objectives=stored.objectives,
-                modules=stored.folder,
-            )
-            self._writer.follow(recorder.files)
+        waiting = deque(replays)
+        stopping = threading.Event()
+
+        def serve(worker: Worker) -> None:
+            worker.stopping = stopping
+            while not stopping.is_set() and not worker.gone:
+                try:
+                    trial, runner = waiting.popleft()
+                except IndexError:
+                    return
+                self._replay(trial, runner, worker, supervisor)
+
+        with ThreadPoolExecutor(len(workers)) as threads:
             try:
-                runner.run(trial, recorder, pool.first(), supervisor)
+                for served in as_completed(threads.submit(serve, worker) for worker in workers):
+                    served.result()
             finally:
-                self._end(trial, recorder)
-                self._hand_over(recorder)
-            progress.ended(trial)
+                stopping.set()
+        for worker in workers:
+            worker.stopping = threading.Event()
+
+    def _replay(self, trial: Trial, runner: TrialRunner, worker: Worker, supervisor: Supervisor) -> None:
+        stored = self._stored
+        supervisor.progress.taken(trial)
+        with self._lock:
+            self._remove_sent()
+        key = uuid.uuid4().hex
+        recorder = Recorder(self._folder / f"{self._prefix}-{key}")
+        write_whole(recorder.files.folder / _RECORD, trial.model_dump_json())
+        recorder.begin(
+            trial, sweep=stored.name, sweep_id=stored.id, key=key, objectives=stored.objectives, modules=stored.folder
+        )
+        self._writer.follow(recorder.files)
+        try:
+            runner.run(trial, recorder, worker, supervisor)
+        finally:
+            self._end(trial, recorder)
+            self._hand_over(recorder)
+        with self._lock:
+            supervisor.progress.ended(trial)
 
     def _end(self, trial: Trial, recorder: Recorder) -> None:
         if not trial.finished:

@@ -22,7 +22,7 @@ from engine.units import GIB, parse_bytes
 from orchestrator.base.reporter import Reporter
 from orchestrator.search.rungs import SuccessiveHalving
 from orchestrator.spec.dimensions import written
-from orchestrator.spec.objectives import load_metrics
+from orchestrator.spec.objectives import checkpoint_metric, load_metrics
 from orchestrator.spec.schema import Spec
 from orchestrator.spec.space import MEMORY_KEYS, corners, distinct
 from orchestrator.store.store import Store
@@ -163,6 +163,10 @@ def _time(preflight: Preflight, device: Device, speed: Speed) -> dict[str, float
     planned = [_planned(preflight, device, p) for p in _spread(corners(spec.space, (*MEMORY_KEYS, *_LENGTH_KEYS)))]
     times = [predict_time(planner.work, device, choice.plan, speed(planner.work)) for planner, choice in planned]
     trial = fmean(found.trial for found in times)
+    if checkpoint_metric(spec.search.objectives):  # it generates at its evaluations, and not only at its end
+        for (planner, _), found in zip(planned, times, strict=True):
+            generations = len(planner.work.config.train.generation_steps(planner.work.steps))
+            trial += (generations - 1) * found.answering / len(times)
     evaluation = fmean(found.evaluation for found in times)
     evaluations = 1 + spec.trial_count if halving.rungs else 1
     return {"trial_seconds": trial, "sweep_seconds": halving.work(spec.trial_count) * trial + evaluations * evaluation}
@@ -220,11 +224,11 @@ def plan_sweep(
         gpu = None if memory is None else imagined_gpu(parse_bytes(memory))
     except ValueError as error:
         raise InputError(f"--memory: {error}") from None
-    metrics = load_metrics(spec.search.objectives, spec.modules)
+    metrics = load_metrics(spec.search.objectives, spec.modules, spec.judge, store.cache)
     with temporary_pool([device], store.cache) as (pool, _):
         precision = gpu.default_precision if gpu else None
         preflight = run_preflight(spec, pool.first(), store.cache, reporter, precision=precision)
-        preflight.refuse_failing_metrics(metrics)
+        preflight.refuse_unfit_metrics(metrics)
         for notice in FinalEvaluation(preflight, metrics, reporter).notices():
             reporter.say(notice)
         if gpu:

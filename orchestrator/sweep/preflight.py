@@ -4,16 +4,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
-from functools import partial
-from itertools import islice
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from engine import protocol
-from engine.config import DataConfig, ModelConfig, Precision, TrialConfig
-from engine.data.conversation import read_conversations
+from engine.config import DataConfig, ModelConfig, Precision, TrialConfig, new_tokens_for
 from engine.data.split import PreparedData, prepare, sampled
-from engine.data.templates.formalities import answer_text
 from engine.errors import InputError, OutsideError
 from engine.facts import Counts, Device
 from engine.files import file_digest
@@ -21,8 +18,8 @@ from engine.planning.workload import Workload
 from engine.units import counted
 from orchestrator.base.reporter import Reporter
 from orchestrator.evaluation.grouping import Grouping
-from orchestrator.evaluation.samples import Sample, read_retain
-from orchestrator.metrics.scoring import refuse_failing_metrics
+from orchestrator.evaluation.samples import Sample, held_out_sample, read_retain, some_training_answers
+from orchestrator.metrics.scoring import refuse_unfit_metrics
 from orchestrator.metrics.table import Metric
 from orchestrator.spec.schema import Spec
 from orchestrator.store.identity import FOLDER_KEYS, config_digest, content_of, may_change
@@ -64,6 +61,8 @@ class Preflight:
     day: date | None
     """What a chat template prints as today."""
     retain: Sample | None = None
+    earlier_limit: int | None = None
+    """The `generation.max_new_tokens` of a sweep that exists."""
     _samples: dict[int | None, PreparedData] = field(default_factory=dict)
 
     def prepared(self, sample: int | None) -> PreparedData:
@@ -89,13 +88,32 @@ class Preflight:
             if Path(name).is_absolute() and not any(any(Path(name).glob(pattern)) for pattern in _WEIGHTS):
                 raise InputError(f"model.name: {name} has a config but no weights")
 
-    def refuse_failing_metrics(self, metrics: Sequence[Metric]) -> None:
-        held_out = read_conversations(Path(self.held_out.path)) if self.held_out else ()
-        chats = islice((found for found in held_out if len(found.messages) > 1), _DEFAULT_ANSWERS)
-        if metrics:
-            references = [answer_text(chat.messages[-1]) for chat in chats]
-            if references:
-                refuse_failing_metrics(metrics, references, "search.objective")
+    @cached_property
+    def held_out_sample(self) -> Sample:
+        assert self.held_out
+        return held_out_sample(self.held_out, self.spec.data, self.all_data, self.spec.prefers)
+
+    def refuse_unfit_metrics(self, metrics: Sequence[Metric]) -> None:
+        if not (metrics and self.held_out):
+            return
+        for name, found in self.models.items():
+            if not found.template.reads_tool_calls and any(metric.needs == "tool_calls" for metric in metrics):
+                raise InputError(
+                    f"search.objective: finesweep cannot read tool calls as the chat template of {name} writes them. "
+                    "Choose another objective, or another template with model.chat_template"
+                )
+        right = self.held_out_sample.right_answers(metrics, self._answered_examples())
+        if right:
+            refuse_unfit_metrics(metrics, right, some_training_answers(self.data), "search.objective")
+
+    def _answered_examples(self) -> int:
+        if self.spec.generation.examples is not None:
+            return self.spec.generation.examples
+        metrics = [objective.metric for objective in self.spec.search.objectives]
+        # Labels are quick to generate, and a rare class needs every row that it has.
+        if any(metric.takes_labels for metric in metrics):
+            return self.data.eval_count
+        return _DEFAULT_ANSWERS if any(metric.is_generated for metric in metrics) else 0
 
     def resolve(self, config: TrialConfig, execution: Mapping[str, Any] = {}) -> TrialConfig:
         """Return the trial with nothing left to `auto` but its execution plan."""
@@ -109,12 +127,10 @@ class Preflight:
         if config.model.precision == "auto":
             values["model.precision"] = self.precision
         if config.generation.examples is None:
-            needed = any(objective.metric.is_generated for objective in self.spec.search.objectives)
-            # Labels are quick to generate, and a rare class needs every row that it has.
-            classifies = any(objective.metric.takes_labels for objective in self.spec.search.objectives)
-            values["generation.examples"] = 0
-            if needed:
-                values["generation.examples"] = self.data.eval_count if classifies else _DEFAULT_ANSWERS
+            values["generation.examples"] = self._answered_examples()
+        if config.generation.max_new_tokens is None:
+            longest = max(found.longest_reference for found in self.models.values())
+            values["generation.max_new_tokens"] = self.earlier_limit or new_tokens_for(longest, self.eval_cutoff)
         if config.adapter.init_from:
             values |= saved_settings(Path(config.adapter.init_from))
         flat = config.flat()
@@ -137,6 +153,8 @@ class Preflight:
 
     def notices(self) -> Iterator[str]:
         yield from self.spec.notices
+        if self.spec.judge.url and not any(one.metric.needs == "judge" for one in self.spec.search.objectives):
+            yield "judge has no effect on the ranking, since judge_score is no objective. `evaluate` can use it"
         yield from self.data.notices
         yield from unpaired_notices(self.spec, self.data)
         for name, found in self.models.items():
@@ -149,6 +167,12 @@ class Preflight:
                 yield f"{prefix}The chat template prints the date, which is pinned to {self.day} (model.template_date)"
             elif self.spec.model.template_date:
                 yield f"{prefix}model.template_date has no effect, since the chat template prints no date"
+            limit = self.spec.generation.max_new_tokens or self.earlier_limit
+            if limit and self._answered_examples() and found.longest_reference > limit:
+                yield (
+                    f"{prefix}The longest reference has {found.longest_reference:,} tokens, and "
+                    f"generation.max_new_tokens is {limit:,}, so a right answer can be cut off"
+                )
             for cutoff, counts in found.counts.items():
                 yield f"{prefix}Training data at cutoff_len {cutoff}: {describe_counts(counts)}"
             if found.held_out_counts:
@@ -210,6 +234,7 @@ def run_preflight(
         contents=contents,
         day=day,
         retain=retain,
+        earlier_limit=earlier.settings["generation.max_new_tokens"] if earlier else None,
     )
     found = _inspected(found, models, worker, reporter)
     differ = len({model.vocabulary_digest for model in found.models.values()}) > 1

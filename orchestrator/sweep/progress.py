@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 
-from engine.units import format_seconds
+from engine.units import counted, format_seconds
 from orchestrator.base.reporter import Reporter, Tone
 from orchestrator.metrics.table import RESOURCES, format_score
 from orchestrator.spec.objectives import Objective
@@ -23,7 +23,11 @@ def outcome(trial: Trial, objectives: Sequence[Objective]) -> str:
     if not trial.finished and trial.state != "paused":
         return trial.state
     names = dict.fromkeys([*(objective.name for objective in objectives), *RESOURCES])
+    if objectives[0].name not in trial.metrics:  # the loss has judged it so far
+        names = {"eval_loss": None} | names
     scores = ", ".join(f"{name} {format_score(name, trial.metrics[name])}" for name in names if name in trial.metrics)
+    if trial.metrics.get("unended_answers"):
+        scores += f"; {counted(int(trial.metrics['unended_answers']), 'answer')} reached generation.max_new_tokens"
     if trial.state == "complete":
         return f"complete: {scores}"
     step = trial.metrics.get("steps", max(trial.rungs, default=0))
@@ -81,21 +85,22 @@ class SweepProgress:
         if trial.state == "paused":
             self._reporter.say(f"Trial {trial.number} is promoted")
         self.say(trial, describe_params(trial.params | (trial.replay or {})) or "the spec as it is")
-        self._reporter.show_bar(str(trial.number), f"Trial {trial.number}", "loading")
+        self._reporter.show_bar(str(id(trial)), f"Trial {trial.number}", "loading")
 
     def stepped(self, trial: Trial, step: int, loss: float) -> None:
         self._shares[id(trial)] = step / trial.total_steps
         detail = f"step {step} of {trial.total_steps}, loss {loss:.3f}"
-        self._reporter.show_bar(str(trial.number), f"Trial {trial.number}", detail, step, trial.total_steps)
+        self._reporter.show_bar(str(id(trial)), f"Trial {trial.number}", detail, step, trial.total_steps)
         self._show_sweep()
 
     def evaluated(self, trial: Trial, step: int, scores: Mapping[str, float]) -> None:
         if not self._reporter.is_live:
-            shown = (f"{name} {scores[name]:.4f}" for name in ("eval_loss", "preference_accuracy") if name in scores)
+            names = dict.fromkeys(["eval_loss", "preference_accuracy", *(one.name for one in self._objectives)])
+            shown = (f"{name} {format_score(name, scores[name])}" for name in names if name in scores)
             self.say(trial, f"step {step} of {trial.total_steps}, {', '.join(shown)}")
 
     def ended(self, trial: Trial) -> None:
-        self._reporter.hide_bar(str(trial.number))
+        self._reporter.hide_bar(str(id(trial)))
         self._shares[id(trial)] = self._share(trial)
         if trial.finished:
             self._ended += 1

@@ -8,7 +8,9 @@ from typing import Any
 
 from engine.errors import FinesweepError, InputError
 from orchestrator.base.reporter import Reporter
+from orchestrator.results.evidence import Evidence
 from orchestrator.results.ranking import in_rank_order, leaders, ranked, ranked_seed_groups
+from orchestrator.results.significance import leads
 from orchestrator.results.stored import StoredSweep
 from orchestrator.store.records import Trial
 from orchestrator.sweep.engine_runner import EngineRunner
@@ -59,7 +61,7 @@ def run_replays(
         for reproduction, preflight in _checked(reproductions, pool.first(), reporter):
             runner = EngineRunner(preflight, reporter, metrics=metrics, hardware=hardware)
             replays += [(reproduction.trial(preflight, seed), runner) for seed in seeds or (None,)]
-        outbox.run(replays, pool, reporter)
+        outbox.run(replays, [pool.first()], reporter)
     return [trial for trial, _ in replays]
 
 
@@ -108,13 +110,41 @@ def confirm(stored: StoredSweep, seed_count: int, runner: TrialRunner, pool: Poo
     except FinesweepError as error:
         reporter.say(f"search.confirm needs MLflow, which keeps replays. Run again once it answers. {error}")
         return
+    tie = _tied_by_the_sample(stored, originals[1])
+    if tie:
+        reporter.say(f"search.confirm is skipped, since no seeds can part trials that the held-out sample ties. {tie}")
+        return
     # Seed by seed, so that an interruption leaves pairs.
     wanted = (_under_seed(one, seed, runner) for seed in fresh_seeds(stored.trials, seed_count) for one in originals)
     replays = [(replay, runner) for replay in wanted if replay and replay.config_digest not in done]
     if replays:
         reporter.say(f"Confirming trials {originals[0].number} and {originals[1].number} under new seeds", "heading")
         with open_outbox(stored, "run", reporter) as outbox:
-            outbox.run(replays, pool, reporter)
+            outbox.run(replays, _fit_workers(pool, stored), reporter)
+
+
+def _tied_by_the_sample(stored: StoredSweep, rival: Trial) -> str | None:
+    """Return the winner's lead over this rival in words, if the held-out sample alone explains it."""
+    evidence = Evidence(stored)
+    winner, *rivals = evidence.contenders()
+    for lead in leads(winner, rivals, evidence.objective, evidence.tried):
+        if lead.rival == rival.number and lead.seeds == 1 and lead.explained_by:
+            return lead.describe(evidence.objective.name)
+    return None
+
+
+def _fit_workers(pool: Pool, stored: StoredSweep) -> list[Worker]:
+    """Return the workers that can run what the first can. Memory and speed compare only on one kind of device."""
+    first = pool.first()
+    device = first.ready()
+    same_kind = any(objective.metric.is_resource for objective in stored.objectives)
+    others = [
+        worker
+        for worker in pool.workers()
+        if worker is not first and worker.device and not worker.gone and worker.device.backend == device.backend
+        if worker.device.name == device.name or (not same_kind and worker.device.memory >= device.memory)
+    ]
+    return [first, *others]
 
 
 def _under_seed(original: Trial, seed: int, runner: TrialRunner) -> Trial | None:

@@ -59,6 +59,7 @@ def create_or_resume(
         locations=identity.data_locations(spec),
         day=preflight.day,
         execution=earlier.execution if earlier else _one_plan(preflight),
+        judge=spec.judge,
         modules=spec.modules,
         origin=spec.origin,
         tracking_uri=tracking.address,

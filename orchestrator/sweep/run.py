@@ -39,9 +39,11 @@ def run_sweep(
     hardware: str | None = None,
     restart: bool = False,
     retry_failed: bool = False,
+    samples: bool = False,
 ) -> None:
+    """With `samples`, the winner answers a few held-out prompts even if no objective needs answers."""
     tracking = Tracking(store, default_uri(spec.tracking.uri))
-    metrics = load_metrics(spec.search.objectives, spec.modules)
+    metrics = load_metrics(spec.search.objectives, spec.modules, spec.judge, store.cache)
     store.refuse_taken_folder(spec.name)
     prior = read_prior_sweeps(spec, store)
     with store.own(spec.name), _pool(store, spec.name, devices, cluster, reporter) as pool:
@@ -56,8 +58,8 @@ def run_sweep(
             refuse_too_few_trials(spec)
         preflight = _preflight(spec, pool, store, reporter, None if restart else earlier)
         preflight.refuse_missing_weights()
-        preflight.refuse_failing_metrics(metrics)
-        final_evaluation = FinalEvaluation(preflight, metrics, reporter)
+        preflight.refuse_unfit_metrics(metrics)
+        final_evaluation = FinalEvaluation(preflight, metrics, reporter, samples=samples)
         if devices:
             for worker in pool.workers():
                 worker.ready()  # a device that does not exist is bad input

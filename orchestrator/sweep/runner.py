@@ -26,6 +26,10 @@ class Supervisor:
         """Return the shares of its length at which the trial has to be evaluated, and may be paused."""
         return []
 
+    def scored_rungs(self) -> list[float]:
+        """Return the rungs at which the objective has to be measured, although not every evaluation does that."""
+        return []
+
     def decide(self, trial: Trial) -> ContinueDecision:
         """Say whether the trial goes on. It is asked at each evaluation but the last."""
         return ContinueDecision(go_on=True)

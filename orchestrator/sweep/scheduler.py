@@ -9,7 +9,7 @@ from engine.failures.modes import Failure
 from engine.protocol import ContinueDecision
 from orchestrator.base.reporter import Reporter
 from orchestrator.search.failures import is_futile
-from orchestrator.search.pruning import choose_pruner, drops_by_loss
+from orchestrator.search.pruning import choose_pruner
 from orchestrator.search.rungs import SuccessiveHalving
 from orchestrator.search.sampling import Sampler
 from orchestrator.search.warm_start import PriorSweeps
@@ -32,10 +32,6 @@ _LEFT_THE_SPACE = Failure(
     step=0,
     evidence="its model was taken out of the space before it had ended",
     remedy="Put the model back in `model.name`, and run with --retry-failed.",
-)
-_DROPS_BY_LOSS = (
-    "Generated answers rank the trials, but one whose eval_loss gains less than half of what the best one's does is "
-    "pruned unanswered. `search.pruner: none` scores them all"
 )
 
 
@@ -68,8 +64,6 @@ class TrialScheduler(Supervisor):
         self._sampler = Sampler(spec, runner.usual_learning_rate, prior)
         self._halving = SuccessiveHalving(spec)
         self._pruner = choose_pruner(spec)
-        if drops_by_loss(spec):
-            reporter.say(_DROPS_BY_LOSS)
         self._placement = Placement()
         self._budget = Budget(spec, self.trials, self._sampler, info.seconds, reporter.say)
         self._budget.reserved_seconds = self._halving.seconds_owed(self.trials)
@@ -270,6 +264,9 @@ class TrialScheduler(Supervisor):
 
     def rungs_ahead(self, trial: Trial) -> list[float]:
         return self._halving.ahead(trial)
+
+    def scored_rungs(self) -> list[float]:
+        return [rung.share for rung in self._halving.rungs if rung.is_scored]
 
     def decide(self, trial: Trial) -> ContinueDecision:
         with self._lock:

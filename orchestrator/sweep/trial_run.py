@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 from engine import protocol
 from engine.facts import Device
@@ -16,6 +17,14 @@ from orchestrator.workers.interface import Worker, WorkerLostError
 
 _LOSSES_BEFORE_CRASH = 3
 _LOADING_STALL_SECONDS = 3600
+
+
+def _until(curve: Mapping[int, float], step: int, value: float | None) -> dict[int, float]:
+    """Return the curve with this as its last point. An attempt that broke off may have got further."""
+    points = {earlier: cost for earlier, cost in curve.items() if earlier < step}
+    if value is not None:
+        points[step] = value
+    return points
 
 
 class TrialRun(ABC):
@@ -103,28 +112,37 @@ class TrialRun(ABC):
         self.recorder.measure(event.step, event.metrics)
         self.progress.stepped(self.trial, event.step, event.metrics["train_loss"])
 
-    def on_evaluation(self, event: protocol.Evaluated, cost: float) -> None:
-        """Record an evaluation, and tell the worker whether to go on. A lower `cost` is better."""
+    def on_evaluation(
+        self, event: protocol.Evaluated, loss: float, score: float | None = None, figures: Mapping[str, float] = {}
+    ) -> None:
+        """Record an evaluation, and tell the worker whether to go on.
+
+        `loss` is the cost that every evaluation measures. `score` is the objective's, where that is another, and
+        `figures` are any metrics that the worker does not know yet.
+        """
         trial = self.trial
-        evaluations = {step: value for step, value in trial.evaluations.items() if step < event.step}
-        if not event.extra:
-            evaluations[event.step] = cost
-        trial.evaluations = evaluations  # never changed in place, since other workers' threads read it
+        # Never changed in place, since other workers' threads read them.
+        trial.evaluations = _until(trial.evaluations, event.step, None if event.extra else loss)
+        trial.scores = _until(trial.scores, event.step, score)
         if event.rung:
             if trial.start_with:
                 trial.promoted_at = event.step
-            trial.rungs = trial.rungs | {event.step: min([cost, *trial.evaluations.values(), *trial.rungs.values()])}
+            if event.scored_rung and score is not None:
+                trial.rung_scores = trial.rung_scores | {event.step: min(trial.scores.values())}
+            trial.rungs = trial.rungs | {event.step: min([loss, *trial.evaluations.values(), *trial.rungs.values()])}
             self.supervisor.save(trial)  # before its checkpoint, from which it would go on unjudged
             self.recorder.record_rungs(trial)
 
         decision = protocol.ContinueDecision(go_on=True)
         if event.step < trial.total_steps and not trial.start_with:
             decision = self.supervisor.decide(trial)
-        self.worker.send(decision.model_copy(update={"attempt": event.attempt}))
+        scored = {"figures": dict(figures), "cost": score} if figures else {}
+        self.worker.send(decision.model_copy(update={"attempt": event.attempt} | scored))
 
+        metrics = event.metrics | dict(figures)
         prefix = "rung_" if event.extra else ""
-        self.recorder.measure(event.step, {prefix + name: value for name, value in event.metrics.items()})
-        self.progress.evaluated(trial, event.step, event.metrics)
+        self.recorder.measure(event.step, {prefix + name: value for name, value in metrics.items()})
+        self.progress.evaluated(trial, event.step, metrics)
 
     def lose_worker(self, finding: Finding, phase: Phase, step: int) -> None:
         """Go on with another worker process, unless this trial has lost too many."""

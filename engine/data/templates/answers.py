@@ -42,7 +42,7 @@ _BRACKETS = (
 class AnswerWriter:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
-        self._brackets = next((b for b in _BRACKETS if b.open in template.source or b.close in template.source), None)
+        self.brackets = next((b for b in _BRACKETS if b.open in template.source or b.close in template.source), None)
         self._reasoning_left_out = "their reasoning is not trained: " + (
             f"the generation prompt leaves no room for it{self._advice(True, 'closed')}"
             if self._state_with() == "closed"
@@ -55,10 +55,10 @@ class AnswerWriter:
 
     def _state(self, prompt: str) -> State:
         """Return whether the prompt has begun the model's reasoning, or has already ended it."""
-        if self._brackets:
+        if self.brackets:
             end = prompt[-100:].rstrip()
-            if end.endswith((self._brackets.open, self._brackets.close)):
-                return "open" if end.endswith(self._brackets.open) else "closed"
+            if end.endswith((self.brackets.open, self.brackets.close)):
+                return "open" if end.endswith(self.brackets.open) else "closed"
         return "neither"
 
     def _state_with(self, **options: bool) -> State:
@@ -119,7 +119,7 @@ class AnswerWriter:
         """Return the reasoning and the answer. Data often has both in the text, in the template's own brackets."""
         reasoning = turn.get("reasoning_content", "").strip()
         content = turn["content"].strip()
-        brackets = self._brackets
+        brackets = self.brackets
         if brackets and not reasoning and (content.startswith(brackets.open) or state == "open"):
             thought, close, answer = content.removeprefix(brackets.open).partition(brackets.close)
             if close:
@@ -128,7 +128,7 @@ class AnswerWriter:
 
     def _is_sound(self, written: str, state: State, reasoning: str, content: str) -> bool:
         """Reasoning that the prompt began is ended once, and none begins after the prompt has ended it."""
-        brackets = self._brackets
+        brackets = self.brackets
         if not brackets:
             return True
         opens, closes = (
@@ -142,8 +142,8 @@ class AnswerWriter:
         stand_in = {key: value for key, value in turn.items() if key != "reasoning_content"}
         stand_in |= {"content": content and _CONTENT} | ({"reasoning_content": thought} if thought else {})
         written = self._after_header(stand_in, tools)
-        if self._brackets:
-            written = _fitted(written, self._brackets, state, thought, prompt[len(prompt.rstrip()) :])
+        if self.brackets:
+            written = _fitted(written, self.brackets, state, thought, prompt[len(prompt.rstrip()) :])
         parts = {_REASONING: reasoning, _CONTENT: content}
         return re.sub("|".join(parts), lambda found: parts[found[0]], written)
 
@@ -152,7 +152,7 @@ class AnswerWriter:
         question = say("user", _QUESTION)
         header = self._template.render([question], tools, prompt=True).rpartition(_QUESTION)[2]
         whole = self._template.render([question, turn], tools).rpartition(_QUESTION)[2]
-        brackets = self._brackets
+        brackets = self.brackets
         if brackets:
             for bracket in (brackets.close, brackets.open):
                 if header.rstrip().endswith(bracket):

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import takewhile, zip_longest
 from typing import Any
@@ -25,7 +25,7 @@ class Form:
 
     @property
     def uses_tools(self) -> bool:
-        return bool(self.tools) or any(m["role"] == "tool" or "tool_calls" in m for m in self.messages)
+        return Conversation(self.messages, self.tools).uses_tools
 
 
 def _json(value: Any) -> str:
@@ -36,6 +36,11 @@ def answer_text(message: Turn) -> str:
     """Return an assistant's turn as text, tool calls included."""
     calls = [f"<tool_call>{_json(call['function'])}</tool_call>" for call in message.get("tool_calls", ())]
     return "\n".join(filter(None, [message["content"], *calls]))
+
+
+def references_of(conversations: Iterable[Conversation]) -> list[str]:
+    """Return the text of each answer that has a prompt."""
+    return [answer_text(question.messages[-1]) for one in conversations for question in one.questions]
 
 
 def forms(conversation: Conversation, trained: list[int], template: ChatTemplate) -> Iterator[Form]:

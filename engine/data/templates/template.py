@@ -11,7 +11,7 @@ _PLAIN = (
     "{% if message['role'] == 'assistant' %}{{ eos_token }}{% else %}{{ '\\n' }}{% endif %}{% endfor %}"
 )
 _OFFERED = {"name": "OFFERED", "description": "d", "parameters": {"type": "object", "properties": {}}}
-_TOOLS = [{"type": "function", "function": _OFFERED}]
+TOOLS = [{"type": "function", "function": _OFFERED}]
 
 
 class UnrenderableError(InputError):
@@ -57,18 +57,18 @@ class ChatTemplate:
         self.takes_system = self.shows(["RULES"], [rules, question], prompt=True)
         self.takes_later_system = self.shows(["RULES"], [question, answer, rules, question], prompt=True)
         round_trip = [question, _calling("CALLED"), say("tool", "RETURNED") | {"tool_call_id": "123456780"}, answer]
-        self.takes_tools = self.shows(["OFFERED", "CALLED", "RETURNED"], round_trip, _TOOLS)
-        self.takes_parallel_calls = self.shows(["CALLED", "ALSO"], [question, _calling("CALLED", "ALSO")], _TOOLS)
+        self.takes_tools = self.shows(["OFFERED", "CALLED", "RETURNED"], round_trip, TOOLS)
+        self.takes_parallel_calls = self.shows(["CALLED", "ALSO"], [question, _calling("CALLED", "ALSO")], TOOLS)
 
         self.after_answer = self.render([question, answer]).rpartition("REPLY")[2]
         between = self._tried([question, answer, question]).rpartition("REPLY")[2].partition("QUESTION")[0]
         self.closers = self._closing_tokens(between, self.render([question], prompt=True).rpartition("QUESTION")[2])
         # GLM's turns end only with the next speaker's token.
         self.end_of_turn: str = (self.closers or self._leading(between) or [tokenizer.eos_token or ""])[-1]
-        self._end_of_call = self.end_of_turn
+        self.end_of_call = self.end_of_turn
         if self.takes_tools and not self.closers:
-            answered = self._tried(round_trip[:3], _TOOLS).removeprefix(self._tried(round_trip[:2], _TOOLS))
-            self._end_of_call = next(iter(self._leading(answered) if between else ()), self.end_of_turn)
+            answered = self._tried(round_trip[:3], TOOLS).removeprefix(self._tried(round_trip[:2], TOOLS))
+            self.end_of_call = next(iter(self._leading(answered) if between else ()), self.end_of_turn)
 
     def render(self, messages: Sequence[Turn], tools: Any = None, prompt: bool = False, **options: Any) -> str:
         if not messages:  # some versions of transformers would take it for an empty batch
@@ -144,7 +144,7 @@ class ChatTemplate:
         The model writes no more.
         """
         if not self.closers:
-            return written, self._end_of_call if calls else self.end_of_turn
+            return written, self.end_of_call if calls else self.end_of_turn
         closing = "".join(self.closers)
         answer, found, rest = written.rpartition(closing)
         if found and rest.strip() in self.after_answer:

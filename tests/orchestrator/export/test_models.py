@@ -63,7 +63,7 @@ def test_an_export_of_a_quantized_checkpoint_loads_as_it_was_scored(sweeps, comm
         assert exported_loss(sweeps, out)[1] == pytest.approx(trial.metrics["eval_loss"], abs=1e-4)
 
 
-def test_plan_counts_a_mixtures_parameters_and_its_old_trials_do_not_resume(sweeps, command, tmp_path):
+def test_plan_counts_a_mixtures_parameters(sweeps, command, tmp_path):
     settings = GRID | {"model.name": str(save_family(tmp_path / "model", "qwen2_moe")), "train.steps": 1}
     settings |= {"space.adapter.targets": ["all", "experts"]}
     trials = sweeps.run(settings)
@@ -79,12 +79,6 @@ def test_plan_counts_a_mixtures_parameters_and_its_old_trials_do_not_resume(swee
         ("mlp.experts.down_proj", 8),
     }
     assert "not adapted: mlp.experts.gate_up_proj" in command("plan", "sweep.yaml")
-
-    sweeps.store.save(sweeps.store.info("sweep").model_copy(update={"adapting": 1}))
-    with pytest.raises(InputError, match=r"(?s)also adapted .*mlp\.experts\.down_proj.*--restart"):
-        sweeps.run(settings)
-    with pytest.raises(InputError, match="cannot be replayed"):
-        command("replay", "sweep", "--trial", next(t.number for t in trials if t.params["adapter.targets"] == "all"))
 
 
 def test_a_base_model_is_noticed_and_its_export_stops(sweeps, command, base_model, data):

@@ -12,7 +12,6 @@ import psutil
 
 import finesweep
 from orchestrator.results.stored import StoredSweep
-from orchestrator.store import records
 from tests.support import COMMAND, wait_for, write_data
 
 
@@ -26,7 +25,9 @@ def write_chats(path, system):
 
 def test_every_command_takes_the_best_setting_and_not_the_luckiest_seed(sweeps, command, data, monkeypatch):
     scores = {(4, 0): 1.0, (4, 1): 9.0, (8, 0): 4.0, (8, 1): 3.0}
-    monkeypatch.setattr(records, "costs", lambda trial, _: [scores[trial.config.adapter.rank, trial.config.seed]])
+    monkeypatch.setattr(
+        "orchestrator.results.ranking.costs", lambda trial, _: [scores[trial.config.adapter.rank, trial.config.seed]]
+    )
     space = {"space.adapter.rank": [4, 8], "space.seed": [0, 1], "search.sampler": "grid", "search.pruner": "none"}
     test = write_data(sweeps.folder / "test.jsonl", 3)
     trials = sweeps.run(space | {"data.test": str(test), "generation.max_new_tokens": 1, "train.steps": 1})

@@ -186,6 +186,6 @@ def test_commands_say_when_final_is_not_todays_winner(sweeps, command, data, cap
     ):
         capsys.readouterr()
         call()
-        assert said in capsys.readouterr().out
+        assert said in capsys.readouterr().err
     command("final", "sweep", "--restart")
     assert "today's winner" not in command("best", "sweep-final")

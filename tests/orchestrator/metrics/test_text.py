@@ -31,3 +31,19 @@ def test_rouge_and_bleu_read_chinese():
     assert rouge_l(["今天天气很好"], ["今天天气不好"]) == pytest.approx(5 / 6)
     assert rouge_l(["The café opens"], ["the café closes"]) == pytest.approx(2 / 3)
     assert 30 < bleu(["今天天气很好"], ["今天天气不好"]) < bleu(["今天天气很好"], ["今天天气很好"])
+
+
+@pytest.mark.parametrize("reference", ["#### 1,080", "#### 1.5"])
+def test_a_pattern_takes_no_part_of_a_number_for_the_whole(reference):
+    assert exact_match(["#### 1"], [reference], r"#### (\d+)") == 0
+    assert exact_match([reference], ["#### 1"], r"#### (\d+)") == 0
+    assert exact_match([f"So {reference}."], [reference], r"#### (\d+)") == 1
+    assert exact_match(["2,080 or 2.5"[: len(reference) - 5]], [reference], r"\d+") == 0
+
+
+@pytest.mark.parametrize(
+    "text", ["วันนี้อากาศดีมาก", "きょうはいいてんきですね", "コンピューターをつかいます", "今日はいい天気です"]
+)
+def test_bleu_reads_scripts_that_have_no_spaces(text):
+    assert bleu([text], [text]) == pytest.approx(100)
+    assert 30 < bleu([text[:-2]], [text]) < 100

@@ -159,3 +159,25 @@ def test_on_recorded_curves_pausing_is_cheap_and_loses_little(name, tolerated):
     cost, gaps, _ = replay(Table(name), 10, {})
     assert cost <= 4.5
     assert fmean(gaps) < tolerated
+
+
+def test_under_a_generated_objective_the_loss_judges_first_and_the_score_from_halfway():
+    def score(config, step):  # best at a lower learning rate than the loss is
+        return 0 if step <= 10 else 1 - 0.01 * math.log(config.optimizer.lr / 1.1e-3) ** 2
+
+    spec = spec_of(GRID | {"search.objective": "json_f1"})
+    trials = simulate(spec, bowl(2e-3), scores=score)
+    assert trainings(trials) == SuccessiveHalving(spec).work(16) <= 5.5
+    assert not any(trial.scores for trial in trials if trial.metrics["steps"] == 10)
+    assert [trial.number for trial in trials if trial.state == "complete"] == [6, 7]
+
+
+def test_where_the_score_is_flat_the_loss_decides():
+    trials = simulate(spec_of(GRID | {"search.objective": "json_f1"}), bowl(2e-3), scores=lambda config, step: 0)
+    assert [trial.number for trial in trials if trial.state == "complete"] == [7, 8]
+
+
+def test_the_loss_has_no_say_where_speed_ranks_the_trials():
+    spec = spec_of(GRID | {"search.objective": "tokens_per_second"})
+    trials = simulate(spec, bowl(2e-2), scores=lambda config, step: 1 / config.optimizer.lr)
+    assert [trial.number for trial in trials if trial.state == "complete"] == [0, 1]

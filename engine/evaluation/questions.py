@@ -1,0 +1,74 @@
+"""The turns that generated metrics score: every trained answer, given the true history before it."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from engine.data.chat import Chat
+from engine.data.conversation import Conversation, read_conversations
+from engine.data.cutting import ANSWER, Example, cut, floor
+from engine.data.templates.template import UnrenderableError
+from engine.evaluation.decoding import Prompt
+from engine.evaluation.generation import generate_tokens
+from engine.model.base import Base
+from engine.protocol import Answer, Plan
+
+
+@dataclass(frozen=True)
+class Question:
+    number: int
+    """Which of the file's conversations it comes from."""
+    history: Conversation
+    """Its last message is the reference."""
+    prompt: Prompt
+
+
+def scored_prompt(chat: Chat, history: Conversation, cutoff: int) -> Prompt | None:
+    """Return what comes before the last answer, cut as it is for the loss, or None if the loss leaves it out too."""
+    try:
+        ((ids, kinds),) = chat.tokenize([chat.render_question(history)])
+    except UnrenderableError:  # counted when the data was tokenized
+        return None
+    if not (kinds >= ANSWER).any() or floor(kinds) > cutoff:
+        return None
+    example = cut(Example(ids, kinds), cutoff)
+    return tuple(example.ids[: np.argmax(example.kinds >= ANSWER)].tolist())
+
+
+def questions_of(chat: Chat, conversations: Iterable[tuple[int, Conversation]], cutoff: int) -> Iterator[Question]:
+    for number, conversation in conversations:
+        for history in conversation.questions:
+            prompt = scored_prompt(chat, history, cutoff)
+            if prompt:
+                yield Question(number, history, prompt)
+
+
+def first_questions(chat: Chat, path: Path, conversations: int | None, cutoff: int) -> list[Question]:
+    """Return the questions of the first so many conversations that have a prompt, or of all."""
+    chats = ((number, one) for number, one in enumerate(read_conversations(path)) if one.questions)
+    return list(questions_of(chat, islice(chats, conversations), cutoff))
+
+
+def answer_questions(
+    model: Any, base: Base, plan: Plan, questions: Sequence[Question], limit: int, heartbeat: Callable[[int], None]
+) -> list[Answer]:
+    chat = base.model_info.chat
+    generated = generate_tokens(model, base, plan, (question.prompt for question in questions), limit, heartbeat)
+    answers = []
+    for question in questions:
+        *_, asked, reference = question.history.messages
+        ids, ended = generated[question.prompt]
+        answers.append(
+            Answer(
+                prompt=asked["content"],
+                reference=chat.replies.reference(reference),
+                answer=chat.replies.read(chat.tokenizer.decode(ids), reference, question.history.uses_tools),
+                ended=ended,
+                conversation=question.number,
+            )
+        )
+    return answers
