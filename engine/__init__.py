@@ -11,3 +11,6 @@ QUIET = {
     "USE_HUB_KERNELS": "NO",
 }
 """The environment that turns the libraries' telemetry and stray requests off. Every process of ours starts with it."""
+
+AS_INHERITED = "FINESWEEP_AS_INHERITED"
+"""In a worker's environment: as JSON, what the user had in each variable that was changed for the engine."""

@@ -274,6 +274,8 @@ class ExecutionConfig(Section):
     """`recompute` keeps only each layer's input; `offload` keeps that in host memory."""
     compile: Literal["auto", Compile] = "auto"
     """`graphs` replays CUDA graphs; `full` adds fused kernels inside them."""
+    devices_per_trial: Literal["auto"] | PositiveInt = "auto"
+    """How many GPUs each trial of a `command` gets. `auto` is 1."""
     save_every: Duration = "60s"
     """Time between the checkpoints that an interrupted trial continues from."""
 
@@ -307,6 +309,27 @@ def new_tokens_for(longest_reference: int, cutoff: int) -> int:
     return max(FEWEST_NEW_TOKENS, math.ceil(1.25 * min(longest_reference, cutoff)))
 
 
+class CommandConfig(Section):
+    run: str | Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """Your own training command, in the place of finesweep's engine: text or a list of words. No shell runs it."""
+    config: str | None = None
+    """The program's YAML or JSON file. Each trial gets a copy with its `args` set, as `{config}`."""
+    env: dict[str, str] = {}
+    """Environment variables for the program. Their values are never stored."""
+    folder: str | None = None
+    """Where the command runs. The default is the spec's folder."""
+    booleans: Literal["values", "switches"] = "values"
+    """How `{args}` writes true and false: as `--name true`, or as `--name` and nothing."""
+    check_effect: bool = True
+    """Stop the sweep when a swept argument changes neither the Trainer's settings nor the losses."""
+
+    config_digest: SkipJsonSchema[str | None] = Field(None, repr=False)
+    """Not a setting: what was in `config` when a trial ran."""
+
+
+UNNAMED = "none"
+"""Stands for the model and the data of a command whose spec names none."""
+
 # Setting one key of a pair clears the other.
 EXCLUSIVE = {
     "train.steps": "train.epochs",
@@ -327,6 +350,34 @@ class TrialConfig(Section):
     generation: GenerationConfig = GenerationConfig()
     execution: ExecutionConfig = ExecutionConfig()
     limits: Limits = Limits()
+    command: CommandConfig = CommandConfig()
+    args: dict[str, Any] = {}
+    """The arguments of `command`, under the program's own names."""
+
+    @property
+    def is_command(self) -> bool:
+        return self.command.run is not None
+
+    @property
+    def names_model(self) -> bool:
+        """Whether our engine can load its adapter. A command needs no `model` or `data`."""
+        return not self.is_command or self.model.name != UNNAMED
+
+    @property
+    def devices(self) -> int:
+        count = self.execution.devices_per_trial
+        return 1 if count == "auto" else count
+
+    def has_effect(self, key: str) -> bool:
+        """Return whether this setting means anything for this kind of trial."""
+        if key.startswith(("command.", "args.", "execution.devices_per_trial")):
+            return self.is_command
+        if not self.is_command or key in ("seed", "limits.trial_time", "limits.stall_time", "execution.save_every"):
+            return True
+        return self.names_model and key.startswith(("model.", "data.", "generation."))
+
+    def in_effect(self) -> dict[str, Any]:
+        return {key: value for key, value in self.flat().items() if self.has_effect(key)}
 
     @model_validator(mode="after")
     def _tell_model_its_tokens(self) -> Self:

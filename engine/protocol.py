@@ -159,6 +159,29 @@ class Train(Message):
     """Its memory or its speed ranks it, so a peak that repeats is worth some speed."""
 
 
+class RunCommand(Message):
+    """One attempt at a trial of the user's own program. Its paths are the same on the orchestrator's machine."""
+
+    config: TrialConfig
+    folder: str
+    """Where the program's files go. The orchestrator has made it."""
+    checkpoint: str | None = None
+    rungs: list[float] = []
+    objective: str
+    gpus: list[int] = []
+    """With none, it gets the worker's own and those that follow it."""
+    expected_steps: int = 0
+    """An earlier trial's length, for a program that does not say its own."""
+
+
+class ScoreCheckText(Message):
+    """Makes the `CHECK_FILE` of an adapter that another program trained."""
+
+    config: TrialConfig
+    adapter: str
+    sample: DataFile
+
+
 class ContinueDecision(Message):
     """The answer to `Evaluated`."""
 
@@ -256,6 +279,20 @@ class Started(Message):
     counts: Counts
     fingerprint: Fingerprint
     metrics: dict[str, float]
+
+
+class CommandStarted(Message):
+    steps: int
+    """0 if that is not known."""
+    first_step: int = 1
+    is_watched: bool = False
+    """It uses `transformers.Trainer`."""
+    can_resume: bool = False
+    settings: dict[str, str] = {}
+    """What the Trainer and its model really got."""
+    versions: dict[str, str] = {}
+    startup_seconds: float = 0.0
+    notices: list[str] = []
 
 
 class Stepped(Message):

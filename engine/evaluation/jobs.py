@@ -14,7 +14,7 @@ from engine.data.conversation import Conversation, read_conversations
 from engine.data.templates.template import UnrenderableError
 from engine.data.tokens import Examples
 from engine.errors import InputError
-from engine.evaluation.check_text import load_check_text
+from engine.evaluation.check_text import load_check_text, make_check_text
 from engine.evaluation.decoding import Prompt, is_exact
 from engine.evaluation.generation import generate_all, generate_stock
 from engine.evaluation.questions import Question, answer_questions, first_questions, questions_of
@@ -143,6 +143,15 @@ def check(job: protocol.Check, worker: WorkerCache) -> protocol.Checked:
     base = _loaded(job.config, worker)
     loss = mean_loss(load_adapter(base.model, Path(job.adapter)), base, saved.examples, worker)
     return protocol.Checked(loss=loss, expected_loss=saved.loss, facts=base.model_info.facts)
+
+
+def score_check_text(job: protocol.ScoreCheckText, worker: WorkerCache) -> protocol.Made:
+    base = _loaded(job.config, worker)
+    sample = Examples(worker.tokens(job.sample, base.model_info), job.config.data.cutoff_len)[0]
+    model = load_adapter(base.model, Path(job.adapter))
+    path = worker.output()
+    path.write_text(make_check_text(model, base, protocol.Plan(micro_batch_size=1), sample), encoding="utf-8")
+    return protocol.Made(path=str(path))
 
 
 def _was_trained_plain(adapter: str) -> bool:

@@ -30,7 +30,8 @@ def export(job: protocol.Export, worker: WorkerCache) -> protocol.Exported:
     chat = model_info.chat
     saved = load_check_text(Path(job.adapter))
     # Where nothing was held out, the training data stands in for questions, and has no recorded loss.
-    recorded = None if job.config.data.eval == "none" else job.held_out
+    # Nor has the held-out data where another program trained the adapter, and scored it in its own way.
+    recorded = None if job.config.data.eval == "none" or job.config.is_command else job.held_out
     examples: Examples | list[Example] = (
         Examples(worker.tokens(recorded, model_info), cutoff) if recorded else saved.examples
     )

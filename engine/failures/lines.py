@@ -20,6 +20,7 @@ _BEFORE = re.compile(
 _FLAT_EXCEPTION = re.compile(r"\s(?=[\w.]{0,120}(?:Error|Exception)(?::\s|$)|KeyboardInterrupt$)")
 # A notebook names the exception above its traceback too, without the message.
 _NOTEBOOK_TITLE = re.compile(r"\b\w{1,60} {2,80}(?=Traceback \(most)")
+TITLE_ONLY = "a notebook's traceback of running out of device memory"
 _FRAME_START = re.compile(r'\s*File \\?"')
 
 
@@ -54,6 +55,8 @@ def split_line(line: str) -> Iterator[str]:
     for piece in re.split(r"\r|(?<!\\)\\n", line) if "last):\\n" in line else line.split("\r"):
         piece = _PREFIX.sub("", piece)
         if "  Traceback (most" in piece:
+            if piece.startswith("OutOfMemoryError"):  # the paste may end before the message
+                yield TITLE_ONLY
             piece = _NOTEBOOK_TITLE.sub("", piece)
         cuts = {found.end() for found in _AFTER.finditer(piece)}
         if "File " in piece or "Traceback" in piece or "above exception" in piece:

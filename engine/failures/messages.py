@@ -76,6 +76,33 @@ SIGNATURES = (
          remedy="Another process holds the port, often a run that is still going or was left behind. Stop it, or "
                 "choose a free port: --master_port for torchrun and deepspeed, --main_process_port for accelerate, "
                 "or MASTER_PORT."),
+    _row("environment", r"no socket interface found", r"unable to find address for: ", r"nccl.*no usable listening",
+         remedy="The ranks found no network interface to talk on. Name one that `ip link` lists, as in "
+                "NCCL_SOCKET_IFNAME=lo on one machine, and the same in GLOO_SOCKET_IFNAME."),
+    _row("environment", r"weights only load failed", r"weightsunpickler error: unsupported global",
+         remedy="From PyTorch 2.6, torch.load defaults to weights_only=True, which refuses this file. Upgrade "
+                "transformers, or DeepSpeed if it is the caller. For a file that you trust, "
+                "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 loads it as before."),
+    _row("environment", r"no_sync context manager is incompatible",
+         remedy="This deepspeed is newer than the installed transformers or accelerate expects. Upgrade those two, or "
+                "install deepspeed 0.15.4."),
+    _row("environment", r"^nameerror: name '\w+' is not defined", within=r'File "<string>"|unsloth_compiled_cache',
+         remedy="A library that rewrites others' source, such as Unsloth, was written for another version of them. "
+                "Upgrade it and unsloth_zoo, or install the versions that it pins, and delete unsloth_compiled_cache."),
+    _row("unsupported", r"support faster communication broadband", r"peer access is not supported between",
+         remedy="These GPUs cannot reach each other's memory. Set NCCL_P2P_DISABLE=1 and NCCL_IB_DISABLE=1."),
+    _row("bad_config", r"recomputed values for the following tensors have different",
+         r"a different number of tensors was saved during the original forward",
+         remedy="Gradient checkpointing ran a layer again and got other tensors, as happens under ZeRO-3 with frozen "
+                "weights. Switch use_reentrant in gradient_checkpointing_kwargs: ZeRO-3 needs true."),
+    _row("dtype_mismatch", r"cannot flatten integer dtype tensors",
+         remedy="FSDP shards only floating-point weights. Use a 4-bit base with bnb_4bit_quant_storage set to the "
+                "model's own type, or no quantization. An 8-bit base cannot be sharded."),
+    _row("bad_data", r"maxlengtherror", r"length of row.*larger than the max_length",
+         remedy="An example is longer than the limit. Raise max_length, or set truncation_strategy to delete."),
+    _row("crash", r"signalexception: .*got signal: 1\b", r"closing signal sighup",
+         remedy="The terminal closed, and its hang-up ended the ranks; torchrun does not survive that even under "
+                "nohup. Start it in tmux or screen, or with setsid."),
     _row("environment", r"error building extension", r"ninja: build stopped", r"ninja is required",
          r"error\b.*unable to jit load", r"\bld: cannot find -l", r"cuda_home (?:does not exist|environment variable)",
          r"fatal error: \S+\.h(?:pp)?: no such file", r"failed to find c compiler", r"invalidcxxcompiler",

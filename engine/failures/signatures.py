@@ -5,7 +5,7 @@ import signal
 from collections import deque
 from enum import IntEnum
 
-from engine.failures.lines import split_line
+from engine.failures.lines import TITLE_ONLY, split_line
 from engine.failures.messages import SIGNATURES
 from engine.failures.modes import OUT_OF_MEMORY, Finding
 
@@ -15,6 +15,12 @@ _PROVIDER = re.compile(
     r"cannot import name '\w+' from (?:partially initialized module )?'(\w+)|module '(\w+)\S* has no"
 )
 _COMPILED = re.compile(r"(\w{1,60})(?:\.[\w-]{1,60})?\.(?:so|pyd)\b[.\d]{0,20}: undefined symbol")
+
+
+def raising_library(frames: str) -> str | None:
+    """Return the installed package that the innermost frame lies in, if it lies in one."""
+    innermost = [line for line in frames.splitlines() if _FRAME.match(line)][-1:]
+    return next(iter(_INSTALLED.findall("".join(innermost))), None)
 
 
 def explain_libraries(message: str, frames: str) -> str:
@@ -136,6 +142,8 @@ class ErrorWatch:
     def add(self, line: str) -> None:
         if any(marker in line for marker in _HARMLESS):
             self._harmless = True
+        elif line == TITLE_ONLY:
+            self._offer(Finding("oom_device", "OutOfMemoryError, whose message is cut off."), _Rank.ECHO)
         elif any(marker in line for marker in _CHAINED):
             if self.finding and self.finding.mode == "unknown":
                 self._rank = _Rank.NOTHING  # The exception that wraps it may say more.

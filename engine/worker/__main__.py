@@ -57,6 +57,7 @@ def _watch_memory(worker: "WorkerCache") -> None:
 
 def _serve(channel: Channel, device: str, scratch: Path, cache: Path) -> None:
     # Imported here, once the channel is listening, so that a worker orphaned during these seconds still exits.
+    from engine.command.job import run_command
     from engine.evaluation import jobs as evaluation_jobs
     from engine.evaluation.fingerprint import take_fingerprint
     from engine.export.job import export
@@ -67,6 +68,8 @@ def _serve(channel: Channel, device: str, scratch: Path, cache: Path) -> None:
 
     handlers: dict[type, Callable[[Any, WorkerCache], protocol.Result]] = {
         protocol.Train: train,
+        protocol.RunCommand: run_command,
+        protocol.ScoreCheckText: evaluation_jobs.score_check_text,
         protocol.Describe: jobs.describe,
         protocol.Inspect: jobs.inspect,
         protocol.TakeFingerprint: take_fingerprint,

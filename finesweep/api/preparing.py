@@ -35,6 +35,7 @@ def init(
     out: str | Path,
     *,
     data: str | Path | None = None,
+    command: str | None = None,
     from_llamafactory: str | Path | None = None,
     model: str | None = None,
     prompt: str | None = None,
@@ -51,6 +52,7 @@ def init(
     draft = write_starter(
         path,
         data=Path(data) if data else None,
+        command=command,
         from_llamafactory=Path(from_llamafactory) if from_llamafactory else None,
         model=model,
         prompt=prompt,
@@ -120,12 +122,20 @@ def plan(
     show: bool = False,
 ) -> dict[str, Any]:
     """Check a spec and its data, and predict memory and time. This trains nothing, and needs no weights."""
-    from orchestrator.report.forecast import show_forecast
+    from orchestrator.report.forecast import show_command_plan, show_forecast
     from orchestrator.report.terminal import TerminalReporter, make_console
     from orchestrator.store.store import Store
+    from orchestrator.sweep.command_plan import plan_command
     from orchestrator.sweep.plan import plan_sweep
 
     loaded = as_spec(spec, overrides)
+    if loaded.is_command:
+        if memory:
+            raise InputError("--memory: a command's memory cannot be predicted")
+        planned = plan_command(loaded, Store(store), TerminalReporter(make_console(stderr=True)))
+        if show:
+            show_command_plan(make_console(), planned)
+        return planned
     with TerminalReporter(make_console(stderr=True)) as reporter:
         forecast, notices = plan_sweep(loaded, memory, device, Store(store), reporter)
     if show:

@@ -1,6 +1,5 @@
 """Reading what happened: in a sweep, or in any training log."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -98,4 +97,4 @@ def diagnose(log: str | Path, *, show: bool = False) -> dict[str, Any]:
     found = diagnose_file(log)
     if show:
         print(found)
-    return asdict(found)
+    return found.public()

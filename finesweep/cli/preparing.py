@@ -16,6 +16,9 @@ from finesweep.cli import options
 def init(
     out: Annotated[Path, typer.Option(metavar="SPEC", help="The spec to write.")],
     data: Annotated[Path | None, typer.Option(metavar="FILE", help="A data file, folder or glob.")] = None,
+    command: Annotated[
+        str | None, typer.Option(metavar="LINE", help="The training command that you run today.")
+    ] = None,
     from_llamafactory: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A training YAML, or a script with the command. It is not run.")
     ] = None,
@@ -26,10 +29,11 @@ def init(
     force: Annotated[bool, typer.Option("--force", help="Replace SPEC if it exists.")] = False,
     header: options.Header = None,
 ) -> None:
-    """Write a starter spec, from a data file or a LLaMA-Factory config."""
+    """Write a starter spec, from a data file, your own training command or a LLaMA-Factory config."""
     finesweep.init(
         out,
         data=data,
+        command=command,
         from_llamafactory=from_llamafactory,
         model=model,
         prompt=prompt,

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -91,11 +90,6 @@ def run_program(name: str, command: Sequence[str | Path], env: Mapping[str, str]
     with child_process(command, env, log) as process:
         if process.wait():
             raise _failure(name, log)
-
-
-def free_port() -> int:
-    with socket.create_server((HOST, 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @contextmanager

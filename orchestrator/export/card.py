@@ -14,6 +14,7 @@ from orchestrator.export import modelfile, snippets, vllm
 from orchestrator.export.llama_cpp import SERVER_OPTIONS
 from orchestrator.inference.adapter import OpenAdapter
 from orchestrator.spec.writing import dump_yaml
+from orchestrator.store.records import Trial
 
 SIGNATURE = "Exported by finesweep"
 _LEARNED = {"seed", "adapter", "optimizer", "train"}
@@ -91,6 +92,17 @@ def _prompt_format(config: TrialConfig, result: Exported) -> list[str]:
     return [*parts, "A made-up question, as the model is given it:", _fenced(result.example)]
 
 
+def _training(published: TrialConfig, trial: Trial) -> list[str]:
+    if published.is_command:
+        return ["Another program trained it. Its swept arguments were:", _yaml(trial.params)]
+    settings = published.model_dump(mode="json", include=_LEARNED, exclude_none=True)
+    return [
+        "`finesweep run spec.yaml` trains it again. That file names no folders, so give `--set data.train=PATH` and "
+        "the like for whatever lies elsewhere.",
+        _yaml(settings | {"cutoff_len": published.data.cutoff_len, "data_digest": trial.data_digest}),
+    ]
+
+
 def model_card(
     name: str,
     chosen: OpenAdapter,
@@ -103,7 +115,6 @@ def model_card(
     config = chosen.config
     trial = chosen.trial
     merged = contents.merged
-    settings = published.model_dump(mode="json", include=_LEARNED, exclude_none=True)
     parts = [
         f"---\n{dump_yaml(_metadata(config, contents))}---",
         "# " + re.sub(r"[^\w .-]", "_", name),
@@ -121,9 +132,7 @@ def model_card(
         "## Prompt format",
         *_prompt_format(config, result),
         "## Training",
-        "`finesweep run spec.yaml` trains it again. That file names no folders, so give `--set data.train=PATH` and "
-        "the like for whatever lies elsewhere.",
-        _yaml(settings | {"cutoff_len": config.data.cutoff_len, "data_digest": trial.data_digest}),
+        *_training(published, trial),
         "## Hardware",
         _yaml({"hardware": trial.hardware, "versions": trial.versions}),
     ]

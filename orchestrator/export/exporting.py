@@ -13,14 +13,16 @@ from orchestrator.base.reporter import Notice, Reporter
 from orchestrator.export import folder, gguf, modelfile, ollama, registry
 from orchestrator.export.agreement import Agreement, compare
 from orchestrator.export.card import Contents, model_card, repository_name
+from orchestrator.export.handover import hand_over
 from orchestrator.export.llama_cpp import LlamaCpp
-from orchestrator.inference.adapter import OpenAdapter, choose_adapter, open_adapter
+from orchestrator.inference.adapter import OpenAdapter, choose_adapter, is_loadable, open_adapter, trial_with_adapter
 from orchestrator.metrics.table import METRICS, Metric
 from orchestrator.results.stored import StoredSweep
 from orchestrator.spec.overrides import Overrides
 from orchestrator.spec.paths import without_folders
 from orchestrator.spec.writing import dump_trial
 from orchestrator.store.inputs import Inputs, refuse_writing_over
+from orchestrator.store.records import Trial
 
 _QUESTIONS = 32
 _UNTRIED = (
@@ -96,8 +98,9 @@ class _Draft:
             {key: without_folders(key, value, target) for key, value in config.flat().items()}
         )
         modules = Path(without_folders("search.modules", str(stored.folder / "module"), target)).parent
-        spec = dump_trial(published, self.name, stored.objectives, modules)
-        (self.files / "spec.yaml").write_text(spec, encoding="utf-8")
+        if not config.is_command:  # a command names local files in ways that we cannot find
+            spec = dump_trial(published, self.name, stored.objectives, modules)
+            (self.files / "spec.yaml").write_text(spec, encoding="utf-8")
         if merged:
             adapter = None
         else:
@@ -127,15 +130,31 @@ def _upload_command(sweep: str, out: Path, written: list[Path]) -> str:
     return shlex.join(command)
 
 
+def _handed_over(
+    stored: StoredSweep, trial: Trial, request: ExportRequest, target: Path, reporter: Reporter
+) -> dict[str, Any]:
+    refuse_writing_over(target, stored.store, Inputs(stored.name, trial.config))
+    folder.refuse_overwriting(target, request.force)
+    hand_over(stored, trial, target)
+    warning = "It is as your program wrote it, and was not checked: that takes a peft adapter, `model` and `data`."
+    reporter.say(f"Exported trial {trial.number} to {request.out}.", "good")
+    reporter.say(warning)
+    unchecked = dict.fromkeys(("loss", "merged_loss", "gguf_losses", "version"))
+    return {"trial": trial.number, "folder": str(target), "served": [], "warnings": [warning]} | unchecked
+
+
 def export_trial(stored: StoredSweep, request: ExportRequest, reporter: Reporter) -> dict[str, Any]:
     target = request.out.expanduser().resolve()
     kind = None if request.gguf is None else gguf.known_type(request.gguf)
     if request.check_ollama and not (request.merged or kind):
         raise InputError("--check-ollama needs --merged or --gguf, which write a Modelfile")
+    trial = trial_with_adapter(stored, request.trial)
+    is_plain = not (request.merged or kind or request.register)
+    if is_plain and not is_loadable(stored, trial):
+        return _handed_over(stored, trial, request, target, reporter)
     llama_cpp = LlamaCpp.find() if kind else None
     ollama_program = ollama.find() if request.check_ollama else None
     choice = choose_adapter(stored, request.trial, request.overrides, reporter)
-    trial = choice.trial
     config = choice.config
     refuse_writing_over(target, stored.store, Inputs(stored.name, config))
     folder.refuse_overwriting(target, request.force)
@@ -143,7 +162,7 @@ def export_trial(stored: StoredSweep, request: ExportRequest, reporter: Reporter
         registry.refuse_registering(request.register, stored, trial)
     # Exporting runs none of the user's code.
     metrics = [objective.metric for objective in stored.objectives if objective.is_built_in]
-    metrics += [METRICS[name] for metric in metrics for name in metric.beside]
+    metrics += [METRICS[name] for metric in metrics if metric.is_generated for name in metric.beside]
     metrics = [metric for metric in metrics if metric.is_generated and metric.needs == "text"]
 
     target.parent.mkdir(parents=True, exist_ok=True)

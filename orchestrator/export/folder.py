@@ -84,12 +84,17 @@ def write_and_verify(
     )
     result = chosen.worker.ask(job, protocol.Exported)
     notices = []
-    if held_out and not _reproduces(chosen, result) and has_its_own_base(chosen) and _has_other_tokens(chosen, result):
+    is_rescored = result.expected_loss is None
+    if (
+        is_rescored
+        and not _reproduces(chosen, result)
+        and has_its_own_base(chosen)
+        and _has_other_tokens(chosen, result)
+    ):
         # Another release may have made other tokens of the held-out data. The adapter has its own tokens with it.
         notices.append(Notice(_NOT_SCORED_AGAIN, warning=True))
-        held_out = None
         result = chosen.worker.ask(job.model_copy(update={"held_out": None}), protocol.Exported)
-    scored = "the held-out data" if held_out else "the text saved with it"
+    scored = "the held-out data" if result.expected_loss is None else "the text saved with it"
     expected = _expected_loss(chosen, result)
     check = f"Reloaded with peft, the adapter scores {result.loss:.4f} on {scored}; training recorded {expected:.4f}."
     if not _reproduces(chosen, result):

@@ -10,10 +10,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Self
 
+from engine.command.program import free_port
 from engine.config import TrialConfig
 from engine.errors import InputError
 from engine.serving import Probe, Serving
-from orchestrator.base.processes import HOST, Post, free_port, private_server, run_program
+from orchestrator.base.processes import HOST, Post, private_server, run_program
 from orchestrator.export.agreement import Served
 
 _VARIABLE = "LLAMA_CPP_DIR"

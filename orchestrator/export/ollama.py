@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from engine.command.program import free_port
 from engine.errors import InputError
 from engine.serving import Probe
-from orchestrator.base.processes import HOST, Post, free_port, private_server, run_program
+from orchestrator.base.processes import HOST, Post, private_server, run_program
 from orchestrator.export.agreement import Served
 
 _MODEL = "exported"

@@ -34,6 +34,10 @@ _NOTHING_HELD_OUT = {
 
 def final_spec(stored: StoredSweep, number: int | None, overrides: Overrides, device: str, reporter: Reporter) -> Spec:
     trial = stored.chosen(number)
+    if trial.config.is_command:
+        raise InputError(
+            "`final` cannot tell your own program to train on more data; `replay --set args.NAME=VALUE` can"
+        )
     refusal = "`final` trains once, and searches nothing"
     given = read_changes(overrides, lambda key: refusal if key.startswith(("space.", "search.")) else None)
     if trial.state == "failed":

@@ -25,6 +25,8 @@ class Draft:
         lines = [f"# {line}" for note in self.notes for line in _wrapped(note)]
         order = [*FIELDS]
         at = order.index("search.trials")
+        order[at:at] = [key for key in self.settings if key.startswith("args.")]
+        at = order.index("search.trials")
         order[at:at] = [key for key in self.settings if key.startswith("space.")]
         current = None
         for key in filter(self.settings.__contains__, order):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from engine.data.readers.containers import CONTAINERS, suffix_of
 from engine.errors import InputError
+from orchestrator.init.command import command_starter
 from orchestrator.init.draft import Draft
 from orchestrator.init.llamafactory.convert import import_config
 from orchestrator.init.machine import this_machine
@@ -28,6 +29,7 @@ def write_starter(
     out: Path,
     *,
     data: Path | None,
+    command: str | None,
     from_llamafactory: Path | None,
     model: str | None,
     prompt: str | None,
@@ -57,12 +59,16 @@ def write_starter(
         "data.encoding": encoding,
     }
     given = {key: value for key, value in chosen.items() if value is not None}
-    if from_llamafactory:
+    if command is not None:
+        if from_llamafactory or header or (data is None) != (model is None):
+            raise InputError("--command goes alone, or with both --model and --data, which `evaluate` then uses")
+        draft = command_starter(command, out, given)
+    elif from_llamafactory:
         draft = import_config(from_llamafactory, out.parent, given)
     else:
         draft = starter(data, out.parent, given, this_machine(), list(header) if header else None)
     spec = read_spec(draft.text(), out)
-    if model and not from_llamafactory:  # the models that we choose need none
+    if model and not from_llamafactory and not command:  # the models that we choose need none
         add_train_tokens(draft, spec, has_data=bool(data))
     _write(out, draft.text(), force)
     return draft

@@ -16,9 +16,9 @@ from orchestrator.base.hosting import takes_rows
 from orchestrator.metrics import fitting, labels, numbers, structured, text
 
 Direction = Literal["minimize", "maximize"]
-Source = Literal["held_out", "preferences", "retain", "answers", "resource"]
+Source = Literal["held_out", "preferences", "retain", "answers", "resource", "reported"]
 """What a metric is worked out from: the held-out tokens, the held-out good and bad answers, the tokens of
-`data.retain`, the answers that the model generates, or the memory and time that training took."""
+`data.retain`, the answers that the model generates, the memory and time that training took, or a command's word."""
 MetricFunction = Callable[..., float]
 """A user's own metric. It takes the generated answers and their references, and may take their records as `rows`."""
 

@@ -44,7 +44,7 @@ def cards(
 ) -> Iterator[Card]:
     metrics = best.metrics
     loss = loss_metric(objectives)
-    for name in (o.name for o in objectives if o.metric.is_generated and o.name in metrics):
+    for name in (o.name for o in objectives if o.metric.source in ("answers", "reported") and o.name in metrics):
         rivals = [text for who in ("base", "majority") for text in _beside(metrics.get(f"{who}_{name}"), name, who)]
         yield Card(name, format_score(name, metrics[name]), ", ".join(rivals))
     # A classifier that was ranked by its loss.

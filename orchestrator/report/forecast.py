@@ -86,15 +86,33 @@ def _show_memory(console: Console, device: dict[str, Any], estimates: list[dict[
             say(console, f"   Does not fit. {found['remedy']}", "red")
 
 
-def show_forecast(console: Console, forecast: dict[str, Any], notices: Iterable[str]) -> None:
-    _show_data(console, forecast["data"], notices)
-    space = forecast["space"]
-    tokens = forecast["tokens"]
+def _show_space(console: Console, space: dict[str, Any]) -> None:
     size = "a continuous space" if space["size"] is None else f"{space['size']:,} points"
-    say(console, "\nSearch", "bold")
+    say(console, "Search", "bold")
     say(console, f"{space['trials']} trials over {size}:" if space["keys"] else "One trial")
     for key, values in space["read"].items():
         say(console, f"  {key}: {dump_yaml(values, flow=True).strip()}")
+
+
+def show_command_plan(console: Console, plan: dict[str, Any]) -> None:
+    _show_space(console, plan["space"])
+    say(console, f"\nThe first trial runs this in {plan['folder']}:", "bold")
+    say(console, plan["command_line"])
+    if plan["env"]:
+        say(console, f"It also sets {', '.join(plan['env'])}")
+    if plan["config"]:
+        say(console, "\nIts copy of the config:", "bold")
+        say(console, plan["config"].rstrip())
+    say(console, "\nA command's memory and time cannot be predicted. `run` measures them.")
+    for warning in plan["warnings"]:
+        say(console, f"Warning: {warning}", "yellow")
+
+
+def show_forecast(console: Console, forecast: dict[str, Any], notices: Iterable[str]) -> None:
+    _show_data(console, forecast["data"], notices)
+    say(console)
+    _show_space(console, forecast["space"])
+    tokens = forecast["tokens"]
     say(console, f"About {tokens['train']:,} tokens to train and {tokens['eval']:,} to evaluate, before any pruning")
     time = forecast["time"]
     trial, sweep = (format_seconds(time[f"{whole}_seconds"]) for whole in ("trial", "sweep"))

@@ -24,6 +24,7 @@ from orchestrator.spec.objectives import Objective, loss_metric
 from orchestrator.spec.space import distinct
 from orchestrator.spec.writing import as_text, short
 from orchestrator.store.eval_results import EvalResult, Exchange
+from orchestrator.store.journal import metric_key
 from orchestrator.store.records import Trial
 
 _MOST_CURVES = 30
@@ -63,6 +64,8 @@ def _curves(contents: Contents, loss: str, colours: dict[int, str]) -> dict[str,
     prefers = any("preference_accuracy" in trial.metrics for trial in chosen)
     panels: dict[str, list[tuple[Trial, charts.Curve]]] = {}
     metrics = ["preference_accuracy", loss, "train_loss"] if prefers else [loss, "train_loss"]
+    followed = [one.name for one in contents.objectives if one.metric.source in ("answers", "reported")]
+    metrics = distinct([*map(metric_key, followed), *metrics])
     for metric in metrics:
         for trial in chosen:
             at_rungs = contents.curve(trial, f"rung_{metric}") if trial.state != "complete" else ()
@@ -154,8 +157,8 @@ def _hardware(contents: Contents) -> dict[str, Any]:
 
 
 def _fixed_settings(trials: Sequence[Trial]) -> list[tuple[str, str]]:
-    first, *others = [trial.config.flat() for trial in trials] or [{}]
-    return [(key, as_text(v)) for key, v in first.items() if v is not None and all(o[key] == v for o in others)]
+    first, *others = [trial.config.in_effect() for trial in trials] or [{}]
+    return [(key, as_text(v)) for key, v in first.items() if v is not None and all(o.get(key) == v for o in others)]
 
 
 def _cautions(best: Trial, contents: Contents) -> list[str]:

@@ -23,6 +23,8 @@ from orchestrator.store.records import Trial
 _FACTORS = dict.fromkeys(("optimizer.lr", "optimizer.weight_decay", "optimizer.loraplus_ratio", "train.beta"), 3)
 _FACTORS |= dict.fromkeys(("adapter.rank", "adapter.alpha", "adapter.alpha_ratio", "adapter.prefix_len"), 2)
 _FACTORS |= dict.fromkeys(("adapter.dropout", "train.steps", "train.epochs", "train.batch_size"), 2)
+_FACTORS |= dict.fromkeys(("args.learning_rate", "args.learning-rate", "args.lr"), 3)
+_FACTORS |= dict.fromkeys(("args.lora_rank", "args.lora_r", "args.lora_alpha"), 2)
 _EDGE_SHARE = 0.1
 _MORE_TRIALS = 6
 _MANY_CUT_OFF = 0.1
@@ -106,20 +108,26 @@ class Adviser:
         rival = "the base model" if metric.chance is None else "chance"
         base_loss = winner.metrics.get("base_eval_loss", math.inf)
         harmed = METRICS["eval_loss"].beats(base_loss, winner.metrics.get("eval_loss", 0))
-        rates = self._tried("optimizer.lr") or [winner.config.optimizer.lr]
+        key = winner.learning_rate_key
+        rates = self._tried(key) or [winner.learning_rate]
         rate = _scaled(min(rates), 0.1) if harmed else _scaled(max(rates), 10)
         return Advice(
             f"Nothing beat {rival}: the winner's {name} is {format_score(name, own)}, against "
             f"{format_score(name, base)}. Check that the training and held-out data are alike, and try a "
-            f"{'lower' if harmed else 'higher'} optimizer.lr:",
-            self._commands.replay([winner], {"optimizer.lr": rate}),
+            f"{'lower' if harmed else 'higher'} {key}:",
+            self._commands.replay([winner], {key: rate}),
         )
 
     def _at_an_edge(self, key: str) -> Advice | None:
         value = self._winner.params[key]
         tried = self._tried(key)
         case = self._case(key)
-        if not value or len(tried) < (2 if key == "optimizer.lr" else 3) or min(tried) < value < max(tried):
+        if (
+            not value
+            or any(type(one) not in (int, float) for one in tried)
+            or len(tried) < (2 if key == self._winner.learning_rate_key else 3)
+            or min(tried) < value < max(tried)
+        ):
             return None
         high = value == max(tried)
         factor = _FACTORS[key] ** (1 if high else -1)
@@ -145,6 +153,8 @@ class Adviser:
 
     def _length(self) -> Advice | None:
         winner = self._winner
+        if winner.config.is_command:  # its length goes by a name of its own
+            return None
         train = self._winner.config.train
         metric = (
             checkpoint_metric(self._stored.objectives) or METRICS[monitor_metric(self._stored.objectives, [train.loss])]

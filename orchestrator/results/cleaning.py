@@ -58,7 +58,9 @@ def removals(
         replays = [trial for trial in logged if trial.replay is not None]
         found[f"the adapters of trials {numbers}"] = [path for copies in spare.values() for path in copies]
         found["the adapters of replays"] = [path for replay in replays for path in spare_copies(replay)]
-        found["checkpoints; interrupted and paused trials will start over"] = [f.checkpoint for f in folders.values()]
+        found["checkpoints; interrupted and paused trials will start over"] = [
+            path for files in folders.values() for path in (files.checkpoint, files.program_files)
+        ]
     found["workers' leftover files"] = [store.scratch(info.name)]
     if not store.is_in_use(apart_from=info.name):
         found["the cache of read and tokenized data, which is rebuilt when needed"] = [store.cache]

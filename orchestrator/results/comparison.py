@@ -102,7 +102,8 @@ def configurations(runs: Iterable[tuple[str, Trial]]) -> list[Configuration]:
 def table(compared: Sequence[Configuration], objectives: Sequence[Objective]) -> tuple[list[str], list[list[str]]]:
     """Return headers, and a row of plain text for each run."""
     loss = loss_metric(objectives)
-    others = [objective.name for objective in objectives if objective.metric.is_generated]
+    others = [objective.name for objective in objectives if objective.metric.source in ("answers", "reported")]
+    others = [name for name in others if name != loss]
     rows = []
     for configuration in compared:
         results = [result for results in configuration.hardware.values() for result in results]

@@ -14,6 +14,7 @@ from orchestrator.results.evidence import Evidence
 from orchestrator.results.ranking import leaders
 from orchestrator.results.significance import FEWEST_GROUPS, Contender, Lead, Run, Standing, leads, standing_of
 from orchestrator.results.stored import StoredSweep
+from orchestrator.spec.command import takes_seed
 from orchestrator.spec.objectives import Objective
 from orchestrator.store.records import Trial
 
@@ -141,7 +142,10 @@ def _caveats(
     elif 0 < prompt_count < FEWEST_GROUPS:
         yield f"The held-out sample is too small to test: that takes {FEWEST_GROUPS} different prompts or groups."
     elif not evidence.notices and any(lead.sample_margin is None for lead in verdict.leads if not lead.explained_by):
-        yield "The held-out sample is untested, since the scores of single examples were not kept or are not usable."
+        why = "the scores of single examples were not kept or are not usable"
+        if verdict.winner.config.is_command:
+            why = "a command reports no scores of single examples"
+        yield f"The held-out sample is untested, since {why}."
     failed = [replay for replay in evidence.replays_of(evidence.configurations[0]) if replay.failure]
     if failed:
         yield f"Trial {first.number} failed under {counted(len(failed), 'new seed')}, which the figures leave out."
@@ -149,6 +153,8 @@ def _caveats(
 
 def _settling(verdict: Verdict, stored: StoredSweep, commands: Commands, prompt_count: int) -> Iterator[Advice]:
     winner = verdict.winner
+    if winner.config.is_command and (not takes_seed(winner.config) or not verdict.leads or verdict.leads[0].seeds > 1):
+        return  # its held-out sample cannot be tested, so the seeds are all that replays can settle
     seeds = max([_SEEDS, *(lead.seeds for lead in verdict.leads)])
     if verdict.standing == "tied":
         tied = [lead for lead in verdict.leads if lead.standing == "tied"]

@@ -41,9 +41,21 @@ def _causes(failure: Failure) -> tuple[str, ...]:
     return ("",)
 
 
+def _is_commands_own(failures: Sequence[Failure]) -> bool:
+    """Nothing is known about a command's arguments, so only the very same error shows that they are not the cause."""
+    if (failures[0].mode, failures[0].phase) == ("bad_config", "save"):  # it ran to its end, and reported no objective
+        return True
+    is_one_error = len({(failure.mode, failure.evidence) for failure in failures}) == 1
+    return (
+        is_one_error and len(failures) >= _FEWEST_FAILURES and failures[0].mode in ("bad_config", "bad_data", "unknown")
+    )
+
+
 def is_futile(trials: Sequence[Trial], swept: Sequence[str]) -> bool:
     """Return whether these trials all failed for one reason that no swept setting affects."""
     failures = [trial.failure for trial in trials if trial.failure]
+    if failures and trials[0].config.is_command:
+        return len(failures) == len(trials) and _is_commands_own(failures)
     if len(failures) < max(len(trials), _FEWEST_FAILURES) or len({(f.mode, f.phase) for f in failures}) > 1:
         return False
     return not any(key.startswith(_causes(failure)) for failure in failures for key in swept)

@@ -68,9 +68,14 @@ def rungs_of(spec: Spec) -> list[Rung]:
     rungs: Sequence[Rung] = _RUNGS
     if first.metric.is_generated:
         rungs = _GENERATED_RUNGS
-    elif first.name not in get_args(MonitorMetric):  # the loss says nothing about memory, speed or forgetting
+    elif (
+        first.name not in get_args(MonitorMetric) and not spec.is_command
+    ):  # the loss says nothing about memory, speed or forgetting
         rungs = [replace(rung, is_scored=True) for rung in _RUNGS]
-    settled = max(spec.space.extremes("optimizer.warmup")) + _SETTLING
+    warmups = spec.space.extremes("optimizer.warmup")
+    if "args.warmup_ratio" in spec.space.settings:
+        warmups += [value for value in spec.space.extremes("args.warmup_ratio") if isinstance(value, float)]
+    settled = max(warmups) + _SETTLING
     # Of two rungs that a long warm-up pushes together, the stricter stays.
     moved = {max(rung.share, settled): rung for rung in rungs}
     return [replace(rung, share=share) for share, rung in moved.items() if share < 1]
@@ -82,8 +87,10 @@ class SuccessiveHalving:
     def __init__(self, spec: Spec) -> None:
         self._space = spec.space
         self._objectives = spec.search.objectives
-        self._monitor = METRICS[monitor_metric(self._objectives, spec.losses)]
         self.objective = self._objectives[0]
+        self._monitor = METRICS[monitor_metric(self._objectives, spec.losses)]
+        if spec.is_command:
+            self._monitor = self.objective.metric
         self.rungs = rungs_of(spec)
 
     def ahead(self, trial: Trial) -> list[float]:
@@ -193,9 +200,12 @@ class SuccessiveHalving:
             return None
         entrants.sort(key=lambda entrant: entrant.cost)
         metric = self._monitor
-        baselines = (metric.baseline(trial.metrics) for trial in groups[entrants[0].index])
-        # Chance is 0.5 both as an accuracy and as a cost.
-        untrained = next((baseline for baseline in baselines if baseline is not None), math.inf)
+        untrained = math.inf
+        for trial in groups[entrants[0].index]:
+            if f"base_{metric.name}" in trial.metrics:
+                untrained = metric.cost(trial.metrics[f"base_{metric.name}"])
+        if metric.chance is not None:  # it is 0.5 both as an accuracy and as a cost
+            untrained = metric.chance
         return Contest(entrants, untrained, metric.luck)
 
     def _last_hope(self, groups: Sequence[SeedGroup]) -> list[Trial]:

@@ -176,7 +176,7 @@ class Sampler:
         values = self._values(trial)
         if any(key not in self._space.keys and values[key] != self._space.settings.get(key) for key in trial.params):
             return trial.params  # it differs in a key that is now pinned
-        return {dimension.key: values[dimension.key] for dimension in self._space.active(values)}
+        return {dimension.key: values.get(dimension.key) for dimension in self._space.active(values)}
 
     def _complete(self, entry: Mapping[str, Any]) -> dict[str, Any]:
         """A known setting keeps the spec's own values wherever the space allows them, and is otherwise sampled."""

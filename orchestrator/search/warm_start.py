@@ -22,7 +22,6 @@ _FAVOURITES_EACH = 2
 
 Params = dict[str, Any]
 
-LEARNING_RATE = "optimizer.lr"
 _STRIDE = 2.5
 _FAR = 4
 _KNOWN = {"adapter.targets": "all", "adapter.rank": 64}
@@ -94,6 +93,7 @@ class WarmStart:
         """`favourites` are the configurations that did best in earlier sweeps."""
         self._spec = spec
         self._space = spec.space
+        self._key = spec.learning_rate_key
         self._usual_learning_rate = usual_learning_rate
         self._starts = [self._like(values) for values in favourites] or [self._known()]
 
@@ -107,21 +107,19 @@ class WarmStart:
         rates = self._learning_rates(params)
         if not rates:
             return params
-        return self._like(values | {LEARNING_RATE: _rounded(self._usual_learning_rate(params) or _middle(rates))})
+        return self._like(values | {self._key: _rounded(self._usual_learning_rate(params) or _middle(rates))})
 
     def _learning_rates(self, params: Params) -> Dimension | None:
-        return next((dimension for dimension in self._space.active(params) if dimension.key == LEARNING_RATE), None)
+        return next((dimension for dimension in self._space.active(params) if dimension.key == self._key), None)
 
     def _line(self, groups: Sequence[SeedGroup]) -> list[SeedGroup]:
         """Return the groups that are the first start at some learning rate."""
-        start = point(self._starts[0], [LEARNING_RATE, "seed"])
-        return [
-            s for s in groups if LEARNING_RATE in s[0].params and point(s[0].params, [LEARNING_RATE, "seed"]) == start
-        ]
+        start = point(self._starts[0], [self._key, "seed"])
+        return [s for s in groups if self._key in s[0].params and point(s[0].params, [self._key, "seed"]) == start]
 
     def _best_learning_rate(self, line: Sequence[SeedGroup]) -> float | None:
         found = zip(sampler_keys(line, self._spec.search.objectives), line, strict=True)
-        ran = [(own.order, group[0].params[LEARNING_RATE]) for own, group in found if own and own.reach != FAILED]
+        ran = [(own.order, group[0].params[self._key]) for own, group in found if own and own.reach != FAILED]
         return min(ran)[1] if ran else None
 
     def points(self, groups: Sequence[SeedGroup]) -> Iterator[Params]:
@@ -137,13 +135,13 @@ class WarmStart:
         rates = self._learning_rates(start)
         if not rates or (best is None and (len(modes) > 1 or set(modes) - set(_TOO_FAST))):
             return  # no rate will mend these settings
-        centre = best or start[LEARNING_RATE]
-        tried = [group[0].params[LEARNING_RATE] for group in line]
+        centre = best or start[self._key]
+        tried = [group[0].params[self._key] for group in line]
         for side in (-1,) if best is None and modes else (1, -1):
             if not any(1 < (rate / centre) ** side <= _STRIDE**2 for rate in tried):
                 # Where the choices lie far apart, one stride may not leave this one.
                 strides = (nearest(rates, _rounded(centre * _STRIDE ** (side * count))) for count in range(1, 9))
-                yield self._like(start | {LEARNING_RATE: next((rate for rate in strides if rate != centre), centre)})
+                yield self._like(start | {self._key: next((rate for rate in strides if rate != centre), centre)})
 
     def _centre(self, params: Params, groups: Sequence[SeedGroup]) -> float | None:
         """Return the bracket's best rate, as it carries over to this point.
@@ -171,15 +169,15 @@ class WarmStart:
         centre = self._centre(params, groups)
         if not rates or not centre or (low := min(rates.ends)) == (high := max(rates.ends)):
             return params
-        place = 2 * math.log(params[LEARNING_RATE] / low) / math.log(high / low) - 1
-        return self._like(params | {LEARNING_RATE: _rounded(centre * _STRIDE**place)})
+        place = 2 * math.log(params[self._key] / low) / math.log(high / low) - 1
+        return self._like(params | {self._key: _rounded(centre * _STRIDE**place)})
 
     def not_ruled_out(self, params: Params, groups: Sequence[SeedGroup], seed: int) -> Params:
         """Return this point, with a random rate from the bracket if its own lies well outside it."""
         centre = self._centre(params, groups)
-        if not centre or 1 / _FAR < params[LEARNING_RATE] / centre < _FAR:
+        if not centre or 1 / _FAR < params[self._key] / centre < _FAR:
             return params
-        return self._like(params | {LEARNING_RATE: _rounded(centre * _STRIDE ** random.Random(seed).uniform(-1, 1))})
+        return self._like(params | {self._key: _rounded(centre * _STRIDE ** random.Random(seed).uniform(-1, 1))})
 
 
 def read_prior_sweeps(spec: Spec, store: Store) -> PriorSweeps:

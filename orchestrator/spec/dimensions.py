@@ -7,7 +7,17 @@ from typing import Any
 from engine.config import EXCLUSIVE
 from orchestrator.spec.document import Node
 from orchestrator.spec.problems import Place, Problems, suggestion
-from orchestrator.spec.settings import FIELDS, SECTIONS, alternatives, schema_of, unknown_key, why_unsweepable
+from orchestrator.spec.settings import (
+    FIELDS,
+    SECTIONS,
+    Schema,
+    alternatives,
+    is_argument,
+    is_setting,
+    schema_of,
+    unknown_key,
+    why_unsweepable,
+)
 from orchestrator.spec.space import Dimension, distinct
 from orchestrator.spec.values import INVALID, read_setting, read_value
 
@@ -15,7 +25,7 @@ MAX_CHOICES = 200
 MAX_CASES = 50
 _CASE_KEYS = ("low", "high", "log", "step", "choices", "when")
 _OTHER_NAMES = {"min": "low", "max": "high", "values": "choices", "if": "when"}
-_GROUPS = {*SECTIONS, "space", *(f"space.{section}" for section in SECTIONS)}
+_GROUPS = {*SECTIONS, "args", "space", "space.args", *(f"space.{section}" for section in SECTIONS)}
 
 Case = tuple[Dimension, Place]
 
@@ -41,7 +51,7 @@ def _entries(node: Node, problems: Problems, prefix: str) -> Iterator[tuple[str,
 
 
 def sweepable(key: str, node: Node, problems: Problems, label: str) -> bool:
-    if key not in FIELDS:
+    if not is_setting(key):
         problems.add(node.place, label, unknown_key(key))
     elif reason := why_unsweepable(key):
         problems.add(node.place, label, f"cannot differ between trials, since {reason}; run a sweep for each value")
@@ -106,13 +116,18 @@ def _choices(key: str, node: Node, problems: Problems, label: str) -> tuple[Any,
 
 def _is_one_value(key: str, node: Node) -> bool:
     """Return whether this list is one value of a setting that takes lists, and not a list of its values."""
-    if not isinstance(node.value, list) or read_setting(key, node, Problems()) is INVALID:
+    if is_argument(key) or not isinstance(node.value, list) or read_setting(key, node, Problems()) is INVALID:
         return False
     return all(read_setting(key, item, Problems()) is INVALID for item in node.value)
 
 
 def _range(key: str, items: dict[str, Node], place: Place, problems: Problems, label: str) -> Dimension:
-    form = next((form for form in alternatives(schema_of(key)) if form["type"] in ("integer", "number")), None)
+    form: Schema | None
+    if is_argument(key):
+        bounds = (read_setting(key, items[name], problems) for name in ("low", "high", "step") if name in items)
+        form = {"type": "integer" if all(isinstance(bound, int) for bound in bounds) else "number"}
+    else:
+        form = next((form for form in alternatives(schema_of(key)) if form["type"] in ("integer", "number")), None)
     if form is None:
         problems.add(place, label, "is not a number, so it has no range; list its choices")
         return Dimension(key)
@@ -139,7 +154,7 @@ def _range(key: str, items: dict[str, Node], place: Place, problems: Problems, l
 def _conditions(node: Node, problems: Problems, label: str) -> dict[str, list[Any]]:
     when = {}
     for key, item in dotted(node, problems).items():
-        if key not in FIELDS:
+        if not is_setting(key):
             problems.add(item.place, f"{label}.{key}", unknown_key(key))
         elif key.startswith(("name", "search.", "judge.", "tracking.")):
             problems.add(item.place, f"{label}.{key}", "a condition can depend only on a setting of the trial")

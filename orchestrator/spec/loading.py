@@ -8,8 +8,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from engine.config import EXCLUSIVE, TrialConfig, nest
+from engine.config import EXCLUSIVE, UNNAMED, TrialConfig, nest
 from engine.errors import InputError
+from orchestrator.spec.command import command_conflicts, reported_objectives, takes_seed
 from orchestrator.spec.conditions import build_space
 from orchestrator.spec.dimensions import Case, dotted, read_cases, read_start_with, refuse_both, sweepable, written
 from orchestrator.spec.document import Node, node_of, parse, read_text
@@ -17,7 +18,8 @@ from orchestrator.spec.overrides import Overrides, override_nodes
 from orchestrator.spec.paths import absolute
 from orchestrator.spec.problems import Place, Problems
 from orchestrator.spec.schema import Origin, SearchConfig, Spec
-from orchestrator.spec.settings import FIELDS, unknown_key
+from orchestrator.spec.secrets import is_secret, secrets_in_words
+from orchestrator.spec.settings import FIELDS, is_argument, is_setting, unknown_key
 from orchestrator.spec.space import Space, distinct
 from orchestrator.spec.values import INVALID, own_reasons, read_setting
 
@@ -46,13 +48,18 @@ def load_spec(path: str | Path | Mapping[str, Any], overrides: Overrides = ()) -
 
 
 def _as_typed(overrides: Overrides) -> tuple[str, ...]:
-    """Return the overrides without the tracking address, which may hold a password."""
+    """Return the overrides without those that may hold a secret."""
     if isinstance(overrides, Mapping):
         overrides = [
             f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in parse_overrides(overrides).items()
         ]
     typed = [overrides] if isinstance(overrides, str) else overrides
-    return tuple(one for one in typed if not one.strip().startswith("tracking"))
+    keys = [one.partition("=")[0].strip() for one in typed]
+    return tuple(
+        one
+        for key, one in zip(keys, typed, strict=True)
+        if not (key.startswith(("tracking", "command.env")) or is_secret(key) or secrets_in_words(one.split()))
+    )
 
 
 def read_spec(text: str, path: Path, overrides: Overrides = ()) -> Spec:
@@ -67,14 +74,21 @@ def _spec_of(root: Node, path: Path, start: Place, overrides: Overrides, problem
     changes = override_nodes(overrides, problems)
     nodes = {"name": node_of(path.stem.strip(), start)} | dotted(root, problems)
     pinned = _apply(changes, nodes)
+    is_command = "command.run" in nodes and not nodes["command.run"].is_null
+    if is_command:
+        objective = nodes.get("search.objective") or node_of("eval_loss", start)
+        nodes["search.objective"] = reported_objectives(objective, problems)
     read = _read(nodes, problems)
     if "model.name" not in nodes and "model.name" in read.cases:
         read.values["model.name"] = read.cases["model.name"][0][0].ends[0]
     for key, meaning in _REQUIRED.items():
-        if key not in read.values and not read.is_wrong(key):
+        if key not in read.values and not read.is_wrong(key) and not is_command:
             problems.add(start, key, f"missing; give {meaning}")
 
     values = {key: absolute(key, value, folder) for key, value in read.values.items()}
+    if is_command:
+        values = dict.fromkeys(_REQUIRED, UNNAMED) | values
+        values["command.folder"] = values.get("command.folder") or str(folder)
     entries = ({k: v for k, v in entry.items() if k not in pinned} for entry in values.get("search.start_with", ()))
     values["search.start_with"] = tuple(distinct(filter(None, entries)))
     space = _space(read, values, folder, {key.removeprefix("space.") for key in changes} | pinned, problems)
@@ -82,12 +96,18 @@ def _spec_of(root: Node, path: Path, start: Place, overrides: Overrides, problem
         problems.add(read.places.get(key, start), key, reason)
     problems.raise_any()
     try:
-        return Spec.model_validate(nest(values) | {"space": space, "folder": folder, "notices": problems.notices})
+        spec = Spec.model_validate(nest(values) | {"space": space, "folder": folder, "notices": problems.notices})
     except ValidationError as error:
         for reason in own_reasons(error):
             problems.add(Place(start.source), "", reason)
         problems.raise_any()
         raise
+    if is_command and spec.search.confirm and not takes_seed(spec):
+        problems.add(start, "search.confirm", "needs a seed to reach the program; put {seed} in command.run")
+    for key, reason in command_conflicts(spec, read.values, space):
+        problems.add(read.places.get(key) or read.places.get(f"space.{key}", start), key, reason)
+    problems.raise_any()
+    return spec
 
 
 def parse_overrides(overrides: Overrides) -> dict[str, Any]:
@@ -115,7 +135,7 @@ def _apply(changes: dict[str, Node], nodes: dict[str, Node]) -> set[str]:
     for key in cleared:
         nodes.pop(key, None)
     nodes.update(changes)
-    pinned = cleared | (changes.keys() & FIELDS.keys())
+    pinned = cleared | set(filter(is_setting, changes))
     for key in [f"space.{key}" for key in pinned] + [key for key, node in changes.items() if _removes(key, node)]:
         nodes.pop(key, None)
     return pinned
@@ -131,7 +151,7 @@ def _read(nodes: dict[str, Node], problems: Problems) -> _Read:
                 read.cases[swept] = cases
         elif key == "search.start_with":
             read.values[key] = read_start_with(node, problems)
-        elif key not in FIELDS:
+        elif not is_setting(key):
             problems.add(node.place, key, unknown_key(key))
         elif (value := read_setting(key, node, problems)) is not INVALID:
             read.values[key] = value
@@ -142,6 +162,9 @@ def _read(nodes: dict[str, Node], problems: Problems) -> _Read:
 def _space(read: _Read, values: dict[str, Any], folder: Path, changed: set[str], problems: Problems) -> Space:
     trial_keys = [key for key in FIELDS if key.partition(".")[0] in TrialConfig.model_fields]
     settings = {key: values.get(key, None if key in _REQUIRED else FIELDS[key].default) for key in trial_keys}
+    conditions = (key for key_cases in read.cases.values() for case, _ in key_cases for key in case.when)
+    started = (key for entry in values["search.start_with"] for key in entry)
+    settings |= {key: values.get(key) for key in (*values, *read.cases, *conditions, *started) if is_argument(key)}
 
     def comparable(key: str, named: list[Any]) -> list[Any]:
         # Swept paths stay as written, while fixed ones are absolute by now.
@@ -165,6 +188,11 @@ def _conflicts(read: _Read, space: Space) -> Iterator[tuple[str, str]]:
     search = SearchConfig.model_validate(nest(values).get("search", {}))
     names = [objective.name for objective in search.objectives]
     generated = [objective.name for objective in search.objectives if objective.metric.is_generated]
+    if values.get("command.run") is None and any(objective.reported for objective in search.objectives):
+        yield (
+            "search.objective",
+            "`reported` is for a metric that your own program reports, and there is no command.run",
+        )
     if len(set(names)) < len(names):
         yield "search.objective", "names an objective twice"
     if len(names) > 1 and search.pruner not in ("auto", "none"):
@@ -174,7 +202,7 @@ def _conflicts(read: _Read, space: Space) -> Iterator[tuple[str, str]]:
     if search.sampler == "grid":
         for key in dict.fromkeys(case.key for case in space.dimensions if case.size is None):
             yield f"space.{key}", "a grid cannot cover a continuous range; list choices, or give a step"
-    if values.get("data.eval") == "none":
+    if values.get("data.eval") == "none" and not values.get("command.run"):
         if space:
             yield "data.eval", "none scores nothing, so a space cannot be ranked; hold data out, or drop the space"
         if generated:

@@ -38,12 +38,14 @@ ObjectiveName = Annotated[str, AfterValidator(_objective_name), Field(examples=O
 
 
 class Objective(Section):
-    name: ObjectiveName
+    name: str = Field(min_length=1, examples=OBJECTIVES)
     """A built-in objective, or your own `module:function`."""
     direction: Literal["minimize", "maximize"] = "maximize"
     """Built-in objectives know theirs."""
     pattern: str | None = None
     """For `exact_match`: a regular expression that extracts the answer."""
+    reported: bool | None = None
+    """The program in `command` reports it. That is implied there."""
 
     @model_validator(mode="before")
     @classmethod
@@ -54,6 +56,11 @@ class Objective(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.reported:
+            if self.pattern is not None:
+                raise ValueError("a command's metric takes no pattern")
+            return self
+        _objective_name(self.name)
         if self.name in METRICS and METRICS[self.name].direction != self.direction:
             raise ValueError(f"the direction of {self.name} is {METRICS[self.name].direction}")
         if self.pattern is not None and self.name != "exact_match":
@@ -66,11 +73,14 @@ class Objective(Section):
 
     @property
     def is_built_in(self) -> bool:
-        return self.name in METRICS
+        """Whether it needs none of the user's Python modules."""
+        return self.name in METRICS or bool(self.reported)
 
     @property
     def metric(self) -> Metric:
         """Its entry in the table, with its pattern. A user's own has no function until `load_metrics` finds that."""
+        if self.reported:
+            return Metric(self.name, self.direction, source="reported")
         if self.pattern is not None:
             return replace(
                 METRICS[self.name],

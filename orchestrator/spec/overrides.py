@@ -32,7 +32,7 @@ def _value(key: str, text: str, problems: Problems) -> Node | None:
     only_text = key in FIELDS and all(form["type"] in ("string", "null") for form in alternatives(schema_of(key)))
     bare = text.strip()
     in_quotes = len(bare) > 1 and bare[0] == bare[-1] and bare[0] in "\"'"
-    if not in_quotes and (only_text or not bare.startswith(("[", "{"))):
+    if not in_quotes and (only_text or bare.startswith("{output}") or not bare.startswith(("[", "{"))):
         return Node(text if key in ("data.prompt", "data.response", "data.system") else bare, COMMAND_LINE)
     found = Problems()
     try:

@@ -13,11 +13,12 @@ from orchestrator.spec.settings import FIELDS, SWEEPABLE, Schema, alternatives, 
 
 # Editors that follow YAML 1.1 read `1e-8` as text.
 _EXPONENT = {"type": "string", "pattern": r"^[0-9.]+[eE][-+]?[0-9]+$"}
+_ARGUMENT = r"^args\."
 
 
 def json_schema() -> Schema:
     """Describe the sectioned form, which is the one that the docs use."""
-    root: Schema = _closed({}) | {"required": ["data"]}
+    root: Schema = _closed({}) | {"anyOf": [{"required": ["data"]}, {"required": ["command"]}]}
     for key, field in FIELDS.items():
         section, _, name = key.rpartition(".")
         parent = root["properties"].setdefault(section, _closed({})) if section else root
@@ -30,7 +31,10 @@ def json_schema() -> Schema:
     root["properties"]["space"] = {"description": Spec.model_fields["space"].description} | _closed(
         {key: {"description": FIELDS[key].description} | _dimension(key) for key in SWEEPABLE}
     )
-    when = {"type": "object", "propertyNames": {"enum": list(FIELDS)}}
+    root["properties"]["args"] = {"type": "object", "description": Spec.model_fields["args"].description}
+    for entries in (root["properties"]["space"], root["properties"]["search"]["properties"]["start_with"]["items"]):
+        entries["patternProperties"] = {_ARGUMENT: {}}
+    when = {"type": "object", "propertyNames": {"anyOf": [{"enum": list(FIELDS)}, {"pattern": _ARGUMENT}]}}
     header = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "finesweep spec"}
     return header | root | {"definitions": {"when": when, "exponent": _EXPONENT} | _definitions()}
 

@@ -19,6 +19,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from engine.config import Duration, LossName, Section, TrainConfig, TrialConfig
 from orchestrator.metrics.judge import JudgeConfig
+from orchestrator.spec.learning_rate import LEARNING_RATE, learning_rate_key
 from orchestrator.spec.objectives import Objective, Objectives
 from orchestrator.spec.paths import absolute
 from orchestrator.spec.problems import shortened
@@ -127,6 +128,10 @@ class Spec(TrialConfig):
     def prefers(self) -> bool:
         """Whether it trains or scores on bad answers, which must then be read."""
         return self.losses != ["sft"] or any(o.name == "preference_accuracy" for o in self.search.objectives)
+
+    @property
+    def learning_rate_key(self) -> str:
+        return learning_rate_key(self.space.settings) if self.is_command else LEARNING_RATE
 
     @property
     def modules(self) -> Path:

@@ -1,5 +1,6 @@
 """The table of dotted keys, derived from the models: each key's JSON Schema, and whether it can be swept."""
 
+import re
 from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
@@ -18,9 +19,11 @@ def _fields() -> Iterator[tuple[str, FieldInfo]]:
     for name, field in Spec.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
             yield from (
-                (f"{name}.{key}", inner) for key, inner in field.annotation.model_fields.items() if not inner.exclude
+                (f"{name}.{key}", inner)
+                for key, inner in field.annotation.model_fields.items()
+                if not inner.exclude and key != "config_digest"
             )
-        elif name not in ("name", "space", "folder", "notices", "origin"):
+        elif name not in ("name", "args", "space", "folder", "notices", "origin"):
             yield name, field
 
 
@@ -32,6 +35,7 @@ _UNSWEEPABLE = (
     (("data.cutoff_len", "data.max_train_examples"), None),
     (("data.", "generation.", "model.chat_template", "model.template_"), "it changes what the trials are scored on"),
     (("model.revision", "model.trust_remote_code", "limits.", "name", "search.", "tracking."), "it holds for a sweep"),
+    (("command.", "execution.devices_per_trial"), "it holds for a sweep"),
     (("judge.",), "it changes how the trials are scored"),
 )
 _BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most", "exclusiveMaximum": "below"}
@@ -45,6 +49,15 @@ _SYNONYMS = {
     "max_length": "data.cutoff_len",
     "n_trials": "search.trials",
 }
+
+
+def is_argument(key: str) -> bool:
+    """Return whether it is one of a command's `args`, which may have any name."""
+    return bool(re.fullmatch(r"args\.\w[\w./-]{0,200}", key, re.ASCII))
+
+
+def is_setting(key: str) -> bool:
+    return key in FIELDS or is_argument(key)
 
 
 def why_unsweepable(key: str) -> str | None:
@@ -103,11 +116,13 @@ def described(schema: Schema) -> str:
 
 def unknown_key(key: str, valid: Iterable[str] = FIELDS) -> str:
     """Names the nearest key: one in the same section, else one of that name in any section."""
+    if key.startswith("args."):
+        return "an argument's name has letters, digits, _ and -, and no dashes in front"
     valid = list(valid)
     section, _, name = key.rpartition(".")
     siblings = {other.rpartition(".")[2]: other for other in valid if other.rpartition(".")[0] == section}
     if not section:
-        siblings |= {other: other for other in (*SECTIONS, "space")}
+        siblings |= {other: other for other in (*SECTIONS, "args", "space")}
     anywhere = {other.rpartition(".")[2]: other for other in reversed(valid)} | _SYNONYMS
     attempts = ((name, siblings, 0.8), (name, anywhere, 0.9), (name, siblings, 0.6), (name, anywhere, 0.7))
     if section and section not in SECTIONS:

@@ -7,10 +7,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from engine.command.rendering import PLACEHOLDER
 from orchestrator.spec.document import Node
 from orchestrator.spec.paths import absolute
 from orchestrator.spec.problems import COMMAND_LINE, Problems, nearest, suggestion
-from orchestrator.spec.settings import Schema, alternatives, described, schema_of, validator, words_of
+from orchestrator.spec.settings import Schema, alternatives, described, is_argument, schema_of, validator, words_of
 
 INVALID: Any = object()
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
@@ -20,6 +21,8 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 def read_setting(key: str, node: Node, problems: Problems, label: str | None = None) -> Any:
     """Return a valid JSON value for this key; or INVALID, with the problem recorded under `label`."""
     label = label or key
+    if is_argument(key):
+        return read_argument(node, problems, label)
     value = read_value(schema_of(key), node, problems, label)
     if value is INVALID:
         return INVALID
@@ -32,6 +35,25 @@ def read_setting(key: str, node: Node, problems: Problems, label: str | None = N
     if node.place == COMMAND_LINE:
         return absolute(key, value, Path.cwd())
     return value
+
+
+def read_argument(node: Node, problems: Problems, label: str) -> Any:
+    """Return a value for the user's own program, whose type only its spelling shows. `no` and `007` stay text."""
+    if isinstance(node.value, list):
+        return [read_argument(item, problems, label) for item in node.value]
+    if isinstance(node.value, dict):
+        braced = f"{{{', '.join(node.value)}}}"
+        if PLACEHOLDER.fullmatch(braced) and all(item.is_null for item in node.value.values()):
+            return braced  # YAML reads an unquoted {output} as a mapping
+        return {name: read_argument(item, problems, label) for name, item in node.value.items()}
+    if re.search(r"[\0\ud800-\udfff]", node.value):
+        problems.add(node.place, label, "holds a character that no program can be given")
+    if node.quoted or re.match(r"[-+]?0\d|.*_", node.value):
+        return node.value
+    if node.is_null:
+        return None
+    number = number_of(node.value)
+    return {"true": True, "false": False}.get(node.value.lower(), node.value if number is None else number)
 
 
 def own_reasons(error: ValidationError) -> list[str]:

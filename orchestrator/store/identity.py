@@ -15,6 +15,13 @@ from orchestrator.store.store import FORMAT
 
 FOLDER_KEYS = ("model.name", "adapter.init_from")
 DATA_LOCATION_KEYS = ("data.train", "data.eval", "data.test", "data.retain", "data.encoding")
+_INCIDENTAL_KEYS = (
+    "model.trust_remote_code",
+    "command.config",
+    "command.folder",
+    "command.env",
+    "command.check_effect",
+)
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".jinja", ".model", ".txt", ".py", ".tiktoken")
 # Format 1 hashed these whatever their values. Any other setting counts only away from its default, so that adding
 # one leaves every stored digest as it is.
@@ -34,7 +41,7 @@ _ROUNDED_TOLERANCE = 0.02
 
 def may_change(key: str) -> bool:
     """Return whether this setting does not decide what is learned."""
-    return key.startswith(("execution.", "limits.")) or key in (*DATA_LOCATION_KEYS, "model.trust_remote_code")
+    return key.startswith(("execution.", "limits.")) or key in (*DATA_LOCATION_KEYS, *_INCIDENTAL_KEYS)
 
 
 def data_locations(config: TrialConfig) -> dict[str, Any]:
@@ -53,12 +60,16 @@ def content_of(name: str | None) -> str | None:
 
 
 def _counts(key: str, value: Any) -> bool:
+    if key.startswith("args."):
+        return True
     section, _, name = key.rpartition(".")
     return not may_change(key) and (name in _ALWAYS_COUNTED.get(section, "").split() or value != DEFAULTS[key])
 
 
 def learned_settings(config: TrialConfig) -> dict[str, Any]:
     settings = {key: value for key, value in config.flat().items() if _counts(key, value)}
+    if config.is_command and config.devices > 1:  # a program's batch grows with its devices
+        settings["execution.devices_per_trial"] = config.devices
     template = config.model.chat_template
     if template:
         settings["model.chat_template"] = f"a template with digest {hashlib.sha256(template.encode()).hexdigest()[:16]}"
@@ -90,9 +101,9 @@ def refuse_changes(old: SweepInfo, new: SweepInfo) -> None:
     was = DEFAULTS | old.settings
     is_now = DEFAULTS | new.settings
     differences = [
-        f"{key}: {as_text(was[key])} before, {as_text(is_now[key])} now"
-        for key in DEFAULTS
-        if key not in swept and was[key] != is_now[key]
+        f"{key}: {as_text(was.get(key))} before, {as_text(is_now.get(key))} now"
+        for key in was | is_now
+        if key not in swept and was.get(key) != is_now.get(key)
     ]
     differences += [
         f"{name}: {before} before, {new.contents[name]} now"

@@ -166,6 +166,10 @@ def _from_journal(files: TrialFiles, objectives: Sequence[Objective]) -> Trial |
     if not tags:
         return None
     trial = trial_of(tags)
+    if trial.config.is_command and objectives:
+        metric = objectives[0].metric
+        trial.evaluations = {e.step: metric.cost(e.metrics[metric.name]) for e in events if metric.name in e.metrics}
+        return trial
     curve = monitor_metric(objectives, [trial.config.train.loss])
     trial.evaluations = {e.step: cost(e.metrics, curve) for e in events if curve in e.metrics and not e.status}
     return trial

@@ -46,6 +46,13 @@ def _run_name(trial: Trial) -> str:
     return " ".join([number, *values])[:_RUN_NAME_CHARACTERS]
 
 
+def _settings_tags(trial: Trial) -> dict[str, str]:
+    """Params are cut short and lose their types, so readers take the settings from here."""
+    settings = json.dumps(trial.config.flat())
+    pieces = [settings[start : start + _TAG_CHARACTERS] for start in range(0, len(settings), _TAG_CHARACTERS)]
+    return {"config.digest": trial.config_digest} | {f"trial.config.{at}": piece for at, piece in enumerate(pieces)}
+
+
 class Recorder:
     def __init__(self, folder: Path) -> None:
         """Take the journal up where its last writer left it, however that one ended."""
@@ -84,20 +91,18 @@ class Recorder:
             SHARES_ANSWERS: as_text(trial.shares_answers),
             "trial.state": "running",
             "failure.mode": "none",
-            "config.digest": trial.config_digest,
             "data.digest": trial.data_digest,
         }
-        # Params are cut short and lose their types, so readers take the settings from here.
-        settings = json.dumps(trial.config.flat())
-        for index, start in enumerate(range(0, len(settings), _TAG_CHARACTERS)):
-            tags[f"trial.config.{index}"] = settings[start : start + _TAG_CHARACTERS]
+        tags |= _settings_tags(trial)
         if trial.draw is not None:
             tags["trial.draw"] = str(trial.draw)
         if trial.retry_of is not None:
             tags["trial.retry_of"] = str(trial.retry_of)
         if trial.replay is not None:
             tags |= {"replay.changes": as_text(trial.replay), "replay.of": trial.replay_of or ""}
-        self.files.journal.append(params={key: as_text(value) for key, value in trial.config.flat().items()}, tags=tags)
+        self.files.journal.append(
+            params={key: as_text(value) for key, value in trial.config.in_effect().items()}, tags=tags
+        )
 
     def attempt(self, trial: Trial, device: Device, plan: Plan | None) -> None:
         tags = {
@@ -114,6 +119,11 @@ class Recorder:
             tags |= {f"execution.{key}": as_text(value) for key, value in plan.model_dump().items()}
             tags |= {"execution.attempts": str(len(trial.attempts)), f"attempt.{len(trial.attempts)}": str(plan)}
         self.files.journal.append(tags=tags, status="RUNNING")
+
+    def record_settings(self, trial: Trial) -> None:
+        """Record that the settings have changed since `begin`. MLflow's params cannot, and keep the first ones."""
+        tags = _settings_tags(trial)
+        self.tag(tags | {f"trial.config.{len(tags) - 1}": " "})  # the old ones may have had a piece more
 
     def record_rungs(self, trial: Trial) -> None:
         tags = {"trial.rungs": json.dumps(trial.rungs), "trial.promoted_at": str(trial.promoted_at)}
@@ -145,7 +155,7 @@ class Recorder:
         if trial.state != "complete" and (trial.finished or not trial.trained):
             shutil.rmtree(self.files.adapter, ignore_errors=True)
         if trial.finished:
-            self.files.checkpoint.unlink(missing_ok=True)
+            self.files.drop_checkpoint()
             metrics = {metric_key(name): value for name, value in trial.metrics.items()}
         if trial.finished or trial.state == "paused":
             tags["trial.metrics"] = as_text(trial.metrics)

@@ -12,6 +12,7 @@ from engine.facts import Counts, Fingerprint
 from engine.failures.modes import Failure
 from engine.planning.plans import Attempt
 from orchestrator.metrics.judge import JudgeConfig
+from orchestrator.spec.learning_rate import LEARNING_RATE, learning_rate_key
 from orchestrator.spec.objectives import Objective
 from orchestrator.spec.schema import FinalOf, Origin
 from orchestrator.store.states import FINISHED, State, Transition, next_state
@@ -34,15 +35,16 @@ class SweepInfo(BaseModel):
     """The fixed settings that decide what is learned."""
     swept: list[str]
     """Every key that has ever been swept."""
-    precision: Precision
-    eval_cutoff_len: int
-    revisions: dict[str, str | None]
+    precision: Precision = "fp32"
+    """A command whose spec names no model or data has the defaults of this and of what follows."""
+    eval_cutoff_len: int = 0
+    revisions: dict[str, str | None] = {}
     contents: dict[str, str] = {}
     """The digest of each swept model or adapter folder, by the name that the space gives it."""
-    data_digest: str
-    data_sample: int | None
+    data_digest: str = ""
+    data_sample: int | None = None
     """The `max_train_examples` that `data_digest` is for."""
-    held_out_digest: str | None
+    held_out_digest: str | None = None
     retain_digest: str | None = None
     locations: dict[str, Any] = {}
     """Where the last run found the data. They identify nothing."""
@@ -70,6 +72,15 @@ class SweepInfo(BaseModel):
     def aside(self) -> str:
         """What it is called once it has given up its name."""
         return f"{self.name[:150]}-{self.id[:6]}"
+
+
+class Observed(BaseModel):
+    """What a command's Trainer really got."""
+
+    swept: dict[str, str] = {}
+    """By swept key, where the Trainer has a setting of that name."""
+    others: str = ""
+    """A digest of all the rest."""
 
 
 class Trial(BaseModel):
@@ -109,6 +120,9 @@ class Trial(BaseModel):
     """By the step of each rung at which such an objective judges it, the best of `scores` until then."""
     promoted_at: int = 0
     """The step of the last rung that it was let past."""
+    pauses: bool = True
+    """It can resume, and that would be worth the start-up. Otherwise a rung stops it for good, or lets it go on."""
+    observed: Observed | None = None
     counts: Counts | None = None
     attempts: list[Attempt] = Field(default_factory=list)
     losses_of_worker: int = 0
@@ -129,8 +143,15 @@ class Trial(BaseModel):
         return self.params.get("seed", self.config.seed)
 
     @property
+    def learning_rate_key(self) -> str:
+        return learning_rate_key(self.config.flat()) if self.config.is_command else LEARNING_RATE
+
+    @property
     def learning_rate(self) -> float:
-        return self.config.optimizer.lr
+        if not self.config.is_command:
+            return self.config.optimizer.lr
+        value = self.config.flat().get(self.learning_rate_key)
+        return value if isinstance(value, int | float) and value > 0 else 1.0  # unknown, and so alike for all
 
     @property
     def finished(self) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -18,6 +19,7 @@ ANSWERS = "answers.json"
 BASE_ANSWERS = "base_answers.json"
 SAMPLE_ANSWERS = "sample_answers.json"
 _ROWS = ".rows.json"
+PROGRAM_LOG = "program.log"
 SYSTEM_PROMPT = "system_prompt.json"
 
 ROW_SCORES = "row_scores.json"
@@ -38,6 +40,8 @@ class TrialFiles:
         self.folder = folder
         self.journal = Journal(folder / "journal.jsonl")
         self.checkpoint = folder / "checkpoint.pt"
+        """For a command, it holds only the path of a checkpoint in `program_files`."""
+        self.program_files = folder / "program"
         self.artifacts = folder / "artifacts"
         self.adapter = self.artifacts / "adapter"
 
@@ -50,8 +54,12 @@ class TrialFiles:
     def move_cursor(self, cursor: Cursor) -> None:
         write_whole(self.folder / "sent.json", cursor.model_dump_json())
 
-    def log(self, text: str) -> None:
-        with (self.artifacts / "log.txt").open("a", encoding="utf-8") as file:
+    def drop_checkpoint(self) -> None:
+        self.checkpoint.unlink(missing_ok=True)
+        shutil.rmtree(self.program_files, ignore_errors=True)
+
+    def log(self, text: str, name: str = "log.txt") -> None:
+        with (self.artifacts / name).open("a", encoding="utf-8") as file:
             file.write(text)
 
     def keep_answers(self, answers: Sequence[Answer], name: str = ANSWERS) -> None:

@@ -9,7 +9,7 @@ from engine.data.conversation import read_conversations
 from engine.data.groups import find_overlap
 from engine.errors import FinesweepError, InputError
 from engine.files import file_digest, write_whole
-from engine.protocol import DataFile
+from engine.protocol import CHECK_FILE, DataFile
 from orchestrator.base.reporter import Reporter
 from orchestrator.evaluation.assessment import TrialAdapter, ask_about, assess
 from orchestrator.evaluation.grouping import Grouping
@@ -99,7 +99,11 @@ class FinalEvaluation:
             if self._test:
                 self._reporter.say("The winner's adapter has been cleaned away, so data.test cannot be scored")
             return
-        config = self._preflight.current_config(best[0], info.execution) or best[0].config
+        config = best[0].config
+        if not config.is_command:
+            config = self._preflight.current_config(best[0], info.execution) or config
+        elif not (own.adapter / CHECK_FILE).exists():
+            return
         tested = [number for number, theirs in files.items() if "test" in _made(theirs) and theirs is not own]
         for kind, sample in self._samples().items():
             if _made(own).get(kind) == sample.file.digest:

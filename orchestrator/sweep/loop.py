@@ -74,7 +74,7 @@ class Loop:
             self.runner.run(trial, recorder, worker, self.scheduler)
         except BaseException:
             worker.stop()
-            if trial.state not in ("complete", "pruned"):
+            if trial.state not in ("complete", "pruned", "paused"):
                 trial.move("interrupt")
             with contextlib.suppress(Exception):  # with a full disk, the next start does this
                 self.scheduler.record(trial, recorder)

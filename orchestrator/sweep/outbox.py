@@ -120,7 +120,7 @@ class Outbox:
     def _end(self, trial: Trial, recorder: Recorder) -> None:
         if not trial.finished:
             trial.move("interrupt")
-            recorder.files.checkpoint.unlink(missing_ok=True)  # a replay is never resumed
+            recorder.files.drop_checkpoint()  # a replay is never resumed
         recorder.record_state(trial)
 
     def _hand_over(self, recorder: Recorder) -> None:

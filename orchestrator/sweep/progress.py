@@ -16,6 +16,10 @@ _TONES: dict[State, Tone] = {"complete": "good", "failed": "bad"}
 _LEAST_TIMED = 0.2
 
 
+def _position(trial: Trial, step: int) -> str:
+    return f"step {step} of {trial.total_steps}" if trial.total_steps else f"step {step}"
+
+
 def outcome(trial: Trial, objectives: Sequence[Objective]) -> str:
     failure = trial.failure
     if failure:
@@ -88,16 +92,18 @@ class SweepProgress:
         self._reporter.show_bar(str(id(trial)), f"Trial {trial.number}", "loading")
 
     def stepped(self, trial: Trial, step: int, loss: float) -> None:
-        self._shares[id(trial)] = step / trial.total_steps
-        detail = f"step {step} of {trial.total_steps}, loss {loss:.3f}"
-        self._reporter.show_bar(str(id(trial)), f"Trial {trial.number}", detail, step, trial.total_steps)
+        self._shares[id(trial)] = step / trial.total_steps if trial.total_steps else 0
+        detail = f"{_position(trial, step)}, loss {loss:.3f}"
+        self._reporter.show_bar(str(id(trial)), f"Trial {trial.number}", detail, step, trial.total_steps or None)
         self._show_sweep()
 
     def evaluated(self, trial: Trial, step: int, scores: Mapping[str, float]) -> None:
         if not self._reporter.is_live:
             names = dict.fromkeys(["eval_loss", "preference_accuracy", *(one.name for one in self._objectives)])
             shown = (f"{name} {format_score(name, scores[name])}" for name in names if name in scores)
-            self.say(trial, f"step {step} of {trial.total_steps}, {', '.join(shown)}")
+            line = ", ".join(shown)
+            if line:
+                self.say(trial, f"{_position(trial, step)}, {line}")
 
     def ended(self, trial: Trial) -> None:
         self._reporter.hide_bar(str(id(trial)))

@@ -13,6 +13,7 @@ from orchestrator.results.ranking import in_rank_order, leaders, ranked, ranked_
 from orchestrator.results.significance import leads
 from orchestrator.results.stored import StoredSweep
 from orchestrator.store.records import Trial
+from orchestrator.sweep.command_replay import command_replays
 from orchestrator.sweep.engine_runner import EngineRunner
 from orchestrator.sweep.outbox import open_outbox
 from orchestrator.sweep.preflight import Preflight
@@ -55,14 +56,33 @@ def run_replays(
     ):
         for notice in stored.notices:
             reporter.notify(notice)
-        metrics = stored.trusted_metrics(reporter.notify)
-        reproductions = [Reproduction(original, changes, stored, reporter) for original in originals]
-        replays: list[tuple[Trial, TrialRunner]] = []
-        for reproduction, preflight in _checked(reproductions, pool.first(), reporter):
-            runner = EngineRunner(preflight, reporter, metrics=metrics, hardware=hardware)
-            replays += [(reproduction.trial(preflight, seed), runner) for seed in seeds or (None,)]
+        if originals[0].config.is_command:
+            replays = command_replays(stored, originals, changes, seeds, pool.first(), reporter, hardware)
+        else:
+            replays = _engine_replays(stored, originals, changes, seeds, pool.first(), reporter, hardware)
         outbox.run(replays, [pool.first()], reporter)
     return [trial for trial, _ in replays]
+
+
+def _engine_replays(
+    stored: StoredSweep,
+    originals: Sequence[Trial],
+    changes: Mapping[str, Any],
+    seeds: Sequence[int],
+    worker: Worker,
+    reporter: Reporter,
+    hardware: str | None,
+) -> list[tuple[Trial, TrialRunner]]:
+    for key in changes:
+        if not originals[0].config.has_effect(key):
+            raise InputError(f"--set {key}: that is for a command, and finesweep's own engine trained this sweep")
+    metrics = stored.trusted_metrics(reporter.notify)
+    reproductions = [Reproduction(original, changes, stored, reporter) for original in originals]
+    replays: list[tuple[Trial, TrialRunner]] = []
+    for reproduction, preflight in _checked(reproductions, worker, reporter):
+        runner = EngineRunner(preflight, reporter, metrics=metrics, hardware=hardware)
+        replays += [(reproduction.trial(preflight, seed), runner) for seed in seeds or (None,)]
+    return replays
 
 
 @contextmanager

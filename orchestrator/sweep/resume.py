@@ -15,6 +15,7 @@ from orchestrator.store.inputs import Inputs, inputs_in, use_of
 from orchestrator.store.ledger import copy_study, delete_study, read_trials
 from orchestrator.store.records import SweepInfo
 from orchestrator.store.store import FORMAT, HELD_OUT, Store
+from orchestrator.sweep.command_runner import CommandRunner
 from orchestrator.sweep.fingerprint import TrainingCheck
 from orchestrator.sweep.preflight import Preflight, largest_sample
 from orchestrator.tracking.connection import Tracking
@@ -22,10 +23,7 @@ from orchestrator.tracking.experiments import rename_experiment
 from orchestrator.workers.interface import Worker
 
 
-def create_or_resume(
-    preflight: Preflight, store: Store, tracking: Tracking, earlier: SweepInfo | None, worker: Worker
-) -> SweepInfo:
-    """Save what today's spec says, unless that would make an earlier run's trials incomparable."""
+def _info_of(preflight: Preflight, tracking: Tracking, earlier: SweepInfo | None) -> SweepInfo:
     spec = preflight.spec
     first = spec.trial({"model.name": spec.space.extremes("model.name")[0]})
     sample = earlier.data_sample if earlier else largest_sample(spec)
@@ -35,7 +33,7 @@ def create_or_resume(
     retain_digest = earlier.retain_digest if earlier else None
     if preflight.retain:
         retain_digest = preflight.retain.file.digest
-    info = SweepInfo(
+    return SweepInfo(
         id=earlier.id if earlier else uuid.uuid4().hex,
         name=spec.name,
         objectives=spec.search.objectives,
@@ -64,20 +62,63 @@ def create_or_resume(
         origin=spec.origin,
         tracking_uri=tracking.address,
     )
+
+
+def create_or_resume(
+    preflight: Preflight, store: Store, tracking: Tracking, earlier: SweepInfo | None, worker: Worker
+) -> SweepInfo:
+    """Save what today's spec says, unless that would make an earlier run's trials incomparable."""
+    info = _info_of(preflight, tracking, earlier)
     if earlier:
         identity.refuse_changes(earlier, info)
         _refuse_other_training(preflight, earlier, store, worker)
+    return _saved(info, earlier, preflight, store)
+
+
+def create_or_resume_command(
+    runner: CommandRunner, store: Store, tracking: Tracking, earlier: SweepInfo | None
+) -> SweepInfo:
+    """Do as `create_or_resume`, but let the command be corrected for as long as no trial has succeeded."""
+    spec = runner.spec
+    settings = identity.learned_settings(runner.configure({}))
+    if runner.preflight:
+        info = _info_of(runner.preflight, tracking, earlier)
+        info.settings = settings | {"model.revision": info.settings["model.revision"]}
+    else:
+        info = SweepInfo(
+            id=earlier.id if earlier else uuid.uuid4().hex,
+            name=spec.name,
+            objectives=spec.search.objectives,
+            settings=settings,
+            swept=list(spec.space.keys),
+            made_in_format=FORMAT,
+            origin=spec.origin,
+            tracking_uri=tracking.address,
+        )
+    if earlier:
+        has_results = any(
+            trial.rungs or trial.state in ("complete", "pruned") for trial in read_trials(store, spec.name)
+        )
+        directions = [[objective.direction for objective in one.objectives] for one in (earlier, info)]
+        if has_results or "command.run" not in earlier.settings or directions[0] != directions[1]:
+            identity.refuse_changes(earlier, info)
+    return _saved(info, earlier, runner.preflight, store)
+
+
+def _saved(info: SweepInfo, earlier: SweepInfo | None, preflight: Preflight | None, store: Store) -> SweepInfo:
+    if earlier:
         info.swept = list(dict.fromkeys(earlier.swept + info.swept))
         info.revisions = earlier.revisions | info.revisions
         info.contents = earlier.contents | info.contents
         info.seconds = earlier.seconds
     else:
         # Whatever has this name is left from a restart or a removal that was cut short.
-        delete_study(store, spec.name)
-        shutil.rmtree(store.sweep(spec.name), ignore_errors=True)
-        store.sweep(spec.name).mkdir(parents=True)
-        if preflight.held_out:  # `export` scores it again
-            shutil.copyfile(Path(preflight.held_out.path), store.sweep(spec.name) / HELD_OUT)
+        delete_study(store, info.name)
+        shutil.rmtree(store.sweep(info.name), ignore_errors=True)
+        store.sweep(info.name).mkdir(parents=True)
+    is_new_data = not earlier or earlier.held_out_digest != info.held_out_digest
+    if preflight and preflight.held_out and is_new_data:  # `export` scores it again
+        shutil.copyfile(Path(preflight.held_out.path), store.sweep(info.name) / HELD_OUT)
     store.save(info)
     return info
 
@@ -96,7 +137,7 @@ def _refuse_other_training(preflight: Preflight, earlier: SweepInfo, store: Stor
 def _one_plan(preflight: Preflight) -> dict[str, Any]:
     """Where memory or speed ranks trials, all of them run as the costliest has to."""
     spec = preflight.spec
-    if not any(objective.metric.is_resource for objective in spec.search.objectives):
+    if spec.is_command or not any(objective.metric.is_resource for objective in spec.search.objectives):
         return {}
     batches = []
     split = []

@@ -13,12 +13,14 @@ from orchestrator.spec.schema import Spec
 from orchestrator.store.records import SweepInfo
 from orchestrator.store.store import Store
 from orchestrator.sweep.budget import refuse_too_few_trials
+from orchestrator.sweep.command_runner import CommandRunner
 from orchestrator.sweep.engine_runner import EngineRunner
 from orchestrator.sweep.final_evaluation import FinalEvaluation
 from orchestrator.sweep.loop import Loop
 from orchestrator.sweep.preflight import Preflight, run_preflight
 from orchestrator.sweep.replay import confirm
-from orchestrator.sweep.resume import create_or_resume, set_aside
+from orchestrator.sweep.resume import create_or_resume, create_or_resume_command, set_aside
+from orchestrator.sweep.runner import TrialRunner
 from orchestrator.sweep.scheduler import TrialScheduler
 from orchestrator.tracking.connection import Tracking, default_uri
 from orchestrator.tracking.runs import experiment_tags
@@ -46,7 +48,7 @@ def run_sweep(
     metrics = load_metrics(spec.search.objectives, spec.modules, spec.judge, store.cache)
     store.refuse_taken_folder(spec.name)
     prior = read_prior_sweeps(spec, store)
-    with store.own(spec.name), _pool(store, spec.name, devices, cluster, reporter) as pool:
+    with store.own(spec.name), _pool(store, spec, devices, cluster, reporter) as pool:
         earlier = store.find(spec.name)
         if earlier and earlier.tracking_uri and not restart and not default_uri(spec.tracking.uri):
             tracking = Tracking(store, earlier.tracking_uri)
@@ -56,10 +58,15 @@ def run_sweep(
         # Everything that can refuse the spec comes before anything is changed.
         if restart or not earlier:
             refuse_too_few_trials(spec)
-        preflight = _preflight(spec, pool, store, reporter, None if restart else earlier)
-        preflight.refuse_missing_weights()
-        preflight.refuse_unfit_metrics(metrics)
-        final_evaluation = FinalEvaluation(preflight, metrics, reporter, samples=samples)
+        preflight = final_evaluation = None
+        if spec.names_model:
+            preflight = _preflight(
+                spec, pool, store, reporter, earlier if earlier and earlier.data_digest and not restart else None
+            )
+            preflight.refuse_missing_weights()
+            preflight.refuse_unfit_metrics(metrics)
+            final_evaluation = FinalEvaluation(preflight, metrics, reporter, samples=samples)
+        command = CommandRunner(spec, reporter, preflight, hardware) if spec.is_command else None
         if devices:
             for worker in pool.workers():
                 worker.ready()  # a device that does not exist is bad input
@@ -67,11 +74,19 @@ def run_sweep(
         if restart and earlier:
             reporter.say(f"The old sweep is now called {set_aside(earlier, spec, store, tracking)}")
             earlier = None
-        info = create_or_resume(preflight, store, tracking, earlier, pool.first())
-        for notice in (*preflight.notices(), *final_evaluation.notices()):
+        runner: TrialRunner
+        if command:
+            info = create_or_resume_command(command, store, tracking, earlier)
+            runner = command
+            notices = [*spec.notices]
+        else:
+            assert preflight
+            info = create_or_resume(preflight, store, tracking, earlier, pool.first())
+            runner = EngineRunner(preflight, reporter, metrics=metrics, hardware=hardware, execution=info.execution)
+            notices = [*preflight.notices()]
+        for notice in (*notices, *(final_evaluation.notices() if final_evaluation else ())):
             reporter.say(notice)
 
-        runner = EngineRunner(preflight, reporter, metrics=metrics, hardware=hardware, execution=info.execution)
         with writing(tracking, info.name, experiment_tags(info), reporter) as writer:
             scheduler = TrialScheduler(
                 spec=spec,
@@ -84,20 +99,21 @@ def run_sweep(
                 retry_failed=retry_failed,
             )
             Loop(scheduler, runner, pool, reporter).run()
-            final_evaluation.run(info, scheduler.trials, store, pool, writer)
+            if final_evaluation:
+                final_evaluation.run(info, scheduler.trials, store, pool, writer)
         if spec.search.confirm:
             confirm(StoredSweep(spec, store), spec.search.confirm, runner, pool, reporter)
 
 
-def _pool(store: Store, name: str, devices: Sequence[str], cluster: str | None, reporter: Reporter) -> Pool:
-    shutil.rmtree(store.scratch(name), ignore_errors=True)
+def _pool(store: Store, spec: Spec, devices: Sequence[str], cluster: str | None, reporter: Reporter) -> Pool:
+    shutil.rmtree(store.scratch(spec.name), ignore_errors=True)
     if cluster and devices:
         raise InputError("--devices is for this machine, and --cluster for others; give one of them")
     if cluster is not None:
         from orchestrator.workers.dask.pool import ClusterPool
 
         return ClusterPool(cluster, reporter.notify)
-    return local.LocalPool(devices, store.scratch(name), store.cache)
+    return local.LocalPool(devices, store.scratch(spec.name), store.cache, spec.devices)
 
 
 def _preflight(spec: Spec, pool: Pool, store: Store, reporter: Reporter, earlier: SweepInfo | None) -> Preflight:

@@ -162,7 +162,7 @@ class TrialScheduler(Supervisor):
                 trial.move("prune")
                 self.record(trial, self._recorder(trial))
             elif trial.number not in contenders and self._halving.rungs:
-                TrialFiles(self._store.trial(self._info.name, trial.number)).checkpoint.unlink(missing_ok=True)
+                TrialFiles(self._store.trial(self._info.name, trial.number)).drop_checkpoint()
 
     def _take_queued(self, device: Device, devices: Sequence[Device | None]) -> Trial | None:
         for trial in list(self._queue):
@@ -271,6 +271,11 @@ class TrialScheduler(Supervisor):
     def decide(self, trial: Trial) -> ContinueDecision:
         with self._lock:
             if trial.at_rung:
-                return ContinueDecision(go_on=False, save=trial.number in self._halving.contenders(self.trials))
+                has_place = trial.number in self._halving.contenders(self.trials)
+                if trial.pauses:
+                    return ContinueDecision(go_on=False, save=has_place)
+                if has_place:
+                    trial.promoted_at = max(trial.rungs)
+                return ContinueDecision(go_on=has_place)
             is_pruned = self._pruner is not None and self._pruner(trial, self.trials)
             return ContinueDecision(go_on=not is_pruned)

@@ -16,7 +16,6 @@ from orchestrator.sweep.runner import Supervisor
 from orchestrator.workers.interface import Worker, WorkerLostError
 
 _LOSSES_BEFORE_CRASH = 3
-_LOADING_STALL_SECONDS = 3600
 
 
 def _until(curve: Mapping[int, float], step: int, value: float | None) -> dict[int, float]:
@@ -29,6 +28,9 @@ def _until(curve: Mapping[int, float], step: int, value: float | None) -> dict[i
 
 class TrialRun(ABC):
     """What is the same for every kind of trial: time limits, steps and evaluations, rungs, and a lost worker."""
+
+    loading_stall_seconds = 3600
+    """A worker says little while it loads, so it gets at least this long then."""
 
     def __init__(self, trial: Trial, recorder: Recorder, worker: Worker, supervisor: Supervisor) -> None:
         self.trial = trial
@@ -79,7 +81,7 @@ class TrialRun(ABC):
             if isinstance(event, protocol.Position):
                 where = event
             if event:
-                has_started |= isinstance(event, protocol.Started)
+                has_started |= isinstance(event, protocol.Started | protocol.CommandStarted)
                 self.on_event(event)
                 heard_at = time.monotonic()
             timeout = self._timeout(silence=now - heard_at, phase=where.phase)
@@ -92,7 +94,7 @@ class TrialRun(ABC):
         limits = self.config.limits
         patience = parse_seconds(limits.stall_time)
         if phase in ("load", "data"):
-            patience = max(patience, _LOADING_STALL_SECONDS)
+            patience = max(patience, self.loading_stall_seconds)
         if silence > patience:
             return Finding(
                 "timeout",
@@ -103,7 +105,7 @@ class TrialRun(ABC):
             return Finding(
                 "timeout",
                 f"still running after {self.trial.seconds:.0f} s (limits.trial_time is {limits.trial_time})",
-                "Raise `limits.trial_time`, or lower `train.steps` or `train.epochs`.",
+                "Raise `limits.trial_time`, or train for fewer steps.",
             )
         return None
 
@@ -136,6 +138,8 @@ class TrialRun(ABC):
         decision = protocol.ContinueDecision(go_on=True)
         if event.step < trial.total_steps and not trial.start_with:
             decision = self.supervisor.decide(trial)
+            if event.rung and decision.go_on:
+                self.recorder.record_rungs(trial)
         scored = {"figures": dict(figures), "cost": score} if figures else {}
         self.worker.send(decision.model_copy(update={"attempt": event.attempt} | scored))
 
@@ -165,7 +169,7 @@ class TrialRun(ABC):
             phase=phase,
             step=step,
             evidence=without_secrets(finding.evidence),
-            remedy=remedy_for(finding, self.config),
+            remedy=remedy_for(finding, None if self.config.is_command else self.config),
             in_update=finding.in_update,
         )
         trial.metrics = {name: value for name, value in trial.metrics.items() if not name.startswith("eval_")}

@@ -87,7 +87,9 @@ def _is_ours(run: Any) -> bool:
 
 def has_artifact(tracking: Tracking, run_id: str, artifact: str) -> bool:
     with tracking.errors():
-        return artifact in [found.path for found in tracking.client.list_artifacts(run_id)]
+        return artifact in [
+            found.path for found in tracking.client.list_artifacts(run_id, artifact.rpartition("/")[0] or None)
+        ]
 
 
 def download(tracking: Tracking, run_id: str, artifact: str, folder: Path) -> Path | None:

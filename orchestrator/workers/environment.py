@@ -1,5 +1,6 @@
 """The environment variables of a worker process, which its libraries read once, as they start."""
 
+import json
 import math
 import os
 import platform
@@ -70,4 +71,6 @@ def worker_environment(inherited: Mapping[str, str]) -> dict[str, str]:
     if given or root.name not in ("site-packages", "dist-packages"):
         environment["PYTHONPATH"] = os.pathsep.join([str(root), *given])
     output = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8", "TQDM_DISABLE": "1"}
-    return _threads(inherited) | _allocator(inherited) | environment | engine.QUIET | output
+    chosen = _threads(inherited) | _allocator(inherited) | environment | output
+    changed = {name: inherited.get(name) for name, value in chosen.items() if inherited.get(name) != value}
+    return chosen | engine.QUIET | {engine.AS_INHERITED: json.dumps(changed)}

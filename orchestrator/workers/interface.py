@@ -37,6 +37,8 @@ class Worker(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
         self.device: Device | None = None
+        self.gpus: list[int] = []
+        """The GPUs that a command gets here, where that is more than the worker's own."""
         self.gone = False
         """The machine has left for good."""
         self.stopping = threading.Event()

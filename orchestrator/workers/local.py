@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import os
 import queue
+import re
 import shutil
 import signal
 import subprocess
@@ -19,6 +20,8 @@ from typing import IO
 import psutil
 
 from engine import protocol
+from engine.command.guardian import oom_kills
+from engine.errors import InputError
 from engine.failures.modes import OUT_OF_MEMORY, Finding
 from engine.failures.signatures import match_error, match_signal
 from engine.files import written_aside
@@ -27,15 +30,6 @@ from orchestrator.workers.environment import worker_environment
 from orchestrator.workers.interface import Pool, Worker
 
 _LOG_TAIL = 8000
-
-
-def _oom_kills() -> int:
-    """Return how many processes the kernel has killed for memory: in this container if it says, else on the machine."""
-    for path in map(Path, ("/sys/fs/cgroup/memory.events", "/proc/vmstat")):
-        for line in path.read_text().splitlines() if path.exists() else ():
-            if line.startswith("oom_kill "):
-                return int(line.split()[1])
-    return 0
 
 
 class LocalWorker(Worker):
@@ -57,7 +51,7 @@ class LocalWorker(Worker):
     def launch(self) -> None:
         if self._process:
             return
-        self._oom_kills = _oom_kills()
+        self._oom_kills = oom_kills()
         self._was_short_of_memory = False
         with self._log.open("ab") as log:
             self._job_began = log.tell()
@@ -114,7 +108,7 @@ class LocalWorker(Worker):
             how = f"exited with status {status}"
         finding = Finding("crash", f"the worker {how}")
         lost = False
-        if status == -signal.SIGKILL and (_oom_kills() > self._oom_kills or self._was_short_of_memory):
+        if status == -signal.SIGKILL and (oom_kills() > self._oom_kills or self._was_short_of_memory):
             finding = Finding(
                 "oom_host", f"the system killed the worker for memory, at {format_bytes(self._resident)} or more"
             )
@@ -171,20 +165,35 @@ def _read(stream: IO[str], lines: "queue.SimpleQueue[str]") -> None:
 class LocalPool(Pool):
     """The named devices. By default, every GPU: the first worker tells us how many there are."""
 
-    def __init__(self, devices: Sequence[str], scratch: Path, cache: Path) -> None:
+    def __init__(self, devices: Sequence[str], scratch: Path, cache: Path, devices_per_trial: int = 1) -> None:
+        """With several `devices_per_trial`, only the first GPU of each group gets a worker."""
+        self._devices_per_trial = devices_per_trial
         self._scratch = scratch
         self._cache = cache
         self._all_gpus = not devices
-        self._workers = [LocalWorker(device, scratch, cache) for device in devices or ["auto"]]
+        self._workers = [self._worker_of(group) for group in self._groups(devices or ["auto"])]
         for worker in self._workers:
             worker.launch()  # importing torch takes seconds, which we spend reading the data
 
+    def _groups(self, devices: Sequence[str]) -> list[Sequence[str]]:
+        size = self._devices_per_trial
+        if size == 1 or not all(re.fullmatch(r"cuda:\d+", device) for device in devices):
+            return [[device] for device in devices]
+        if len(devices) < size:
+            raise InputError(f"execution.devices_per_trial is {size}, and there are only {', '.join(devices)}")
+        return [devices[start : start + size] for start in range(0, len(devices) - size + 1, size)]
+
+    def _worker_of(self, group: Sequence[str]) -> LocalWorker:
+        worker = LocalWorker(group[0], self._scratch, self._cache)
+        if len(group) > 1:
+            worker.gpus = [int(device.removeprefix("cuda:")) for device in group]
+        return worker
+
     def workers(self) -> list[Worker]:
-        if self._all_gpus:
-            first = self._workers[0].device
-            if first:
-                for index in first.gpus[len(self._workers) :]:
-                    self._workers.append(LocalWorker(f"cuda:{index}", self._scratch, self._cache))
+        first = self._workers[0].device
+        if self._all_gpus and first and first.gpus:
+            groups = self._groups([f"cuda:{index}" for index in first.gpus])
+            self._workers += map(self._worker_of, groups[len(self._workers) :])
         return list(self._workers)
 
     def close(self) -> None:

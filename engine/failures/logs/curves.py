@@ -10,6 +10,7 @@ from engine.failures.logs.loss_lines import LossLine
 from engine.failures.modes import Finding
 
 _LASTING = 3
+_SMALL_LOSS = 0.02
 # A scaler that starts at 2**32 needs about 20 skipped steps to settle, and settles far above this scale.
 _MAX_OVERFLOWS = 40
 _MIN_LOSS_SCALE = 4
@@ -50,6 +51,7 @@ class LoggedRun:
         self._best = math.inf
         self._policy = self._preference = False
         self._had_gradient = False
+        self._has_finished = False
         self._overflows = 0
         self._scale = math.inf
         self._since_overflow = 0
@@ -67,6 +69,7 @@ class LoggedRun:
         loss = entry.loss
         norm = entry.grad_norm
         self._policy |= entry.policy
+        self._has_finished |= entry.summary
         if entry.eval_loss is not None:
             self._nan_eval.add(not math.isfinite(entry.eval_loss), where)
         if loss is not None and not math.isfinite(loss):
@@ -145,7 +148,31 @@ class LoggedRun:
         flat = len(self._losses) >= 2 * _LASTING and len(set(self._losses)) == 1
         if flat and self._best > 0.1 and not self._had_gradient:
             return Finding("no_gradient", f"The loss never moves from {self._best:g}.")
-        return self._smooth_rise()
+        return self._smooth_rise() or self._bad_ending()
+
+    def _bad_ending(self) -> Finding | None:
+        """Return what is wrong with the last entries, where the log stops before it could show a recovery."""
+        if self._has_finished:
+            return None
+        if self._nan_norm.count and self._had_gradient:
+            evidence = f"The log ends on a NaN or infinite gradient norm, from {self._nan_norm.since} on."
+            return Finding("nonfinite", f"{evidence} In fp16, a loss scaler skips a few such steps, and goes on.")
+        losses = list(self._losses)
+        is_memorised = bool(losses) and losses[-1] < _SMALL_LOSS
+        if self._zero_norm.count and not (self._zero_norm.learning or is_memorised):
+            return Finding(
+                "no_gradient", f"The log ends on a gradient norm of exactly 0, from {self._zero_norm.since} on."
+            )
+        before = losses[: -self._high.count][-_LASTING:]
+        if (
+            self._high.count
+            and before
+            and not is_falling(losses)
+            and losses[-1] > max(2 * max(before), max(before) + 1)
+        ):
+            evidence = f"The log ends on a steep rise: the loss went from {before[-1]:.3g} to {losses[-1]:.3g}"
+            return Finding("divergence", f"{evidence}, from {self._high.since} on.")
+        return None
 
     def _smooth_rise(self) -> Finding | None:
         """Entries that average many steps are smooth, so a rise too small for the live rule stands out."""

@@ -1,15 +1,16 @@
 """Divides anyone's training log into runs, and names the first cause of failure in each."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from engine.errors import InputError
 from engine.failures.lines import read_lines
 from engine.failures.logs.loss_lines import LossLine, LossLineReader, is_bar
 from engine.failures.logs.runs import Position, PositionReader, Run, RunDiagnosis
 from engine.failures.logs.settings import Settings
+from engine.failures.modes import Finding
 
 _OVERFLOW = re.compile(
     r"(?i)overflow.{0,120}(?:reducing to|loss scale to:?) (\d{1,20}(?:\.\d{1,40})?(?:e[-+]?\d{1,3})?)"
@@ -17,7 +18,7 @@ _OVERFLOW = re.compile(
 _LAUNCH = re.compile(
     r"(?:.{0,200}?[$#%>] |[!+] ?)?(?:\w{1,40}=\S{1,200} |nohup |srun ){0,9}"
     r"(?:(?:python[\d.]{0,5}|torchrun|deepspeed) (?:-|\S{1,200}\.py)|accelerate launch"
-    r"|(?:llamafactory-cli|axolotl) train)"
+    r"|(?:llamafactory-cli|axolotl) train|swift (?:sft|rlhf|pt) )"
 )
 _STARTED = "***** Running training"
 _FINISHED = re.compile(r"Training (?:completed|complete|finished)\b|\*{5} train metrics")
@@ -36,6 +37,12 @@ class Diagnosis(RunDiagnosis):
     """The first failure's verdict, or the last run's if none failed."""
 
     runs: tuple[RunDiagnosis, ...]
+    error: Finding | None = None
+    """The last failure, for a caller that knows that the program has failed."""
+
+    def public(self) -> dict[str, Any]:
+        """Return it as `diagnose --json` prints it."""
+        return {name: value for name, value in asdict(self).items() if name != "error"}
 
     def __str__(self) -> str:
         lines = [f"mode:     {self.mode}", f"evidence: {self.evidence}", f"remedy:   {self.remedy}"]
@@ -49,10 +56,11 @@ class Diagnosis(RunDiagnosis):
 
 
 class _Log:
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings) -> None:
+        self._known = settings
         self._reader = LossLineReader()
         self._positions = PositionReader()
-        self._run = Run(Settings())
+        self._run = Run(Settings().over(settings))
         self._diagnoses: list[RunDiagnosis] = []
         self._previous: LossLine | None = None
         self._relaunched = False
@@ -108,7 +116,7 @@ class _Log:
 
     def _next_run(self) -> None:
         self._diagnoses.append(self._run.diagnosis())
-        self._run = Run(self._run.later_settings)
+        self._run = Run(self._run.later_settings.over(self._known))
         self._relaunched = False
 
     def diagnoses(self) -> tuple[RunDiagnosis, ...]:
@@ -117,13 +125,15 @@ class _Log:
         return (*self._diagnoses, _NO_TRAINING if last.mode == "none" and not self._training else last)
 
 
-def diagnose(stream: TextIO) -> Diagnosis:
-    log = _Log()
+def diagnose(stream: TextIO, known: Settings | None = None) -> Diagnosis:
+    """`known` are settings that the log may not state."""
+    log = _Log(known or Settings())
     for number, line in read_lines(stream):
         log.add(number, line)
     runs = log.diagnoses()
     lead = next((run for run in runs if run.mode != "none"), runs[-1])
-    return Diagnosis(lead.mode, lead.evidence, lead.remedy, runs)
+    errors = [Finding(run.mode, run.evidence, run.remedy) for run in runs if run.mode != "none" and run != _NO_TRAINING]
+    return Diagnosis(lead.mode, lead.evidence, lead.remedy, runs, errors[-1] if errors else None)
 
 
 def diagnose_file(log: str | Path) -> Diagnosis:

@@ -9,7 +9,7 @@ _NAMES = {
     "loss": r"(?:(?:train|training|lm|total|step|batch|avg|mean|running)[_/ ])?loss(?:_step|/train)?",
     "grad_norm": r"(?:train[_/])?(?:grad(?:ient)?[_ -]?norm|gnorm)",
     "margin": r"(?:train/)?rewards/margins",
-    "step": r"(?:train/)?(?:global[_ ]step|current_steps|steps?|iter(?:ation)?)",
+    "step": r"(?:train/)?(?:global[_ ]step(?:/max_steps)?|current_steps|steps?|iter(?:ation)?)",
     "epoch": r"epoch",
 }
 _NAME = "|".join(f"(?P<{field}>{pattern})" for field, pattern in _NAMES.items())

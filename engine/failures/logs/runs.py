@@ -1,6 +1,7 @@
 """One run in a log: its errors, its curve and its settings, and which of them came first."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -10,7 +11,7 @@ from engine.failures.logs.loss_lines import LossLine
 from engine.failures.logs.memory import explain
 from engine.failures.logs.settings import Settings
 from engine.failures.modes import OUT_OF_MEMORY, Finding, Mode
-from engine.failures.signatures import ErrorWatch
+from engine.failures.signatures import ErrorWatch, raising_library
 
 _STEP = re.compile(r"\W{0,9}(?:global[_ ])?(?:step|iter(?:ation)?)\W{1,4}(\d{1,12})\b", re.IGNORECASE)
 _EPOCH = re.compile(r"(?<![\w/-])epoch\W{1,4}(\d{1,9}(?:\.\d{1,20})?)", re.IGNORECASE)
@@ -174,7 +175,17 @@ class Run:
                 self._errors.message, self._errors.frames, self.settings, finding.mode == "oom_device"
             )
         evidence = f"{finding.evidence} {explanation.text}" if explanation else finding.evidence
+        if finding.mode == "unknown":
+            evidence = " ".join([evidence, *self._circumstances()])
         return RunDiagnosis(finding.mode, evidence, advise(finding, self.settings, explanation))
+
+    def _circumstances(self) -> Iterator[str]:
+        """Yield what a search for an unknown error, or a report of it, needs."""
+        library = raising_library(self._errors.frames)
+        if library:
+            yield f"(Raised in {library}.)"
+        if self.settings.versions:
+            yield f"(Versions: {', '.join(f'{name} {version}' for name, version in self.settings.versions.items())}.)"
 
     def _first_cause(self) -> Finding | None:
         error = self._errors.finding

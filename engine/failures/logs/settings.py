@@ -33,7 +33,12 @@ _IS = r"""['"]?(?: {0,9}[:=,] {0,9}| {1,9})['"]?"""
 _MODEL = re.compile(
     rf"\b(?:_name_or_path|model_name_or_path|base_model|model_name|model_id){_IS}([\w./\\:~-]{{3,300}})"
 )
-_BATCH_NOTICE = re.compile(r"instantaneous batch size per device = (\d{1,9})")
+_BATCH_NOTICE = re.compile(r"batch size per device = (\d{1,9})")  # Trainer's, and Unsloth's banner
+_VERSION = re.compile(
+    r"(?<![\w/.-])(torch|pytorch|transformers|peft|trl|accelerate|deepspeed|bitsandbytes|unsloth|llamafactory|axolotl"
+    r"|ms-swift|vllm|xformers|triton|nccl)`?(?:[ _]version)?[\"']?(?: {0,40}[:=]{1,2} {0,9}| {1,40})[\"']?v?"
+    r"(\d{1,4}\.\d{1,3}\.\d{1,3})"
+)
 
 _COLUMNS: tuple[Tool, ...] = ("LLaMA-Factory", "Axolotl", "Trainer")
 # Trainer's column includes what is given to TRL, peft and from_pretrained.
@@ -65,7 +70,7 @@ _SPELLINGS = {
     "fused attention": ("flash_attn: fa2", "flash_attention: true", 'attn_implementation="sdpa"'),
     "eval_batch_size": ("per_device_eval_batch_size", "eval_batch_size", "per_device_eval_batch_size"),
 }
-_OUR_KEY = re.compile(r"`(\w+\.\w+(?:: [^`]+)?)`(?: in a spec)?")
+_OUR_KEY = re.compile(r"`((?!command\.)\w+\.\w+(?:: [^`]+)?)`(?: in a spec)?")
 
 
 def _on(*names: str) -> str:
@@ -77,17 +82,19 @@ def _on(*names: str) -> str:
 _FACTS = {
     "LLaMA-Factory": r"llama-?factory|llmtuner|finetuning_type|quantization_bit|lora_target\b",
     "Axolotl": r"axolotl|\bsequence_len\b",
-    "Trainer": r"trainer\.py|trainingarguments|sftconfig|\*{5} running training|per_device_train_batch_size",
+    "Trainer": r"trainer\.py|trainingarguments|sftconfig|\*{5} running training|per_device_train_batch_size"
+    r"|\bswift (?:sft|rlhf|pt)\b|\[info:swift\]|\btrl (?:sft|dpo|grpo|kto)\b|==\(\(====\)\)==",
     "4-bit": _on("load_in_4bit", "q_?lora", "use_int4") + rf"|(?:quantization_bit|--bits){_IS}4\b|adapter{_IS}qlora"
     rf"|quantiz\w{{1,9}}{_IS}(?:bnb\.)?[nf][fp]4|quantizing model to 4|dequantize_(?:4bit|[nf][fp]4)|matmul_?4bit"
     r"|linear4bit|quantizer_bnb_4bit|\w-(?:bnb-4bit|int4|gptq|awq)\b",
     "8-bit": _on("load_in_8bit") + rf"|(?:quantization_bit|--bits){_IS}8\b|quantizing model to 8|matmul8bit",
     "bf16": _on("bf16", "pure_bf16") + rf"|(?:precision|compute dtype){_IS}(?:bf16|torch\.bfloat16)",
     "fp16": _on("fp16") + rf"|(?:precision|compute dtype){_IS}(?:fp16|torch\.float16)",
-    "no bf16": r"\b(?:tesla |nvidia )t4\b|\b[vp]100s?\b|\brtx ?20[678]0|\bgtx ?1\d{3}",
+    "no bf16": r"\b(?:tesla |nvidia )t4\b|\b[vp]100s?\b|\brtx ?20[678]0|\bgtx ?1\d{3}|bfloat16 = false",
     "fp32 adapter": r"upcasting trainable params to float32",
     "checkpointing": _on("gradient_checkpointing") + r"|gradient checkpointing enabled|utils[/\\]checkpoint\.py"
-    rf"|use_gradient_checkpointing{_IS}(?:true|unsloth)|is incompatible with gradient checkpointing",
+    rf"|use_gradient_checkpointing{_IS}(?:true|unsloth)|is incompatible with gradient checkpointing"
+    r"|will smartly offload gradients",
     "checkpointing disabled": _on("disable_gradient_checkpointing"),
     "fused loss": _on("(?:enable|use)_liger_kernel", "liger_fused_linear_cross_entropy", "cut_cross_entropy"),
     "fused attention": _on("flash_attention") + rf"|(?:attn_implementation|flash_attn){_IS}(?:flash|fa2|sdpa)",
@@ -117,9 +124,14 @@ class Settings:
     numbers: dict[str, Number] = field(default_factory=dict)
     facts: set[str] = field(default_factory=set)
     model: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    own_words: bool = False
+    """The advice is for a `command`, to which finesweep's keys mean nothing."""
 
     def add(self, line: str) -> None:
         line = line.lower()
+        for library, version in _VERSION.findall(line):
+            self.versions.setdefault(library, version)
         if _NOT_A_SETTING.search(line):
             return
         self.facts |= {fact for fact, pattern in _FACT_PATTERNS.items() if pattern.search(line)}
@@ -147,7 +159,13 @@ class Settings:
 
     def over(self, other: "Settings") -> "Settings":
         """Return these settings, with their gaps filled from the other."""
-        return Settings(other.numbers | self.numbers, self.facts | other.facts, self.model or other.model)
+        return Settings(
+            numbers=other.numbers | self.numbers,
+            facts=self.facts | other.facts,
+            model=self.model or other.model,
+            versions=other.versions | self.versions,
+            own_words=self.own_words or other.own_words,
+        )
 
     @property
     def tool(self) -> Tool | None:
@@ -183,6 +201,9 @@ def respell(advice: str, settings: Settings) -> str:
         name = _their_name(ours[1], settings)
         value = settings.value(ours[1])
         now = "" if value is None else f", now {value:.10g}"
+        if settings.own_words:
+            return f"`{name}`{now}" if name else ""
         return f"`{name}`{now}; `{ours[1]}` in a spec" if name else ours[0]
 
-    return _OUR_KEY.sub(both, advice)
+    respelled = _OUR_KEY.sub(both, advice)
+    return re.sub(r" \([, ]*\)", "", respelled) if settings.own_words else respelled

@@ -9,7 +9,8 @@ from typing import Any
 
 from engine.errors import InputError
 from orchestrator.init.llamafactory.keys import MODEL_KEYS, NOT_TRAINING, RENAMED
-from orchestrator.init.llamafactory.script import UNKNOWN, Command, commands_of
+from orchestrator.init.programs import LLAMA_FACTORY, program_of_config
+from orchestrator.init.script import UNKNOWN, Command, commands_of
 from orchestrator.spec.document import Node, parse, read_text
 from orchestrator.spec.problems import Place, Problems
 from orchestrator.spec.settings import Schema
@@ -100,6 +101,12 @@ def _from_yaml(path: Path, arguments: Arguments) -> None:
     root = parse(read_text(path), Place(str(path), 1), arguments.problems)
     if not isinstance(root.value, dict):
         raise InputError(f"{path}: not a LLaMA-Factory training config, which is a mapping of keys to values")
+    program = program_of_config(root.value)
+    if program and program is not LLAMA_FACTORY and not {"dataset", "train_file"} & root.value.keys():
+        raise InputError(
+            f"{path}: this is a config of {program.name}, and not of LLaMA-Factory. To sweep that program as it is, "
+            "give the line that you run today to `finesweep init --command`"
+        )
     if {"peft_config", "train_dataset"} & root.value.keys():
         raise InputError(
             f"{path}: this is the nested v1 format (peft_config, train_dataset); only the flat one is read"

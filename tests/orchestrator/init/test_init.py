@@ -189,7 +189,7 @@ def test_no_guess_where_the_answer_may_be_a_bad_one(started, row):
         (lambda n: {"text": f"q{n}", "label": n % 2}, "sft", "f1"),
         (lambda n: {"text": f"q{n}", "intent": "abc"[n % 3]}, "sft", "f1"),
         (lambda n: {"v1": ["ham", "spam"][n % 2], "v2": f"q{n}"}, "sft", "f1"),
-        (lambda n: {"question": f"q{n}", "answer": n % 8}, "sft", "eval_loss"),
+        (lambda n: {"question": f"q{n}", "answer": n % 8}, "sft", "numeric_match"),
         (lambda n: {"text": f"q{n}", "language": "ab"[n % 2]}, "sft", "eval_loss"),
     ],
 )

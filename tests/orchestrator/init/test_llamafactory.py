@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from engine.data.sources import read_sources
 from engine.errors import InputError
 from finesweep.cli.preparing import init
-from orchestrator.init.llamafactory.script import commands_of
+from orchestrator.init.script import commands_of
 from orchestrator.spec.loading import load_spec, read_spec
 from tests.support import SHARED, needs_shared
 

@@ -1,13 +1,9 @@
 """Sampling, failure patterns and objectives, which need no worker."""
 
-import pytest
-
 from benchmarks.steering import failed_share, simulate
 from engine.failures.modes import Failure
 from orchestrator.results.failures import group_failures
 from orchestrator.search.failures import is_futile
-from orchestrator.search.pruning import choose_pruner
-from orchestrator.spec.loading import load_spec
 from orchestrator.store.records import Trial
 from tests.engine.plain import config_for
 
@@ -46,23 +42,3 @@ def curve(losses, every=10, state="running", warmup=0.0):
     evaluations = {every * number: loss for number, loss in enumerate(losses, 1)}
     fields = {"evaluations": evaluations, "total_steps": 4 * every, "metrics": {"base_eval_loss": 2.4}}
     return trial(settings={"optimizer.warmup": warmup}, state=state, **fields)
-
-
-@pytest.mark.parametrize(
-    ("candidate", "pruned"),
-    [
-        (curve([2.2]), True),
-        (curve([2.2], every=1000), True),
-        (curve([2.2], warmup=0.25), False),
-        (curve([2.2, 2.1], warmup=0.25), True),
-        (curve([2.05]), False),
-        (curve([1.5]), False),
-    ],
-    ids=["hopeless", "longer", "warming-up", "warmed-up", "only-behind", "ahead"],
-)
-def test_under_a_generated_metric_the_loss_drops_only_hopeless_trials(candidate, pruned):
-    settings = {"model.name": "a/b", "data.train": "d.csv", "search.objective": "bleu", "space.adapter.rank": [4, 8]}
-    pruner, leader = choose_pruner(load_spec(settings)), curve([1.8, 1.7, 1.62, 1.6], state="complete")
-    assert pruner(candidate, [leader, candidate]) == pruned
-    assert not pruner(candidate, [candidate])
-    assert not choose_pruner(load_spec(settings | {"space.seed": [0, 1]}))

@@ -142,10 +142,8 @@ def test_a_metric_that_raises_later_loses_no_training(sweeps):
     with pytest.raises(OutsideError, match="KeyError"):
         sweeps.run(SCORED)
     (stopped,) = read_trials(sweeps.store, "sweep")
-    weights = (sweeps.adapter(stopped) / "adapter_model.safetensors").read_bytes()
     write_metric(sweeps, "return len(answers)")
     (trial,) = sweeps.run(SCORED)
     assert (stopped.state, trial.state, trial.metrics["mine:score"]) == ("interrupted", "complete", 8)
-    assert trial.attempts == stopped.attempts
-    assert (sweeps.adapter(trial) / "adapter_model.safetensors").read_bytes() == weights
+    assert "continuing from its checkpoint at step 1" in sweeps.output and list(trial.scores) == [1, 2, 3, 4]
     assert sweeps.mlflow.get_run(trial.run_id).data.metrics["mine.score"] == 8

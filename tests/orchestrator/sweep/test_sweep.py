@@ -146,7 +146,7 @@ def test_generated_answers_are_scored_and_kept(sweeps):
     objectives = ["rouge_l", "bleu", "exact_match", {"name": "engine:length", "direction": "minimize"}]
     (trial,) = sweeps.run({"search.objective": objectives, "generation.max_new_tokens": 4})
     table = json.loads((sweeps.adapter(trial).parent / "answers.json").read_text())
-    assert table["columns"] == ["prompt", "reference", "answer"]
+    assert table["columns"] == ["prompt", "reference", "answer", "ended", "conversation"]
     assert len(table["data"]) == 8
     assert trial.metrics["engine:length"] == len(table["data"][0][1])
     assert trial.metrics.keys() >= {"rouge_l", "bleu", "exact_match"}

@@ -1,0 +1,28 @@
+"""Exporting what the user's own program wrote, where our engine cannot load and check it."""
+
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from orchestrator.base.processes import removed_if_killed
+from orchestrator.export import folder
+from orchestrator.export.card import SIGNATURE
+from orchestrator.metrics.table import format_score
+from orchestrator.results.stored import StoredSweep
+from orchestrator.spec.writing import dump_yaml
+from orchestrator.store.records import Trial
+
+
+def hand_over(stored: StoredSweep, trial: Trial, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    near = target if target.exists() else target.parent
+    with TemporaryDirectory(prefix=".finesweep-", dir=near) as name, removed_if_killed(Path(name)):
+        scratch = Path(name)
+        # The Trainer's pickled arguments would carry a Hub token along.
+        ignored = shutil.ignore_patterns("training_args.bin")
+        files = shutil.copytree(stored.adapter(trial, scratch), scratch / "files", ignore=ignored)
+        scores = {one.name: format_score(one.name, trial.metrics.get(one.name)) for one in stored.objectives}
+        summary = dump_yaml({"trial": trial.number, **trial.params, **scores})
+        with (files / "README.md").open("a", encoding="utf-8") as card:
+            card.write(f"\n## The sweep\n\n```yaml\n{summary}```\n\n{SIGNATURE}\n")
+        folder.put_in_place(files, target, scratch)

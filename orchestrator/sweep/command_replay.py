@@ -1,0 +1,86 @@
+"""Replaying a command's trials. Anyone can write to a tracking server, so only the user's own command is ever run."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from engine.config import nest
+from engine.errors import InputError
+from orchestrator.base.reporter import Reporter
+from orchestrator.results.commands import Commands
+from orchestrator.results.stored import StoredSweep
+from orchestrator.spec.command import command_conflicts, takes_seed
+from orchestrator.spec.schema import Spec
+from orchestrator.spec.secrets import MASK
+from orchestrator.spec.space import Space
+from orchestrator.spec.writing import as_text
+from orchestrator.store.identity import learned_settings
+from orchestrator.store.records import Trial
+from orchestrator.sweep.command_runner import CommandRunner
+from orchestrator.sweep.preflight import run_preflight
+from orchestrator.sweep.runner import TrialRunner
+from orchestrator.workers.interface import Worker
+
+
+def _own_spec(stored: StoredSweep, original: Trial) -> Spec:
+    spec = Commands(stored).spec or stored.spec
+    if spec and spec.is_command:
+        return spec
+    recorded = original.config.flat()
+    if stored.info and MASK not in json.dumps(recorded):
+        return Spec.model_validate(nest(recorded) | {"search": {"objective": stored.objectives}})
+    why = "its secrets and its environment are not stored" if stored.info else "a command from a server is never run"
+    raise InputError(f"{stored.name} runs a command, and {why}. Give your spec file as SWEEP")
+
+
+def _refuse_other_command(original: Trial, runner: CommandRunner, stored: StoredSweep) -> None:
+    for key, value in original.params.items():
+        space = runner.spec.space
+        is_offered = any(case.contains(value) for case in space.cases(key))
+        if not (stored.info or is_offered or any(entry.get(key) == value for entry in space.start_with)):
+            raise InputError(
+                f"trial {original.number} has {key} {as_text(value)[:100]}, which is not in your spec's space. "
+                "Arguments from a server are run only if it is"
+            )
+    before = learned_settings(original.config)
+    now = learned_settings(runner.configure(original.params))
+    differing = [
+        key for key in before | now if key.startswith(("command.", "args.")) and before.get(key) != now.get(key)
+    ]
+    if differing:
+        raise InputError(
+            f"trial {original.number} cannot be replayed, since your spec differs from what it ran in "
+            f"{', '.join(differing)}. To change something on purpose, keep the spec as it was, and pass --set"
+        )
+
+
+def command_replays(
+    stored: StoredSweep,
+    originals: Sequence[Trial],
+    changes: Mapping[str, Any],
+    seeds: Sequence[int],
+    worker: Worker,
+    reporter: Reporter,
+    hardware: str | None,
+) -> list[tuple[Trial, TrialRunner]]:
+    spec = _own_spec(stored, originals[0])
+    changed = spec.with_values(changes)
+    for key, reason in command_conflicts(changed, changes, Space()):
+        if key in changes:
+            raise InputError(f"--set {key}: {reason}")
+    if seeds and not takes_seed(changed):
+        raise InputError("--seeds: a seed would never reach the program; put {seed} in command.run")
+    preflight = run_preflight(spec, worker, stored.store.cache, reporter) if spec.names_model else None
+    runner = CommandRunner(spec, reporter, preflight, hardware)
+    replays: list[tuple[Trial, TrialRunner]] = []
+    for original in originals:
+        _refuse_other_command(original, runner, stored)
+        for seeded in [{"seed": seed} for seed in seeds] or [{}]:
+            own = CommandRunner(spec, reporter, preflight, hardware, changes={**changes, **seeded})
+            replay = own.new_trial(original.number, original.params, own.configure(original.params))
+            now = replay.config.flat()
+            before = original.config.flat()
+            replay.replay = {key: now[key] for key in changes if now[key] != before.get(key)} | seeded
+            replay.replay_of = original.config_digest
+            replays.append((replay, own))
+    return replays
