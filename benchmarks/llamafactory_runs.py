@@ -26,7 +26,7 @@ def _save_examples(folder: Path, job: dict[str, Any]) -> None:
     DatasetDict({name: Dataset(pyarrow.Table.from_pylist(own)) for name, own in rows.items()}).save_to_disk(folder)
 
 
-def _save_in_fp32(folder: Path, model: str) -> None:
+def save_in_fp32(folder: Path, model: str) -> None:
     """It trains in the checkpoint's own precision, and most CPUs only emulate bf16, many times as slowly."""
 
     transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32").save_pretrained(folder)
@@ -72,7 +72,7 @@ def _train(program: Path, folder: Path, job: dict[str, Any], rank: int, lr: floa
 
 def compare(program: Path, folder: Path, job: dict[str, Any], our_seconds: float) -> None:
     _save_examples(folder / "tokenized", job)
-    _save_in_fp32(folder / "fp32", job["model"])
+    save_in_fp32(folder / "fp32", job["model"])
     began = time.perf_counter()
     with usage() as used:
         results = [_train(program, folder, job, rank, lr) for rank, lr, _ in job["trials"]]

@@ -122,7 +122,9 @@ def one_sequence(folder: Path, tokens: int) -> dict[str, Any]:
 
 def write_spec(folder: Path, name: str, settings: Mapping[str, Any]) -> Path:
     path = folder / f"{name}.yaml"
-    path.write_text(dump_yaml(nest(settings)), encoding="utf-8")
+    # No sample answers at the end of a run, which the other side of a comparison would not give.
+    quiet = {} if "command.run" in settings else {"generation.examples": 0}
+    path.write_text(dump_yaml(nest(quiet | dict(settings))), encoding="utf-8")
     return path
 
 

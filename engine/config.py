@@ -275,7 +275,7 @@ class ExecutionConfig(Section):
     compile: Literal["auto", Compile] = "auto"
     """`graphs` replays CUDA graphs; `full` adds fused kernels inside them."""
     devices_per_trial: Literal["auto"] | PositiveInt = "auto"
-    """How many GPUs each trial of a `command` gets. `auto` is 1."""
+    """The GPUs that a trial's layers are split over. `auto` is the fewest that fit, and 1 for a `command`."""
     save_every: Duration = "60s"
     """Time between the checkpoints that an interrupted trial continues from."""
 
@@ -330,6 +330,14 @@ class CommandConfig(Section):
 UNNAMED = "none"
 """Stands for the model and the data of a command whose spec names none."""
 
+_SHARED_WITH_COMMANDS = (
+    "seed",
+    "limits.trial_time",
+    "limits.stall_time",
+    "execution.save_every",
+    "execution.devices_per_trial",
+)
+
 # Setting one key of a pair clears the other.
 EXCLUSIVE = {
     "train.steps": "train.epochs",
@@ -370,9 +378,9 @@ class TrialConfig(Section):
 
     def has_effect(self, key: str) -> bool:
         """Return whether this setting means anything for this kind of trial."""
-        if key.startswith(("command.", "args.", "execution.devices_per_trial")):
+        if key.startswith(("command.", "args.")):
             return self.is_command
-        if not self.is_command or key in ("seed", "limits.trial_time", "limits.stall_time", "execution.save_every"):
+        if not self.is_command or key in _SHARED_WITH_COMMANDS:
             return True
         return self.names_model and key.startswith(("model.", "data.", "generation."))
 

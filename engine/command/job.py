@@ -106,7 +106,9 @@ class _Attempt:
             "save_seconds": parse_seconds(job.config.execution.save_every),
         }
         (self.watch / "orders.json").write_text(json.dumps(orders), encoding="utf-8")
-        for line in (" ".join(launch.words), *(launch.config_text or "").splitlines()):
+        # One flag a line, since a line that reads like a complaint is skipped, and a value may read so.
+        flags = re.split(r" (?=--)", " ".join(launch.words))
+        for line in (*flags, *(launch.config_text or "").splitlines()):
             self.settings.add(line)
 
     def _follow(self, program: Program) -> None:

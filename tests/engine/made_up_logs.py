@@ -46,6 +46,7 @@ FORMATS = {
     "bar": rows("\r 40%|██  | {0}/20 [00:04<00:06, 2.0it/s, loss={1}]" * 4),
     "colours": rows("\x1b[32mINFO\x1b[0m step {0} loss: \x1b[1;36m{1}\x1b[0m aux loss: 0.0\n"),
     "megatron": rows(" iteration {0}/ 90 | lm loss: {1:E} | loss scale: 1.0 | number of nan iterations: 0 |\n"),
+    "ms-swift": rows("{{'loss': {1}, 'token_acc': 0.6, 'global_step/max_steps': '{0}/90', 'percentage': '1.11%'}}\n"),
     "tensor": rows("Epoch 1, Loss: tensor({1}, device='cuda:0')\n"),
 }
 

@@ -213,7 +213,9 @@ def test_two_ranks_pause_together_and_a_stuck_one_is_a_timeout(sweeps, trainer, 
 @needs_programs
 def test_transformers_4_is_watched_and_its_own_sitecustomize_still_runs(sweeps, trainer):
     (sweeps.folder / "site").mkdir()
-    (sweeps.folder / "site" / "sitecustomize.py").write_text("print('the own one ran')")
+    # The installed `datasets` needs a newer huggingface_hub than transformers 4 has.
+    own = "import sys; sys.modules['datasets'] = None; print('the own one ran')"
+    (sweeps.folder / "site" / "sitecustomize.py").write_text(own)
     env = {"PYTHONPATH": f"{TRANSFORMERS_4}:{sweeps.folder / 'site'}"}
     (trial,) = sweeps.run(trainer | {"command.env": env})
     assert trial.state == "complete" and trial.versions["transformers"].startswith("4.57")

@@ -60,9 +60,21 @@ LOGS = {
     "strange error first": ("unknown", traceback("mylib.Refused: no") + "Signal 6 (SIGABRT) received by PID 7"),
     "interrupted": ("unknown", HEALTHY + traceback("KeyboardInterrupt")),
     "cut off": ("unknown", HEALTHY + traceback("")),
+    "ends on a NaN norm": ("nonfinite", trainer([2.0, 1.8, 1.7], [1.0, 0.9, NAN])),
+    "ends on a zero norm": ("no_gradient", trainer([2.0, 1.8, 1.8], [1.0, 0.9, 0.0])),
+    "ends on a steep rise": ("divergence", trainer([1.4, 1.1, 0.9, 7.5])),
+    "finishes after a NaN norm": ("none", trainer([2.0, 1.8, 1.7], [1.0, 0.9, NAN]) + "{'train_loss': 1.8}\n"),
+    "no interface": ("environment", traceback("torch.distributed.DistBackendError: Bootstrap : no socket interface found")),
+    "pickled state": ("environment", traceback("_pickle.UnpicklingError: Weights only load failed.")),
+    "newer DeepSpeed": ("environment", traceback("AssertionError: no_sync context manager is incompatible with ZeRO")),
+    "no peer access": ("unsupported", traceback("RuntimeError: peer access is not supported between these two devices")),
+    "other tensors": ("bad_config", traceback("CheckpointError: Recomputed values for the following tensors have different metadata")),
+    "sharded integers": ("dtype_mismatch", traceback("ValueError: Cannot flatten integer dtype tensors")),
+    "row too long": ("bad_data", traceback("swift.llm.MaxLengthError: Current length of row(3000) is larger than the max_length(2048).")),
+    "hang-up": ("crash", traceback("torch.distributed.elastic.multiprocessing.api.SignalException: Process 7 got signal: 1")),
     "prose": ("unknown", "Two eggs, a cup of flour and some milk.\n"),
     "empty": ("unknown", ""),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(("mode", "log"), LOGS.values(), ids=LOGS)
@@ -174,3 +186,11 @@ def test_any_text_gets_a_verdict(pieces):
 def test_the_model_labelled_logs():
     records = [json.loads(line) for line in (SHARED / "failures/logs.jsonl").read_text("utf-8").splitlines()]
     assert [read(record["log"]).mode for record in records] == [record["mode"] for record in records]
+
+
+def test_an_unknown_error_comes_with_its_library_and_the_versions():
+    frame = '  File "/env/lib/python3.11/site-packages/trl/trainer/utils.py", line 3, in pad\n    raise Odd()\n'
+    log = f"Transformers: 4.57.1\npeft==0.17.0\nTraceback (most recent call last):\n{frame}"
+    found = read(log + "ZeroDivisionError: division by zero\n")
+    assert found.mode == "unknown"
+    assert all(words in found.evidence for words in ("Raised in trl", "transformers 4.57.1", "peft 0.17.0"))
