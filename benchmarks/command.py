@@ -63,7 +63,7 @@ def _train(program: str, folder: Path, config: dict[str, Any]) -> dict[str, floa
 
 
 def _optuna(program: str, folder: Path, config: dict[str, Any]) -> tuple[float, float]:
-    """Return the seconds and the best loss of a study with Optuna's defaults. A command gives it nothing to prune by."""
+    """Return the seconds and the best loss of a study with Optuna's defaults. A command cannot be pruned by it."""
 
     def objective(trial: optuna.Trial) -> float:
         rate = trial.suggest_float("learning_rate", *_RATES, log=True)

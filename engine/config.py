@@ -1,6 +1,7 @@
 """Every setting of a trial, defined once. The spec, `--set`, the JSON Schema and the reference derive from here."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date
@@ -45,6 +46,7 @@ Takes = Literal["good", "pairs", "all"]
 # What each loss learns from: the good answers alone, only pairs, or every answer.
 TAKES: dict[LossName, Takes] = {"sft": "good", "dpo": "pairs", "orpo": "pairs", "simpo": "pairs", "kto": "all"}
 FEWEST_NEW_TOKENS = 128
+TEMPLATE_KEYS = ("prompt", "response", "system")
 
 
 class Section(BaseModel):
@@ -83,13 +85,25 @@ class SourceOptions(Section):
     """Reads a column under another name, as `{instruction: my_question}`. An empty value hides that name."""
     roles: dict[str, str] = {}
     """Reads a speaker as another role, as `{customer: user}`."""
+    prompt: str | None = None
+    """Takes the place of `data.prompt` for this source."""
+    response: str | None = None
+    """Takes the place of `data.response` for this source."""
+    system: str | None = None
+    """Takes the place of `data.system` for this source."""
+
+    @property
+    def templates(self) -> dict[str, str]:
+        return self.model_dump(include=set(TEMPLATE_KEYS), exclude_none=True)
 
 
 class FileSource(SourceOptions):
     path: str
     """A file, folder or glob."""
     header: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
-    """The names of the columns of a CSV or TSV file whose first row is already data."""
+    """The names of the columns of a table whose first row is already data."""
+    sheet: str | None = None
+    """The sheet to read, where a workbook has several."""
 
 
 class HubSource(SourceOptions):
@@ -97,10 +111,44 @@ class HubSource(SourceOptions):
     """A data set's Hub id."""
     config: str | None = None
     split: str = "train"
+    revision: str | None = None
+    """A branch, tag or commit. Resolved to a commit when the sweep is created."""
+
+
+class MixedFile(FileSource):
+    share: float = Field(0, ge=0, lt=1)
+    """Its share of the examples in training."""
+
+
+class MixedHub(HubSource):
+    share: float = Field(0, ge=0, lt=1)
+    """Its share of the examples in training."""
+
+
+def share_key(name: str) -> str:
+    return f"data.mix.{name}.share"
+
+
+def mixed_name(key: str) -> str | None:
+    """Return NAME if the key is `data.mix.NAME.share`."""
+    found = re.fullmatch(r"data\.mix\.([\w-]+)\.share", key)
+    return found[1] if found else None
+
+
+def _mix_names(mix: dict[str, MixedFile | MixedHub]) -> dict[str, MixedFile | MixedHub]:
+    for name in mix:
+        if not mixed_name(share_key(name)):
+            raise ValueError(f"{name!r} cannot name a source; use letters, digits, _ and -")
+    return mix
 
 
 Source = str | FileSource | HubSource
 Sources = Source | Annotated[tuple[Source, ...], Field(min_length=1)]
+
+
+def each_source(sources: Sources) -> list[FileSource | HubSource]:
+    listed = sources if isinstance(sources, tuple) else (sources,)
+    return [FileSource(path=source) if isinstance(source, str) else source for source in listed]
 
 
 class DataConfig(Section):
@@ -112,6 +160,8 @@ class DataConfig(Section):
     """Like `train`. The search never sees it: the whole of it is scored once, on the winner."""
     retain: Sources | None = None
     """Like `train`, but read by its own shape, without the templates. Gives each trial a `retain_loss`."""
+    mix: Annotated[dict[str, MixedFile | MixedHub], AfterValidator(_mix_names)] = {}
+    """Sources to train on too, as `{NAME: {path: P, share: S}}`. `data.mix.NAME.share` can be swept."""
     prompt: str | None = None
     """The user's turn, with `{column}` for a column's text. Known shapes need no templates."""
     response: str | None = None
@@ -127,7 +177,7 @@ class DataConfig(Section):
     eval_cutoff_len: int | None = Field(None, ge=8)
     """The most tokens in a held-out example. Defaults to the largest `cutoff_len` in the space."""
     max_train_examples: PositiveInt | None = None
-    """Train on a sample of this many."""
+    """Train on a sample of this many from `train`."""
     max_eval_examples: PositiveInt | None = None
     """Score a sample of this many. A held-out share is capped at 256 unless this is set."""
     seed: int = Field(0, ge=0)
@@ -136,6 +186,19 @@ class DataConfig(Section):
     @property
     def eval_cutoff(self) -> int:
         return self.eval_cutoff_len or self.cutoff_len
+
+    @property
+    def shares(self) -> dict[str, float]:
+        return {name: source.share for name, source in self.mix.items()}
+
+    def templates_of(self, source: SourceOptions) -> dict[str, str]:
+        """Return the column templates that read this source. Its own win."""
+        return self.model_dump(include=set(TEMPLATE_KEYS), exclude_none=True) | source.templates
+
+    @property
+    def prompt_templates(self) -> dict[str, str]:
+        """The templates that a new prompt goes through: those of the first training source that has any."""
+        return next(filter(None, map(self.templates_of, each_source(self.train))), {})
 
 
 @dataclass(frozen=True)
@@ -395,9 +458,10 @@ class TrialConfig(Section):
     def flat(self) -> dict[str, Any]:
         """Return every trial setting under its dotted key, as JSON values."""
         sections = self.model_dump(mode="json", include=set(TrialConfig.model_fields))
-        return {"seed": sections.pop("seed")} | {
-            f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()
-        }
+        flat = {"seed": sections.pop("seed")}
+        for section, values in sections.items():
+            flat |= {f"{section}.{key}": value for key, value in values.items()}
+        return flat | {share_key(name): source.pop("share") for name, source in flat["data.mix"].items()}
 
     def with_values(self, values: Mapping[str, Any]) -> "TrialConfig":
         """Return a validated trial with these dotted keys changed."""
@@ -413,8 +477,11 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for dotted, value in flat.items():
         section, _, key = dotted.partition(".")
-        if key:
-            tree.setdefault(section, {})[key] = value
-        else:
+        if not key:
             tree[section] = value
+        elif not mixed_name(dotted):
+            tree.setdefault(section, {})[key] = value
+    for name, source in flat.get("data.mix", {}).items():
+        if share_key(name) in flat:
+            tree["data"]["mix"] = tree["data"]["mix"] | {name: source | {"share": flat[share_key(name)]}}
     return tree

@@ -25,6 +25,10 @@ class InputError(FinesweepError):
     exit_status = 2
 
 
+class UnclearColumnsError(InputError):
+    """`init` cannot tell what to train on. The `result` lists the `columns`, and offers a `prompt` and a `response`."""
+
+
 class DiskFullError(FinesweepError):
     def __init__(self, detail: str) -> None:
         super().__init__(

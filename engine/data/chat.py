@@ -17,6 +17,7 @@ from engine.data.cutting import ANSWER, CLOSING, CONTEXT, TEMPLATE
 from engine.data.templates.answers import AnswerWriter
 from engine.data.templates.encoding import Encoded, Encoder
 from engine.data.templates.formalities import Form, answer_text, forms
+from engine.data.templates.markers import Markers, written_once
 from engine.data.templates.replies import ReplyReader
 from engine.data.templates.template import ChatTemplate, UnrenderableError
 from engine.errors import InputError
@@ -53,6 +54,7 @@ class Chat:
             self._writer = AnswerWriter(self.template)
         except UnrenderableError as error:
             raise InputError(f"the chat template cannot prompt for an answer: {error.__cause__}") from error
+        self.markers = Markers(self.template, tokenizer.bos_token, tokenizer.eos_token)
         self._encoder = Encoder(tokenizer)
         self.end_of_turn = self.template.end_of_turn
 
@@ -61,14 +63,14 @@ class Chat:
         if conversation.plain:
             return [self._render_plain(conversation)]
         trained = conversation.answers[-1:] if last_turn_only else conversation.answers
-        texts = _first_taken(forms(conversation, trained, self.template), self._render)
+        texts = _first_taken(forms(conversation, trained, self.template, self.markers), self._render)
         if last_turn_only and len(texts) > 1:
             raise UnrenderableError("the chat template cannot write its parallel tool calls as one answer")
         return texts
 
     def render_question(self, question: Conversation) -> Rendered:
         """Return the text that ends with the last answer, or with its first call where those come one a turn."""
-        return _first_taken(forms(question, question.answers[-1:], self.template), self._render)[0]
+        return _first_taken(forms(question, question.answers[-1:], self.template, self.markers), self._render)[0]
 
     def _render(self, form: Form) -> list[Rendered]:
         messages = form.messages
@@ -93,10 +95,17 @@ class Chat:
 
     def _render_plain(self, conversation: Conversation) -> Rendered:
         content = conversation.messages[0]["content"]
-        text = content
-        if conversation.plain == "document":
-            text += self.tokenizer.eos_token or ""
-        return Rendered(text, [(0, len(content), ANSWER), (len(content), len(text), CLOSING)], len(content.encode()))
+        remarks = set()
+        bos = self.tokenizer.bos_token
+        if self._adds_bos and content.startswith(bos) and content != bos:
+            remarks.add(written_once(bos))
+            content = content.removeprefix(bos)
+        eos = (self.tokenizer.eos_token or "") if conversation.plain == "document" else ""
+        if eos and content.rstrip().endswith(eos):
+            remarks.add(written_once(eos))
+            content = content.rstrip().removesuffix(eos)
+        spans = [(0, len(content), ANSWER), (len(content), len(content + eos), CLOSING)]
+        return Rendered(content + eos, spans, len(content.encode()), remarks)
 
     @property
     def document_start(self) -> list[int]:
@@ -104,13 +113,14 @@ class Chat:
 
     def prompt_text(self, messages: list[Turn], tools: Sequence[dict[str, Any]] = ()) -> str:
         """Return what the model is given to answer these messages."""
-        tried = forms(Conversation(messages, list(tools)), [], self.template)
+        tried = forms(Conversation(messages, list(tools)), [], self.template, self.markers)
         return _first_taken(tried, lambda form: self._writer.prompt(form.messages, form.tools))
 
     def prompt_ids(self, messages: list[Turn], plain: bool = False, tools: Sequence[dict[str, Any]] = ()) -> list[int]:
         """Return what the model is given to answer these messages, or to continue plain text."""
         if plain:
-            return self.document_start + self._encoder.ids(messages[-1]["content"])
+            ids = self._encoder.ids(messages[-1]["content"])
+            return ids if ids[:1] == self.document_start else self.document_start + ids
         return self._encoder.ids(self.prompt_text(messages, tools))
 
     def decode_answer(self, ids: Sequence[int]) -> str:

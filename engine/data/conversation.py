@@ -1,18 +1,12 @@
 """The one shape that all data takes."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 Turn = dict[str, Any]
-
-_MOST_LABELS = 200
-_LONGEST_CHARACTERS = 64
-_MOST_WORDS = 5
-_USES_OF_A_LABEL = 4
 
 
 @dataclass(frozen=True)
@@ -79,31 +73,3 @@ def read_conversations(path: Path, keep_bad: bool = False) -> Iterator[Conversat
             conversation = Conversation(**json.loads(line))
             if keep_bad or not conversation.bad:
                 yield conversation
-
-
-class Labels:
-    """Counts the answers, for as long as they may all be labels."""
-
-    def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
-        self.short = True
-        """Every answer is a few words, and there are not many different ones."""
-
-    def add(self, conversation: Conversation) -> None:
-        if not self.short or conversation.bad:
-            return
-        answer = conversation.messages[-1]
-        text = answer["content"].strip()
-        self.short = (
-            not (conversation.plain or "tool_calls" in answer or len(conversation.answers) > 1)
-            and len(text) <= _LONGEST_CHARACTERS
-            and len(text.split()) <= _MOST_WORDS
-            and (text in self.counts or len(self.counts) < _MOST_LABELS)
-        )
-        self.counts[text[:_LONGEST_CHARACTERS]] += 1
-
-    @property
-    def found(self) -> bool:
-        """Short answers that each come many times. Of a few, such as yes and no, a sentence will do."""
-        sentences = len(self.counts) > _MOST_WORDS and any(" " in text and text[-1] in ".!?" for text in self.counts)
-        return self.short and not sentences and 1 < len(self.counts) <= self.counts.total() / _USES_OF_A_LABEL

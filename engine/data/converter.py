@@ -1,24 +1,24 @@
 """Turns the records of one source into conversations, and counts what it leaves out."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
+from functools import partial
 
 from engine.config import DataConfig, SourceOptions
-from engine.data import cells, feedback, names, pairs, shapes
+from engine.data import cells, choices, names, pairs, shapes
 from engine.data.conversation import Conversation, Turn
 from engine.data.feedback import is_good, marked, unheeded
 from engine.data.layouts import Layout, Layouts
+from engine.data.message_rows import gathered
 from engine.data.readers.records import BadRecord, Record, Tally, fold, is_filled, listed, text_of
 from engine.data.rows import Row
 from engine.data.shapes import Shape
 from engine.data.turns import TurnReader, tools_of
+from engine.data.whole_file import Records, WholeFile
 from engine.errors import InputError
 
-Records = Callable[[Tally], Iterator[Record]]
-"""Opens a file's records, as often as it is called."""
-
+_TURN_COLUMNS = {shape.needs[0] for shape in shapes.SHAPES if shape.kind == "turns"}
 _PLACEHOLDER = re.compile(r"\{\{ ?[^\W\d][\w .-]{1,40}\}\}")
 _PAIR = "pairs; supervised training takes the chosen answer, and only a preference train.loss uses the rejected one"
 _NO_LABEL = 'no label to train on; to read the texts as documents, give the source `columns: {{{}: ""}}`'
@@ -38,17 +38,24 @@ class Converter:
 
     def conversations(self, records: Records) -> Iterator[Conversation]:
         """Yield the conversations of one file. A record with nothing to train on is counted."""
-        are_marks = cache(lambda name: feedback.are_marks(name, self._marked_answers(records, name)))
+        first = next(records(Tally()), None)
+        fitting = self.layouts.of(tuple(first.values)).shapes if first else []
+        if fitting and fitting[0].kind == "message rows":
+            records = partial(self._gathered, records, fitting[0])
+        file = WholeFile(records, self.layouts)
         for record in records(self._tally):
             try:
                 if record.problem:
                     raise BadRecord(record.problem)
-                conversation = self._convert(record, are_marks)
+                conversation = self._convert(record, file)
             except BadRecord as error:
                 raise InputError(f"{record.where}: {error}") from None
             if conversation:
                 conversation.record.update(record.values)
                 yield conversation
+
+    def _gathered(self, records: Records, shape: Shape, tally: Tally) -> Iterator[Record]:
+        return gathered(records(tally), self.layouts, shape)
 
     def prompt(self, record: Record) -> Conversation:
         """Return the turns to answer, less any answer that the record has. Raise `BadRecord`."""
@@ -63,6 +70,8 @@ class Converter:
             messages = self._asked(row, None, "response" not in self._templates)
         elif name := layout.prompt_name(row, shape):
             messages = self._asked(row, name, context=shape.context if shape else None)
+            if messages and name not in _TURN_COLUMNS and choices.options_of(row):
+                messages[-1]["content"] = choices.with_options(messages[-1]["content"], row)
         else:
             raise BadRecord(
                 f"none of the columns ({listed(row.values)}) is a prompt. Name one {listed(shapes.PROMPT_NAMES)}."
@@ -73,14 +82,17 @@ class Converter:
             raise BadRecord("the prompt is empty")
         return self._framed(messages, row, own=not {"prompt", "response"} <= self._templates.keys())
 
-    def _convert(self, record: Record, are_marks: Callable[[str], bool]) -> Conversation | None:
+    def _convert(self, record: Record, file: WholeFile) -> Conversation | None:
         tally = self._tally
         where = record.where
         layout = self.layouts.of(tuple(record.values))
         row = Row(record.values, layout.columns)
-        conversation = self._conversation(row, layout) if record.values else None
+        if self._is_unlabelled(row, layout, file):
+            tally.skip("the label -1 means that it has no label; if -1 is a class, give the classes names", where)
+            return None
+        conversation = self._conversation(row, layout, file) if record.values else None
         if conversation and not (conversation.plain or conversation.rejected):
-            conversation = marked(conversation, row, layout.mark_names, are_marks, self._keep_bad)
+            conversation = marked(conversation, row, layout.mark_names, file.are_marks, self._keep_bad)
         if conversation is None:
             shape = self._shape(row, layout)
             labelled = shape and shape.kind == "labelled"
@@ -108,10 +120,22 @@ class Converter:
             tally.unread(f"the {key[:60]!r} of a turn", where)
         return conversation
 
+    def _is_unlabelled(self, row: Row, layout: Layout, file: WholeFile) -> bool:
+        template = self._templates.get("response")
+        if template and len(template.columns) == 1 and "label" in names.words(template.columns[0]):
+            name = template.columns[0]
+        elif not template and layout.shapes and layout.shapes[0].kind == "labelled":
+            name = layout.shapes[0].needs[1]
+        else:
+            return False
+        return text_of(row.take_column(name)).strip() in ("-1", "-1.0") and file.has_other_classes(name)
+
     def _shape(self, row: Row, layout: Layout) -> Shape | None:
         """Return the first of the shapes that the columns allow which this row's cells bear out."""
         for shape in layout.shapes:
-            if shape is shapes.VERTEX and not self._turns.holds(row.peek("contents")):
+            if shape.by_cells and not self._turns.holds_conversation(row.peek(shape.needs[0])):
+                continue
+            if shape.kind == "message rows" or (shape.kind == "choices" and not choices.options_of(row)):
                 continue
             optional = shape.kind == "pair" and shape is not layout.shapes[-1]
             if optional and (not row.first_filled(shape.needs) or isinstance(row.peek(shape.needs[0]), bool)):
@@ -119,7 +143,7 @@ class Converter:
             return shape
         return None
 
-    def _conversation(self, row: Row, layout: Layout) -> Conversation | None:
+    def _conversation(self, row: Row, layout: Layout, file: WholeFile) -> Conversation | None:
         shape = self._shape(row, layout)
         if shape is None and "response" not in self._templates:
             raise BadRecord(self.layouts.no_shape(layout.columns.keys))
@@ -131,6 +155,9 @@ class Converter:
         else:
             if shape and shape.kind == "turns":
                 messages = self._turns.messages(row.take(shape.needs[0]), row)
+                answer = messages[-1:]
+            elif shape and shape.kind == "choices":
+                messages = self._quiz(row, shape, file)
                 answer = messages[-1:]
             else:
                 name, context = (shape.needs[0], shape.context) if shape else (None, None)
@@ -153,6 +180,14 @@ class Converter:
         conversation = self._framed(messages[:end], row, own=bool(shape))
         return replace(conversation, rejected=worse) if worse else conversation
 
+    def _quiz(self, row: Row, shape: Shape, file: WholeFile) -> list[Turn]:
+        *earlier, question = self._asked(row, shape.needs[0]) or [{"role": "user", "content": ""}]
+        asked = [*earlier, question | {"content": choices.with_options(question["content"], row)}]
+        answer = text_of(row.take(shape.needs[1]))
+        if choices.is_unanswered(answer):
+            return asked
+        return [*asked, {"role": "assistant", "content": choices.letter_of(answer, row, file.answer_key)}]
+
     def _document(self, row: Row) -> Conversation | None:
         text = self._filled("response", row)
         if text is None:
@@ -168,7 +203,7 @@ class Converter:
 
         `name` is the prompt's column, and `own` reads the columns beside it too.
         """
-        if name in shapes.CONVERSATION_NAMES and "prompt" not in self._templates:
+        if name in _TURN_COLUMNS and "prompt" not in self._templates:
             return self._turns.messages(row.take(name), row)
         messages = []
         if own and "history" in row.columns.names:
@@ -201,7 +236,8 @@ class Converter:
                 return turns
             else:
                 text = cells.plain_text(value, row)
-                if isinstance(value, list) and len(value) > 1 and all(isinstance(item, str) for item in value):
+                is_list = isinstance(value, list) and len(value) > 1 and all(isinstance(item, str) for item in value)
+                if is_list and shape.kind != "labelled":
                     row.notes.append("with a list of texts for an answer, all of which is trained as JSON")
         if (text or "").strip() or prompted:
             return [{"role": "assistant", "content": text or ""}]
@@ -281,14 +317,6 @@ class Converter:
         if key == "response" and texts and not "".join(texts).strip():
             return ""
         return template.fill(texts)
-
-    def _marked_answers(self, records: Records, name: str) -> Iterator[tuple[object, object]]:
-        """Read the file once more: one cell cannot tell a thumb from a class number."""
-        for record in records(Tally()):
-            layout = self.layouts.of(tuple(record.values))
-            if name in layout.mark_names:
-                row = Row(record.values, layout.columns)
-                yield row.peek(name), layout.answer_name and row.peek(layout.answer_name)
 
 
 def _is_answer(message: Turn) -> bool:

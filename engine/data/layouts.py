@@ -38,8 +38,10 @@ class Layout:
 
 class Layouts:
     def __init__(self, config: DataConfig, options: SourceOptions) -> None:
-        texts = {"prompt": config.prompt, "response": config.response, "system": config.system}
-        self.templates = {key: Template.parse(text, f"data.{key}") for key, text in texts.items() if text is not None}
+        self.templates = {
+            key: Template.parse(text, f"the source's {key}" if key in options.templates else f"data.{key}")
+            for key, text in config.templates_of(options).items()
+        }
         self._named = {key: set(map(fold, template.columns)) for key, template in self.templates.items()}
         self._all_named = set().union(*self._named.values())
         known = shapes.KNOWN_NAMES | self._all_named
@@ -61,7 +63,7 @@ class Layouts:
         if self._all_named:
             return all(map(columns.key, self._all_named))
         # A report's title may well be "Contents".
-        return any(shape is not shapes.VERTEX for shape in self._fitting(columns))
+        return any(not shape.by_cells for shape in self._fitting(columns))
 
     def is_prompt_header(self, cells: Sequence[str]) -> bool:
         """Return whether this is the header of a table that need not have answers."""
@@ -87,11 +89,10 @@ class Layouts:
             return f"data.prompt needs data.response (--response) beside it. The columns are {listed(keys)}."
         for theirs in self.unmatched.values():
             return f"`columns` names {theirs!r}, but the columns are {listed(keys)}.{suggestion(theirs, keys)}"
-        inputs, answer = names.guess(list(keys))
-        prompt = " ".join(f"{{{key[:40]}}}" for key in inputs[:3] or ["COLUMN"])
+        prompt, response = names.suggested_templates([key[:40] for key in keys])
         return (
             f"the columns ({listed(keys)}) fit no known shape. Say what to train on with data.prompt and data.response "
-            f"(--prompt '{prompt}' --response '{{{(answer or 'COLUMN')[:40]}}}'), "
+            f"(--prompt '{prompt}' --response '{response}'), "
             f"or use the names {shapes.usual_columns()}."
         )
 
@@ -103,7 +104,7 @@ class Layouts:
         for name in (*columns.renamed, *columns.hidden):
             self.unmatched.pop(name, None)
         # The shape that the file has by itself says whose answer a mark would judge.
-        own = next((shape for shape in shapes.SHAPES if columns.names.issuperset(shape.needs)), None)
+        own = next((shape for shape in shapes.SHAPES if shape.fits(columns.names)), None)
         answer = own.needs[-1] if own and own.kind in ("turns", "exchange") else None
         if "response" in self._named:
             judged = answer in self._named["response"]
@@ -115,7 +116,7 @@ class Layouts:
         return Layout(columns, fitting, marks, answer, self._all_named)
 
     def _fitting(self, columns: Columns) -> list[Shape]:
-        fitting = [s for s in shapes.SHAPES if columns.names.issuperset(s.needs) and self._allows(s, columns)]
+        fitting = [s for s in shapes.SHAPES if s.fits(columns.names) and self._allows(s, columns)]
 
         def named(shape: Shape) -> int:
             """Return how many of its columns the source names. A pair's prompt may be in any of several."""
@@ -129,6 +130,8 @@ class Layouts:
         response = self._named.get("response")
         if len(shape.needs) <= ("prompt" in self.templates) + (response is not None):
             return False
+        if shape.kind in ("choices", "message rows"):
+            return "prompt" not in self.templates and response is None
         if shape.kind == "labelled":
             # Text that is asked for by name stays a document, and the `labels` of tokenized text are its tokens.
             as_text = columns.renamed.intersection(shape.needs) == {"text"} or "input_ids" in columns.names

@@ -3,28 +3,29 @@
 import filecmp
 import glob
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
-from engine.config import DataConfig, FileSource, HubSource, Sources
+from engine.config import DataConfig, FileSource, HubSource, Sources, each_source
 from engine.data.conversation import Conversation
-from engine.data.converter import Converter, Records
-from engine.data.readers.containers import CONTAINERS, HubData, container_of, read_records, suffix_of
+from engine.data.converter import Converter
+from engine.data.labels import Spellings
+from engine.data.readers.arrow import HubData
+from engine.data.readers.containers import CONTAINERS, container_of, read_records, suffix_of
 from engine.data.readers.records import BadRecord, Record, Tally, listed, suggestion
 from engine.data.readers.tables import IsHeader
 from engine.data.readers.text_files import read_lines, read_passages, without_last_empty
 from engine.data.shapes import recognise
+from engine.data.whole_file import Records
 from engine.errors import InputError
 
 # Files that sit beside data in a folder, under a data file's suffix.
 _NOT_DATA = {"readme.txt", "license.txt", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 _HIDDEN = (".", "~$")
-_RECORDS_FOR_COLUMNS = 100
 
 
 @dataclass(frozen=True)
@@ -78,30 +79,24 @@ def _lines(path: Path, encoding: str, column: str) -> Iterator[Record]:
         yield Record(where, {column: text}, None if text.strip() else "the line is empty")
 
 
-def first_records(path: Path, encoding: str = "utf-8", header: Sequence[str] | None = None) -> list[Record]:
-    """Return the first records of a file, or of the first file of a folder or glob. Running text has none."""
+def source_records(source: FileSource, encoding: str) -> Iterator[Record]:
+    """Yield the records of a source whose columns are not yet known. Running text has none."""
     tally = Tally()
-    file = _files(str(path), tally)[0]
-    if container_of(file) == "text":
-        return []
-    records = read_records(file, encoding, lambda cells: recognise(cells) is not None, tally, header)
-    found = list(islice(records, _RECORDS_FOR_COLUMNS))
-    for record in found:
-        if record.problem:
-            raise InputError(f"{record.where}: {record.problem}")
-    if not any(record.values for record in found):
-        raise InputError(f"{file}: there are no records in it")
-    return found
+    for file in _files(source.path, tally):
+        if container_of(file) != "text":
+            for record in read_records(file, source, encoding, lambda cells: recognise(cells) is not None, tally):
+                if record.problem:
+                    raise InputError(f"{record.where}: {record.problem}")
+                yield record
 
 
 def locate(sources: Sources, tally: Tally) -> list[Located]:
     located = []
-    for source in sources if isinstance(sources, tuple) else (sources,):
+    for source in each_source(sources):
         if isinstance(source, HubSource):
             hub = HubData(source)
             located.append(Located(source, hub.files, hub))
         else:
-            source = FileSource(path=source) if isinstance(source, str) else source
             located.append(Located(source, _files(source.path, tally)))
     return located
 
@@ -171,8 +166,18 @@ def locate_training(config: DataConfig, tally: Tally) -> list[Located]:
 
 
 def read_located(
-    located: Iterable[Located], config: DataConfig, tally: Tally, keep_bad: bool = False
+    located: Sequence[Located], config: DataConfig, tally: Tally, keep_bad: bool = False, like: Sequence[Located] = ()
 ) -> Iterator[Conversation]:
+    """Class labels get one spelling each, which is that of the sources in `like` where those have the class."""
+    spellings = Spellings()
+    with suppress(InputError):  # the real reading reports it, after the records that come before it
+        for places in (like, located):
+            spellings.learn(_as_written(places, config, Tally(), keep_bad))
+    for conversation in _as_written(located, config, tally, keep_bad):
+        yield spellings.unified(conversation, tally)
+
+
+def _as_written(located: Iterable[Located], config: DataConfig, tally: Tally, keep_bad: bool) -> Iterator[Conversation]:
     for place in located:
         name = place.source.hub if isinstance(place.source, HubSource) else place.source.path
         converter = Converter(config, place.source, tally, keep_bad)
@@ -189,7 +194,7 @@ def read_located(
 def _read(place: Located, config: DataConfig, converter: Converter, tally: Tally) -> Iterator[Conversation]:
     for path in [None] if place.hub else place.files:
         if path and container_of(path) == "text":
-            yield from _read_text(path, config, tally)
+            yield from _read_text(path, config.templates_of(place.source), config.encoding, tally)
         else:
             yield from converter.conversations(_opener(place, path, config.encoding, converter.layouts.is_header))
 
@@ -200,18 +205,18 @@ def _opener(place: Located, path: Path | None, encoding: str, is_header: IsHeade
     if hub:
         return lambda _: hub.records()
     assert path and isinstance(place.source, FileSource)
-    return partial(read_records, path, encoding, is_header, header=place.source.header, every_row=every_row)
+    return partial(read_records, path, place.source, encoding, is_header, every_row=every_row)
 
 
-def _read_text(path: Path, config: DataConfig, tally: Tally) -> Iterator[Conversation]:
-    if config.prompt is not None or config.response is not None:
+def _read_text(path: Path, templates: Collection[str], encoding: str, tally: Tally) -> Iterator[Conversation]:
+    if "prompt" in templates or "response" in templates:
         raise InputError(
             f"{path}: a .txt file is running text, with no columns for data.prompt or data.response. "
             "If it holds records, name it .csv, .tsv or .jsonl."
         )
-    if config.system is not None:
+    if "system" in templates:
         tally.remark(f"data.system does not apply to the running text of {path}")
-    return read_passages(path, config.encoding)
+    return read_passages(path, encoding)
 
 
 def _files(pattern: str, tally: Tally) -> list[Path]:
@@ -228,6 +233,11 @@ def _files(pattern: str, tally: Tally) -> list[Path]:
         entry
         for entry in entries
         if entry.is_file() and suffix_of(entry) in CONTAINERS and entry.name.lower() not in _NOT_DATA
+    ]
+    # A workbook beside its own export would be trained on twice.
+    exported = {file.with_suffix("") for file in files if CONTAINERS[suffix_of(file)] != "workbook"}
+    files = [
+        file for file in files if CONTAINERS[suffix_of(file)] != "workbook" or file.with_suffix("") not in exported
     ]
     others = listed(entry.name for entry in sorted(set(entries) - set(files)))
     if not files:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from engine.config import DataConfig
+from engine.config import DataConfig, Sources
 from engine.data import code_digest
 from engine.data.conversation import Conversation
 from engine.data.groups import (
@@ -58,6 +58,8 @@ class PreparedData(BaseModel):
     eval_cells: Path | None
     """See `GroupedFile`."""
     system_prompt: SystemPrompt
+    unmixed: Path | None = None
+    """Where `data.mix` has added to `train`: the file without those examples."""
 
     @property
     def training(self) -> GroupedFile:
@@ -97,11 +99,10 @@ def prepare(
     # Every file is written aside and renamed, and equal names mean equal content, so writers need no lock.
     with TemporaryDirectory(prefix="partial-", dir=cache) as folder:
         scratch = Path(folder)
-        rows, held_out = (read_located(located, config, tally, keep_bad) for located in (train, given))
         prepared = _build(
             config,
-            train=rows,
-            given=held_out if given else None,
+            train=read_located(train, config, tally, keep_bad),
+            given=read_located(given, config, tally, keep_bad, like=train) if given else None,
             scratch=scratch,
             tally=tally,
             progress=progress or (lambda _: None),
@@ -114,19 +115,31 @@ def prepare(
     return prepared
 
 
+def read_alone(config: DataConfig, sources: Sources, **settings: object) -> DataConfig:
+    """Return the settings that read all of `sources`, without the templates of `config`."""
+    return DataConfig.model_validate({"train": sources, "eval": "none", "encoding": config.encoding} | settings)
+
+
+def retain_config(config: DataConfig) -> DataConfig:
+    """Every trial scores `data.retain`, so it is capped as a held-out share is."""
+    assert config.retain
+    most = max(HELD_OUT_CAP, config.max_eval_examples or 0)
+    return read_alone(config, config.retain, max_train_examples=most, seed=config.seed)
+
+
 def sampled(whole: PreparedData, most: int | None, seed: int) -> PreparedData:
     """Return what `prepare` would give for this `max_train_examples`, with no file read. The notices stay `whole`'s."""
-    chosen = _sample(np.ones(whole.train_count, dtype=bool), most, seed)
+    chosen = sample_of(np.ones(whole.train_count, dtype=bool), most, seed)
     if chosen.all():
         return whole
     with TemporaryDirectory(prefix="partial-", dir=whole.train.parent) as scratch:
         path, digest = _publish(whole.train, chosen, Path(scratch))
-        cells = _publish_cells(whole.training.cell_keys()[chosen], Path(scratch))
+        cells = publish_cells(whole.training.cell_keys()[chosen], Path(scratch))
     changes = {"train": path, "train_cells": cells, "train_count": int(chosen.sum()), "train_digest": digest}
-    return whole.model_copy(update=changes | {"digest": _joint_digest(digest, whole.eval_digest)})
+    return whole.model_copy(update=changes | {"digest": joint_digest(digest, whole.eval_digest)})
 
 
-def _joint_digest(train: str, held_out: str) -> str:
+def joint_digest(train: str, held_out: str) -> str:
     return hashlib.sha256(f"{train} {held_out}".encode()).hexdigest()
 
 
@@ -173,15 +186,15 @@ def _build(
     elif given:
         before = len(source.prompts)
         eval_source = spool(given, scratch / "eval", config.seed, lambda count: progress(before + count))
-        in_eval = _sample(eval_source.everything(), config.max_eval_examples, config.seed)
+        in_eval = sample_of(eval_source.everything(), config.max_eval_examples, config.seed)
     train_kinds = source.count_kinds(in_train)
-    in_train = _sample(in_train, config.max_train_examples, config.seed)
+    in_train = sample_of(in_train, config.max_train_examples, config.seed)
     train_path, train_digest = _publish(source.path, in_train, scratch)
     eval_path, eval_digest = (
         _publish(eval_source.path, in_eval, scratch) if in_eval.any() else (None, hashlib.sha256().hexdigest())
     )
-    train_cells = _publish_cells(source.cells[in_train], scratch)
-    eval_cells = _publish_cells(eval_source.cells[in_eval], scratch)
+    train_cells = publish_cells(source.cells[in_train], scratch)
+    eval_cells = publish_cells(eval_source.cells[in_eval], scratch)
     if eval_path and (given or config.group_by or exact_split):  # any other split has no overlap
         trained = GroupedFile(train_path, train_cells)
         scored = GroupedFile(eval_path, eval_cells)
@@ -198,7 +211,7 @@ def _build(
         eval_count=int(in_eval.sum()),
         train_digest=train_digest,
         eval_digest=eval_digest,
-        digest=_joint_digest(train_digest, eval_digest),
+        digest=joint_digest(train_digest, eval_digest),
         skipped=dict(tally.skipped),
         notices=tally.notices(),
         train_kinds=train_kinds,
@@ -263,7 +276,7 @@ def _hold_out(prompts: Keys, share: float, config: DataConfig, tally: Tally) -> 
     wanted = min(max(1, round(share * len(prompts))), len(prompts) - 1)
     cap = config.max_eval_examples or HELD_OUT_CAP
     held_out = np.isin(prompts, groups[_fill(sizes, min(wanted, cap))])
-    scored = _sample(held_out, cap, config.seed)
+    scored = sample_of(held_out, cap, config.seed)
     if wanted > cap and not config.max_eval_examples:
         tally.remark(
             f"Held out {counted(int(scored.sum()), 'example')}, not {wanted:,}: a share is capped at {cap} "
@@ -287,7 +300,7 @@ def _fill(sizes: NDArray[np.intp], room: int) -> Mask:
     return taken
 
 
-def _sample(among: Mask, most: int | None, seed: int) -> Mask:
+def sample_of(among: Mask, most: int | None, seed: int) -> Mask:
     if most is None or among.sum() <= most:
         return among
     # Unlike the newer generators, RandomState gives the same stream in every numpy release.
@@ -298,15 +311,20 @@ def _sample(among: Mask, most: int | None, seed: int) -> Mask:
 
 
 def _publish(source: Path, chosen: Mask, scratch: Path) -> tuple[Path, str]:
-    """Move the chosen lines into the cache, in file order, under their digest."""
+    with source.open("rb") as lines:
+        return publish((line for line, keep in zip(lines, chosen, strict=True) if keep), scratch)
+
+
+def publish(lines: Iterable[bytes], scratch: Path) -> tuple[Path, str]:
+    """Put these lines into the cache, under their digest."""
     aside = scratch / "chosen"
-    with source.open("rb") as lines, aside.open("wb") as file:
-        file.writelines(line for line, keep in zip(lines, chosen, strict=True) if keep)
+    with aside.open("wb") as file:
+        file.writelines(lines)
     digest = file_digest(aside)
     return aside.replace(scratch.with_name(f"{digest}.jsonl")), digest
 
 
-def _publish_cells(cells: Keys, scratch: Path) -> Path | None:
+def publish_cells(cells: Keys, scratch: Path) -> Path | None:
     """The cells have a file of their own, since the digest of the data covers only what is trained and scored."""
     if not cells.any():
         return None

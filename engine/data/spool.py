@@ -9,8 +9,9 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.data.conversation import Conversation, Labels
+from engine.data.conversation import Conversation
 from engine.data.groups import Keys, cell_key, key_of, prompt_keys
+from engine.data.labels import Labels
 from engine.serving import SystemPrompt
 
 _PROGRESS_EVERY = 1000

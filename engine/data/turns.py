@@ -22,6 +22,8 @@ _SPEAKERS = {
     "function_call": ("tool_call",),
 }
 _ROLES = {speaker: role for role, others in _SPEAKERS.items() for speaker in (role, *others)}
+_PAIR_KEYS = dict.fromkeys(("prompt", "question", "input", "query"), "user")
+_PAIR_KEYS |= dict.fromkeys(("response", "answer", "output", "completion"), "assistant")
 _KEPT_KEYS = ("name", "tool_call_id")
 _CALL_KEYS = ("tool_calls", "function_call")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -45,7 +47,33 @@ class TurnReader:
         self._known = {*self._speaker_keys, *self._text_keys, *_CALL_KEYS, *_KEPT_KEYS, *_REASONING_KEYS, *_WEIGHT_KEYS}
 
     def messages(self, value: Any, row: Row) -> list[Turn]:
-        return [message for turn in _objects(value, "the conversation") for message in self._messages(turn, row)]
+        parsed = nested_json(value, "the conversation")
+        if isinstance(parsed, list):
+            parsed = [turn for item in parsed for turn in self._pair_of_turns(item) or [item]]
+        return [message for turn in _objects(parsed, "the conversation") for message in self._messages(turn, row)]
+
+    def _pair_of_turns(self, item: Any) -> list[dict[str, Any]]:
+        """Return the turns of `[prompt, answer]` or `{"human": prompt, "assistant": answer}`, and none for all else."""
+        if isinstance(item, list) and len(item) == 2 and all(isinstance(text, str) for text in item):
+            item = dict(zip(("user", "assistant"), item, strict=True))
+        if not isinstance(item, dict):
+            return []
+        roles = {key: self._roles.get(fold(key)) or _PAIR_KEYS.get(fold(key)) for key in item}
+        if not {"user", "assistant"} <= set(roles.values()) or self._is_turn(_folded(item)):
+            return []
+        turns = [
+            {self._speaker_keys[0]: role, self._text_keys[0]: item[key]}
+            for role in ("system", "user", "assistant")
+            for key in item
+            if roles[key] == role and (role != "system" or is_filled(item[key]))
+        ]
+        turns[-1] |= {key: item[key] for key in item if roles[key] not in ("system", "user", "assistant")}
+        return turns
+
+    def holds_conversation(self, value: Any) -> bool:
+        """Return whether a cell holds turns, or a list of pairs of them."""
+        pairs = structured(value)
+        return self.holds(value) or (isinstance(pairs, list) and bool(pairs) and all(map(self._pair_of_turns, pairs)))
 
     def holds(self, value: Any) -> bool:
         """Return whether a cell is a turn or a list of them, and not just any JSON."""

@@ -61,6 +61,7 @@ def answer_questions(
     answers = []
     for question in questions:
         *_, asked, reference = question.history.messages
+        reference = chat.markers.bare(reference, remarks=set())
         ids, ended = generated[question.prompt]
         answers.append(
             Answer(

@@ -100,6 +100,8 @@ class Workload:
     facts: ModelFacts
     train: Lengths
     held_out: Lengths | None
+    mixed_share: float = 0
+    """The share of `train` that is from `data.mix`, which may be more than this trial's."""
 
     @cached_property
     def _lengths(self) -> np.ndarray:
@@ -114,9 +116,10 @@ class Workload:
 
     @property
     def examples(self) -> int:
-        records = self.train.total
+        records = self.train.total * (1 - self.mixed_share)
         if not any(self.train.plain):
             records = min(records, self.config.data.max_train_examples or records)
+        records /= 1 - sum(self.config.data.shares.values())
         return round(len(self._lengths) * records / len(self.train.lengths))
 
     @property

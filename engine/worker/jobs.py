@@ -139,7 +139,8 @@ def _stretches(rendered: Rendered) -> list[str]:
     return [rendered.text[start:end] for start, end in runs]
 
 
-def _lines(conversation: Conversation, chat: Chat, notices: Counter[str]) -> Iterator[dict[str, Any]]:
+def _lines(conversation: Conversation, chat: Chat, runs_on: bool, notices: Counter[str]) -> Iterator[dict[str, Any]]:
+    """A passage that `runs_on` from the one before it gets no BOS token."""
     try:
         texts, *others = (chat.render(side, last_turn_only=bool(conversation.rejected)) for side in conversation.sides)
     except UnrenderableError as error:
@@ -149,7 +150,8 @@ def _lines(conversation: Conversation, chat: Chat, notices: Counter[str]) -> Ite
     notices.update({remark for text in (*texts, *rejected) for remark in text.remarks})
     marks: dict[str, Any] = {"bad": True} if conversation.bad else {}
     marks |= {"rejected": _stretches(rejected[0])} if rejected else {}
-    yield from ({"text": text.text, "trained": _stretches(text)} | marks for text in texts)
+    start = chat.tokenizer.decode(chat.document_start) if conversation.plain and not runs_on else ""
+    yield from ({"text": start + text.text, "trained": _stretches(text)} | marks for text in texts)
 
 
 def show(job: protocol.Show, worker: WorkerCache) -> protocol.Shown:
@@ -158,6 +160,9 @@ def show(job: protocol.Show, worker: WorkerCache) -> protocol.Shown:
     counted = Counter[str]()
     worker.channel.enter("data")
     with path.open("w", encoding="utf-8", newline="\n") as file:
+        runs_on = False
         for conversation in read_conversations(Path(job.data), keep_bad=True):
-            file.writelines(f"{json.dumps(line, ensure_ascii=False)}\n" for line in _lines(conversation, chat, counted))
+            for line in _lines(conversation, chat, runs_on, counted):
+                file.write(f"{json.dumps(line, ensure_ascii=False)}\n")
+            runs_on = conversation.plain == "passage"
     return protocol.Shown(path=str(path), remarks=counted, notices=template_facts(chat, job.model).notices)

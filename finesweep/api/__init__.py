@@ -15,3 +15,5 @@ SpecLike: TypeAlias = "Spec | str | Path | Mapping[str, Any]"
 """A loaded spec, its file, or the same as a dict."""
 Settings = Mapping[str, Any] | Sequence[str]
 """Dotted keys and their values, or `KEY=VALUE` as for `--set`."""
+FileOrTable: TypeAlias = Any
+"""A path, or a pandas DataFrame, a `datasets.Dataset` or a list of dicts."""

@@ -1,23 +1,34 @@
 """Using a trial's adapter. Each function takes the best trial, unless `trial` gives another's number."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from finesweep.api import Settings
+from finesweep.api import FileOrTable, Settings
+from finesweep.api.objects import takes_objects
 from orchestrator.base.hosting import hosted
 
 if TYPE_CHECKING:
+    from engine.config import FileSource
     from orchestrator.inference.evaluate import Metrics
 
 
+def _source(file: str | Path, sheet: str | None) -> "FileSource":
+    from engine.config import FileSource
+
+    return FileSource(path=os.path.abspath(os.path.expanduser(file)), sheet=sheet)
+
+
+@takes_objects
 @hosted
 def evaluate(
     sweep: str | Path,
-    data: str | Path | None = None,
+    data: FileOrTable | None = None,
     store: str | Path = "mlruns",
     *,
     metrics: "Metrics" = (),
+    sheet: str | None = None,
     top: int | None = None,
     trial: int | None = None,
     overrides: Settings = (),
@@ -38,8 +49,9 @@ def evaluate(
 
     stored = StoredSweep(sweep, Store(store), tracking)
     with TerminalReporter(make_console(stderr=True)) as reporter:
+        source = None if data is None else _source(data, sheet)
         found = evaluate_trials(
-            stored, data, reporter, metrics=metrics, number=trial, top=top, overrides=overrides, device=device
+            stored, source, reporter, metrics=metrics, number=trial, top=top, overrides=overrides, device=device
         )
     if top is None:
         if show:
@@ -83,13 +95,15 @@ def generate(
     return answers
 
 
+@takes_objects
 @hosted
 def predict(
     sweep: str | Path,
-    file: str | Path,
+    file: FileOrTable,
     out: str | Path,
     store: str | Path = "mlruns",
     *,
+    sheet: str | None = None,
     trial: int | None = None,
     force: bool = False,
     overrides: Settings = (),
@@ -108,7 +122,14 @@ def predict(
     with TerminalReporter(make_console(stderr=True)) as reporter:
         try:
             done = answer_rows(
-                stored, file, Path(out), reporter, number=trial, overrides=overrides, force=force, device=device
+                stored,
+                _source(file, sheet),
+                Path(out),
+                reporter,
+                number=trial,
+                overrides=overrides,
+                force=force,
+                device=device,
             )
         except KeyboardInterrupt:
             again = "run it again without --force" if force else "run it again"

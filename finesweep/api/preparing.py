@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from engine.errors import FinesweepError, InputError
-from finesweep.api import Settings, SpecLike
+from finesweep.api import FileOrTable, Settings, SpecLike
+from finesweep.api.objects import takes_objects
 from orchestrator.base.hosting import hosted
 
 if TYPE_CHECKING:
     from orchestrator.spec.schema import Spec
 
 
+@takes_objects
 def load_spec(path: str | Path | Mapping[str, Any], overrides: Settings = ()) -> "Spec":
     """Read and check a spec file, or the same as a dict."""
     from orchestrator.spec import loading
@@ -30,11 +32,12 @@ def as_spec(spec: SpecLike, overrides: Settings) -> "Spec":
     return spec
 
 
+@takes_objects
 @hosted
 def init(
     out: str | Path,
     *,
-    data: str | Path | None = None,
+    data: FileOrTable | None = None,
     command: str | None = None,
     from_llamafactory: str | Path | None = None,
     model: str | None = None,
@@ -42,6 +45,7 @@ def init(
     response: str | None = None,
     encoding: str | None = None,
     header: Sequence[str] | None = None,
+    sheet: str | None = None,
     force: bool = False,
     show: bool = False,
 ) -> dict[str, Any]:
@@ -59,6 +63,7 @@ def init(
         response=response,
         encoding=encoding,
         header=header,
+        sheet=sheet,
         force=force,
     )
     if show:
@@ -66,15 +71,17 @@ def init(
     return {"spec": str(path), "notices": list(draft.notes)}
 
 
+@takes_objects
 @hosted
 def data(
-    file: str | Path,
+    file: FileOrTable,
     *,
     prompt: str | None = None,
     response: str | None = None,
     system: str | None = None,
     encoding: str = "utf-8",
     header: Sequence[str] | None = None,
+    sheet: str | None = None,
     keep_bad: bool = False,
     model: str | None = None,
     overrides: Settings = (),
@@ -89,7 +96,7 @@ def data(
     from engine.data.sources import read_sources
     from orchestrator.sweep.rendered_data import model_named, rendered_lines
 
-    source = FileSource(path=str(file), header=tuple(header) if header else None)
+    source = FileSource(path=str(file), header=tuple(header) if header else None, sheet=sheet)
     config = DataConfig(train=source, prompt=prompt, response=response, system=system, encoding=encoding)
     tally = Tally()
     conversations = read_sources(config, tally=tally, keep_bad=keep_bad)
@@ -111,6 +118,7 @@ def data(
     return records
 
 
+@takes_objects
 @hosted
 def plan(
     spec: SpecLike,
@@ -143,6 +151,7 @@ def plan(
     return forecast
 
 
+@takes_objects
 @hosted
 def doctor(
     spec: "SpecLike | None" = None, *, overrides: Settings = (), devices: Sequence[str] = (), show: bool = False

@@ -6,10 +6,12 @@ from typing import Any
 
 from engine.errors import FinesweepError, InputError
 from finesweep.api import Settings, SpecLike
+from finesweep.api.objects import takes_objects
 from finesweep.api.preparing import as_spec
 from orchestrator.base.hosting import hosted
 
 
+@takes_objects
 @hosted
 def run(
     spec: SpecLike,
@@ -62,6 +64,7 @@ def run(
     return trials
 
 
+@takes_objects
 @hosted
 def final(
     sweep: str | Path,
@@ -86,6 +89,7 @@ def final(
     return run(spec, store, devices=[device], restart=restart, show=show)
 
 
+@takes_objects
 @hosted
 def replay(
     sweep: str | Path,

@@ -25,6 +25,7 @@ TrialNumber = Annotated[int | None, typer.Option("--trial", metavar="N", help="T
 Prompt = Annotated[str | None, typer.Option(help="The user's turn, with {column} for a column's text.")]
 Response = Annotated[str | None, typer.Option(help="The answer to train on, as a column template.")]
 Header = Annotated[str | None, typer.Option(metavar="A,B", help="Column names for a table that has none.")]
+Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="The sheet to read, where a workbook has several.")]
 
 
 def device_names(devices: str) -> list[str]:

@@ -2,15 +2,19 @@
 
 import io
 import os
+import re
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
 
 import finesweep
+from engine.errors import UnclearColumnsError
 from finesweep.cli import options
+
+_NO_PROMPT = "none"
 
 
 def init(
@@ -28,21 +32,45 @@ def init(
     encoding: Annotated[str | None, typer.Option(help="The data's encoding, if it is not UTF-8.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace SPEC if it exists.")] = False,
     header: options.Header = None,
+    sheet: options.Sheet = None,
 ) -> None:
     """Write a starter spec, from a data file, your own training command or a LLaMA-Factory config."""
-    finesweep.init(
+    write = partial(
+        finesweep.init,
         out,
         data=data,
         command=command,
         from_llamafactory=from_llamafactory,
         model=model,
-        prompt=prompt,
-        response=response,
         encoding=encoding,
         header=header.split(",") if header else None,
+        sheet=sheet,
         force=force,
         show=True,
     )
+    try:
+        write(prompt=prompt, response=response)
+    except UnclearColumnsError as error:
+        if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
+            raise
+        offer = cast(dict[str, Any], error.result)
+        print(f"The columns of {data} do not say what to train on:", *offer["shown"], sep="\n")
+        print("Answer with a column's name, or with text that has {column} in it. Enter takes the guess.")
+        response = _ask_template("Which is the answer to train on?", offer["response"], offer["columns"])
+        others = " ".join(part for part in re.findall(r"\{[^{}]*\}", offer["prompt"]) if part not in response)
+        prompt = _ask_template(f"Which is the prompt? For plain documents, say {_NO_PROMPT}.", others, offer["columns"])
+        write(prompt=None if prompt == _NO_PROMPT else prompt, response=response)
+
+
+def _ask_template(question: str, guess: str, columns: list[str]) -> str:
+    by_name = {column.strip().casefold(): column for column in columns}
+    while True:
+        answer = typer.prompt(question, default=guess or None).strip()
+        if answer.casefold() in by_name:
+            return f"{{{by_name[answer.casefold()]}}}"
+        if "{" in answer or (answer == _NO_PROMPT and _NO_PROMPT in question):
+            return answer
+        print(f"There is no column {answer!r}.")
 
 
 def data(
@@ -52,6 +80,7 @@ def data(
     system: Annotated[str | None, typer.Option(help="The system prompt, as a column template.")] = None,
     encoding: Annotated[str, typer.Option(help="The file's encoding.")] = "utf-8",
     header: options.Header = None,
+    sheet: options.Sheet = None,
     keep_bad: Annotated[bool, typer.Option("--keep-bad", help="Also the answers marked bad, as for kto.")] = False,
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="Print each example in this model's chat template.")
@@ -69,6 +98,7 @@ def data(
             system=system,
             encoding=encoding,
             header=header.split(",") if header else None,
+            sheet=sheet,
             keep_bad=keep_bad,
             model=model,
             overrides=overrides or (),

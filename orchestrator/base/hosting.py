@@ -16,6 +16,7 @@ import subprocess
 import sys
 import threading
 import traceback
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
@@ -34,6 +35,7 @@ _STOP_SECONDS = 30
 
 _is_our_process = False
 _caller: "_Caller | None" = None
+_named: dict[tuple[str, str], Callable[..., Any]] = {}
 
 
 def own_this_process() -> None:
@@ -57,7 +59,19 @@ def hosted(function: Callable[P, R]) -> Callable[P, R]:
 
 def callers_function(module: str, name: str) -> Callable[..., Any] | None:
     """Return this function of the calling program, if that has imported the module, as it has `__main__`."""
-    return _caller.ask("find", module, name) if _caller else None
+    return _caller.ask("find", module, name) if _caller else _named.get((module, name))
+
+
+def name_for(function: Callable[..., Any]) -> str:
+    """Return a `module:function` under which `callers_function` finds this one, even if it is nested or a lambda."""
+    name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    if not name.isidentifier():
+        # A sweep knows its objective by name, so two lambdas must not pass for one.
+        code = getattr(function, "func", function).__code__
+        constants = [constant for constant in code.co_consts if isinstance(constant, str | int | float)]
+        name = f"lambda_{zlib.crc32(code.co_code + repr((code.co_names, constants)).encode()):08x}"
+    _named["__main__", name] = function
+    return f"__main__:{name}"
 
 
 def takes_rows(function: Callable[..., Any]) -> bool:
@@ -103,6 +117,7 @@ class _Child:
 
     def __init__(self) -> None:
         self._functions: list[Callable[..., Any]] = []
+        self._named = dict(_named)  # another thread may soon give a name to another function
 
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         terminals = {name: bool(stream := getattr(sys, name)) and stream.isatty() for name in _STREAMS}
@@ -162,7 +177,7 @@ class _Child:
                 self._connection.send(("result", value))
 
     def _find(self, module: str, name: str) -> _CallersFunction | None:
-        function = getattr(sys.modules.get(module), name, None)
+        function = self._named.get((module, name)) or getattr(sys.modules.get(module), name, None)
         return self._packed(function) if callable(function) else None
 
     def _call(self, number: int, arguments: tuple[Any, ...]) -> float:

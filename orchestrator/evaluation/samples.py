@@ -2,22 +2,22 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
-from engine.config import DataConfig, FileSource, HubSource, Sources
+from engine.config import DataConfig, FileSource, HubSource, Sources, each_source
 from engine.data.conversation import Conversation, read_conversations
-from engine.data.groups import HELD_OUT_CAP, GroupedFile, Overlap, find_overlap
+from engine.data.groups import GroupedFile, Overlap, find_overlap
 from engine.data.readers.containers import container_of, read_records
 from engine.data.readers.records import Tally, fold, json_of, listed
 from engine.data.rows import Template
 from engine.data.shapes import recognise
 from engine.data.sources import locate, locate_training, read_located, read_sources
-from engine.data.split import PreparedData, prepare
+from engine.data.split import PreparedData, prepare, read_alone, retain_config
 from engine.data.templates.formalities import answer_text, references_of
 from engine.errors import InputError
 from engine.protocol import Answer, DataFile
@@ -94,31 +94,53 @@ def reading(
     Rows with no system prompt get `system_prompt`, the one that all of training had. A file that is not `answered`
     needs no columns for `data.response`.
     """
-    texts = {key: text for key in ("prompt", "response", "system") if (text := getattr(data, key)) is not None}
+    first = each_source(sources)[0]
+    is_bare = isinstance(first, FileSource) and not (first.templates or first.columns or first.roles)
+    is_bare &= not isinstance(sources, tuple)
+    if is_bare and isinstance(first, FileSource):
+        data = data.model_copy(update=_fitting_templates(first, data, answered))
+    texts = data.templates_of(first)
+    data = data.model_copy(update=texts)
     fixed = {"system": Template.escape(system_prompt)} if system_prompt else {}
     if not Template.parse(data.system or "", "data.system").columns:
         texts |= fixed
-    first = sources[0] if isinstance(sources, tuple) else sources
     if isinstance(first, HubSource):
-        return _whole(data, sources, **texts), []
-    source = FileSource(path=first) if isinstance(first, str) else first
-    templates = (Template.parse(text, f"data.{key}") for key, text in texts.items() if answered or key != "response")
-    needed = list(dict.fromkeys(name for template in templates for name in template.columns))
+        return read_alone(data, sources, **texts), []
+    source = first
+    needed = _needed_columns(texts, answered)
     columns = set(map(fold, source.header or _columns(source, needed, data.encoding, answered)))
-    if isinstance(sources, str):
+    if is_bare:
         sources = source = _like_training_file(source, columns, data)
     columns |= {fold(name) for name, theirs in source.columns.items() if fold(theirs) in columns}
     missing = [name for name in needed if fold(name) not in columns]
     of_system = Template.parse(data.system or "", "data.system").columns
     of_prompt = Template.parse(data.prompt or "", "data.prompt").columns
     if fixed and missing and set(missing) <= set(of_system) - set(of_prompt):
-        return _whole(data, sources, **texts | fixed), []  # only the columns of `data.system` are missing
+        return read_alone(data, sources, **texts | fixed), []  # only the columns of `data.system` are missing
     if missing:
         lacks = f"{Path(source.path).name} lacks the templates' {listed(missing)}"
         if fixed and not answered:
-            return _whole(data, sources, **fixed), [f"{lacks}, so it is read by its own shape"]
-        return _whole(data, sources), [f"{lacks}, so it is read by its own shape, without any of the sweep's templates"]
-    return _whole(data, sources, **texts), []
+            return read_alone(data, sources, **fixed), [f"{lacks}, so it is read by its own shape"]
+        return read_alone(data, sources), [
+            f"{lacks}, so it is read by its own shape, without any of the sweep's templates"
+        ]
+    return read_alone(data, sources, **texts), []
+
+
+def _needed_columns(texts: Mapping[str, str], answered: bool) -> list[str]:
+    templates = (Template.parse(text, f"data.{key}") for key, text in texts.items() if answered or key != "response")
+    return list(dict.fromkeys(name for template in templates for name in template.columns))
+
+
+def _fitting_templates(source: FileSource, data: DataConfig, answered: bool) -> dict[str, str]:
+    """Return the own templates of the first training source whose columns this file has."""
+    for trained in each_source(data.train):
+        if trained.templates:
+            needed = _needed_columns(data.templates_of(trained), answered)
+            columns = source.header or _columns(source, needed, data.encoding, answered)
+            if {*map(fold, needed)} <= {*map(fold, columns)}:
+                return trained.templates
+    return {}
 
 
 def _columns(source: FileSource, needed: Sequence[str], encoding: str, answered: bool) -> list[str]:
@@ -131,12 +153,8 @@ def _columns(source: FileSource, needed: Sequence[str], encoding: str, answered:
     def is_header(cells: Sequence[str]) -> bool:
         return bool(recognise(cells) or (needed and {*map(fold, cells)} >= {*map(fold, needed)}))
 
-    records = islice(read_records(path, encoding, is_header, tally), _RECORDS_FOR_COLUMNS)
+    records = islice(read_records(path, source, encoding, is_header, tally), _RECORDS_FOR_COLUMNS)
     return [key for record in records for key in record.values]
-
-
-def _whole(data: DataConfig, sources: Sources, **templates: str) -> DataConfig:
-    return DataConfig.model_validate({"train": sources, "eval": "none", "encoding": data.encoding} | templates)
 
 
 def _like_training_file(source: FileSource, columns: set[str], data: DataConfig) -> FileSource:
@@ -193,8 +211,9 @@ def read_whole(
 def held_out_sample(file: DataFile, data: DataConfig, prepared: PreparedData | None, keep_bad: bool) -> Sample:
     def read_again() -> Iterator[Conversation]:
         tally = Tally()
-        located = locate_training(data, tally) if isinstance(data.eval, float) else locate(data.eval, tally)
-        return read_located(located, data, tally, keep_bad)
+        if isinstance(data.eval, float):
+            return read_located(locate_training(data, tally), data, tally, keep_bad)
+        return read_located(locate(data.eval, tally), data, tally, keep_bad, like=locate_training(data, tally))
 
     # Text that was cut to fit several tokenizers no longer lines up with its cells.
     cells = prepared.eval_cells if prepared and prepared.eval_digest == file.digest else None
@@ -204,12 +223,10 @@ def held_out_sample(file: DataFile, data: DataConfig, prepared: PreparedData | N
 
 
 def read_retain(data: DataConfig, cache: Path, reporter: Reporter) -> Sample | None:
-    """Every trial scores it, so it is capped as a held-out share is."""
     if data.retain is None:
         return None
-    sampling = {"max_train_examples": max(HELD_OUT_CAP, data.max_eval_examples or 0), "seed": data.seed}
     try:
-        return _read("data.retain", _whole(data, data.retain).model_copy(update=sampling), False, cache, reporter)
+        return _read("data.retain", retain_config(data), False, cache, reporter)
     except InputError as error:
         raise InputError(f"data.retain, which is read without the templates: {error}") from None
 
@@ -217,7 +234,7 @@ def read_retain(data: DataConfig, cache: Path, reporter: Reporter) -> Sample | N
 def some_training_answers(data: PreparedData) -> list[str]:
     """Return up to a few thousand, from all parts of the file, since it may be sorted by class."""
     every = math.ceil(data.train_count / _TRAINING_ANSWERS)
-    with data.train.open(encoding="utf-8", newline="\n") as lines:
+    with (data.unmixed or data.train).open(encoding="utf-8", newline="\n") as lines:
         spread = (Conversation(**json.loads(line)) for line in islice(lines, 0, None, every))
         return references_of(conversation for conversation in spread if not conversation.bad)
 
@@ -234,7 +251,7 @@ class TrainOverlap:
     @classmethod
     def between(cls, data: PreparedData, sample: Sample, group_by: str | None) -> Self:
         labels = set()
-        for conversation in read_conversations(data.train):
+        for conversation in read_conversations(data.unmixed or data.train):
             labels.add(answer_text(conversation.messages[-1]).strip())
             if len(labels) > MOST_LABELS:
                 labels.clear()

@@ -70,7 +70,8 @@ def loading(config: TrialConfig, result: Exported, merged: bool) -> list[str]:
 
 
 def templates(config: TrialConfig) -> dict[str, Template]:
-    given = {"system": (config.data.system, "data.system"), "user": (config.data.prompt, "data.prompt")}
+    texts = config.data.prompt_templates
+    given = {"system": (texts.get("system"), "data.system"), "user": (texts.get("prompt"), "data.prompt")}
     return {role: Template.parse(text, key) for role, (text, key) in given.items() if text}
 
 

@@ -11,8 +11,9 @@ from typing import Any
 
 from engine import protocol
 from engine.config import DEFAULTS, TrialConfig
+from engine.data.mixing import prepare_trial
 from engine.data.rows import Template
-from engine.data.split import PreparedData, prepare
+from engine.data.split import PreparedData
 from engine.errors import FinesweepError, InputError
 from engine.facts import ModelFacts
 from engine.serving import SystemPrompt
@@ -200,7 +201,7 @@ def find_training_data(
     for data in (trial.config.with_values(place).data for place in places):
         for keep_bad in (False, True):  # which depended on the sweep's other trials too
             with suppress(InputError):
-                found = prepare(data, cache, reading, keep_bad=keep_bad, exact_split=stored.exact_split)
+                found = prepare_trial(data, cache, reading, keep_bad=keep_bad, exact_split=stored.exact_split)
                 if found.digest == trial.data_digest:
                     return found
     return None

@@ -1,6 +1,5 @@
 """`evaluate`: adapters and their base model on the whole of a file, or on the held-out data."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -9,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from pydantic import ValidationError
 
-from engine.config import FEWEST_NEW_TOKENS, TrialConfig, nest
+from engine.config import FEWEST_NEW_TOKENS, FileSource, TrialConfig, nest
 from engine.data.split import PreparedData
 from engine.errors import InputError
 from engine.files import file_digest
@@ -56,7 +55,7 @@ class Evaluation:
 
 def evaluate_trials(
     stored: StoredSweep,
-    data: str | Path | None,
+    data: FileSource | None,
     reporter: Reporter,
     *,
     metrics: Metrics,
@@ -124,12 +123,11 @@ def _ranked(results: list[EvalResult], wanted: MetricSet) -> Evaluation:
     return Evaluation(sorted(results, key=lambda result: metric.cost(result.metrics[name].adapter)), name)
 
 
-def _file(choice: AdapterChoice, data: str | Path, wanted: MetricSet, scratch: Path, reporter: Reporter) -> Sample:
-    path = os.path.abspath(os.path.expanduser(data))
+def _file(choice: AdapterChoice, data: FileSource, wanted: MetricSet, scratch: Path, reporter: Reporter) -> Sample:
     return read_whole(
-        Path(path).name,
+        Path(data.path).name + (f" ({data.sheet})" if data.sheet else ""),
         choice.config.data,
-        path,
+        data,
         system_prompt=choice.system_prompt.text,
         keep_bad=wanted.preferences,
         cache=scratch / "cache",

@@ -41,7 +41,8 @@ def messages_for(
         if prompt is None or fields:
             raise InputError("--raw uses no template, so it takes a PROMPT and no --field")
         return [{"role": "user", "content": prompt}]
-    given = {"system": (data.system, "data.system"), "user": (data.prompt, "data.prompt")}
+    texts = data.prompt_templates
+    given = {"system": (texts.get("system"), "data.system"), "user": (texts.get("prompt"), "data.prompt")}
     templates = {role: Template.parse(text, key) for role, (text, key) in given.items() if text is not None}
     cells = _cells(fields, list(dict.fromkeys(c for template in templates.values() for c in template.columns)))
     turns = {}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from engine import protocol
-from engine.config import DataConfig
+from engine.config import DataConfig, FileSource
 from engine.data.conversation import Conversation
 from engine.data.readers.records import BadRecord, Record, Tally
 from engine.data.sources import locate, read_prompts, would_read
@@ -46,7 +46,7 @@ class Predictions:
 
 def answer_rows(
     stored: StoredSweep,
-    file: str | Path,
+    source: FileSource,
     out: Path,
     reporter: Reporter,
     *,
@@ -60,7 +60,6 @@ def answer_rows(
     choice = choose_adapter(stored, number, overrides, reporter, also=("data.encoding",))
     trial = choice.trial
     config = choice.config
-    source = os.path.abspath(os.path.expanduser(file))
     data, notices = reading(config.data, source, choice.system_prompt.text, answered=False)
     if out.is_dir():
         raise InputError(f"--out: {out} is a folder")
@@ -72,6 +71,8 @@ def answer_rows(
     job = [stored.id, trial.number, trial.config_digest, config.generation.limit, data.encoding, contents]
     if data.system != config.data.system:
         job.append(data.system)
+    if source.sheet:
+        job.append(source.sheet)
     place = hashlib.sha256(os.fsencode(out)).hexdigest()[:24]
     with stored.store.own(place, "prediction", out.name):
         record = stored.store.root / "predictions" / place
@@ -102,7 +103,7 @@ def answer_rows(
                 written.write(b"" if size else layout.header)
                 _Answering(written, layout, data, result, reporter).run(chosen, questions)
     if contents != _contents(data):
-        raise FinesweepError(f"{file} changed while it was being answered, so {out} may be wrong. Run it with --force")
+        raise FinesweepError(f"{source.path} changed while it was being answered, so {out} may be wrong. Run it with --force")
     if result.unended:
         reporter.notify(unended_notice(result.unended, config.generation.limit))
     return result

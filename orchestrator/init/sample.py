@@ -1,33 +1,65 @@
-"""What the first records of a data file show about the sweep that it needs."""
+"""What a sample of a data file shows about the sweep that it needs."""
 
+import random
 from collections import Counter
 from dataclasses import dataclass, field
 from json import dumps
+from typing import Generic, TypeVar
 
 from engine.config import DataConfig
-from engine.data.conversation import Conversation, Labels, Turn
-from engine.data.readers.records import Tally
+from engine.data.conversation import Conversation, Turn
+from engine.data.labels import Labels
+from engine.data.readers.records import Tally, fold
 from engine.data.sources import read_sources
 from engine.data.templates.formalities import references_of
 
-# Far enough to pass the first class of a file that is sorted by its labels.
-_MOST_EXAMPLES = 20_000
-_MOST_TOKENS = 10**7
+_MOST_EXAMPLES = 2000
 _SHOWN_CHARACTERS = 300
 _SHOWN_TURNS = 6
+_SHOWN_CLASSES = 50
+
+T = TypeVar("T")
+
+
+class Reservoir(Generic[T]):
+    """A fair sample of a stream of any length. The start of a file is none, since it may be sorted."""
+
+    def __init__(self, size: int) -> None:
+        self.items: list[T] = []
+        self._size = size
+        self._seen = 0
+        self._random = random.Random(0)
+
+    def add(self, item: T) -> None:
+        self._seen += 1
+        if len(self.items) < self._size:
+            self.items.append(item)
+        elif (at := self._random.randrange(self._seen)) < self._size:
+            self.items[at] = item
 
 
 @dataclass
 class Sample:
     lengths: list[int] = field(default_factory=list)
-    """Estimated tokens of each example."""
+    """Estimated tokens of each sampled example."""
     fixed: list[int | None] = field(default_factory=list)
     """The part of each that a cutoff should leave whole. None for plain text, of which a cutoff loses nothing."""
     kinds: Counter[str] = field(default_factory=Counter)
+    """Of all examples, as `labels` is."""
     labels: Labels = field(default_factory=Labels)
+    spellings: dict[str, str] = field(default_factory=dict)
+    """How each of the labels is written."""
     references: list[str] = field(default_factory=list)
     first: Conversation | None = None
     notices: list[str] = field(default_factory=list)
+
+    def classes(self) -> list[str]:
+        """Return the classes and their counts as lines for the screen."""
+        counts = self.labels.counts.most_common()
+        lines = [f"  {count:>7,}  {shortened(self.spellings[label])}" for label, count in counts[:_SHOWN_CLASSES]]
+        if len(counts) > _SHOWN_CLASSES:
+            lines.append(f"  and {len(counts) - _SHOWN_CLASSES} rarer ones")
+        return ["The classes:", *lines]
 
     def first_example(self) -> list[str]:
         """Return the first example as lines for the screen."""
@@ -51,22 +83,22 @@ def read_sample(config: DataConfig, keep_bad: bool) -> Sample:
     """Read as a sweep would, which also checks the templates."""
     sample = Sample()
     tally = Tally()
-    tokens = 0
+    sampled = Reservoir[Conversation](_MOST_EXAMPLES)
     for conversation in read_sources(config, tally=tally, keep_bad=keep_bad):
+        sample.kinds["pair" if conversation.rejected else "bad" if conversation.bad else "good"] += 1
+        sample.labels.add(conversation)
+        if sample.labels.short:
+            answer = conversation.messages[-1]["content"]
+            sample.spellings.setdefault(fold(answer), answer.strip())
+        sample.first = sample.first or (None if conversation.bad else conversation)
+        sampled.add(conversation)
+    for conversation in sampled.items:
         # JSON takes more tokens than prose, and some templates indent it.
         fixed = 30 + 5 * len(conversation.messages) + (len(dumps(conversation.tools)) * 2 // 5)
         sample.lengths.append(fixed + sum(estimated_tokens(_text(turn)) for turn in conversation.messages))
         sample.fixed.append(None if conversation.plain else fixed)
-        sample.kinds["pair" if conversation.rejected else "bad" if conversation.bad else "good"] += 1
-        sample.labels.add(conversation)
-        if not conversation.bad:
-            sample.references += references_of([conversation])
-        sample.first = sample.first or (None if conversation.bad else conversation)
-        tokens += sample.lengths[-1]
-        if len(sample.lengths) >= _MOST_EXAMPLES or (tokens > _MOST_TOKENS and len(sample.lengths) > 1):
-            sample.notices = [f"In the first {len(sample.lengths):,} examples:"] if tally.notices() else []
-            break
-    sample.notices += tally.notices()
+    sample.references = references_of(conversation for conversation in sampled.items if not conversation.bad)
+    sample.notices = tally.notices()
     return sample
 
 
@@ -85,12 +117,12 @@ def _text(turn: Turn) -> str:
 
 def _shown(turn: Turn) -> str:
     if "reasoning_content" in turn:
-        reasoning = f"[reasoning: {_short(turn['reasoning_content'])}] "
+        reasoning = f"[reasoning: {shortened(turn['reasoning_content'])}] "
     else:
         reasoning = ""
-    return reasoning + _short(_text(turn | {"reasoning_content": ""}))
+    return reasoning + shortened(_text(turn | {"reasoning_content": ""}))
 
 
-def _short(text: str) -> str:
-    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:_SHOWN_CHARACTERS])
-    return f"{shown}..." if len(text) > _SHOWN_CHARACTERS else shown
+def shortened(text: str, most: int = _SHOWN_CHARACTERS) -> str:
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:most])
+    return f"{shown}..." if len(text) > most else shown

@@ -2,17 +2,17 @@
 
 import math
 import statistics
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from engine import protocol
-from engine.config import DataConfig, TrainConfig, TrialConfig, nest
+from engine.config import DataConfig, FileSource, TrainConfig, TrialConfig, nest
 from engine.data import names
 from engine.data.shapes import recognise
-from engine.data.sources import first_records, read_sources
+from engine.data.sources import read_sources
 from engine.errors import FinesweepError, InputError
 from orchestrator.init.draft import Draft
-from orchestrator.init.guess import guess_reading
 from orchestrator.init.machine import Machine
 from orchestrator.init.sample import Sample, estimated_tokens, read_sample
 from orchestrator.metrics.fitting import task_metric
@@ -52,7 +52,7 @@ _COMMENTS = {
     "model.name": "a Hub id or a folder",
     "data.eval": "the share held out for scoring; or a file",
     "data.cutoff_len": "tokens; longer examples are cut",
-    "adapter.alpha": "fixed, so that one rate suits every rank",
+    "adapter.alpha": "fixed, so that one learning rate suits every rank",
     "space.optimizer.lr": "a range; a shorter run wants a higher one",
     "space.adapter.rank": "choices",
     "search.confirm": "new seeds for the two leaders, to tell the lead from luck",
@@ -60,12 +60,10 @@ _COMMENTS = {
 }
 
 
-def starter(
-    data: Path | None, out: Path, given: dict[str, Any], machine: Machine, header: list[str] | None = None
-) -> Draft:
+def starter(data: FileSource | None, out: Path, given: dict[str, Any], machine: Machine) -> Draft:
     """Return a spec for the folder `out`.
 
-    `given` has the settings that the user chose, with `data.train` for `data`.
+    `given` has the settings that the user chose, with `data.train` for the path of `data`.
     """
     fitting = (model for backend, gib, model in _MODELS if backend == machine.backend and machine.memory_gib >= gib)
     settings: dict[str, Any] = {"model.name": next(fitting, SMALL_MODEL), "data.train": "./train.jsonl"}
@@ -73,9 +71,9 @@ def starter(
     draft = Draft(settings, [f"Sized for {machine.name} with {machine.memory_gib:.0f} GiB."], dict(_COMMENTS))
     if data is None:
         draft.notes.append("Set data.train to your file, or run init again with --data FILE.")
-        sample = Sample([200] * _MANY_EXAMPLES, [None] * _MANY_EXAMPLES)
+        sample = Sample([200] * _MANY_EXAMPLES, [None] * _MANY_EXAMPLES, Counter(good=_MANY_EXAMPLES))
     else:
-        sample = _fit_to_data(draft, data, out, header)
+        sample = _fit_to_data(draft, data, out)
     on_cpu = machine.backend == "cpu"
     usual = _usual_cutoff(sample.lengths, 512 if on_cpu else 4096)
     settings["data.cutoff_len"] = cutoff = _fitting_cutoff(sample, usual, 8192 if on_cpu else 32768)
@@ -83,7 +81,7 @@ def starter(
         draft.notes.append(f"data.cutoff_len is {cutoff:,}, as {usual:,} tokens would lose too much of the data.")
     settings |= _cpu_budget(sample, cutoff, settings) if on_cpu else _gpu_budget(sample)
     settings |= {"adapter.targets": "all", "adapter.alpha": ALPHA}
-    settings |= _PREFERENCE_SPACE if "train.loss" in settings else _space(settings, len(sample.lengths), on_cpu)
+    settings |= _PREFERENCE_SPACE if "train.loss" in settings else _space(settings, sample.kinds.total(), on_cpu)
     if on_cpu:
         draft.notes.append("This is a first look that takes minutes. For a useful adapter, raise train.steps.")
     return draft
@@ -96,32 +94,18 @@ def _space(settings: dict[str, Any], examples: int, on_cpu: bool) -> dict[str, A
     return {"space.optimizer.lr": {"low": low, "high": high, "log": True}, "space.adapter.rank": [8, 16, 32, 64]}
 
 
-def _fit_to_data(draft: Draft, data: Path, out: Path, header: list[str] | None) -> Sample:
-    """Settle how the file is read, and what kind of training it is for."""
+def _fit_to_data(draft: Draft, data: FileSource, out: Path) -> Sample:
+    """Settle what kind of training the file is for."""
     settings = draft.settings
-    options: dict[str, Any] = {"header": header} if header else {}
-    labelled = False
-    if "data.response" not in settings:
-        records = first_records(data.expanduser(), settings.get("data.encoding", "utf-8"), header)
-        columns, templates = guess_reading(records, str(data)) if records else ({}, {})
-        keys = list(dict.fromkeys(key for record in records for key in record.values))
-        options |= {"columns": columns} if columns else {}
-        settings |= templates
-        draft.comments.update(dict.fromkeys(templates, "a guess"))
-        if columns:
-            draft.comments["data.train"] = "a guess"
-        if columns or templates:
-            draft.notes.append(f"What to train on is a guess from the columns ({', '.join(keys[:20])}): check it.")
-        labelled = recognise(keys) == "text/label"
-    if options:
-        settings["data.train"] = {"path": settings["data.train"]} | options
-    response = settings.get("data.response", "")
-    labelled |= names.is_class(response) or "label" in names.words(response)
-
+    options = data.model_dump(mode="json", exclude_defaults=True) | {"path": settings["data.train"]}
+    if len(options) > 1:
+        settings["data.train"] = options
     values = {key: absolute(key, value, out.resolve()) for key, value in settings.items()}
     config = DataConfig.model_validate(nest(values)["data"])
     sample = read_sample(config, keep_bad=True)
     loss = _preference_loss(sample)
+    record = sample.first.record if sample.first else {}
+    labelled = names.is_class(config.response) if config.response else recognise(record) == "text/label"
     if loss:
         if loss == "dpo":
             found = "pairs of a chosen and a rejected answer"
@@ -134,7 +118,7 @@ def _fit_to_data(draft: Draft, data: Path, out: Path, header: list[str] | None) 
     elif sample.kinds["bad"]:
         sample = read_sample(config, keep_bad=False)
     if len(sample.lengths) < 2:
-        raise InputError(f"{data}: has one example, and a sweep needs some to train on and others to score")
+        raise InputError(f"{data.path}: has one example, and a sweep needs some to train on and others to score")
     task = None if loss else task_metric(sample.references)
     if task and not (task == "numeric_match" and _classifies(sample, labelled)):
         draft.notes.append(f"{_TASKS[task]}, so {task} ranks the trials.")
@@ -144,12 +128,13 @@ def _fit_to_data(draft: Draft, data: Path, out: Path, header: list[str] | None) 
         draft.notes.append(f"The answers are {len(labels)} class labels, so macro f1 ranks the trials.")
         settings |= {"search.objective": "f1", "generation.max_new_tokens": 16 + 2 * max(map(estimated_tokens, labels))}
         draft.comments["search.objective"] = "or accuracy"
+        draft.shown.extend(sample.classes())
     draft.shown.extend([*sample.notices, *sample.first_example()])
     return sample
 
 
 def _preference_loss(sample: Sample) -> str | None:
-    total = len(sample.lengths)
+    total = sample.kinds.total()
     rarer = min(sample.kinds["good"], sample.kinds["bad"])
     if 2 * sample.kinds["pair"] >= total:
         return "dpo"
@@ -210,7 +195,7 @@ def _cpu_budget(sample: Sample, cutoff: int, settings: dict[str, Any]) -> dict[s
 
 
 def _gpu_budget(sample: Sample) -> dict[str, Any]:
-    if len(sample.lengths) >= _MANY_EXAMPLES:
+    if sample.kinds.total() >= _MANY_EXAMPLES:
         length = {"train.steps": 300}
     else:
         length = {"train.epochs": 3}

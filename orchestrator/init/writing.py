@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from engine.config import FileSource
 from engine.data.readers.containers import CONTAINERS, suffix_of
 from engine.errors import InputError
+from orchestrator.init.columns import sample_cells, sure_reading, unclear_columns
 from orchestrator.init.command import command_starter
 from orchestrator.init.draft import Draft
 from orchestrator.init.llamafactory.convert import import_config
@@ -25,6 +27,15 @@ def _write(out: Path, text: str, force: bool) -> None:
         raise InputError(f"cannot write {out}: {error.strerror}") from None
 
 
+def _read_by_columns(source: FileSource, encoding: str, typed: list[str]) -> tuple[FileSource, dict[str, str]]:
+    """Return the source with its `columns`, and the templates. `typed` is the command, in case we have to ask."""
+    cells = sample_cells(source, encoding)
+    reading = sure_reading(cells)
+    if reading is None:
+        raise unclear_columns(cells, source.path, typed)
+    return source.model_copy(update={"columns": reading.columns}), reading.templates
+
+
 def write_starter(
     out: Path,
     *,
@@ -36,17 +47,27 @@ def write_starter(
     response: str | None,
     encoding: str | None,
     header: Sequence[str] | None,
+    sheet: str | None,
     force: bool,
 ) -> Draft:
-    if (prompt is None) != (response is None):
+    if prompt is not None and response is None:
         raise InputError("give --prompt and --response together")
-    if header and (from_llamafactory or not data):
-        raise InputError("--header is for --data alone")
+    is_from_data = data is not None and command is None and not from_llamafactory
+    if (header or sheet or (response is not None and prompt is None)) and not is_from_data:
+        raise InputError("--header, --sheet, and --response without --prompt are for --data alone")
     if out.resolve() in [source.resolve() for source in (data, from_llamafactory) if source]:
         raise InputError(f"{out} is the input; give another --out")
     if out.exists() and suffix_of(out) in CONTAINERS:
         raise InputError(f"{out} is named like data or a model's file, so it is not replaced; give another --out")
 
+    options = {"data": data, "out": out, "model": model, "encoding": encoding, "sheet": sheet}
+    options["header"] = ",".join(header or ())
+    typed = [
+        "finesweep",
+        "init",
+        *(word for name, value in options.items() if value for word in (f"--{name}", str(value))),
+    ]
+    typed += ["--force"] if force else []
     if model:
         folder = Path(absolute("model.name", model, Path.cwd()))
         if folder.is_absolute():
@@ -55,18 +76,26 @@ def write_starter(
         "model.name": model,
         "data.train": relative(data, out.parent) if data else None,
         "data.prompt": prompt,
-        "data.response": response,
+        "data.response": None if prompt is None else response,
         "data.encoding": encoding,
     }
     given = {key: value for key, value in chosen.items() if value is not None}
     if command is not None:
-        if from_llamafactory or header or (data is None) != (model is None):
+        if from_llamafactory or (data is None) != (model is None):
             raise InputError("--command goes alone, or with both --model and --data, which `evaluate` then uses")
         draft = command_starter(command, out, given)
     elif from_llamafactory:
         draft = import_config(from_llamafactory, out.parent, given)
+    elif data:
+        source = FileSource(path=str(data.expanduser()), header=tuple(header) if header else None, sheet=sheet)
+        if response is None:
+            source, templates = _read_by_columns(source, encoding or "utf-8", typed)
+            given |= templates
+        elif prompt is None:
+            source = source.model_copy(update={"response": response})
+        draft = starter(source, out.parent, given, this_machine())
     else:
-        draft = starter(data, out.parent, given, this_machine(), list(header) if header else None)
+        draft = starter(None, out.parent, given, this_machine())
     spec = read_spec(draft.text(), out)
     if model and not from_llamafactory and not command:  # the models that we choose need none
         add_train_tokens(draft, spec, has_data=bool(data))

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.data.conversation import Conversation, Labels
+from engine.data.conversation import Conversation
+from engine.data.labels import Labels
 from engine.protocol import Answer
 from engine.scores import Statistic, Weights, ratio
 

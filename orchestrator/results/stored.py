@@ -18,6 +18,7 @@ from orchestrator.spec.loading import load_spec
 from orchestrator.spec.objectives import load_metrics
 from orchestrator.spec.schema import Spec
 from orchestrator.spec.writing import short
+from orchestrator.store.data_sets import pinned
 from orchestrator.store.eval_results import EVAL_RESULTS, EvalResult, read_eval_results
 from orchestrator.store.identity import data_locations, may_change
 from orchestrator.store.ledger import read_trials
@@ -195,7 +196,7 @@ class StoredSweep:
     def locations(self) -> dict[str, Any]:
         """Return the data's latest known paths, which a trial's own settings may be older than."""
         if self.spec:
-            return data_locations(self.spec)
+            return data_locations(pinned(self.spec, self.info.data_commits if self.info else {}))
         return self.info.locations if self.info else {}
 
     def files(self, trial: Trial) -> TrialFiles | None:

@@ -174,7 +174,9 @@ class Sampler:
 
     def _as_sampled(self, trial: Trial) -> dict[str, Any]:
         values = self._values(trial)
-        if any(key not in self._space.keys and values[key] != self._space.settings.get(key) for key in trial.params):
+        if any(
+            key not in self._space.keys and values.get(key) != self._space.settings.get(key) for key in trial.params
+        ):
             return trial.params  # it differs in a key that is now pinned
         return {dimension.key: values.get(dimension.key) for dimension in self._space.active(values)}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from engine.config import EXCLUSIVE, UNNAMED, TrialConfig, nest
+from engine.config import EXCLUSIVE, UNNAMED, TrialConfig, mixed_name, nest, share_key
 from engine.errors import InputError
 from orchestrator.spec.command import command_conflicts, reported_objectives, takes_seed
 from orchestrator.spec.conditions import build_space
@@ -79,6 +79,7 @@ def _spec_of(root: Node, path: Path, start: Place, overrides: Overrides, problem
         objective = nodes.get("search.objective") or node_of("eval_loss", start)
         nodes["search.objective"] = reported_objectives(objective, problems)
     read = _read(nodes, problems)
+    _read_shares(read, problems)
     if "model.name" not in nodes and "model.name" in read.cases:
         read.values["model.name"] = read.cases["model.name"][0][0].ends[0]
     for key, meaning in _REQUIRED.items():
@@ -159,12 +160,31 @@ def _read(nodes: dict[str, Node], problems: Problems) -> _Read:
     return read
 
 
+def _read_shares(read: _Read, problems: Problems) -> None:
+    """Give each source of `data.mix` its share under a key of its own, as any other setting has."""
+    if read.is_wrong("data.mix"):
+        return
+    mix = read.values.get("data.mix", {})
+    started = [key for entry in read.values.get("search.start_with", ()) for key in entry]
+    for key in [*read.values, *read.cases, *started]:
+        name = mixed_name(key)
+        if name and name not in mix:
+            place = read.places.get(key) or read.places.get(f"space.{key}") or read.places["search.start_with"]
+            problems.add(place, key, f"data.mix has no source {name!r}; it has {', '.join(mix) or 'none'}")
+    for name, source in mix.items():
+        key = share_key(name)
+        if "share" not in source and key not in read.places and f"space.{key}" not in read.places:
+            problems.add(read.places["data.mix"], key, "missing; give its share of the examples, such as 0.2")
+        read.values.setdefault(key, source.get("share", 0))
+
+
 def _space(read: _Read, values: dict[str, Any], folder: Path, changed: set[str], problems: Problems) -> Space:
     trial_keys = [key for key in FIELDS if key.partition(".")[0] in TrialConfig.model_fields]
     settings = {key: values.get(key, None if key in _REQUIRED else FIELDS[key].default) for key in trial_keys}
     conditions = (key for key_cases in read.cases.values() for case, _ in key_cases for key in case.when)
     started = (key for entry in values["search.start_with"] for key in entry)
     settings |= {key: values.get(key) for key in (*values, *read.cases, *conditions, *started) if is_argument(key)}
+    settings |= {key: values.get(key, 0) for key in (*values, *read.cases) if mixed_name(key)}
 
     def comparable(key: str, named: list[Any]) -> list[Any]:
         # Swept paths stay as written, while fixed ones are absolute by now.
@@ -207,6 +227,8 @@ def _conflicts(read: _Read, space: Space) -> Iterator[tuple[str, str]]:
             yield "data.eval", "none scores nothing, so a space cannot be ranked; hold data out, or drop the space"
         if generated:
             yield "data.eval", f"none leaves no held-out prompts for the objective {generated[0]}"
+    if sum(max(space.extremes(key)) for key in space.settings if mixed_name(key)) >= 1:
+        yield "data.mix", "the shares can add up to 1 or more, which leaves none for data.train"
     if "retain_loss" in names and values.get("data.retain") is None and not read.is_wrong("data.retain"):
         yield "search.objective", "retain_loss needs data.retain, a file of what the model should stay good at"
     if "judge_score" in names:

@@ -148,7 +148,11 @@ def _users_function(name: str, folder: Path) -> MetricFunction:
         sys.path.append(str(folder))  # last, so that its neighbours import without hiding ours
     try:
         # By path where it lies beside the spec, since it may well be called `engine` or `metrics`.
-        if file.is_file() and (found := importlib.util.spec_from_file_location(f"_objective_{module_name}", file)):
+        if (
+            module_name != "__main__"
+            and file.is_file()
+            and (found := importlib.util.spec_from_file_location(f"_objective_{module_name}", file))
+        ):
             assert found.loader
             module = sys.modules[found.name] = importlib.util.module_from_spec(found)
             found.loader.exec_module(module)
@@ -158,6 +162,8 @@ def _users_function(name: str, folder: Path) -> MetricFunction:
             module = importlib.import_module(module_name)
         function = getattr(module, function_name)
     except Exception as error:
+        if module_name == "__main__":
+            raise InputError(f"search.objective: {name} is a function of the program that ran the sweep") from None
         raise InputError(
             f"search.objective: cannot load {name} from {folder}: {type(error).__name__}: {error}"
         ) from None

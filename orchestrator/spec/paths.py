@@ -34,6 +34,8 @@ def without_folders(key: str, value: Any, folder: Path) -> Any:
 def _with_paths(key: str, value: Any, folder: Path, change: Callable[[str], str]) -> Any:
     if key in ("data.train", "data.test", "data.retain") or (key == "data.eval" and value != "none"):
         return _sources(value, change)
+    if key == "data.mix":
+        return {name: _sources(source, change) for name, source in value.items()}
     always = key in ("adapter.init_from", "search.modules", "command.config", "command.folder")
     if isinstance(value, str) and (always or (key == "model.name" and _is_path(value, folder))):
         return change(value)

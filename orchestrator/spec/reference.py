@@ -13,7 +13,7 @@ from orchestrator.spec.settings import FIELDS, SWEEPABLE, Schema, alternatives, 
 
 # Editors that follow YAML 1.1 read `1e-8` as text.
 _EXPONENT = {"type": "string", "pattern": r"^[0-9.]+[eE][-+]?[0-9]+$"}
-_ARGUMENT = r"^args\."
+_OWN_NAMES = r"^args\.|^data\.mix\.[^.]+\.share$"
 
 
 def json_schema() -> Schema:
@@ -33,8 +33,8 @@ def json_schema() -> Schema:
     )
     root["properties"]["args"] = {"type": "object", "description": Spec.model_fields["args"].description}
     for entries in (root["properties"]["space"], root["properties"]["search"]["properties"]["start_with"]["items"]):
-        entries["patternProperties"] = {_ARGUMENT: {}}
-    when = {"type": "object", "propertyNames": {"anyOf": [{"enum": list(FIELDS)}, {"pattern": _ARGUMENT}]}}
+        entries["patternProperties"] = {_OWN_NAMES: {}}
+    when = {"type": "object", "propertyNames": {"anyOf": [{"enum": list(FIELDS)}, {"pattern": _OWN_NAMES}]}}
     header = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "finesweep spec"}
     return header | root | {"definitions": {"when": when, "exponent": _EXPONENT} | _definitions()}
 

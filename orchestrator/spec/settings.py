@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter
 from pydantic.fields import FieldInfo
 
+from engine.config import MixedFile, mixed_name
 from orchestrator.spec.problems import nearest
 from orchestrator.spec.schema import Spec
 
@@ -32,7 +33,7 @@ SECTIONS = tuple(dict.fromkeys(key.partition(".")[0] for key in FIELDS if "." in
 
 # The first prefix that matches gives the reason why a key cannot be swept; None if it can.
 _UNSWEEPABLE = (
-    (("data.cutoff_len", "data.max_train_examples"), None),
+    (("data.cutoff_len", "data.max_train_examples", "data.mix."), None),
     (("data.", "generation.", "model.chat_template", "model.template_"), "it changes what the trials are scored on"),
     (("model.revision", "model.trust_remote_code", "limits.", "name", "search.", "tracking."), "it holds for a sweep"),
     (("command.", "execution.devices_per_trial"), "it holds for a sweep"),
@@ -57,7 +58,7 @@ def is_argument(key: str) -> bool:
 
 
 def is_setting(key: str) -> bool:
-    return key in FIELDS or is_argument(key)
+    return key in FIELDS or is_argument(key) or bool(mixed_name(key))
 
 
 def why_unsweepable(key: str) -> str | None:
@@ -69,8 +70,8 @@ SWEEPABLE = tuple(key for key in FIELDS if why_unsweepable(key) is None)
 
 @cache
 def validator(key: str) -> TypeAdapter[Any]:
-
-    return TypeAdapter(FIELDS[key].rebuild_annotation())
+    field = MixedFile.model_fields["share"] if mixed_name(key) else FIELDS[key]
+    return TypeAdapter(field.rebuild_annotation())
 
 
 @cache
@@ -118,6 +119,10 @@ def unknown_key(key: str, valid: Iterable[str] = FIELDS) -> str:
     """Names the nearest key: one in the same section, else one of that name in any section."""
     if key.startswith("args."):
         return "an argument's name has letters, digits, _ and -, and no dashes in front"
+    if key.startswith("data.mix."):
+        return (
+            "not a setting; only data.mix.NAME.share has a key of its own, so give the rest as data.mix={NAME: {...}}"
+        )
     valid = list(valid)
     section, _, name = key.rpartition(".")
     siblings = {other.rpartition(".")[2]: other for other in valid if other.rpartition(".")[0] == section}

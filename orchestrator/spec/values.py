@@ -112,7 +112,10 @@ def _within(number: float, form: Schema) -> bool:
 
 
 def _mapping(forms: list[Schema], node: Node, items: dict[str, Node], problems: Problems, label: str) -> Any:
-    if "anyOf" in (forms[0].get("additionalProperties") or {}):
+    each = forms[0].get("additionalProperties") or {}
+    if each and alternatives(each)[0]["type"] == "object":
+        return {name: read_value(each, item, problems, f"{label}.{name}") for name, item in items.items()}
+    if "anyOf" in each:
         return {name: _option(item, problems, f"{label}.{name}") for name, item in items.items()}
     if "properties" not in forms[0]:
         # Column and role names, where an empty value has a meaning.

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from engine.config import DEFAULTS, EXCLUSIVE, TrialConfig
+from engine.config import DEFAULTS, EXCLUSIVE, TrialConfig, mixed_name
 from engine.errors import InputError
 from engine.facts import ModelFacts
 from engine.files import quick_digest
@@ -14,7 +14,7 @@ from orchestrator.store.records import SweepInfo
 from orchestrator.store.store import FORMAT
 
 FOLDER_KEYS = ("model.name", "adapter.init_from")
-DATA_LOCATION_KEYS = ("data.train", "data.eval", "data.test", "data.retain", "data.encoding")
+DATA_LOCATION_KEYS = ("data.train", "data.eval", "data.test", "data.retain", "data.mix", "data.encoding")
 _INCIDENTAL_KEYS = (
     "model.trust_remote_code",
     "command.config",
@@ -62,6 +62,8 @@ def content_of(name: str | None) -> str | None:
 def _counts(key: str, value: Any) -> bool:
     if key.startswith("args."):
         return True
+    if mixed_name(key):
+        return bool(value)
     section, _, name = key.rpartition(".")
     return not may_change(key) and (name in _ALWAYS_COUNTED.get(section, "").split() or value != DEFAULTS[key])
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from engine.config import TrialConfig
 from engine.data.sources import files_of, would_read
 from engine.errors import InputError
+from orchestrator.store.identity import data_locations
 from orchestrator.store.ledger import read_trials
 from orchestrator.store.store import Store
 
@@ -25,8 +26,8 @@ class Inputs:
         for key, folder in {"model.name": config.model.name, "adapter.init_from": config.adapter.init_from}.items():
             if folder and os.path.isabs(folder) and os.path.isdir(folder) and _holds(resolved, Path(folder)):
                 return key
-        for name in ("train", "eval", "test", "retain"):
-            sources = getattr(config.data, name)
+        named = {name: getattr(config.data, name) for name in ("train", "eval", "test", "retain")}
+        for name, sources in (named | {"mix": tuple(config.data.mix.values())}).items():
             if would_read(sources, path) or any(_holds(resolved, file) for file in files_of(sources)):
                 return f"data.{name}"
         return None
@@ -46,8 +47,7 @@ def inputs_in(store: Store, apart_from: str | None = None) -> Iterator[Inputs]:
             seen = set()
             for trial in read_trials(store, name):
                 for config in (trial.config, trial.config.with_values(locations)):
-                    data = config.data
-                    places = config.model.name, config.adapter.init_from, data.train, data.eval, data.test, data.retain
+                    places = config.model.name, config.adapter.init_from, data_locations(config)
                     if repr(places) not in seen:
                         seen.add(repr(places))
                         yield Inputs(name, config)

@@ -39,8 +39,10 @@ class SweepInfo(BaseModel):
     """A command whose spec names no model or data has the defaults of this and of what follows."""
     eval_cutoff_len: int = 0
     revisions: dict[str, str | None] = {}
+    data_commits: dict[str, str] = {}
+    """The commit of each Hub data set, by `ID@REVISION`."""
     contents: dict[str, str] = {}
-    """The digest of each swept model or adapter folder, by the name that the space gives it."""
+    """The digest of each swept model or adapter folder and of each source in `data.mix`, by the spec's name for it."""
     data_digest: str = ""
     data_sample: int | None = None
     """The `max_train_examples` that `data_digest` is for."""

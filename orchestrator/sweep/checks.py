@@ -9,6 +9,7 @@ from typing import Any
 
 from engine.config import TAKES, AdapterConfig, Takes, TrialConfig
 from engine.data.conversation import read_conversations
+from engine.data.mixing import Mix
 from engine.data.split import PreparedData
 from engine.errors import InputError
 from engine.facts import Lengths, ModelFacts
@@ -62,6 +63,15 @@ def refuse_unfit_training(spec: Spec, data: PreparedData) -> None:
             f"train.loss: kto needs bad answers beside the good ones, and {where} has none. Give it {_FEEDBACK}, "
             f"or {_PAIRS}; or set train.loss: sft"
         )
+
+
+def refuse_unfit_mix(spec: Spec, mix: Mix) -> None:
+    losses = _needing_pairs(spec)
+    for name, source in mix.sources.items():
+        if losses and not source.data.train_kinds["pair"]:
+            raise InputError(
+                f"train.loss: {losses} needs {_PAIRS}, and data.mix.{name} has none, so it would be skipped"
+            )
 
 
 def refuse_unfit_held_out(spec: Spec, held_out: Lengths, cutoff: int) -> None:

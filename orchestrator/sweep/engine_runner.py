@@ -78,7 +78,7 @@ class EngineRunner:
         return known_learning_rate(config, work.facts.hidden, work.steps)
 
     def new_trial(self, number: int, params: dict[str, Any], config: TrialConfig) -> Trial:
-        data_digest = self.preflight.prepared(config.data.max_train_examples).digest
+        data_digest = self.preflight.data_of(config.data).digest
         return Trial(
             number=number,
             params=params,

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from engine import protocol
-from engine.config import DataConfig, ModelConfig, Precision, TrialConfig, new_tokens_for
+from engine.config import DataConfig, ModelConfig, Precision, TrialConfig, new_tokens_for, share_key
+from engine.data.mixing import Mix
 from engine.data.split import PreparedData, prepare, sampled
 from engine.errors import InputError, OutsideError
 from engine.facts import Counts, Device
@@ -29,6 +30,7 @@ from orchestrator.sweep.checks import (
     other_template,
     refuse_other_tokens,
     refuse_unfit_held_out,
+    refuse_unfit_mix,
     refuse_unfit_training,
     saved_settings,
     unpaired_notices,
@@ -52,8 +54,9 @@ class Preflight:
     cache: Path
     all_data: PreparedData
     """The data as it was read and split, once. Every sample is drawn from it."""
+    mix: Mix
     data: PreparedData
-    """The largest sample in the space."""
+    """The largest sample in the space, with the largest shares of `data.mix`."""
     held_out: protocol.DataFile | None
     models: dict[str, protocol.Inspected]
     contents: dict[str, str | None]
@@ -64,11 +67,18 @@ class Preflight:
     earlier_limit: int | None = None
     """The `generation.max_new_tokens` of a sweep that exists."""
     _samples: dict[int | None, PreparedData] = field(default_factory=dict)
+    _mixtures: dict[str, PreparedData] = field(default_factory=dict)
 
     def prepared(self, sample: int | None) -> PreparedData:
         if sample not in self._samples:
             self._samples[sample] = sampled(self.all_data, sample, self.spec.data.seed)
         return self._samples[sample]
+
+    def data_of(self, config: DataConfig) -> PreparedData:
+        key = repr((config.max_train_examples, config.shares))
+        if key not in self._mixtures:
+            self._mixtures[key] = self.mix.into(self.prepared(config.max_train_examples), config.shares)
+        return self._mixtures[key]
 
     def held_out_groups(self) -> Grouping:
         assert self.all_data.held_out and self.held_out
@@ -80,7 +90,7 @@ class Preflight:
                 raise OutsideError(f"{name} {'has changed' if Path(name).is_dir() else 'is gone'} since the start")
 
     def train_file(self, config: TrialConfig) -> protocol.DataFile:
-        data = self.prepared(config.data.max_train_examples)
+        data = self.data_of(config.data)
         return _file(data.train, data.train_digest)
 
     def refuse_missing_weights(self) -> None:
@@ -138,7 +148,9 @@ class Preflight:
 
     def workload(self, config: TrialConfig) -> Workload:
         found = self.models[config.model.name]
-        return Workload(config, found.facts, found.train, found.held_out)
+        return Workload(
+            config, found.facts, found.train, found.held_out, mixed_share=sum(_largest_shares(self.spec).values())
+        )
 
     def current_config(self, trial: Trial, execution: Mapping[str, Any]) -> TrialConfig | None:
         """Return a trial's settings with today's paths, limits and execution keys, unless its model left the space."""
@@ -156,7 +168,9 @@ class Preflight:
         if self.spec.judge.url and not any(one.metric.needs == "judge" for one in self.spec.search.objectives):
             yield "judge has no effect on the ranking, since judge_score is no objective. `evaluate` can use it"
         yield from self.data.notices
-        yield from unpaired_notices(self.spec, self.data)
+        own = self.prepared(largest_sample(self.spec))
+        yield from self.mix.notices(own.train_count, _largest_shares(self.spec))
+        yield from unpaired_notices(self.spec, own)
         for name, found in self.models.items():
             prefix = f"{name}: " if len(self.models) > 1 else ""
             for lengths in filter(None, (found.train, found.held_out)):
@@ -204,8 +218,10 @@ def run_preflight(
     all_data = prepare(config, cache, partial(reporter.count, "Reading"), keep_bad=keep_bad, exact_split=exact_split)
     for most in _values(spec, "data.max_train_examples") if spec.prefers else [None]:
         refuse_unfit_training(spec, sampled(all_data, most, spec.data.seed))
-    data = sampled(all_data, largest_sample(spec), spec.data.seed)
     retain = read_retain(spec.data, cache, reporter)
+    mix = Mix.read(spec.data, all_data, cache, partial(reporter.count, "Reading data.mix"), keep_bad)
+    refuse_unfit_mix(spec, mix)
+    data = mix.into(sampled(all_data, largest_sample(spec), spec.data.seed), _largest_shares(spec))
     reporter.status("Starting a worker")
     device = worker.ready()
     precision = earlier.precision if earlier else precision or device.default_precision
@@ -228,6 +244,7 @@ def run_preflight(
         eval_cutoff=cutoff,
         cache=cache,
         all_data=all_data,
+        mix=mix,
         data=data,
         held_out=held_out,
         models={},
@@ -270,6 +287,10 @@ def _train_tokens(spec: Spec) -> tuple[str, ...]:
 def largest_sample(spec: Spec) -> int | None:
     samples = _values(spec, "data.max_train_examples")
     return None if None in samples else max(samples)
+
+
+def _largest_shares(spec: Spec) -> dict[str, float]:
+    return {name: max(_values(spec, share_key(name))) for name in spec.data.mix}
 
 
 def _only_sample(spec: Spec, earlier: SweepInfo | None) -> int | None:

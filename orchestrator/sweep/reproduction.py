@@ -10,7 +10,8 @@ from pydantic import ValidationError
 
 from engine import protocol
 from engine.config import ModelConfig, TrialConfig, nest
-from engine.data.split import PreparedData, prepare
+from engine.data.mixing import prepare_trial
+from engine.data.split import PreparedData
 from engine.errors import InputError
 from engine.files import file_digest
 from orchestrator.base.reporter import Reporter
@@ -53,6 +54,8 @@ class Reproduction:
         self._reporter = reporter
         before = original.config.flat()
         stored.refuse_unasked_code(original, given)
+        for key in given.keys() - before.keys():
+            raise InputError(f"--set {key}: trial {original.number} has no such setting")
         values = {key: keeping_options(value, before[key]) for key, value in given.items()}
         self._data = self._original_data(_changed(original.config, {k: v for k, v in values.items() if may_change(k)}))
         moved = self._moved_folders({key: values[key] for key in FOLDER_KEYS if key in values})
@@ -65,7 +68,7 @@ class Reproduction:
         # A supervised trial's data has the bad answers too if others in its sweep needed them.
         stored = self._stored
         reading = partial(self._reporter.count, "Reading")
-        read = partial(prepare, config.data, stored.store.cache, reading, exact_split=stored.exact_split)
+        read = partial(prepare_trial, config.data, stored.store.cache, reading, exact_split=stored.exact_split)
         self._keep_bad = any(trial.config.train.loss != "sft" for trial in stored.trials)
         try:
             found = read(keep_bad=self._keep_bad)
@@ -170,7 +173,7 @@ class Reproduction:
         before = original.config.flat()
         now = config.flat()
         changes = {key: now[key] for key in self._changed_keys if now[key] != before[key]} | seeded
-        data_digest = preflight.prepared(config.data.max_train_examples).digest
+        data_digest = preflight.data_of(config.data).digest
         digest = config_digest(config, data_digest)
         # The same path may hold another model by now.
         if not changes and digest != original.config_digest:

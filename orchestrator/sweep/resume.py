@@ -23,7 +23,7 @@ from orchestrator.tracking.experiments import rename_experiment
 from orchestrator.workers.interface import Worker
 
 
-def _info_of(preflight: Preflight, tracking: Tracking, earlier: SweepInfo | None) -> SweepInfo:
+def _info_of(preflight: Preflight, tracking: Tracking, earlier: SweepInfo | None, commits: dict[str, str]) -> SweepInfo:
     spec = preflight.spec
     first = spec.trial({"model.name": spec.space.extremes("model.name")[0]})
     sample = earlier.data_sample if earlier else largest_sample(spec)
@@ -42,12 +42,14 @@ def _info_of(preflight: Preflight, tracking: Tracking, earlier: SweepInfo | None
         precision=preflight.precision,
         eval_cutoff_len=preflight.eval_cutoff,
         revisions={name: found.facts.revision for name, found in preflight.models.items()},
+        data_commits=commits,
         contents={
             name: identity.content_of(spec.trial({key: name}).flat()[key]) or ""
             for key in identity.FOLDER_KEYS
             if key in spec.space.keys
             for name in filter(None, spec.space.extremes(key))
-        },
+        }
+        | {f"data.mix.{name}": f"digest {source.digest[:12]}" for name, source in preflight.mix.sources.items()},
         data_digest=preflight.prepared(sample).digest,
         data_sample=sample,
         made_in_format=earlier.made_in_format if earlier else FORMAT,
@@ -65,10 +67,15 @@ def _info_of(preflight: Preflight, tracking: Tracking, earlier: SweepInfo | None
 
 
 def create_or_resume(
-    preflight: Preflight, store: Store, tracking: Tracking, earlier: SweepInfo | None, worker: Worker
+    preflight: Preflight,
+    store: Store,
+    tracking: Tracking,
+    earlier: SweepInfo | None,
+    commits: dict[str, str],
+    worker: Worker,
 ) -> SweepInfo:
     """Save what today's spec says, unless that would make an earlier run's trials incomparable."""
-    info = _info_of(preflight, tracking, earlier)
+    info = _info_of(preflight, tracking, earlier, commits)
     if earlier:
         identity.refuse_changes(earlier, info)
         _refuse_other_training(preflight, earlier, store, worker)
@@ -76,13 +83,13 @@ def create_or_resume(
 
 
 def create_or_resume_command(
-    runner: CommandRunner, store: Store, tracking: Tracking, earlier: SweepInfo | None
+    runner: CommandRunner, store: Store, tracking: Tracking, earlier: SweepInfo | None, commits: dict[str, str]
 ) -> SweepInfo:
     """Do as `create_or_resume`, but let the command be corrected for as long as no trial has succeeded."""
     spec = runner.spec
     settings = identity.learned_settings(runner.configure({}))
     if runner.preflight:
-        info = _info_of(runner.preflight, tracking, earlier)
+        info = _info_of(runner.preflight, tracking, earlier, commits)
         info.settings = settings | {"model.revision": info.settings["model.revision"]}
     else:
         info = SweepInfo(

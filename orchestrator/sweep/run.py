@@ -10,6 +10,7 @@ from orchestrator.results.stored import StoredSweep
 from orchestrator.search.warm_start import read_prior_sweeps
 from orchestrator.spec.objectives import load_metrics
 from orchestrator.spec.schema import Spec
+from orchestrator.store.data_sets import find_commits, pinned
 from orchestrator.store.records import SweepInfo
 from orchestrator.store.store import Store
 from orchestrator.sweep.budget import refuse_too_few_trials
@@ -58,6 +59,8 @@ def run_sweep(
         # Everything that can refuse the spec comes before anything is changed.
         if restart or not earlier:
             refuse_too_few_trials(spec)
+        commits = find_commits(spec.data, earlier.data_commits if earlier and not restart else {}, reporter.notify)
+        spec = pinned(spec, commits)
         preflight = final_evaluation = None
         if spec.names_model:
             preflight = _preflight(
@@ -76,12 +79,12 @@ def run_sweep(
             earlier = None
         runner: TrialRunner
         if command:
-            info = create_or_resume_command(command, store, tracking, earlier)
+            info = create_or_resume_command(command, store, tracking, earlier, commits)
             runner = command
             notices = [*spec.notices]
         else:
             assert preflight
-            info = create_or_resume(preflight, store, tracking, earlier, pool.first())
+            info = create_or_resume(preflight, store, tracking, earlier, commits, pool.first())
             runner = EngineRunner(preflight, reporter, metrics=metrics, hardware=hardware, execution=info.execution)
             notices = [*preflight.notices()]
         for notice in (*notices, *(final_evaluation.notices() if final_evaluation else ())):

@@ -4,11 +4,12 @@ import json
 import os
 import subprocess
 import sys
+from itertools import pairwise
 import time
 
 words = sys.argv[1:]
 options = {
-    name.removeprefix("--"): value for name, value in zip(words, words[1:], strict=False) if name.startswith("--")
+    name.removeprefix("--"): value for name, value in pairwise(words) if name.startswith("--")
 }
 with open(os.path.join(os.environ["FINESWEEP_OUTPUT"], "seen.json"), "w") as file:
     json.dump({"words": words, "env": dict(os.environ), "folder": os.getcwd()}, file)

@@ -20,6 +20,7 @@ DELIMITERS = ",;\t|"
 _SAMPLE_LINES = 200
 _SAMPLE_LINE_CHARS = 2**14
 _MOST_TITLE_ROWS = 20
+_FEWEST_ROWS = 3
 _QUOTE_ADVICE = 'A cell that starts with " must end with one, and any " inside it must be doubled'
 _SWALLOWED = 'with a quoted cell whose lines look like rows of their own; if they are, double the quote (") there'
 _QUOTED_QUOTE = re.compile(r'"[^"]*+(""[^"]*+)++"')
@@ -62,10 +63,27 @@ def read_table(
             tally.skip("above the header", f"{path}, line {number}")
 
     rows = _rows(path, encoding, layout, _quoting(path, encoding, layout, tally), tally)
+    below = [cells for line, cells in _sample_rows(sample, layout.delimiter).items() if line > layout.header_line]
+    return table_records(rows, below, layout.delimiter, is_header, tally, given, every_row)
+
+
+def table_records(
+    rows: Iterator[tuple[str, list[str]]],
+    below: list[list[str]],
+    delimiter: str | None,
+    is_header: IsHeader,
+    tally: Tally,
+    given: Sequence[str] | None,
+    every_row: bool,
+) -> Iterator[Record]:
+    """`rows` begin with the header, and each comes with its place. `below` is a sample of the rows under the header.
+
+    A sheet has no `delimiter`, and its rows leave out their last empty cells.
+    """
     rows = without_last_empty(rows) if every_row else (row for row in rows if _filled(row[1]))
-    where, header = (f"`header` of {path}", list(given)) if given else next(rows, ("", []))
+    where, header = ("`header`", list(given)) if given else next(rows, ("", []))
     if not (given or is_header(header)):
-        below = [cells for line, cells in _sample_rows(sample, layout.delimiter).items() if line > layout.header_line]
+        below = [cells + [""] * (len(header) - len(cells)) for cells in below] if delimiter is None else below
         if header and looks_like_data(header, below):
             raise InputError(
                 f"{where}: the table seems to have no header, as its first row reads like data ({listed(header)}). "
@@ -77,6 +95,10 @@ def read_table(
         if not _filled(cells):
             yield Record(where, dict.fromkeys(filter(None, names), ""), "the row is empty")
             continue
+        if delimiter is None:
+            cells += [""] * (len(header) - len(cells))
+            names += [""] * (len(cells) - len(names))
+            cells += [""] * (len(names) - len(cells))
         values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
         again = repeated_header(cells, header)
         if again:
@@ -91,7 +113,7 @@ def read_table(
         if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
             problem = (
                 f"the row has {counted(len(cells), 'cell')}, but the header has {len(names)} ({listed(names)}). "
-                f"A cell that holds {layout.delimiter!r} or a line break needs double quotes."
+                f"A cell that holds {delimiter!r} or a line break needs double quotes."
             )
             yield Record(where, values, problem)
             continue
@@ -156,8 +178,8 @@ def _rows(
 def _quoting(path: Path, encoding: str, layout: _Layout, tally: Tally) -> Literal[0, 3]:
     """Spreadsheets quote TSV cells and most scripts do not.
 
-    A cell such as `"Yes," she said` shows the second kind. So does a quoted cell that would swallow whole rows, in a
-    file with no other sign of quoting.
+    A cell such as `"Yes," she said` shows the second kind. So does a quote that would swallow whole rows, closed or
+    not, in a file with no other sign of quoting.
     """
     if layout.delimiter != "\t":
         return csv.QUOTE_MINIMAL
@@ -175,8 +197,10 @@ def _quoting(path: Path, encoding: str, layout: _Layout, tally: Tally) -> Litera
                     _QUOTED_QUOTE.fullmatch(cell) for cell in lines[0].rstrip("\n").split("\t")
                 )
             lines.clear()
-    except csv.Error as error:
+    except (csv.Error, InputError) as error:  # a quote that is never closed can make a record too large
+        are_whole_rows = all(line.count("\t") == width - 1 for line in lines if line.strip())
         bare = len(lines) == 1 and "expected after" in str(error)
+        bare |= width > 1 and bool(lines) and are_whole_rows and not quotes
         swallows = False
     if not bare and (quotes or not swallows):
         return csv.QUOTE_MINIMAL
@@ -228,6 +252,27 @@ def _find_layout(sample: list[str], delimiters: str, is_header: IsHeader) -> _La
 
     delimiter = max(found, key=fit)
     return _Layout(delimiter, found[delimiter], _is_spaced(sample[found[delimiter] :], delimiter))
+
+
+def header_row(rows: dict[int, list[str]], is_header: IsHeader) -> int:
+    """Return which of a sheet's first filled rows, given by their numbers, is its header."""
+    found = _named(rows, is_header)
+    if found is None:
+        found = _first_wide(rows)
+    return min(rows, default=0) if found is None else found
+
+
+def is_tab_separated(start: bytes) -> bool:
+    """Return whether a file that starts so is a table: its rows all have the same tabs, which are not indentation."""
+    # Tabs and line ends are the same bytes in every encoding, once UTF-16's zeros are gone.
+    lines = start.replace(b"\0", b"").decode("latin-1").replace("\r\n", "\n").split("\n")[:-1]
+    for quoting in (csv.QUOTE_NONE, csv.QUOTE_MINIMAL):
+        with suppress(csv.Error):
+            rows = [row for row in csv.reader(lines, delimiter="\t", quoting=quoting) if _filled(row)][:_SAMPLE_LINES]
+            widths = {len(row) for row in rows[: max(len(rows) - 1, _FEWEST_ROWS)]}  # the last may be cut short
+            if len(rows) >= _FEWEST_ROWS and len(widths) == 1 and widths != {1} and all(row[0] for row in rows[1:]):
+                return True
+    return False
 
 
 def _is_spaced(lines: list[str], delimiter: str) -> bool:

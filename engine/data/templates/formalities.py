@@ -9,6 +9,7 @@ from itertools import takewhile, zip_longest
 from typing import Any
 
 from engine.data.conversation import Conversation, Turn
+from engine.data.templates.markers import Markers
 from engine.data.templates.template import ChatTemplate, say
 
 TOOLS_AS_TEXT = "the chat template has no place for their tools, so calls and results are written as plain text"
@@ -43,13 +44,14 @@ def references_of(conversations: Iterable[Conversation]) -> list[str]:
     return [answer_text(question.messages[-1]) for one in conversations for question in one.questions]
 
 
-def forms(conversation: Conversation, trained: list[int], template: ChatTemplate) -> Iterator[Form]:
+def forms(conversation: Conversation, trained: list[int], template: ChatTemplate, markers: Markers) -> Iterator[Form]:
     """Yield the forms to try, from the least changed to the most."""
     marked = [
         message | {"weight": int(at in trained)} if message["role"] == "assistant" else message
         for at, message in enumerate(conversation.messages)
     ]
-    form = Form(marked, conversation.tools)
+    remarks: set[str] = set()
+    form = Form(markers.without_repeats(marked, remarks), conversation.tools, frozenset(remarks))
     if form.uses_tools and template.takes_tools:
         native = form if template.takes_parallel_calls else _one_call_a_turn(form)
         yield (native := _with_system_placed(native, template))

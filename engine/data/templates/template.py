@@ -61,13 +61,13 @@ class ChatTemplate:
         self.takes_parallel_calls = self.shows(["CALLED", "ALSO"], [question, _calling("CALLED", "ALSO")], TOOLS)
 
         self.after_answer = self.render([question, answer]).rpartition("REPLY")[2]
-        between = self._tried([question, answer, question]).rpartition("REPLY")[2].partition("QUESTION")[0]
+        between = self.tried([question, answer, question]).rpartition("REPLY")[2].partition("QUESTION")[0]
         self.closers = self._closing_tokens(between, self.render([question], prompt=True).rpartition("QUESTION")[2])
         # GLM's turns end only with the next speaker's token.
         self.end_of_turn: str = (self.closers or self._leading(between) or [tokenizer.eos_token or ""])[-1]
         self.end_of_call = self.end_of_turn
         if self.takes_tools and not self.closers:
-            answered = self._tried(round_trip[:3], TOOLS).removeprefix(self._tried(round_trip[:2], TOOLS))
+            answered = self.tried(round_trip[:3], TOOLS).removeprefix(self.tried(round_trip[:2], TOOLS))
             self.end_of_call = next(iter(self._leading(answered) if between else ()), self.end_of_turn)
 
     def render(self, messages: Sequence[Turn], tools: Any = None, prompt: bool = False, **options: Any) -> str:
@@ -107,14 +107,14 @@ class ChatTemplate:
             f"the chat template cannot write a question and its answer: {why}. Name another with model.chat_template"
         )
 
-    def _tried(self, messages: list[Turn], tools: Any = None, prompt: bool = False) -> str:
+    def tried(self, messages: list[Turn], tools: Any = None, prompt: bool = False) -> str:
         try:
             return self.render(messages, tools, prompt)
         except UnrenderableError:
             return ""
 
     def shows(self, words: list[str], messages: list[Turn], tools: Any = None, prompt: bool = False) -> bool:
-        text = self._tried(messages, tools, prompt)
+        text = self.tried(messages, tools, prompt)
         return all(word in text for word in words)
 
     def _first_special(self, text: str) -> str:

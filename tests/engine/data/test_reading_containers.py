@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.config import DataConfig, HubSource
+from engine.config import DataConfig, FileSource, HubSource
 from engine.data.readers.records import MAX_RECORD_CHARS, Tally
-from engine.data.sources import first_records, read_sources
+from engine.data.sources import read_sources, source_records
 from engine.errors import InputError
 
 PAIRS = [["a, b; c", "NA"], ["007", 'café "1.10"\n{x}']]
@@ -45,6 +45,7 @@ SAME_DATA = {
     "spaced-commas.csv": 'question, answer, n\n"a, b; c", NA, "1,5"\n007,"café ""1.10""\n{x}", 2\n',
     "indexed.csv": ',question,answer\n0,"a, b; c",NA\n1,007,"café ""1.10""\n{x}"\n',
     "tabs.tsv": 'question\tanswer\na, b; c\tNA\n007\t"café ""1.10""\n{x}"\n',
+    "tabs.txt": 'question\tanswer\na, b; c\tNA\n007\t"café ""1.10""\n{x}"\n',
     "lines.jsonl": LINES,
     "lines.json": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
     "lines.jsonl.gz": gzip.compress(LINES.encode(), mtime=0),
@@ -116,7 +117,8 @@ BROKEN = {
     "blank.txt": (" \n", "no records"),
     "late.csv": (b"question,answer\n" + b"a,b\n" * 5000 + b"caf\xe9,b\n", "line 5002: this is not utf-8"),
     "wide.csv": ("question,answer\n".encode("utf-16-le"), "line 1: a NUL character"),
-    "book.xlsx": ("", "spreadsheet"),
+    "book.xlsx": ("", "cannot be read as an Excel workbook"),
+    "book.xls": ("", "spreadsheet"),
     "renamed.csv": (b"PK\x03\x04", "spreadsheet"),
     "notes.doc": ("a", "must end in one of"),
     "bad.parquet": ("PAR1", "cannot be read as Parquet"),
@@ -163,16 +165,16 @@ def test_rows_above_the_header_are_counted(tmp_path):
     path = write(tmp_path / "a.csv", "Menu, by area\nMarch\n\nmr;ref;n\na, b;c, d;1\n")
     assert texts(path, tally, prompt="{mr}", response="{ref}") == [["a, b", "c, d"]]
     assert tally.notices() == [f"Skipped 2 rows: above the header (first at {path}, line 1)"]
-    assert list(next(iter(first_records(path, "utf-8"))).values) == ["mr", "ref", "n"]
+    assert list(next(iter(source_records(FileSource(path=str(path)), "utf-8"))).values) == ["mr", "ref", "n"]
 
 
 def test_folders_globs_and_lists(tmp_path):
     folder = tmp_path / "run [2]"
-    for name in ("b.jsonl", "a.jsonl", ".hidden.jsonl", "dataset_info.json", "book.xlsx"):
+    for name in ("b.jsonl", "a.jsonl", ".hidden.jsonl", "dataset_info.json", "a.xlsx"):
         write(folder / name, json.dumps({"text": name}))
     tally = Tally()
     assert texts(folder, tally) == texts(folder / "*.jsonl") == [["a.jsonl"], ["b.jsonl"]]
-    assert tally.notices() == [f"Not read from {folder}: 'book.xlsx', 'dataset_info.json'"]
+    assert tally.notices() == [f"Not read from {folder}: 'a.xlsx', 'dataset_info.json'"]
     assert texts((str(folder / "b.jsonl"), str(folder / "a.jsonl"))) == [["b.jsonl"], ["a.jsonl"]]
     with pytest.raises(InputError, match=r"no such file or folder. Did you mean 'a.jsonl'"):
         texts(folder / "a.json")
@@ -217,3 +219,39 @@ def test_passages_end_at_a_blank_line_or_else_a_line_end(tmp_path):
     line = "a" * 299 + "\n"
     passages = texts(write(tmp_path / "a.txt", line * 3 + "\n" + line * 10))
     assert passages == [[line * 3 + "\n"], [line * 6], [line * 4]]
+
+
+def test_a_tsv_cell_may_open_a_quote_that_it_never_closes(tmp_path):
+    rows = [['" We stay , he said .', "business"], ['A " lucky " goal .', "sport"], ['" So it goes', "sport"]]
+    path = write(tmp_path / "a.tsv", "text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in rows))
+    assert texts(path) == rows
+
+
+def test_indented_text_is_no_table(tmp_path):
+    code = "\tone()\n\ttwo()\n\tthree()\n\tfour()\n"
+    assert texts(write(tmp_path / "a.txt", code)) == [[code]]
+
+
+def test_parquet_gives_a_tool_call_only_its_own_arguments(tmp_path):
+    def chat(name, arguments):
+        call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+        tool = {"name": name, "parameters": {"properties": {key: {"type": "string"} for key in arguments}}}
+        turns = [{"role": "user", "content": "Do it"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        return {"messages": turns, "tools": [tool]}
+
+    rows = [chat("dim", {"level": "low"}), chat("play", {"genre": "jazz"})]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    write(tmp_path / "a.jsonl", "\n".join(map(json.dumps, rows)))
+    padded, plain = (list(read_sources(DataConfig(train=str(tmp_path / name)))) for name in ("a.parquet", "a.jsonl"))
+    assert padded == plain
+
+
+def test_parquet_class_numbers_get_their_names(tmp_path):
+    import datasets
+
+    names = datasets.ClassLabel(names=["cold", "warm"])
+    features = datasets.Features({"text": datasets.Value("string"), "label": names, "labels": datasets.List(names)})
+    rows = {"text": ["a", "b", "c"], "label": [1, -1, 0], "labels": [[0, 1], [], [0]]}
+    datasets.Dataset.from_dict(rows, features).to_parquet(tmp_path / "a.parquet")
+    assert texts(tmp_path / "a.parquet") == [["a", "warm"], ["c", "cold"]]
+    assert texts(tmp_path / "a.parquet", prompt="{text}", response="{labels}")[0] == ["a", '["cold", "warm"]']

@@ -1,16 +1,20 @@
 import json
+import os
+import pty
+import shlex
 import subprocess
 import sys
 
 import pytest
 
+from engine.config import FileSource
 from engine.data.sources import read_sources
 from engine.errors import InputError
 from finesweep.cli.preparing import init
 from orchestrator.init.machine import Machine, this_machine
 from orchestrator.init.starter import SMALL_MODEL, starter
 from orchestrator.spec.loading import load_spec, read_spec
-from tests.support import ROOT, SHARED, finesweep, needs_shared, use_pool
+from tests.support import COMMAND, ROOT, SHARED, finesweep, needs_shared, use_pool
 
 
 def first_example(spec):
@@ -49,19 +53,34 @@ def test_nothing_heavy_is_imported(data, tmp_path):
     subprocess.run([sys.executable, "-c", code, tmp_path / "a.yaml", data], check=True, cwd=ROOT, capture_output=True)
 
 
+def test_unclear_columns_are_shown_with_a_command_to_paste(tmp_path):
+    (tmp_path / "a b.csv").write_text("id,meaning,sentence\n1,cold,It froze.\n2,warm,It thawed.\n")
+    asked = finesweep("init", "--data", "a b.csv", "--out", "a.yaml", status=2, cwd=tmp_path).stderr
+    assert "  sentence  It froze.\n" in asked
+    assert not (tmp_path / "a.yaml").exists()
+    (line,) = (line for line in asked.splitlines() if line.startswith("  finesweep init"))
+    finesweep(*shlex.split(line)[1:], cwd=tmp_path)
+    assert first_example(tmp_path / "a.yaml") == ["cold", "It froze."]
+
+
 @pytest.mark.parametrize(
-    ("table", "example"),
-    [
-        ("id,meaning,sentence\n1,a,b\n2,c,d\n", ["a", "b"]),
-        ("Gold Label,前提,hypothesis\nno,甲,b\nyes,乙,d\n", ["前提: 甲\nhypothesis: b", "no"]),
-        ("row id,lyric\n1,la la\n2,da da\n", ["la la"]),
-    ],
+    ("typed", "example"),
+    [("\n\n", ["cold", "It froze."]), ("typo\nMeaning\nsentence\n", ["It froze.", "cold"]), ("\nnone\n", ["It froze."])],
 )
-def test_unknown_columns_get_a_guess_that_reads(table, example, tmp_path, capsys):
-    (tmp_path / "a.csv").write_text(table, encoding="utf-8")
-    init(tmp_path / "a.yaml", tmp_path / "a.csv")
-    assert "guess" in capsys.readouterr().out
+def test_on_a_terminal_it_asks(typed, example, tmp_path):
+    (tmp_path / "a.csv").write_text("meaning,sentence\ncold,It froze.\nwarm,It thawed.\n")
+    ours, theirs = pty.openpty()
+    os.write(ours, typed.encode())
+    command = [*COMMAND, "init", "--data", "a.csv", "--out", "a.yaml"]
+    subprocess.run(command, stdin=theirs, stdout=theirs, cwd=tmp_path, check=True, timeout=60)
+    assert b"Which is the answer" in os.read(ours, 2**16)
     assert first_example(tmp_path / "a.yaml") == example
+
+
+def test_a_file_that_is_sorted_by_class_is_judged_as_a_whole(started, capsys):
+    spec = started({"text": f"t{n}", "category": "tracking" if n < 25_000 else "Returns"} for n in range(26_000))
+    assert spec.search.objective == "f1"
+    assert "   25,000  tracking\n    1,000  Returns\n" in capsys.readouterr().out
 
 
 def test_given_templates_and_encoding_are_checked_and_kept(tmp_path):
@@ -97,7 +116,7 @@ def test_a_shorter_run_gets_higher_rates_on_all_layers_at_one_alpha(data, tmp_pa
     gpu = Machine("cuda", "T4", 15)
     short, long = (
         read_spec(starter(file, tmp_path, given, gpu).text(), tmp_path / "a.yaml")
-        for file, given in ((data, {"data.train": str(data)}), (None, {}))
+        for file, given in ((FileSource(path=str(data)), {"data.train": str(data)}), (None, {}))
     )
     assert [spec.space.extremes("optimizer.lr") for spec in (short, long)] == [[4e-4, 1e-2], [1e-4, 3e-3]]
     assert (short.space.extremes("adapter.targets"), short.space.extremes("adapter.alpha")) == (["all"], [32])
@@ -150,9 +169,9 @@ def started(tmp_path):
 @pytest.mark.parametrize(
     "row",
     [
-        {"Wrong Answers": "no", "Correct Answers": "a; aye", "Best Answer": "a", "Ask": "q"},
-        {"ask": "q", "incorrect_answer": "no", "distractor1": "nay", "gold": "a", "explanation": "as a"},
-        {"task": "q", "badReply": "no", "goodReply": "a"},
+        {"questionText": "q", "link": "https://example.org", "answerText": "a", "views": 3},
+        {"chosen": "\n\nHuman: q\n\nAssistant: a", "rejected": "\n\nHuman: q\n\nAssistant: no", "source": "web"},
+        {"chat_id": 1, "conversation": [{"human": "q", "assistant": "a"}], "category": "facts"},
         {"title": "q", "chosen": "a", "rejected": "no"},
         {"text": "q", "summary": "a"},
         {"text": "q", "label": 0, "label_text": "a"},
@@ -160,7 +179,7 @@ def started(tmp_path):
         {"dialog": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}], "source": "web"},
     ],
 )
-def test_a_guess_takes_the_right_answer_and_keeps_answers_out_of_the_prompt(started, row, tmp_path, capsys):
+def test_columns_that_are_not_in_doubt_need_no_question(started, row, tmp_path, capsys):
     started([row, row])
     assert first_example(tmp_path / "a.yaml") == ["q", "a"]
     assert "  user: q\n  assistant (trained): a\n" in capsys.readouterr().out
@@ -172,10 +191,19 @@ def test_a_guess_takes_the_right_answer_and_keeps_answers_out_of_the_prompt(star
         {"ask": "q", "response_a": "x", "response_b": "y", "winner": "b"},
         {"ask": "q", "response_0": "x", "response_1": "y", "better_response_id": 1},
         {"ask": "q", "x": "y", "rejected": "z"},
+        {"Wrong Answers": "no", "Correct Answers": "a; aye", "Best Answer": "a", "Ask": "q"},
+        {"task": "q", "badReply": "no", "goodReply": "a"},
+        {"query": "SELECT 1", "question": "One?", "sql": {"select": 1}},
+        {"premise": "a", "hypothesis": "b", "label": "no"},
+        {"translation": {"en": "a", "de": "b"}},
+        {"source": "a", "translation": {"en": "a", "de": "b"}},
+        {"text": "a", "language": "en"},
+        {"review": "a", "grade": 4},
+        {"v1": "ham", "v2": "a"},
     ],
 )
-def test_no_guess_where_the_answer_may_be_a_bad_one(started, row):
-    with pytest.raises(InputError, match="cannot tell which"):
+def test_columns_in_doubt_are_not_guessed(started, row):
+    with pytest.raises(InputError, match="do not say what to train on(?s:.*)--response"):
         started([row, row])
 
 
@@ -188,9 +216,10 @@ def test_no_guess_where_the_answer_may_be_a_bad_one(started, row):
         (lambda n: {"prompt": f"q{n}", "completion": f"a{n}", "label": n > 0}, "sft", "eval_loss"),
         (lambda n: {"text": f"q{n}", "label": n % 2}, "sft", "f1"),
         (lambda n: {"text": f"q{n}", "intent": "abc"[n % 3]}, "sft", "f1"),
-        (lambda n: {"v1": ["ham", "spam"][n % 2], "v2": f"q{n}"}, "sft", "f1"),
+        (lambda n: {"text": f"q{n}", "intents": ["a", "b"][n % 2 :]}, "sft", "json_f1"),
+        (lambda n: {"question": f"q{n}", "choices": ["x", "y"], "answer": n % 2}, "sft", "f1"),
         (lambda n: {"question": f"q{n}", "answer": n % 8}, "sft", "numeric_match"),
-        (lambda n: {"text": f"q{n}", "language": "ab"[n % 2]}, "sft", "eval_loss"),
+        (lambda n: {"text": f"q{n}", "language": "en", "id": n}, "sft", "eval_loss"),
     ],
 )
 def test_the_kind_of_data_decides_the_loss_and_the_objective(started, row, loss, objective):
@@ -205,7 +234,7 @@ def test_long_examples_go_one_at_a_time_on_a_cpu_unless_kto_needs_a_second(tmp_p
     tools = [{"name": f"tool_{n}", "description": "Does one thing to the device. " * 4} for n in range(30)]
     rows = ({"prompt": f"q{n}", "completion": f"a{n}", "tools": tools, "label": n >= bad} for n in range(40))
     (data := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    draft = starter(data, tmp_path, {"data.train": str(data)}, Machine("cpu", "a CPU", 16))
+    draft = starter(FileSource(path=str(data)), tmp_path, {"data.train": str(data)}, Machine("cpu", "a CPU", 16))
     train = read_spec(draft.text(), tmp_path / "a.yaml").train
     assert (train.loss, train.batch_size) == (loss, batch_size)
 

@@ -57,7 +57,8 @@ def test_each_program_is_swept_under_its_own_names(line, config, keys, objective
 
 
 def test_a_script_under_torchrun_keeps_its_other_words_and_its_folder():
-    line = "torchrun --nproc_per_node 4 --master_port=1 t.py --deepspeed ds.json --learning_rate 2e-5 \\\n --note 'a b' --output_dir o"
+    line = "torchrun --nproc_per_node 4 --master_port=1 t.py --deepspeed ds.json"
+    line += " --learning_rate 2e-5 \\\n --note 'a b' --output_dir o"
     spec, plan = planned(line, out="specs/a.yaml")
     assert plan["command"][:8] == [
         "torchrun",

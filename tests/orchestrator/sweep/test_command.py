@@ -229,7 +229,8 @@ def test_trls_adapter_is_evaluated_and_exported_as_ours_are(sweeps, command, tin
     for split, part in (("train", rows[:32]), ("test", rows[32:])):
         write_jsonl(Path("rows", f"{split}.jsonl"), part)
     Path("sft.yaml").write_text(
-        f"model_name_or_path: {tiny}\ndataset_name: rows\nuse_peft: true\nlora_r: 4\nlearning_rate: 1.0e-2\nmax_steps: 4\n"
+        f"model_name_or_path: {tiny}\ndataset_name: rows\nuse_peft: true\nlora_r: 4\n"
+        "learning_rate: 1.0e-2\nmax_steps: 4\n"
         "output_dir: mine\nuse_cpu: true\nbf16: false\nreport_to: none\n"
     )
     command("init", "--command", "trl sft --config sft.yaml", "--out", "sweep.yaml", "--model", tiny, "--data", data)

@@ -64,14 +64,29 @@ LOGS = {
     "ends on a zero norm": ("no_gradient", trainer([2.0, 1.8, 1.8], [1.0, 0.9, 0.0])),
     "ends on a steep rise": ("divergence", trainer([1.4, 1.1, 0.9, 7.5])),
     "finishes after a NaN norm": ("none", trainer([2.0, 1.8, 1.7], [1.0, 0.9, NAN]) + "{'train_loss': 1.8}\n"),
-    "no interface": ("environment", traceback("torch.distributed.DistBackendError: Bootstrap : no socket interface found")),
+    "no interface": (
+        "environment",
+        traceback("torch.distributed.DistBackendError: Bootstrap : no socket interface found"),
+    ),
     "pickled state": ("environment", traceback("_pickle.UnpicklingError: Weights only load failed.")),
     "newer DeepSpeed": ("environment", traceback("AssertionError: no_sync context manager is incompatible with ZeRO")),
-    "no peer access": ("unsupported", traceback("RuntimeError: peer access is not supported between these two devices")),
-    "other tensors": ("bad_config", traceback("CheckpointError: Recomputed values for the following tensors have different metadata")),
+    "no peer access": (
+        "unsupported",
+        traceback("RuntimeError: peer access is not supported between these two devices"),
+    ),
+    "other tensors": (
+        "bad_config",
+        traceback("CheckpointError: Recomputed values for the following tensors have different metadata"),
+    ),
     "sharded integers": ("dtype_mismatch", traceback("ValueError: Cannot flatten integer dtype tensors")),
-    "row too long": ("bad_data", traceback("swift.llm.MaxLengthError: Current length of row(3000) is larger than the max_length(2048).")),
-    "hang-up": ("crash", traceback("torch.distributed.elastic.multiprocessing.api.SignalException: Process 7 got signal: 1")),
+    "row too long": (
+        "bad_data",
+        traceback("swift.llm.MaxLengthError: Current length of row(3000) is larger than the max_length(2048)."),
+    ),
+    "hang-up": (
+        "crash",
+        traceback("torch.distributed.elastic.multiprocessing.api.SignalException: Process 7 got signal: 1"),
+    ),
     "prose": ("unknown", "Two eggs, a cup of flour and some milk.\n"),
     "empty": ("unknown", ""),
 }
