@@ -40,6 +40,14 @@ class _Streak:
         return bool(self.first_loss and self.last_loss and 0 < self.last_loss < 0.8 * self.first_loss)
 
 
+def _noise(losses: list[float]) -> float:
+    """Return the standard deviation of the losses' logarithms around their trend."""
+    logs = [math.log(loss) for loss in losses]
+    # Second differences ignore the trend. Their median is 1.65 standard deviations.
+    bends = [abs(a - 2 * b + c) for a, b, c in zip(logs, logs[1:], logs[2:], strict=False)]
+    return median(bends) / 1.65 if bends else 0.0
+
+
 class LoggedRun:
     """One run's entries. Only a failure that lasts to the last of them counts."""
 
@@ -159,17 +167,17 @@ class LoggedRun:
             return Finding("nonfinite", f"{evidence} In fp16, a loss scaler skips a few such steps, and goes on.")
         losses = list(self._losses)
         is_memorised = bool(losses) and losses[-1] < _SMALL_LOSS
-        if self._zero_norm.count and not (self._zero_norm.learning or is_memorised):
+        has_won = self._preference and self._zero_loss.count > 0 and not self._unearned_zero.count
+        if self._zero_norm.count and not (self._zero_norm.learning or is_memorised or has_won):
             return Finding(
                 "no_gradient", f"The log ends on a gradient norm of exactly 0, from {self._zero_norm.since} on."
             )
-        before = losses[: -self._high.count][-_LASTING:]
-        if (
-            self._high.count
-            and before
-            and not is_falling(losses)
-            and losses[-1] > max(2 * max(before), max(before) + 1)
-        ):
+        earlier = losses[: -self._high.count]
+        if not self._high.count or not earlier or is_falling(losses):
+            return None
+        before = earlier[-_LASTING:]
+        is_steep = losses[-1] > max(2 * max(before), max(before) + 1)
+        if is_steep and math.log(losses[-1] / median(before)) > 4 * _noise(earlier):
             evidence = f"The log ends on a steep rise: the loss went from {before[-1]:.3g} to {losses[-1]:.3g}"
             return Finding("divergence", f"{evidence}, from {self._high.since} on.")
         return None
@@ -179,9 +187,6 @@ class LoggedRun:
         losses = list(self._losses)
         if self._high.count < _LASTING or is_falling(losses):
             return None
-        logs = [math.log(loss) for loss in losses]
-        # Second differences measure the noise and ignore the trend. Their median is 1.65 standard deviations.
-        noise = median(abs(a - 2 * b + c) for a, b, c in zip(logs, logs[1:], logs[2:], strict=False)) / 1.65
-        if median(logs[-_LASTING:]) - math.log(self._best) < 5 * noise:
+        if math.log(median(losses[-_LASTING:]) / self._best) < 5 * _noise(losses):
             return None
         return divergence(self._best, losses[-1], self._high.since)

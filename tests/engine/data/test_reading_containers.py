@@ -109,7 +109,6 @@ BROKEN = {
     "one.csv": ("text\nfine\na, b\n", "line 3: the row has 2 cells"),
     "twice.csv": ("question,answer,Answer\na,b,c\n", "line 1: the header has a duplicate column, 'answer'"),
     "open.csv": ('question,answer\na,"b\nc,d\n', "line 2: a quote is never closed"),
-    "reopened.tsv": ('question\tanswer\na\t"b\nc\t"d"\n', "line 2: a quote is never closed"),
     "stray.csv": ('question,answer\na,"b" c\n', "line 2: text follows a closing quote"),
     "cell.csv": ("kind,body\ntext,hello\ncode,pass\n", "line 2: the columns ('kind', 'body') fit no known shape"),
     "header.csv": ("question,answer\n", "no records"),

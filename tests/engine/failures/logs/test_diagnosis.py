@@ -63,7 +63,7 @@ LOGS = {
     "ends on a NaN norm": ("nonfinite", trainer([2.0, 1.8, 1.7], [1.0, 0.9, NAN])),
     "ends on a zero norm": ("no_gradient", trainer([2.0, 1.8, 1.8], [1.0, 0.9, 0.0])),
     "ends on a steep rise": ("divergence", trainer([1.4, 1.1, 0.9, 7.5])),
-    "finishes after a NaN norm": ("none", trainer([2.0, 1.8, 1.7], [1.0, 0.9, NAN]) + "{'train_loss': 1.8}\n"),
+    "finishes after a NaN norm": ("none", trainer([2.0, 1.8, 1.7], [1.0, 0.9, NAN]) + "{'train_runtime': 9.1}\n"),
     "no interface": (
         "environment",
         traceback("torch.distributed.DistBackendError: Bootstrap : no socket interface found"),
