@@ -3,7 +3,7 @@ BIN := .venv/bin
 # `make gpu-check RUN=python3` uses an environment that is already there, and so needs no network.
 RUN ?= $(BIN)/python
 READY := $(if $(filter $(BIN)/python,$(RUN)),.venv/dev-ready)
-GPU_PARTS := gpu-tests gpu-memory gpu-long gpu-1b gpu-1b-instruction gpu-8b gpu-8b-batch-16 gpu-8b-nf4 gpu-8b-24gib
+GPU_PARTS := gpu-tests gpu-two gpu-memory gpu-long gpu-1b gpu-1b-instruction gpu-8b gpu-8b-batch-16 gpu-8b-nf4 gpu-8b-24gib
 
 .PHONY: demo lint check test gpu-check has-gpu $(GPU_PARTS)
 

@@ -13,6 +13,7 @@ from engine.units import GIB
 FIGURES = Path("gpu-check.md")
 _PARTS = {
     "gpu-tests": ["pytest", "-q", "--tb=short", "-m", "cuda", "tests/engine/training/test_cuda.py"],
+    "gpu-two": ["pytest", "-q", "--tb=short", "-m", "cuda", "tests/engine/model/test_split.py"],
     "gpu-memory": ["benchmarks.memory", "gpu"],
     "gpu-long": ["benchmarks.memory", "gpu-long"],
 }
@@ -34,7 +35,7 @@ def record(part: str, figures: Path) -> bool:
 
 
 def _describe() -> str:
-    device = hardware.describe(hardware.choose("auto"))
+    device = hardware.describe(*hardware.choose("auto"))
     versions = ", ".join(f"{name} {version}" for name, version in device.versions.items())
     return f"{device.name}, {device.memory / GIB:.0f} GiB, driver {device.driver}; {versions}"
 

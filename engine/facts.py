@@ -1,18 +1,21 @@
 """What a worker finds out about its device, a model and tokenized data, in a form that needs no torch."""
 
 import math
+from itertools import zip_longest
 from typing import Literal
 
 from pydantic import BaseModel
 
-from engine.config import AdapterConfig, Precision, TrialConfig
+from engine.config import AdapterConfig, ModelConfig, Precision, TrialConfig
 from engine.errors import InputError
+from engine.units import format_bytes
 
 
 class Device(BaseModel, frozen=True):
     backend: Literal["cuda", "mps", "cpu"]
     name: str
     memory: int
+    """What we may use. On a GPU, that is what was free when the worker started."""
     host_memory: int
     resident: int = 0
     """What an idle worker takes of `memory`."""
@@ -27,9 +30,43 @@ class Device(BaseModel, frozen=True):
     """With `host`, tells one card from another."""
     gpus: tuple[int, ...] = ()
     """The numbers of the host's CUDA devices that PyTorch can use."""
+    indices: tuple[int, ...] = ()
+    """The numbers of this worker's GPUs: its own, then any others that a model may be split over."""
+    peers: tuple[int, ...] = ()
+    """The `memory` of each of those others."""
+    taken: tuple[int, ...] = ()
+    """What other processes hold on each of its GPUs."""
+    holders: str = ""
+    """Those processes, where the driver names them."""
     notices: tuple[str, ...] = ()
     """What the host could do with other software, and what to install."""
     versions: dict[str, str] = {}
+
+    @property
+    def memories(self) -> tuple[int, ...]:
+        return self.memory, *self.peers
+
+    @property
+    def is_mostly_taken(self) -> bool:
+        return any(taken > memory for taken, memory in zip(self.taken, self.memories, strict=False))
+
+    def first_gpus(self, count: int) -> "Device":
+        kept = {"indices": self.indices[:count], "peers": self.peers[: count - 1], "taken": self.taken[:count]}
+        return self.model_copy(update=kept)
+
+    def if_idle(self) -> "Device":
+        """Return the device as it would be if no other process used its GPUs."""
+        memory, *peers = (sum(pair) for pair in zip_longest(self.memories, self.taken, fillvalue=0))
+        return self.model_copy(update={"memory": memory, "peers": tuple(peers), "taken": ()})
+
+    def describe_taken(self) -> str:
+        shares = [
+            f"{format_bytes(taken)} of cuda:{index}"
+            for index, taken in zip(self.indices, self.taken, strict=False)
+            if taken
+        ]
+        holders = f" ({self.holders})" if self.holders else ""
+        return f"other processes hold {' and '.join(shares)}{holders}"
 
     @property
     def default_precision(self) -> Precision:
@@ -140,10 +177,14 @@ class ModelFacts(BaseModel, frozen=True):
     length_dependent: bool = False
     """Its rotary frequencies depend on the longest example in a pass."""
 
-    def quantization(self, config: TrialConfig) -> str:
+    def loaded_as(self, model: ModelConfig) -> str:
+        """Return the quantization that the weights have in memory."""
         if self.expanded:
             return "none"
-        return self.quantized or config.model.quantization
+        return self.quantized or model.quantization
+
+    def quantization(self, config: TrialConfig) -> str:
+        return self.loaded_as(config.model)
 
     def longest_input(self, config: TrialConfig) -> float:
         """Return the longest input, in tokens. A prefix takes some of the positions."""

@@ -32,6 +32,19 @@ class Plan(Value):
     compile: Compile = "none"
     shared: bool = False
     """The tokens that packed sequences begin with alike, such as a system prompt or a pair's prompt, run once."""
+    layers: tuple[int, ...] = ()
+    """How many of the model's blocks each GPU holds, if they are split over several."""
+
+    @property
+    def devices(self) -> int:
+        return len(self.layers) or 1
+
+    @property
+    def plain(self) -> "Plan":
+        """The plan without our fast paths. Padding takes room, so it runs one example at a time."""
+        if not self.packed:
+            return self
+        return Plan(micro_batch_size=1, checkpointing=self.checkpointing, layers=self.layers)
 
     def __str__(self) -> str:
         parts = {
@@ -43,6 +56,7 @@ class Plan(Value):
             "offload and tiles": self.checkpointing == "offload",
             "graphs": self.compile != "none",
             "fused kernels": self.compile == "full",
+            f"layers split {' + '.join(map(str, self.layers))} over {self.devices} GPUs": self.layers,
         }
         return ", ".join(part for part, applies in parts.items() if applies)
 
@@ -168,8 +182,6 @@ class RunCommand(Message):
     checkpoint: str | None = None
     rungs: list[float] = []
     objective: str
-    gpus: list[int] = []
-    """With none, it gets the worker's own and those that follow it."""
     expected_steps: int = 0
     """An earlier trial's length, for a program that does not say its own."""
 
@@ -271,6 +283,8 @@ class Position(Message):
     step: int = 0
     done: int = 0
     """Records tokenized so far."""
+    downloaded: int = 0
+    """Bytes of the model's weights that have arrived so far."""
 
 
 class Started(Message):
@@ -431,10 +445,12 @@ class Failed(Result):
     phase: Phase
     step: int
     traceback: str = ""
-    cause: Literal["input", "trial", "fast_path", "error", "outside", "signal", "lost"]
+    cause: Literal["input", "trial", "fast_path", "error", "outside", "signal", "suspect", "lost"]
     """`trial`: one of our guards named it. `error`: a library raised it. `outside`: a disk or a server failed us.
-    `lost`: killed from outside."""
+    `suspect`: a hang or NaN that the plain plan may not have. `lost`: killed from outside."""
     peak_bytes: int = 0
+    taken: tuple[int, ...] = ()
+    """After running out of GPU memory, what other processes held then. See `Device.taken`."""
 
 
 def encode(message: Message) -> str:

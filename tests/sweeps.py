@@ -17,7 +17,7 @@ from orchestrator.store.ledger import open_storage, read_trials
 from orchestrator.store.store import Store
 from orchestrator.sweep.run import run_sweep
 from orchestrator.tracking.connection import Tracking
-from orchestrator.workers.local import LocalPool
+from orchestrator.workers.local_pool import LocalPool
 from tests.support import use_pool, write_data, write_spec
 
 

@@ -72,11 +72,9 @@ class _Attempt:
         return self._finished()
 
     def _gpus(self) -> list[int]:
-        device = self.worker.torch_device
-        if device.type != "cuda":
+        if self.worker.device.backend != "cuda":
             return []
-        usable = list(self.worker.device.gpus)
-        gpus = self.job.gpus or usable[usable.index(device.index) :][: self.job.config.devices]
+        gpus = list(self.worker.device.indices[: self.job.config.devices])
         if len(gpus) < self.job.config.devices:
             raise InputError(
                 f"execution.devices_per_trial is {self.job.config.devices}, and this worker has {len(gpus)}"

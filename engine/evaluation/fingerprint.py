@@ -9,6 +9,7 @@ from engine.evaluation.questions import first_questions
 from engine.evaluation.scoring import mean_loss
 from engine.facts import Fingerprint
 from engine.model.chat_settings import prints_date
+from engine.planning.splitting import layers_for_inference
 from engine.runtime.cache import WorkerCache
 
 
@@ -31,8 +32,12 @@ def take_fingerprint(job: protocol.TakeFingerprint, worker: WorkerCache) -> prot
     base_loss = None
     if job.with_base_loss and job.held_out:
         held_out = Examples(worker.tokens(job.held_out, model_info), config.data.eval_cutoff)
-        base = worker.base(config.model)
+        layers = layers_for_inference(config.model, model_info.facts, worker.device.memories)
+        base = worker.base(config.model, layers)
         base_loss = mean_loss(base.model, base, held_out, worker)
+        if layers:  # other workers may need those GPUs next
+            del base
+            worker.drop_base()
     replies = model_info.chat.replies
     questions = []
     if job.held_out and config.generation.examples:

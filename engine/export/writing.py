@@ -40,7 +40,7 @@ def write_generation_config(folder: Path, model_info: ModelInfo) -> None:
 def merge(model: ModelConfig, adapter: Path, worker: WorkerCache) -> tuple[Path, Base]:
     """Merge into the dequantized weights: the adapter learned their rounding, and would be lost in another."""
     worker.channel.enter("save")
-    base = worker.fresh_base(model)
+    base = worker.fresh_base(model, to_dequantize=True)
     model_info = base.model_info
     if model_info.facts.quantized or model.quantization != "none":
         weights = base.model.dequantize()

@@ -70,6 +70,11 @@ class TrialError(Exception):
 class FastPathError(Exception):
     """One of our own optimisations went wrong. The trial goes on without it."""
 
+    def __init__(self, evidence: str, needs_plain_plan: bool = False) -> None:
+        """With `needs_plain_plan`, the fault shows only after training, so the plans between are not worth a try."""
+        super().__init__(evidence)
+        self.needs_plain_plan = needs_plain_plan
+
 
 def outside_cause(error: BaseException | None) -> BaseException | None:
     """Return the error of a file system or a network that this one was raised from, if any."""

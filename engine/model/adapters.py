@@ -8,6 +8,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -73,12 +74,33 @@ class Adapter:
         buffers.scales[: len(self.layers)].copy_(
             torch.tensor([layer.scaling["default"] for layer in self.layers.values()])
         )
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        """For blocks on other devices: each parameter, and its part of `weights`."""
         views = zip(self.parameters.values(), self.weights.split(sizes), self.gradients.split(sizes), strict=True)
         for parameter, weights, gradients in views:
-            parameter.data = weights.view_as(parameter).copy_(parameter.data)
-            parameter.grad = gradients.view_as(parameter)
+            self._take_over(parameter, weights.view_as(parameter), gradients.view_as(parameter))
         self._modal = [*self.layers.values(), *int8_layers(model)]
         model.eval()
+
+    def _take_over(self, parameter: Tensor, weights: Tensor, gradients: Tensor) -> None:
+        weights.copy_(parameter.data)
+        if parameter.device == weights.device:
+            parameter.data = weights
+            parameter.grad = gradients
+        else:
+            parameter.data = parameter.data.to(weights.dtype)
+            parameter.register_post_accumulate_grad_hook(partial(_collect, gradients))
+            self._copies.append((parameter, weights))
+
+    @torch.no_grad()
+    def spread(self) -> None:
+        """Copy `weights` to the blocks that are on other devices. Call it after every change to them."""
+        for parameter, weights in self._copies:
+            parameter.copy_(weights)
+
+    def set_weights(self, values: Tensor) -> None:
+        self.weights.copy_(values)
+        self.spread()
 
     def set_training(self, training: bool) -> None:
         for module in self._modal:
@@ -91,8 +113,9 @@ class Adapter:
         self.buffers.kept_share.fill_(1 - self.dropout * on)
 
     def first_nonfinite(self, gradients: bool = False) -> str | None:
-        for name, parameter in self.parameters.items():
-            values: Tensor = parameter.grad if gradients else parameter
+        sizes = [parameter.numel() for parameter in self.parameters.values()]
+        flat = self.gradients if gradients else self.weights
+        for name, values in zip(self.parameters, flat.split(sizes), strict=True):
             if not values.isfinite().all():
                 return short_name(name)
         return None
@@ -107,6 +130,12 @@ class Adapter:
         settings.save_pretrained(folder)
         # `safetensors` ignores the umask, and would keep the weights from a colleague who shares the store.
         shutil.copymode(folder / "adapter_config.json", folder / "adapter_model.safetensors")
+
+
+def _collect(gradients: Tensor, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    gradients.add_(parameter.grad.to(gradients.device))
+    parameter.grad = None
 
 
 def short_name(name: str) -> str:

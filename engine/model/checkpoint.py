@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.errors import GatedRepoError
 
 from engine.config import ModelConfig
 from engine.errors import InputError
+from engine.model import hub
 from engine.model.libraries import transformers
 
 # No gradient passes through their kernels, and `transformers` can expand their weights while it loads them.
@@ -16,17 +16,10 @@ EXPANDED_FORMATS = ("fp8", "mxfp4")
 _ORIGINAL = "Set model.name to the original, unquantized checkpoint, and model.quantization: nf4 to keep it small"
 
 
-def _cached(model: ModelConfig, name: str) -> Path | None:
-    path = transformers.utils.cached_file(
-        model.name, name, revision=model.revision, _raise_exceptions_for_missing_entries=False
-    )
-    return Path(path) if path else None
-
-
 def read_config(model: ModelConfig) -> tuple[dict[str, Any], str | None]:
     """Return `config.json` as it is written, and the commit that it is from."""
     try:
-        file = _cached(model, "config.json")
+        file = hub.find_file(model, "config.json")
         if not file:
             raise InputError(f"model.name: {model.name} has no config.json. {_without_config(model)}")
         declared = json.loads(file.read_bytes())
@@ -38,7 +31,7 @@ def read_config(model: ModelConfig) -> tuple[dict[str, Any], str | None]:
 
 
 def _without_config(model: ModelConfig) -> str:
-    adapter = _cached(model, "adapter_config.json")
+    adapter = hub.find_optional_file(model, "adapter_config.json")
     if adapter:
         base = dict(json.loads(adapter.read_bytes())).get("base_model_name_or_path") or "its base model"
         return f"It is an adapter: set model.name to {base}, and adapter.init_from to a folder with the adapter"
@@ -52,10 +45,7 @@ def _why_unreadable(model: ModelConfig, error: Exception) -> str:
         return f"it is a file, and not a folder with a config.json. {_ORIGINAL}"
     if Path(model.name).is_absolute():
         return "there is no such folder"
-    if isinstance(error.__cause__, GatedRepoError):
-        return "it is gated. Accept its licence on the Hub, and log in with `hf auth login`"
-    detail = str(error).strip().partition("\n")[0][:300]
-    return f"it is not a folder, and the Hub did not give it ({detail})"
+    return hub.why_not_downloaded(model, error)
 
 
 def auto_class(config: Any) -> str:
@@ -136,7 +126,7 @@ def cast_unquantized(model: Any, dtype: torch.dtype) -> None:
 
 def generation_settings(model: ModelConfig, config: Any) -> dict[str, Any]:
     """Return the checkpoint's `generation_config.json`, or what `transformers` uses where there is none."""
-    file = _cached(model, "generation_config.json")
+    file = hub.find_optional_file(model, "generation_config.json")
     if file:
         return json.loads(file.read_bytes())
     return json.loads(transformers.GenerationConfig.from_model_config(config).to_json_string())

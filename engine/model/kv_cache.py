@@ -91,7 +91,8 @@ class AnswerCache:
         if cap:
             scores = torch.tanh(scores / cap) * cap
         unseen = self._unseen | (self._distance >= window) if window else self._unseen
-        on_start, on_own = scores.masked_fill(unseen, -torch.inf).softmax(-1).split([self._common, self._slots], -1)
+        shares = scores.masked_fill(unseen.to(scores.device), -torch.inf).softmax(-1)
+        on_start, on_own = shares.split([self._common, self._slots], -1)
         output = torch.einsum("ahgt,htw->ahgw", on_start, values.start.float())
         output += torch.einsum("ahgt,ahtw->ahgw", on_own, values.own[:, :, : self._slots].float())
         return output.flatten(1, 2).to(query.dtype).contiguous()[None]

@@ -1,6 +1,7 @@
 """Loading a model's config, tokenizer and weights."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from engine.data.tokens import vocabulary_digest
 from engine.errors import InputError
 from engine.facts import ModelFacts
 from engine.failures.modes import TrialError
-from engine.model import anatomy, checkpoint, vocabulary
+from engine.model import anatomy, checkpoint, split, vocabulary
 from engine.model.chat_settings import set_template
 from engine.model.libraries import bitsandbytes, transformers
 
@@ -35,6 +36,13 @@ def _source(model: ModelConfig) -> dict[str, Any]:
     return {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
 
 
+def _skeleton(model: ModelConfig, config: Any) -> Any:
+    """Return the model without weights."""
+    with torch.device("meta"):
+        auto = getattr(transformers, checkpoint.auto_class(config))
+        return auto.from_config(config, trust_remote_code=model.trust_remote_code)
+
+
 def load_model_info(model: ModelConfig) -> ModelInfo:
     declared, revision = checkpoint.read_config(model)
     native = declared.get("model_type") in transformers.CONFIG_MAPPING
@@ -47,9 +55,7 @@ def load_model_info(model: ModelConfig) -> ModelInfo:
     try:
         config = transformers.AutoConfig.from_pretrained(model.name, **source)
         checkpoint.refuse_untrainable_format(model.name, config)
-        with torch.device("meta"):
-            auto = getattr(transformers, checkpoint.auto_class(config))
-            skeleton = auto.from_config(config, trust_remote_code=model.trust_remote_code)
+        skeleton = _skeleton(model, config)
         tokenizer = transformers.AutoTokenizer.from_pretrained(model.name, **source)
         if not tokenizer("a", add_special_tokens=False)["input_ids"]:
             raise InputError(f"model.name: {model.name} has no tokenizer files")
@@ -92,16 +98,28 @@ def _refuse_random_weights(name: str, model: Any, missing: Iterable[str]) -> Non
         )
 
 
-def load_weights(model: ModelConfig, facts: ModelFacts, device: torch.device) -> Any:
-    """Return the frozen base. It stays in evaluation mode, which turns all of its own dropout off."""
+def load_weights(
+    model: ModelConfig, facts: ModelFacts, devices: Sequence[torch.device], layers: Sequence[int] = ()
+) -> Any:
+    """Return the frozen base, with `layers` blocks on each device, or else whole on the first.
+
+    It stays in evaluation mode, which turns all of its own dropout off.
+    """
     config = transformers.AutoConfig.from_pretrained(model.name, **_source(model))
+    of_blocks = split.block_devices(devices, layers)
+    if of_blocks:
+        device_map = split.device_map(_skeleton(model, copy.deepcopy(config)), of_blocks)
+    else:
+        device_map = {"": devices[0]}
     checkpoint.follow_precision(config, DTYPES[model.precision])
-    options = _source(model) | {"config": config, "dtype": DTYPES[model.precision], "device_map": {"": device}}
+    options = _source(model) | {"config": config, "dtype": DTYPES[model.precision], "device_map": device_map}
     if model.quantization != "none" and not (facts.quantized or facts.expanded):
         options["quantization_config"] = _quantization(model)
     auto = getattr(transformers, facts.auto_class)
     loaded, report = auto.from_pretrained(model.name, output_loading_info=True, **options)
     _refuse_random_weights(model.name, loaded, report["missing_keys"])
+    if of_blocks:
+        split.connect(loaded, of_blocks)
     if facts.quantized in ("int8", "nf4", "fp4") or facts.expanded:
         checkpoint.cast_unquantized(loaded, DTYPES[model.precision])
     vocabulary.grow(loaded, facts.tokens.rows)

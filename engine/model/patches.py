@@ -57,9 +57,8 @@ def lean_lora(model: Any, training: Adapter | None = None, fixed: bool = False) 
             b = layer.lora_B["default"].weight
             if training:
                 buffers = training.buffers
-                lean = LeanLora(
-                    layer, a, b, buffers.scales[at], buffers.kept_share if fixed and training.dropout else None
-                )
+                kept_share = buffers.kept_share if fixed and training.dropout else None
+                lean = LeanLora(layer, a, b, buffers.scales[at].to(a.device), kept_share)
             else:
                 lean = LeanLora(
                     layer, a.detach().to(model.dtype), b.detach().to(model.dtype), layer.scaling["default"], None

@@ -7,6 +7,7 @@ from engine.config import DEFAULTS, AdapterConfig, TrialConfig
 from engine.facts import Device, ModelFacts
 from engine.failures.modes import Finding
 from engine.planning.workload import Workload
+from engine.units import counted
 
 _ADAM = ("optimizer.eps", "optimizer.beta1", "optimizer.beta2")
 _LORA = (
@@ -18,6 +19,11 @@ _LORA = (
 def inert(config: TrialConfig, facts: ModelFacts, device: Device, swept: Collection[str]) -> Iterator[str]:
     """Yield the notices about hardware that goes unused, and settings that were sampled or changed to no effect."""
     yield from (f"{device.host}: {notice}" for notice in device.notices)
+    if any(device.taken):
+        yield f"{device.host}: {device.describe_taken()}, so trials are planned for what is free"
+    if config.devices > len(device.memories):
+        has = counted(len(device.memories), "GPU") if device.backend == "cuda" else "no CUDA GPU"
+        yield f"execution.devices_per_trial is {config.devices}, and this worker has {has}"
     quantization = facts.quantization(config)
     optimizer = config.optimizer
     stored = facts.quantized or facts.expanded

@@ -7,7 +7,8 @@ from typing import Literal
 
 from engine.config import Checkpointing, Compile, TrialConfig
 from engine.facts import Device
-from engine.planning.predict import Estimate, predict, predict_scoring
+from engine.planning.predict import Estimate, predict_each, predict_scoring
+from engine.planning.splitting import split_layers
 from engine.planning.workload import Workload
 from engine.protocol import Plan, Value
 
@@ -19,9 +20,6 @@ _MOST_GRAPH_TOKENS = 8192
 _FEWEST_GRAPH_STEPS = 20
 # Budgets of tokens that differ by less than this factor are not worth an attempt each.
 _STEP = 1.25
-_COMPILE_SECONDS = 40
-_COMPILE_SAVING = 0.25
-_GPU_FLOPS = 2e14
 
 
 class Attempt(Value):
@@ -31,7 +29,9 @@ class Attempt(Value):
     base: str
     predicted: int
     peak: int = 0
-    outcome: Literal["done", "oom", "host_oom", "fast_path", "other"] = "other"
+    outcome: Literal["done", "oom", "load_oom", "host_oom", "fast_path", "suspect", "other"] = "other"
+    """`load_oom`: the weights alone did not fit. `fast_path`: the next simpler plan is due. `suspect`: a hang, an abort
+    or NaN, which the plain plan has to repeat before the configuration is blamed."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,13 @@ class Choice:
     needs: int
     """Also allows for evaluation and for graphs."""
     fits: bool
+    peaks: tuple[int, ...]
+    """The `peak` of each of the plan's devices."""
 
 
-def capacity(config: TrialConfig, device: Device) -> int:
-    return min(config.limits.memory_bytes or device.memory, device.memory)
+def capacity(config: TrialConfig, device: Device, devices: int = 1) -> int:
+    """Return what a trial may use of each of the worker's first `devices`."""
+    return min(config.limits.memory_bytes or device.memory, *device.memories[:devices])
 
 
 def _speed_level(plan: Plan) -> int:
@@ -67,13 +70,14 @@ class Planner:
         model = work.config.model
         self.base = f"{model.name} {model.precision} {model.quantization} {work.config.adapter.method}"
         self._trials_left = trials_left
+        self._all_history = history
         self._history = [found for trial in history if (found := [a for a in trial if a.setting == self.setting])]
 
     def next_plan(self, earlier: Sequence[Attempt] = ()) -> Choice | None:
         """Return the next plan to try, or None when this trial's earlier attempts leave nothing to try."""
         earlier = [attempt for attempt in earlier if attempt.setting == self.setting]
         ladder = self.ladder(earlier)
-        for failed in (attempt for attempt in earlier if attempt.outcome in ("oom", "host_oom")):
+        for failed in (attempt for attempt in earlier if attempt.outcome in ("oom", "load_oom", "host_oom")):
             ladder = [plan for plan in ladder if self._is_leaner(plan, failed)]
         if not ladder:
             return None
@@ -91,7 +95,8 @@ class Planner:
         return choice
 
     def is_hopeless(self, choice: Choice) -> bool:
-        return choice.needs > _HOPELESS * self.capacity or choice.estimate.host > self.device.host_memory
+        room = capacity(self.config, self.device, choice.plan.devices)
+        return choice.needs > _HOPELESS * room or choice.estimate.host > self.device.host_memory
 
     def attempt(self, choice: Choice) -> Attempt:
         return Attempt(plan=choice.plan, setting=self.setting, base=self.base, predicted=choice.estimate.peak)
@@ -100,26 +105,60 @@ class Planner:
         work = self.work
         device = self.device
         size = work.training_pass(plan)
-        estimate = predict(self.config, work.facts, device, plan, size)
-        peak = int(estimate.peak * self._correction(plan, estimate.peak))
+        estimates = predict_each(self.config, work.facts, device, plan, size)
+        estimate = max(estimates, key=lambda each: each.peak)
+        correction = self._correction(plan, estimate.peak)
+        peak = int(estimate.peak * correction)
         needs = peak
         scored = work.scoring_pass(plan, device.backend)
         if scored:
             answering = work.answering_tokens(plan)
             needs = max(peak, predict_scoring(self.config, work.facts, device, plan, scored, answering))
         needs += estimate.graphs
-        return Choice(plan, estimate, peak, needs, self.has_room(needs, estimate.host))
+        return Choice(
+            plan=plan,
+            estimate=estimate,
+            peak=peak,
+            needs=needs,
+            fits=self.has_room(needs, estimate.host, plan.devices),
+            peaks=tuple(int(each.peak * correction) for each in estimates),
+        )
 
-    def has_room(self, needs: float, host: int) -> bool:
-        return needs * _HEADROOM <= self.capacity and host <= self.device.host_memory
+    def has_room(self, needs: float, host: int, devices: int) -> bool:
+        return needs * _HEADROOM <= capacity(self.config, self.device, devices) and host <= self.device.host_memory
+
+    def fits(self, earlier: Sequence[Attempt]) -> bool:
+        choice = self.next_plan(earlier)
+        return bool(choice and choice.fits)
+
+    def on(self, device: Device) -> "Planner":
+        return Planner(self.work, device, self._all_history, self._trials_left)
+
+    def with_gpus(self, count: int) -> "Planner":
+        """Return the planner of a worker that has this many GPUs like this one's."""
+        return self.on(self.device.model_copy(update={"peers": (self.device.memory,) * (count - 1)}))
 
     def ladder(self, earlier: Sequence[Attempt] = ()) -> list[Plan]:
-        """Return the plans that the spec allows, fastest first."""
-        execution = self.config.execution
-        batch = self.config.train.batch_size
+        """Return the plans that the spec allows, from the fewest GPUs to the most, and on each the fastest first."""
+        available = len(self.device.memories)
+        wanted = self.config.execution.devices_per_trial
+        counts = range(1, available + 1) if wanted == "auto" else [min(wanted, available)]
+        splits = dict.fromkeys(split_layers(self.config.model, self.work.facts, count) for count in counts)
+        ceiling = self._ceiling(earlier)
+        return [plan for layers in splits for plan in self._plans(layers, ceiling)]
+
+    def _ceiling(self, earlier: Sequence[Attempt]) -> int:
+        """Return the lowest `_speed_level` that has failed."""
+        if any(attempt.outcome == "suspect" for attempt in earlier):
+            return 1
         # A fast path is to blame only if the trial then ran without it.
         blamed = [a for trial in self._history if trial[-1].outcome == "done" for a in trial if a.base == self.base]
-        ceiling = min((_speed_level(a.plan) for a in (*earlier, *blamed) if a.outcome == "fast_path"), default=5)
+        failed = [attempt for attempt in (*earlier, *blamed) if attempt.outcome in ("fast_path", "suspect")]
+        return min((_speed_level(attempt.plan) for attempt in failed), default=5)
+
+    def _plans(self, layers: tuple[int, ...], ceiling: int) -> list[Plan]:
+        execution = self.config.execution
+        batch = self.config.train.batch_size
         prefix = not self.config.adapter.kind.adapts_layers
         packed = self.work.facts.packable and not prefix and ceiling > 1
 
@@ -131,13 +170,13 @@ class Planner:
         exact = not self.config.adapter.dropout and self.work.facts.quantization(self.config) != "int8"
         shared = packed and ceiling > 2 and exact and self.work.sharing_pays(size)
         first: Checkpointing = "none" if execution.checkpointing == "auto" else execution.checkpointing
-        whole = Plan(micro_batch_size=size, checkpointing=first, packed=packed, shared=shared)
+        whole = Plan(micro_batch_size=size, checkpointing=first, packed=packed, shared=shared, layers=layers)
         passes = [whole, *(self._smaller_passes(whole) if execution.micro_batch_size == "auto" else ())]
         plans = list(passes)
         if execution.checkpointing == "auto" and not prefix:
             plans += [plans[-1].model_copy(update={"checkpointing": kind}) for kind in ("recompute", "offload")]
 
-        wanted = self._compile() if packed and first == "none" else "none"
+        wanted = self._compile() if packed and first == "none" and not layers else "none"
         allowed: Compile = "none" if ceiling <= 3 else "graphs" if ceiling == 4 and wanted == "full" else wanted
         if allowed == "none":
             return plans
@@ -170,15 +209,14 @@ class Planner:
             return wanted if capturable or self.device.backend == "cpu" else "none"
         if not capturable or work.steps * self._trials_left < _FEWEST_GRAPH_STEPS:
             return "none"
-        compiled_before = any(a.plan.compile == "full" and a.base == self.base for t in self._history for a in t)
-        seconds = 4 * work.facts.parameters * work.train_tokens * self._trials_left / _GPU_FLOPS
-        if compiled_before or seconds * _COMPILE_SAVING > _COMPILE_SECONDS:
-            return "full"
+        # Not `full`, until that has been measured on a GPU.
         return "graphs"
 
     def _is_leaner(self, plan: Plan, failed: Attempt) -> bool:
         if failed.outcome == "host_oom" and plan.checkpointing == "offload":
             return False
+        if failed.outcome == "load_oom" or plan.devices != failed.plan.devices:
+            return plan.devices > failed.plan.devices
         if plan.compile != "none" and self.config.execution.compile == "auto":
             return False  # graphs are the first thing to go
         kinds = ("none", "recompute", "offload")

@@ -1,8 +1,10 @@
 """Predicting peak memory from a model's shape: what autograd keeps for each token, added up."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from engine.config import TrialConfig
+from engine.config import ModelConfig, TrialConfig
 from engine.data.batches import fixed_size
 from engine.facts import Device, Linear, ModelFacts
 from engine.planning.sizes import ATTENTION_BLOCK, TILE_TOKENS, loss_rows
@@ -72,14 +74,24 @@ def adapter_file_bytes(config: TrialConfig, facts: ModelFacts) -> int:
     return adapter_parameters(config, facts) * _adapter_element(config)
 
 
-def _weights(config: TrialConfig, facts: ModelFacts) -> float:
-    quantization = facts.quantization(config)
+def weight_bytes(model: ModelConfig, facts: ModelFacts) -> float:
+    quantization = facts.loaded_as(model)
+    element = 4 if model.precision == "fp32" else 2
     if quantization == "none":
-        return facts.parameters * _element(config)
+        return facts.parameters * element
     linear = sum(layer.parameters for layer in facts.linears if layer.quantizable)
-    return linear * _QUANTIZED_BYTES.get(quantization, _OTHER_QUANTIZED_BYTES) + (facts.parameters - linear) * _element(
-        config
+    return linear * _QUANTIZED_BYTES.get(quantization, _OTHER_QUANTIZED_BYTES) + (facts.parameters - linear) * element
+
+
+def part_of(facts: ModelFacts, blocks: int, is_first: bool) -> ModelFacts:
+    """Return the part of a split model that one GPU holds. The first also has all that is outside the blocks."""
+    linears = tuple(
+        layer.model_copy(update={"count": math.ceil(layer.count * blocks / facts.layers)}) for layer in facts.linears
     )
+    parameters = sum(layer.parameters for layer in linears)
+    if is_first:
+        parameters += facts.parameters - sum(layer.parameters for layer in facts.linears)
+    return facts.model_copy(update={"layers": blocks, "linears": linears, "parameters": parameters})
 
 
 def _adapter_inputs(config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, group: str) -> float:
@@ -152,26 +164,48 @@ def _loss(config: TrialConfig, facts: ModelFacts, device: Device, size: Pass) ->
     return _logits(facts, device, size) + 2 * size.labelled * facts.hidden * _element(config)
 
 
-def _resting(config: TrialConfig, facts: ModelFacts, device: Device) -> tuple[int, int, int]:
-    """Return the runtime, the weights and the adapter."""
-    element = _element(config)
+def _adapter_and_optimizer(config: TrialConfig, facts: ModelFacts, device: Device) -> int:
     own = _adapter_element(config)
     state = {"sgd": 0, "adam": 2 * own, "adamw": 2 * own}.get(config.optimizer.name, 2)
     # A CPU also holds the best adapter so far, and the first one where that may be a reference.
     copies = 3 + (config.train.loss != "sft") if device.backend == "cpu" else 2
+    return adapter_parameters(config, facts) * (copies * own + state)
+
+
+def _resting(config: TrialConfig, facts: ModelFacts, device: Device) -> tuple[int, int]:
+    """Return the runtime and the weights."""
     unpacked = 0
     if facts.quantization(config) != "none" or config.adapter.kind.has_magnitudes:
-        unpacked = max(layer.inputs * layer.outputs for layer in facts.linears) * element
+        unpacked = max(layer.inputs * layer.outputs for layer in facts.linears) * _element(config)
         unpacked *= 6 if config.adapter.kind.has_magnitudes else 1
-    return (
-        device.resident + _RUNTIME_BYTES[device.backend],
-        int(_weights(config, facts) + unpacked),
-        adapter_parameters(config, facts) * (copies * own + state),
-    )
+    return device.resident + _RUNTIME_BYTES[device.backend], int(weight_bytes(config.model, facts) + unpacked)
+
+
+def _shares(
+    config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, size: Pass
+) -> Iterator[tuple[ModelFacts, Pass, int]]:
+    """Yield each device's part of the model, of the micro-batch, and of the adapter's bytes."""
+    first = part_of(facts, plan.layers[0], is_first=True) if plan.layers else facts
+    yield first, size, _adapter_and_optimizer(config, facts, device)
+    for blocks in plan.layers[1:]:
+        part = part_of(facts, blocks, is_first=False)
+        yield part, replace(size, labelled=0), adapter_file_bytes(config, part)
+
+
+def predict_each(config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, size: Pass) -> list[Estimate]:
+    """Return the peak of a training pass of this size, on each of the plan's devices."""
+    shares = _shares(config, facts, device, plan, size)
+    estimates = [_predict(config, part, device, plan, own, adapter) for part, own, adapter in shares]
+    host = sum(estimate.host for estimate in estimates)
+    return [replace(estimate, host=host) for estimate in estimates]
 
 
 def predict(config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, size: Pass) -> Estimate:
-    """Return the peak of a training pass of this size."""
+    """Return the peak of a training pass of this size, on the fullest device."""
+    return max(predict_each(config, facts, device, plan, size), key=lambda estimate: estimate.peak)
+
+
+def _predict(config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, size: Pass, adapter: int) -> Estimate:
     if plan.compile != "none":
         size = replace(size, tokens=fixed_size(size.tokens + plan.shared))
     kept, working = _activations(config, facts, device, plan, size)
@@ -184,8 +218,11 @@ def predict(config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, 
     working = max(0, working - _logits(facts, device, size))
     activations = (kept + working) * (_HEAP_SLACK if device.backend == "cpu" and plan.checkpointing == "none" else 1)
     offloaded = plan.checkpointing == "offload" and device.backend == "cuda"
+    runtime, weights = _resting(config, facts, device)
     return Estimate(
-        *_resting(config, facts, device),
+        runtime=runtime,
+        weights=weights,
+        adapter=adapter,
         activations=int(activations),
         loss=int(loss),
         graphs=int(activations + loss) if plan.compile != "none" and device.backend == "cuda" else 0,
@@ -196,10 +233,15 @@ def predict(config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, 
 def predict_scoring(
     config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, size: Pass, answering_tokens: int
 ) -> int:
-    """Return the peak of an evaluation pass.
+    """Return the peak of an evaluation pass, on the fullest device."""
+    shares = _shares(config, facts, device, plan, size)
+    return max(adapter + _scoring(config, part, device, plan, own, answering_tokens) for part, own, adapter in shares)
 
-    On a padded plan, `peft`'s own layers compute in the adapter's precision.
-    """
+
+def _scoring(
+    config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, size: Pass, answering_tokens: int
+) -> int:
+    """On a padded plan, `peft`'s own layers compute in the adapter's precision."""
     element = _element(config)
     lean = plan.packed and config.adapter.kind.has_fast_path
     if plan.checkpointing == "offload":

@@ -2,18 +2,21 @@
 
 import shutil
 import uuid
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from engine.config import ModelConfig
 from engine.data.tokens import Tokens, tokenize
+from engine.model import hub
 from engine.model.base import Base, ScoreCache
 from engine.model.chat_settings import chosen_template, prints_date
 from engine.model.loading import ModelInfo, load_model_info, load_weights, set_int8_threshold, weight_checksums
 from engine.model.vocabulary import refuse_rowless
+from engine.planning.splitting import layers_for_inference
 from engine.protocol import DataFile
 from engine.runtime import hardware
 from engine.runtime.channel import Channel
@@ -21,16 +24,19 @@ from engine.runtime.meter import Meter
 
 
 class WorkerCache:
-    def __init__(self, device: torch.device, channel: Channel, scratch: Path, cache: Path) -> None:
-        self.torch_device = device
+    def __init__(self, devices: Sequence[torch.device], channel: Channel, scratch: Path, cache: Path) -> None:
+        """`devices` are the worker's own, then any that a model may be split over."""
+        self.torch_devices = list(devices)
         self.channel = channel
-        self.device = hardware.describe(device)
-        self.meter = Meter(device)
+        self.device = hardware.describe(*devices)
+        self.meter = Meter(devices[0])
         self._outputs = scratch / "outputs"
         self._cache = cache
         self._model_infos: dict[Hashable, ModelInfo] = {}
         self._tokens: dict[tuple[str, str], Tokens] = {}
         self._bases: dict[ModelConfig, Base] = {}
+        self._layers: tuple[int, ...] = ()
+        """How the warm base is split."""
         self._checksums: dict[str, int] = {}
         """Those of the warm base's weights, as they were loaded."""
         # What each base and reference scored outlasts its weights, since a sweep may come back to it.
@@ -60,24 +66,33 @@ class WorkerCache:
         refuse_rowless(self._tokens[key].ids, model_info.chat.tokenizer, model_info.facts.vocabulary)
         return self._tokens[key]
 
-    def base(self, model: ModelConfig) -> Base:
+    def base(self, model: ModelConfig, layers: tuple[int, ...] = ()) -> Base:
         key = model.model_copy(update={"int8_threshold": 0.0})
         if key in self._bases:
             self._forget_changed_base()
-        if key not in self._bases:
+        if key not in self._bases or layers != self._layers:
             self.drop_base()
             model_info = self.model_info(model)
-            weights = load_weights(model, model_info.facts, self.torch_device)
+            weights = self._load(model, model_info, layers)
+            self._layers = layers
             self._bases[key] = Base(weights, model_info, self.device, scores=self._scores.setdefault(key, ScoreCache()))
             self._checksums = weight_checksums(weights)
         set_int8_threshold(self._bases[key].model, model.int8_threshold)
         return self._bases[key]
 
-    def fresh_base(self, model: ModelConfig, model_info: ModelInfo | None = None) -> Base:
+    def fresh_base(self, model: ModelConfig, model_info: ModelInfo | None = None, to_dequantize: bool = False) -> Base:
         """Return a base that is loaded anew and not kept, since stock `peft` changes it for good."""
         self.drop_base()
         model_info = model_info or self.model_info(model)
-        return Base(load_weights(model, model_info.facts, self.torch_device), model_info, self.device)
+        facts = model_info.facts
+        if to_dequantize:  # it is placed by the room that it will need then
+            facts = facts.model_copy(update={"quantized": "none"})
+        layers = layers_for_inference(model, facts, self.device.memories)
+        return Base(self._load(model, model_info, layers), model_info, self.device)
+
+    def _load(self, model: ModelConfig, model_info: ModelInfo, layers: tuple[int, ...]) -> Any:
+        with hub.reporting_download(model.name, self.channel.downloaded):
+            return load_weights(model, model_info.facts, self.torch_devices, layers)
 
     def _forget_changed_base(self) -> None:
         """Drop the warm base and its scores if a trial has changed its weights, as loading some adapters does."""

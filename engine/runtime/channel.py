@@ -47,3 +47,6 @@ class Channel:
         """Show that a long phase is not a stall."""
         if time.monotonic() - self._last_sent > _HEARTBEAT_SECONDS:
             self.send(Position(phase=self.phase, step=self.step, done=done))
+
+    def downloaded(self, size: int) -> None:
+        self.send(Position(phase=self.phase, step=self.step, downloaded=size))

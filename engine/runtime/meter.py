@@ -4,12 +4,14 @@ import ctypes
 import gc
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 import torch
 
 from engine.failures.modes import TrialError
+from engine.runtime import sharing
 from engine.units import format_bytes
 
 _STATUS = Path("/proc/self/status")
@@ -34,11 +36,16 @@ class Meter:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._gpus = [device]
         self._process = psutil.Process()
         # Linux keeps an exact peak that can be reset; elsewhere we sample.
         self._exact = device.type == "cpu" and os.access(_CLEAR_REFS, os.W_OK)
         self._highest = 0
         self._limit: int | None = None
+
+    def follow(self, gpus: Sequence[torch.device]) -> None:
+        """Measure and cap each of these from now on. The peak is the fullest one's."""
+        self._gpus = list(gpus)
 
     def release(self) -> None:
         """Hand freed memory back, so that the next trial's peak does not include the last one's."""
@@ -56,19 +63,29 @@ class Meter:
     def reset(self, floor: int = 0) -> None:
         self._highest = floor
         if self._device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
+            for gpu in self._gpus:
+                torch.cuda.reset_peak_memory_stats(gpu)
         elif self._exact:
             _CLEAR_REFS.write_text("5")
 
     def peak(self) -> int:
         if self._device.type == "cuda":
-            now = torch.cuda.max_memory_allocated()
+            now = max(torch.cuda.max_memory_allocated(gpu) for gpu in self._gpus)
         elif self._device.type == "mps":
             now = torch.mps.current_allocated_memory()
         else:
             now = _status_bytes("VmHWM") if self._exact else self._process.memory_info().rss
         self._highest = max(self._highest, now)
         return self._highest
+
+    def taken(self) -> tuple[int, ...]:
+        """Return what other processes hold now on each of the GPUs that it follows."""
+        if self._device.type != "cuda":
+            return ()
+        try:
+            return tuple(map(sharing.taken_now, self._gpus))
+        except RuntimeError:  # an earlier CUDA error fails every call
+            return ()
 
     def count_unseen(self, size: int) -> None:
         """Count CUDA memory that is in use now without the allocator's knowledge."""
@@ -78,8 +95,9 @@ class Meter:
         """Make an allocation past the limit raise. A CPU is only watched until `cap_allocations`."""
         self._limit = limit
         if self._device.type == "cuda":
-            total = torch.cuda.get_device_properties(self._device).total_memory
-            torch.cuda.set_per_process_memory_fraction(min(1.0, (limit or total) / total))
+            for gpu in self._gpus:
+                total = torch.cuda.get_device_properties(gpu).total_memory
+                torch.cuda.set_per_process_memory_fraction(min(1.0, (limit or total) / total), gpu)
         elif self._device.type == "mps":
             total = torch.mps.recommended_max_memory()
             torch.mps.set_per_process_memory_fraction(min(1.0, (limit or total) / total))

@@ -1,4 +1,4 @@
-"""Which NVIDIA cards PyTorch can use, and for the others, why not and what to install."""
+"""Which GPUs PyTorch can use, and for the others, why not and what to install."""
 
 import os
 import re
@@ -11,9 +11,16 @@ import torch
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA = "0x10de"
-_DISPLAY_CLASS = "0x03"
+_AMD = "0x1002"
+# Display controllers, and accelerators such as the MI300.
+_GPU_CLASSES = ("0x03", "0x12")
 _SMI_SECONDS = 30
 _INSTRUCTIONS = "https://pytorch.org/get-started/locally/"
+_AMD_UNUSED = (
+    "This machine has an AMD GPU that PyTorch cannot use, so trials run on the CPU. PyTorch's build for ROCm may "
+    f"support it (see {_INSTRUCTIONS}); finesweep has not been tested with that"
+)
+_AMD_UNTESTED = "finesweep has not been tested on AMD GPUs, and uses neither FlashAttention nor graphs on them"
 # The oldest driver that each major version of CUDA runs on.
 _DRIVERS = {12: 525, 13: 580}
 # PyTorch's builds, the preferred one first, with the oldest and newest compute capability that each has kernels for.
@@ -27,7 +34,7 @@ class Card(NamedTuple):
     """Old drivers do not say."""
 
 
-def _smi(*arguments: str) -> tuple[bool, str]:
+def smi(*arguments: str) -> tuple[bool, str]:
     program = shutil.which("nvidia-smi")
     if not program:
         return False, ""
@@ -39,7 +46,7 @@ def _smi(*arguments: str) -> tuple[bool, str]:
 
 
 def _query(field: str) -> list[str]:
-    worked, printed = _smi(f"--query-gpu={field}", "--format=csv,noheader")
+    worked, printed = smi(f"--query-gpu={field}", "--format=csv,noheader")
     return printed.splitlines() if worked else []
 
 
@@ -88,18 +95,17 @@ def _what_to_install(card: Card) -> str:
     return f"Install {', and '.join(wanted)}"
 
 
-def _is_on_the_bus() -> bool:
+def _is_on_the_bus(vendor: str) -> bool:
     return any(
-        (folder / "vendor").read_text().startswith(_NVIDIA)
-        and (folder / "class").read_text().startswith(_DISPLAY_CLASS)
+        (folder / "vendor").read_text().startswith(vendor) and (folder / "class").read_text().startswith(_GPU_CLASSES)
         for folder in _PCI_DEVICES.glob("*")
     )
 
 
 def _without_a_driver() -> list[str]:
-    if not _is_on_the_bus():
-        return []
-    worked, printed = _smi("-L")
+    if not _is_on_the_bus(_NVIDIA):
+        return [_AMD_UNUSED] if _is_on_the_bus(_AMD) else []
+    worked, printed = smi("-L")
     if printed and not worked:
         said = f"nvidia-smi says: {printed.splitlines()[0].rstrip('.')}"
     else:
@@ -136,7 +142,7 @@ def problems() -> list[str]:
         if card:
             return [f"PyTorch cannot use the {card.name}: {_why_none_is_seen(card)}"]
         return _without_a_driver()
-    found = []
+    found = [_AMD_UNTESTED] if torch.version.hip else []
     for index in sorted(set(range(torch.cuda.device_count())) - set(usable())):
         major, minor = torch.cuda.get_device_capability(index)
         card = Card(torch.cuda.get_device_name(index), driver(), float(f"{major}.{minor}"))

@@ -3,6 +3,8 @@
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -52,9 +54,10 @@ def train(job: Train, worker: WorkerCache) -> Trained:
         held_out = Examples(worker.tokens(job.held_out, model_info), cutoff, "all")
 
     worker.channel.enter("load")
+    worker.meter.follow(worker.torch_devices[: job.plan.devices])
     worker.meter.cap(config.limits.memory_bytes)
     worker.meter.tune_heap(frugal=True)  # loading leaves the most gaps
-    base = worker.base(config.model)
+    base = worker.base(config.model, job.plan.layers)
     worker.meter.tune_heap(frugal=job.measured or job.plan.checkpointing != "none")
     if job.plan.compile == "none":
         base.spare_buffers.clear()  # and with them, earlier trials' graphs
@@ -76,6 +79,12 @@ def train(job: Train, worker: WorkerCache) -> Trained:
         # The base is scored before the self-check, which needs an adapter on it.
         if not plan_passed:
             base.scores.clear()
+
+
+@dataclass
+class _NonfiniteStepError(Exception):
+    batch: Sequence[Example]
+    step: int
 
 
 class Training:
@@ -132,10 +141,13 @@ class Training:
         first = totals.step if totals.owes_evaluation else totals.step + 1
         for stop in sorted(stop for stop in {*self.scheduled, *self.rungs} if stop >= first):
             self.meter.reset(floor=self.peak)  # the peak is training's, not evaluation's
-            with self.passes.training():
-                while totals.step < stop:
-                    self._save_if_due()
-                    self._step(totals.step + 1)
+            try:
+                with self.passes.training():
+                    while totals.step < stop:
+                        self._save_if_due()
+                        self._step(totals.step + 1)
+            except _NonfiniteStepError as step:
+                raise self._blame(step) from None
             if not self.adapter.weights.isfinite().all():
                 raise nonfinite.in_update(self.state)
             if self.scorer:
@@ -154,9 +166,7 @@ class Training:
         while math.isfinite(loss) and not math.isfinite(grad_norm) and self.state.lower_loss_scale():
             loss, grad_norm = self._gradient(batch, reference, step)
         if not math.isfinite(loss + grad_norm):
-            if self.plan.compile != "none":  # hooks cannot see into a graph, and the graph may be at fault
-                raise FastPathError(f"step {step} was not finite")
-            raise nonfinite.in_step(self.state, lambda: self._gradient(batch, reference, step), loss, grad_norm)
+            raise _NonfiniteStepError(batch, step)
         rewards = self._rewards(batch)
         lr = learning_rate(self.config.optimizer, step, self.steps)
         self.state.update(lr, grad_norm)
@@ -165,6 +175,18 @@ class Training:
         finding = self.watch.add(step, loss, grad_norm)
         if finding:
             raise TrialError(finding.mode, finding.evidence, finding.remedy)
+
+    def _blame(self, failed: _NonfiniteStepError) -> Exception:
+        """Take the step again on the plain plan, which tells a fault of ours from the settings' without retraining."""
+        self.passes = Passes(self.base, self.adapter, self.plan.plain, None, self.config.train)
+        if self.reference:
+            self.reference.plan = self.plan.plain
+        with self.passes.training():
+            again = partial(self._gradient, failed.batch, self._reference_log_probs(failed.batch), failed.step)
+            loss, grad_norm = again()
+            if self.plan.packed and math.isfinite(loss + grad_norm):
+                return FastPathError(f"step {failed.step} is finite only on the plain plan", needs_plain_plan=True)
+            return nonfinite.in_step(self.state, again, loss, grad_norm)
 
     def _reference_log_probs(self, batch: Sequence[Example]) -> ReferenceLogProbs | None:
         """Return the reference's log-probabilities.
@@ -247,6 +269,12 @@ class Training:
         print({"step": step, "eval_loss": scores["eval_loss"]})
         total = sum(scores.values())
         if not math.isfinite(total):
+            scorer = Scorer(
+                self.job.model_copy(update={"plan": self.plan.plain}), self.worker, self.base, scorer.examples
+            )
+            if self.plan.packed and math.isfinite(sum(scorer.of(model).values())):
+                evidence = f"the held-out loss at step {step} is finite only on the plain plan"
+                raise FastPathError(evidence, needs_plain_plan=True)
             raise nonfinite.in_scoring(self.adapter, lambda: scorer.of(model), step, total)
         answers = []
         if self.job.best_by_answers and step in self.generation_steps | self.scored_rungs:
@@ -298,7 +326,7 @@ class Training:
 
     def _finish(self, extras: Extras) -> Trained:
         if self.state.best_weights is not None:
-            self.adapter.weights.copy_(self.state.best_weights)
+            self.adapter.set_weights(self.state.best_weights)
         began = time.perf_counter()
         answers = [Answer(**answer) for answer in self.state.totals.best_answers] or self._generate(extras)
         scores = extras.scores(self.adapter.model)

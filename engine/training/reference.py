@@ -40,7 +40,7 @@ class Reference:
         """This comes before anything changes the adapter's weights, a checkpoint included."""
         self._base = base
         self._adapter = adapter
-        self._plan = plan
+        self.plan = plan
         self._config = config
         self._heartbeat = heartbeat
         key = ScoreKey(kind="reference", int8_threshold=base.int8_threshold, adapter=starting_adapter(config))
@@ -66,10 +66,8 @@ class Reference:
                 if self._base.device.backend == "cpu":
                     limit = BatchLimit(1)
                 else:
-                    limit = training_limit(self._plan)
-                values = log_probabilities(
-                    model, self._base, self._plan, list(missing.values()), limit, self._heartbeat
-                )
+                    limit = training_limit(self.plan)
+                values = log_probabilities(model, self._base, self.plan, list(missing.values()), limit, self._heartbeat)
             found = dict(zip(missing, values.tolist(), strict=True))
             if values.isfinite().all():  # else this attempt fails, and another plan may do better
                 self._known |= found
@@ -83,10 +81,10 @@ class Reference:
             return
         # Between steps the gradients are not needed, so the weights wait there and the device holds nothing more.
         adapter.gradients.copy_(adapter.weights)
-        adapter.weights.copy_(self._start)
+        adapter.set_weights(self._start)
         adapter.set_dropout(False)
         try:
             yield adapter.model
         finally:
-            adapter.weights.copy_(adapter.gradients)
+            adapter.set_weights(adapter.gradients)
             adapter.set_dropout(True)

@@ -32,6 +32,9 @@ _ROUNDINGS = 3
 # Relative. int8 off the CPU picks its outlier columns across a pass, so there packing itself changes the result.
 _LEAST_ALLOWED = 1e-3
 _LEAST_ALLOWED_IN_INT8 = 0.3
+# A gradient of zero is off by 1. That may pass only for a tensor that rounding alone moves nearly as far.
+_MOST_ALLOWED = 0.85
+_MOSTLY_ROUNDING = 0.7
 # Rounding is now and then far worse than usual, as when it sends a token to another expert. That can fail a right
 # tensor, or excuse a wrong one. So a tensor needs two votes in three draws. A draw gives both only if it is close.
 _DRAWS = 3
@@ -57,9 +60,10 @@ def _disturbed(adapter: Adapter, random: torch.Generator) -> Iterator[None]:
     try:
         for piece in adapter.weights[adapter.b_start :].split(2**20):
             piece += (spread * torch.randn(len(piece), generator=random)).to(piece)
+        adapter.spread()
         yield
     finally:
-        adapter.weights.copy_(saved)
+        adapter.set_weights(saved)
         adapter.gradients.zero_()
         adapter.set_training(False)
 
@@ -141,9 +145,11 @@ class _Comparison:
         allowed = torch.full_like(errors, max(least, torch.finfo(dtype).eps))
         if not (errors <= allowed).all():  # in fp32 they are, which spares a pass
             rounding = (self._distances(self.plain(rounded_otherwise=True), expected) / sizes).nan_to_num(0, 0)
+            own_rounding = rounding.clone()
             # One measurement of one tensor can be small by luck.
             rounding[1:].clamp_(min=rounding[1:].median())
             allowed += _ROUNDINGS * rounding
+            allowed = allowed.where(own_rounding >= _MOSTLY_ROUNDING, allowed.clamp(max=_MOST_ALLOWED))
         return errors, allowed
 
 

@@ -83,6 +83,7 @@ class TrialState:
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["ratio"]
         self.optimizer.step()
+        self.adapter.spread()
         self.totals.step += 1
         self.totals.steps_at_scale += 1
         if self.scales_loss and self.totals.steps_at_scale % _STEPS_BEFORE_GROWTH == 0:
@@ -112,7 +113,7 @@ class TrialState:
 
     def load(self, path: Path) -> None:
         saved = torch.load(path, map_location="cpu", weights_only=True)
-        self.adapter.weights.copy_(saved["weights"])
+        self.adapter.set_weights(saved["weights"])
         self.best_weights = saved["best_weights"]
         self.optimizer.load_state_dict(saved["optimizer"])
         self.totals = Totals(**saved["tally"])

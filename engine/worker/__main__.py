@@ -40,7 +40,7 @@ def _failed(error: BaseException, channel: Channel, peak: int = 0, training: boo
         cause = "input"
     elif isinstance(error, FastPathError):
         finding = Finding("unknown", str(error))
-        cause = "fast_path"
+        cause = "suspect" if error.needs_plain_plan else "fast_path"
     else:
         finding = match_error(summary) or match_error(trace) or Finding("unknown", summary[:500])
     fields = {"finding": finding, "phase": channel.phase, "step": step, "traceback": trace, "peak_bytes": peak}
@@ -97,6 +97,8 @@ def _serve(channel: Channel, device: str, scratch: Path, cache: Path) -> None:
         except Exception as error:
             worker.meter.cap(None)  # reporting takes memory too
             result = _failed(error, channel, worker.meter.peak(), isinstance(job, protocol.Train))
+            if result.finding.mode == "oom_device":
+                result = result.model_copy(update={"taken": worker.meter.taken()})
         worker.meter.cap(None)
         channel.send(result)
 

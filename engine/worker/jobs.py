@@ -71,7 +71,9 @@ def cut_text(job: protocol.CutText, worker: WorkerCache) -> protocol.Made:
 def clock(job: protocol.Clock, worker: WorkerCache) -> protocol.Clocked:
     rows = 256 if worker.device.backend == "cpu" else 4096
     shapes = (rows, job.inputs), (job.outputs, job.inputs)
-    tokens, weights = (torch.ones(shape, dtype=DTYPES[job.precision], device=worker.torch_device) for shape in shapes)
+    tokens, weights = (
+        torch.ones(shape, dtype=DTYPES[job.precision], device=worker.torch_devices[0]) for shape in shapes
+    )
     times: list[float] = []
     while len(times) < 3 or sum(times[1:]) < _CLOCKED_SECONDS:  # the first sets the library up
         began = time.perf_counter()

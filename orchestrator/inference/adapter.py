@@ -28,7 +28,7 @@ from orchestrator.store.records import Trial
 from orchestrator.store.trial_files import SYSTEM_PROMPT
 from orchestrator.tracking.runs import has_artifact
 from orchestrator.workers.interface import OutOfMemoryError, WorkerLostError
-from orchestrator.workers.local import temporary_pool
+from orchestrator.workers.local_pool import temporary_pool
 
 _MAY_BE_SET = ("model.name", "model.trust_remote_code", "generation.max_new_tokens", "generation.examples")
 _UNKNOWN_SYSTEM_PROMPT = (

@@ -19,7 +19,7 @@ from orchestrator.spec.schema import FinalOf, Origin, SearchConfig, Spec
 from orchestrator.spec.writing import dump_trial
 from orchestrator.store.records import Trial
 from orchestrator.sweep.preflight import run_preflight
-from orchestrator.workers.local import temporary_pool
+from orchestrator.workers.local_pool import temporary_pool
 
 _LENGTH_KEYS = {"train.steps", "train.epochs"}
 # The best learning rate falls by about the cube root of a run's length, so this much longer matters.

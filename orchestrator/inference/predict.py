@@ -103,7 +103,9 @@ def answer_rows(
                 written.write(b"" if size else layout.header)
                 _Answering(written, layout, data, result, reporter).run(chosen, questions)
     if contents != _contents(data):
-        raise FinesweepError(f"{source.path} changed while it was being answered, so {out} may be wrong. Run it with --force")
+        raise FinesweepError(
+            f"{source.path} changed while it was being answered, so {out} may be wrong. Run it with --force"
+        )
     if result.unended:
         reporter.notify(unended_notice(result.unended, config.generation.limit))
     return result

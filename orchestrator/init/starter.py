@@ -18,7 +18,7 @@ from orchestrator.init.sample import Sample, estimated_tokens, read_sample
 from orchestrator.metrics.fitting import task_metric
 from orchestrator.spec.learning_rate import ALPHA, usual_learning_rate
 from orchestrator.spec.paths import absolute
-from orchestrator.workers.local import temporary_pool
+from orchestrator.workers.local_pool import temporary_pool
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The first that fits: a backend, the GiB that it needs, and the model.

@@ -82,6 +82,9 @@ def _show_memory(console: Console, device: dict[str, Any], estimates: list[dict[
         say(
             console, f"   A step runs {passes} on average; a trial takes about {format_seconds(found['trial_seconds'])}"
         )
+        if len(found["peak_memory_gib_by_device"]) > 1:
+            peaks = ", ".join(f"{peak:.2f}" for peak in found["peak_memory_gib_by_device"])
+            say(console, f"   Each GPU's peak: {peaks} GiB. The table shows the fullest")
         if found["remedy"]:
             say(console, f"   Does not fit. {found['remedy']}", "red")
 

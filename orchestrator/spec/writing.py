@@ -34,7 +34,7 @@ def dump_trial(
         kept = {key: value for key, value in config.in_effect().items() if key != "command.config_digest"}
         tree = {"name": name} | nest({k: v for k, v in kept.items() if v is not None or k.startswith("args.")})
     else:
-        del tree["command"], tree["execution"]["devices_per_trial"]
+        del tree["command"]
     listed = [objective.model_dump(exclude_none=True) for objective in objectives]
     if listed and (config.is_command or config.data.eval != "none"):
         tree["search"] = {"objective": listed}

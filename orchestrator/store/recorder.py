@@ -109,7 +109,7 @@ class Recorder:
             "trial.state": "running",
             "hardware": trial.hardware,
             "hardware.backend": device.backend,
-            "hardware.memory": f"{device.memory / GIB:.1f}GiB",
+            "hardware.memory": f"{device.if_idle().memory / GIB:.1f}GiB",
             "hardware.capability": device.capability,
             "hardware.driver": device.driver or "none",
             "hardware.host": device.host,

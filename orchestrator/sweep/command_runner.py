@@ -156,7 +156,6 @@ class _CommandRun(TrialRun):
             checkpoint=self._checkpoint(),
             rungs=self.supervisor.rungs_ahead(trial),
             objective=self.metric.name,
-            gpus=self.worker.gpus,
             expected_steps=complete[-1].total_steps if complete else 0,
         )
         try:

@@ -20,8 +20,9 @@ from orchestrator.sweep.engine_runner import EngineRunner
 from orchestrator.sweep.preflight import run_preflight
 from orchestrator.sweep.progress import SweepProgress
 from orchestrator.sweep.runner import Supervisor
-from orchestrator.workers.interface import Worker
-from orchestrator.workers.local import LocalWorker, temporary_pool
+from orchestrator.workers.interface import Worker, WorkerLostError
+from orchestrator.workers.local import LocalWorker
+from orchestrator.workers.local_pool import temporary_pool
 
 _TRIED_KEYS = ("model.name", "model.precision", "model.quantization", "adapter.method", "optimizer.name", "train.loss")
 # Enough for a gradient that is always zero to be noticed.
@@ -83,10 +84,13 @@ def examine(spec: Spec | None, devices: Sequence[str], reporter: Reporter) -> di
         if not spec and not devices and first.backend != "cpu":
             workers.append(LocalWorker("cpu", folder, folder / "cache"))
         for worker in workers:
-            device = worker.ready()
-            name = worker.name
-            if name == "auto":
-                name = f"cuda:{device.gpus[0]}" if device.backend == "cuda" else device.backend
+            try:
+                device = worker.ready()
+            except WorkerLostError as error:
+                found["notices"].append(f"{worker.name} is left out: {error}")
+                reporter.say(found["notices"][-1], "warning")
+                continue
+            name = device.backend if worker.name == "auto" else worker.name
             facts = device.model_dump(include={"name", "backend", "capability", "driver", "native_bf16"})
             found["devices"].append({"device": name, "memory_gib": device.memory / GIB} | facts)
             reporter.say(f"\n{name}: {device.name}, {device.memory / GIB:.1f} GiB, {device.capability}", "heading")

@@ -50,6 +50,8 @@ _SWEPT_CAUSES = {
 }
 # What a trial's earlier attempts measured that still holds when it goes on.
 _LASTING_METRICS = ("steps", "predicted_memory_gib", "peak_memory_gib")
+# Memory that the allocator does not see, such as a paged optimizer's, looks like another process's every time.
+_MOST_TIMES_CROWDED_OUT = 3
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,7 @@ class _EngineRun(TrialRun):
         self.checkpoint_metric = checkpoint_metric(self.objectives) if runner.metrics else None
         self.unscored: FinesweepError | None = None
         """Why this attempt's last answers could not be scored."""
+        self.times_crowded_out = 0
 
     def run(self) -> None:
         if self.trial.trained and self.files.adapter.exists():
@@ -120,7 +123,11 @@ class _EngineRun(TrialRun):
         trial.versions = device.versions
         planner = self._planner(device)
         choice = planner.next_plan(trial.attempts)
-        refusal = unsupported(self.config, planner.work.facts, device) or self._will_not_fit(planner, choice)
+        refusal = unsupported(self.config, planner.work.facts, device)
+        if not refusal and self._goes_elsewhere(planner):
+            trial.move("interrupt")
+            return
+        refusal = refusal or self._will_not_fit(planner, choice)
         if refusal:
             self.recorder.attempt(trial, device, None)
             self.fail(refusal, "load", 0)
@@ -148,6 +155,29 @@ class _EngineRun(TrialRun):
         history = [other.attempts for other in trials if other is not self.trial]
         trials_left = max(1, self.supervisor.planned - sum(other.finished for other in trials))
         return Planner(work, device, history, trials_left)
+
+    def _goes_elsewhere(self, planner: Planner) -> bool:
+        """Give up this worker for a larger one, or for good if it is other processes that leave too little room."""
+        worker = self.worker
+        if not worker.may_regroup or planner.fits(self.trial.attempts):
+            return False
+        gpus = self._more_gpus(planner)
+        if gpus:
+            self.progress.say(self.trial, f"it does not fit on {worker.name}; waiting for {gpus} GPUs")
+            worker.wanted_devices = gpus
+            worker.retiring = True
+            return True
+        if any(planner.device.taken) and planner.on(planner.device.if_idle()).fits(self.trial.attempts):
+            worker.leave_out(f"{planner.device.describe_taken()}, and trial {self.trial.number} needs that room")
+            return True
+        return False
+
+    def _more_gpus(self, planner: Planner) -> int | None:
+        """Return the fewest GPUs that fit, if the pool can make such a worker."""
+        if not self.worker.may_regroup or self.config.execution.devices_per_trial != "auto":
+            return None
+        counts = range(len(planner.device.memories) + 1, self.worker.most_devices + 1)
+        return next((count for count in counts if planner.with_gpus(count).fits(self.trial.attempts)), None)
 
     def _will_not_fit(self, planner: Planner, choice: Choice | None) -> Finding | None:
         mode: Mode = "oom_host" if planner.device.backend == "cpu" else "oom_device"
@@ -327,8 +357,14 @@ class _EngineRun(TrialRun):
         elif failed.cause == "lost":
             self._close_attempt("other", "the worker was lost")
             self.lose_worker(finding, failed.phase, failed.step)
+        elif self._was_crowded_out(failed, planner.device):
+            self._close_attempt("other", f"{summary}, since another process took memory")
+            self.progress.say(self.trial, f"another process has taken memory on {self.worker.name}; planning again")
         elif finding.mode in OUT_OF_MEMORY:
             self._recover_memory(failed, planner, plan, summary)
+        elif _needs_plain_plan(failed, plan):
+            self._close_attempt("suspect", finding.evidence[:200])
+            self.progress.say(self.trial, f"{finding.evidence[:200]}; trying the plain plan once")
         elif _may_be_our_fault(failed, plan):
             self._close_attempt("fast_path", finding.evidence[:200])
             self.progress.say(self.trial, f"a fast plan failed ({finding.evidence[:200]}); trying a simpler one")
@@ -336,15 +372,25 @@ class _EngineRun(TrialRun):
             self._close_attempt("other", summary)
             self._give_up(failed, finding)
 
+    def _was_crowded_out(self, failed: protocol.Failed, device: Device) -> bool:
+        """Return whether others hold more memory than was planned for. A new worker process will measure that."""
+        has_grown = any(now > planned for now, planned in zip(failed.taken, device.taken, strict=False))
+        self.times_crowded_out += has_grown
+        return has_grown and self.times_crowded_out <= _MOST_TIMES_CROWDED_OUT
+
     def _recover_memory(self, failed: protocol.Failed, planner: Planner, plan: protocol.Plan, summary: str) -> None:
         finding = failed.finding
         on_host = finding.mode == "oom_host" and planner.device.backend != "cpu"
-        self._close_attempt("host_oom" if on_host else "oom", summary, peak=failed.peak_bytes)
-        weights_fit = failed.phase != "load" or plan.compile != "none"  # no plan makes them smaller
-        if weights_fit and not self.keeps_its_plan:
+        weights_fit = failed.phase != "load" or plan.compile != "none"  # only more GPUs make them smaller
+        if on_host:
+            outcome = "host_oom"
+        else:
+            outcome = "oom" if weights_fit else "load_oom"
+        self._close_attempt(outcome, summary, peak=failed.peak_bytes)
+        if (weights_fit or not on_host) and not self.keeps_its_plan:
             choice = planner.next_plan(self.trial.attempts)
-            if choice:
-                self.progress.say(self.trial, f"{summary}; going on with {choice.plan}")
+            if choice or self._more_gpus(planner):
+                self.progress.say(self.trial, f"{summary}; going on with {choice.plan if choice else 'more GPUs'}")
                 return
         capacity = planner.device.host_memory if on_host else planner.capacity
         evidence = f"{finding.evidence.rstrip('.')}; the capacity is {format_bytes(capacity)}, and the plan was {plan}"
@@ -363,7 +409,13 @@ def _may_be_our_fault(failed: protocol.Failed, plan: protocol.Plan) -> bool:
         return True
     if failed.finding.mode not in _MAYBE_OURS or failed.phase not in ("load", "train", "eval"):
         return False
-    return (failed.cause == "error" and plan.packed) or (failed.cause == "signal" and is_compiled)
+    return failed.cause == "error" and plan.packed
+
+
+def _needs_plain_plan(failed: protocol.Failed, plan: protocol.Plan) -> bool:
+    """Return whether a fast plan hung, aborted or gave NaN. Those cost too much to try each simpler plan in turn."""
+    aborted = failed.cause == "signal" and failed.finding.mode in _MAYBE_OURS
+    return plan.packed and failed.phase in ("load", "train", "eval") and (aborted or failed.cause == "suspect")
 
 
 def _is_not_the_settings(failed: protocol.Failed, trial: Trial) -> bool:

@@ -38,21 +38,27 @@ class Loop:
             raise self.error
         for worker in self.threads:  # they have more to do, for the winner
             worker.stopping = threading.Event()
+            worker.may_regroup = False
 
     def _employ_new_workers(self) -> None:
         self.workers = self.pool.workers()
         for worker in self.workers:
             if worker not in self.threads:
                 worker.stopping = self.stopping
+                worker.may_regroup = True
                 self.threads[worker] = threading.Thread(target=self._serve, args=(worker,), daemon=True)
                 self.threads[worker].start()
-        if not any(thread.is_alive() for thread in self.threads.values()):
+        if not self.workers:
             self.reporter.notify("Waiting for a worker to join the cluster")
 
     def _serve(self, worker: Worker) -> None:
         previous: dict[str, Any] = {}
         try:
             while not worker.gone and not self.stopping.is_set():
+                if worker.retiring:
+                    worker.stop()
+                    worker.gone = True
+                    return
                 if not worker.device:  # what it is given depends on what it is
                     with contextlib.suppress(WorkerLostError):
                         worker.ready()

@@ -27,7 +27,8 @@ class _Refusal:
         return self._has_no_more_room(other, config)
 
     def _has_no_more_room(self, other: Device, config: TrialConfig) -> bool:
-        return capacity(config, other) <= _MORE_ROOM * capacity(config, self.device)
+        has_more_gpus = len(other.peers) > len(self.device.peers)
+        return not has_more_gpus and capacity(config, other) <= _MORE_ROOM * capacity(config, self.device)
 
 
 class Placement:

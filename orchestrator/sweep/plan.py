@@ -1,5 +1,6 @@
 """What a sweep will take, worked out before it runs."""
 
+import re
 from collections.abc import Callable
 from functools import cache
 from statistics import fmean
@@ -29,7 +30,7 @@ from orchestrator.store.store import Store
 from orchestrator.sweep.final_evaluation import FinalEvaluation
 from orchestrator.sweep.preflight import Preflight, run_preflight
 from orchestrator.workers.interface import Worker
-from orchestrator.workers.local import temporary_pool
+from orchestrator.workers.local_pool import temporary_pool
 
 Speed = Callable[[Workload], float]
 # About what an RTX 4090 reaches in bf16.
@@ -53,16 +54,30 @@ _RISKY_KEYS = (
 _LENGTH_KEYS = ("data.cutoff_len", "train.steps", "train.epochs", "train.batch_size", "train.eval_every")
 
 
-def imagined_gpu(size: int) -> Device:
-    """Return a GPU that is Ampere or newer, in a host with as much RAM as offloading asks for."""
+def imagined_gpu(size: int, count: int = 1) -> Device:
+    """Return GPUs that are Ampere or newer, in a host with as much RAM as offloading asks for."""
+    memory = max(1, size - CUDA_CONTEXT_BYTES)
+    gpus = "a CUDA GPU" if count == 1 else f"{count} CUDA GPUs"
     return Device(
         backend="cuda",
-        name=f"a CUDA card of {size / GIB:.3g} GiB",
-        memory=max(1, size - CUDA_CONTEXT_BYTES),
+        name=f"{gpus} of {size / GIB:.3g} GiB",
+        memory=memory,
+        peers=(memory,) * (count - 1),
         host_memory=2**60,
         native_bf16=True,
         flash_attention=True,
     )
+
+
+def _described_gpus(memory: str) -> Device:
+    """Read `--memory`, such as 24GiB or 2x24GiB."""
+    several = re.fullmatch(r"\s*([1-9]\d?)\s*[x×]\s*(.+)", memory)
+    try:
+        if several:
+            return imagined_gpu(parse_bytes(several[2]), int(several[1]))
+        return imagined_gpu(parse_bytes(memory))
+    except ValueError as error:
+        raise InputError(f"--memory: {error}") from None
 
 
 def _percentiles(sample: Lengths) -> dict[str, int]:
@@ -126,6 +141,7 @@ def _estimate(preflight: Preflight, device: Device, params: dict[str, Any], spee
         "fits": choice.fits,
         **describe_adapter(config, work.facts),
         **{f"{name}_gib": size / GIB for name, size in sizes.items()},
+        "peak_memory_gib_by_device": [peak / GIB for peak in choice.peaks],
         "plan": choice.plan.model_dump(),
         "passes_a_step": passes.a_step,
         "tokens_a_pass": passes.tokens,
@@ -220,10 +236,7 @@ def plan_sweep(
     spec: Spec, memory: str | None, device: str, store: Store, reporter: Reporter
 ) -> tuple[dict[str, Any], list[str]]:
     """Return the forecast, for this device or for a GPU with this `memory`, and the notices on the data."""
-    try:
-        gpu = None if memory is None else imagined_gpu(parse_bytes(memory))
-    except ValueError as error:
-        raise InputError(f"--memory: {error}") from None
+    gpu = None if memory is None else _described_gpus(memory)
     metrics = load_metrics(spec.search.objectives, spec.modules, spec.judge, store.cache)
     with temporary_pool([device], store.cache) as (pool, _):
         precision = gpu.default_precision if gpu else None

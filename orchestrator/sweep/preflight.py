@@ -1,7 +1,7 @@
 """Looking at a spec's data and models before any trial is spent."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property, partial
@@ -207,11 +207,15 @@ def run_preflight(
     reporter: Reporter,
     *,
     earlier: SweepInfo | None = None,
+    peers: Callable[[], list[Device]] = list,
     precision: Precision | None = None,
     keep_bad: bool | None = None,
     exact_split: bool = False,
 ) -> Preflight:
-    """`earlier` is what an existing sweep has already settled. A replay gives the arguments after it instead."""
+    """`earlier` is what an existing sweep has already settled. A replay gives the last three arguments instead.
+
+    `peers` starts the sweep's other workers, and returns their devices.
+    """
     config = spec.data.model_copy(update={"max_train_examples": _only_sample(spec, earlier)})
     keep_bad = spec.prefers if keep_bad is None else keep_bad
     exact_split = earlier.exact_split if earlier else exact_split
@@ -224,7 +228,8 @@ def run_preflight(
     data = mix.into(sampled(all_data, largest_sample(spec), spec.data.seed), _largest_shares(spec))
     reporter.status("Starting a worker")
     device = worker.ready()
-    precision = earlier.precision if earlier else precision or device.default_precision
+    others = peers() if device.backend == "cuda" else []
+    precision = earlier.precision if earlier else precision or _common_precision(device, others)
     cutoff = spec.data.eval_cutoff_len or (
         earlier.eval_cutoff_len if earlier else max(_values(spec, "data.cutoff_len"))
     )
@@ -270,6 +275,13 @@ def run_preflight(
     _refuse_what_cannot_train(found, earlier)
     reporter.status(None)
     return found
+
+
+def _common_precision(device: Device, others: Sequence[Device]) -> Precision:
+    """Return the default precision that every GPU has: a T4 beside an A100 has no bf16."""
+    if any(other.backend == "cuda" and not other.native_bf16 for other in others):
+        return "fp16"
+    return device.default_precision
 
 
 def _values(spec: Spec, key: str) -> list[Any]:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 
-from engine.units import counted, format_seconds
+from engine.units import counted, format_bytes, format_seconds
 from orchestrator.base.reporter import Reporter, Tone
 from orchestrator.metrics.table import RESOURCES, format_score
 from orchestrator.spec.objectives import Objective
@@ -90,6 +90,10 @@ class SweepProgress:
             self._reporter.say(f"Trial {trial.number} is promoted")
         self.say(trial, describe_params(trial.params | (trial.replay or {})) or "the spec as it is")
         self._reporter.show_bar(str(id(trial)), f"Trial {trial.number}", "loading")
+
+    def downloading(self, trial: Trial, size: int) -> None:
+        detail = f"downloading the model, {format_bytes(size)} so far"
+        self._reporter.show_bar(str(id(trial)), f"Trial {trial.number}", detail)
 
     def stepped(self, trial: Trial, step: int, loss: float) -> None:
         self._shares[id(trial)] = step / trial.total_steps if trial.total_steps else 0

@@ -11,7 +11,7 @@ from orchestrator.spec.loading import read_changes
 from orchestrator.spec.overrides import Overrides
 from orchestrator.spec.paths import absolute
 from orchestrator.sweep.preflight import counted_remarks
-from orchestrator.workers.local import temporary_pool
+from orchestrator.workers.local_pool import temporary_pool
 
 _KEYS = (
     *("model.chat_template", "model.template_options", "model.template_date"),

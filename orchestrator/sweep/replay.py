@@ -19,7 +19,7 @@ from orchestrator.sweep.outbox import open_outbox
 from orchestrator.sweep.preflight import Preflight
 from orchestrator.sweep.reproduction import Reproduction
 from orchestrator.sweep.runner import TrialRunner
-from orchestrator.workers import local
+from orchestrator.workers import local_pool
 from orchestrator.workers.interface import Pool, Worker
 
 
@@ -90,7 +90,7 @@ def _pool(stored: StoredSweep, device: str) -> Iterator[Pool]:
     scratch = stored.store.replays(stored.name) / "scratch"  # the sweep's own may be in use
     shutil.rmtree(scratch, ignore_errors=True)
     try:
-        with local.LocalPool([device], scratch, stored.store.cache) as pool:
+        with local_pool.LocalPool([device], scratch, stored.store.cache) as pool:
             yield pool
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -3,8 +3,10 @@
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from engine.errors import InputError
+from engine.facts import Device
 from orchestrator.base.reporter import Reporter
 from orchestrator.results.stored import StoredSweep
 from orchestrator.search.warm_start import read_prior_sweeps
@@ -26,7 +28,7 @@ from orchestrator.sweep.scheduler import TrialScheduler
 from orchestrator.tracking.connection import Tracking, default_uri
 from orchestrator.tracking.runs import experiment_tags
 from orchestrator.tracking.writer import try_server, writing
-from orchestrator.workers import local
+from orchestrator.workers import local_pool
 from orchestrator.workers.interface import Pool, WorkerLostError
 
 _PREFLIGHT_TRIES = 3
@@ -116,15 +118,28 @@ def _pool(store: Store, spec: Spec, devices: Sequence[str], cluster: str | None,
         from orchestrator.workers.dask.pool import ClusterPool
 
         return ClusterPool(cluster, reporter.notify)
-    return local.LocalPool(devices, store.scratch(spec.name), store.cache, spec.devices)
+    return local_pool.LocalPool(devices, store.scratch(spec.name), store.cache, spec.devices, reporter.notify)
 
 
 def _preflight(spec: Spec, pool: Pool, store: Store, reporter: Reporter, earlier: SweepInfo | None) -> Preflight:
     def try_once() -> Preflight:
         worker = pool.first(lambda: reporter.notify("Waiting for a worker to join the cluster"))
-        return run_preflight(spec, worker, store.cache, reporter, earlier=earlier)
+        return run_preflight(spec, worker, store.cache, reporter, earlier=earlier, peers=partial(_started, pool))
 
     for _ in range(_PREFLIGHT_TRIES - 1):
         with suppress(WorkerLostError):
             return try_once()
     return try_once()
+
+
+def _started(pool: Pool) -> list[Device]:
+    """Start every worker that there is now, and return the devices of those that do start."""
+    workers = pool.workers()
+    for worker in workers:
+        with suppress(WorkerLostError):
+            worker.launch()
+    devices = []
+    for worker in workers:
+        with suppress(WorkerLostError):
+            devices.append(worker.ready())
+    return devices

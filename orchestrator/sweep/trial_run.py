@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import partial
 
 from engine import protocol
 from engine.facts import Device
@@ -40,6 +41,7 @@ class TrialRun(ABC):
         self.config = trial.config
         self.files = recorder.files
         self.progress = supervisor.progress
+        worker.on_download = partial(self.progress.downloading, trial)
 
     @abstractmethod
     def attempt(self, device: Device) -> None:
@@ -84,29 +86,31 @@ class TrialRun(ABC):
                 has_started |= isinstance(event, protocol.Started | protocol.CommandStarted)
                 self.on_event(event)
                 heard_at = time.monotonic()
-            timeout = self._timeout(silence=now - heard_at, phase=where.phase)
+            timeout = self._timeout(silence=now - heard_at, where=where)
             if timeout:
                 self.worker.stop()
-                return protocol.Failed(finding=timeout, phase=where.phase, step=where.step, cause="trial")
+                return timeout
         raise AssertionError("a job's last event is its result")
 
-    def _timeout(self, silence: float, phase: Phase) -> Finding | None:
+    def _timeout(self, silence: float, where: protocol.Position) -> protocol.Failed | None:
         limits = self.config.limits
         patience = parse_seconds(limits.stall_time)
-        if phase in ("load", "data"):
+        if where.phase in ("load", "data"):
             patience = max(patience, self.loading_stall_seconds)
         if silence > patience:
-            return Finding(
+            finding = Finding(
                 "timeout",
                 f"a stall: no progress for {silence:.0f} s (limits.stall_time is {limits.stall_time})",
                 "Raise `limits.stall_time` if the work is only slow, or see in the log where it stopped.",
             )
+            return protocol.Failed(finding=finding, phase=where.phase, step=where.step, cause="suspect")
         if limits.trial_time and self.trial.seconds > parse_seconds(limits.trial_time):
-            return Finding(
+            finding = Finding(
                 "timeout",
                 f"still running after {self.trial.seconds:.0f} s (limits.trial_time is {limits.trial_time})",
                 "Raise `limits.trial_time`, or train for fewer steps.",
             )
+            return protocol.Failed(finding=finding, phase=where.phase, step=where.step, cause="trial")
         return None
 
     def on_step(self, event: protocol.Stepped) -> None:

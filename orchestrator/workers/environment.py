@@ -4,7 +4,9 @@ import json
 import math
 import os
 import platform
+import shutil
 import sys
+import sysconfig
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -62,7 +64,15 @@ def _allocator(given: Mapping[str, str]) -> dict[str, str]:
     return {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
 
 
-def worker_environment(inherited: Mapping[str, str]) -> dict[str, str]:
+def _without_a_compiler() -> dict[str, str]:
+    """From 2.13, PyTorch sends some CUDA operations to Triton, which needs a C compiler and Python's headers."""
+    has_compiler = any(map(shutil.which, (os.environ.get("CC", "cc"), "gcc", "clang")))
+    if has_compiler and Path(sysconfig.get_path("include"), "Python.h").exists():
+        return {}
+    return {"TORCH_DISABLE_NATIVE_JIT": "1"}
+
+
+def worker_environment(inherited: Mapping[str, str], expandable: bool = True) -> dict[str, str]:
     """What the user has set for threads or for the allocator stays as it is."""
     environment = {name: value for name, value in inherited.items() if not name.startswith(_WITHHELD)}
     # The worker runs in another folder, and must find this `engine` whatever else is on the path.
@@ -70,7 +80,8 @@ def worker_environment(inherited: Mapping[str, str]) -> dict[str, str]:
     root = Path(engine.__file__).parent.parent
     if given or root.name not in ("site-packages", "dist-packages"):
         environment["PYTHONPATH"] = os.pathsep.join([str(root), *given])
+    allocator = _allocator(inherited) if expandable else {}
     output = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8", "TQDM_DISABLE": "1"}
-    chosen = _threads(inherited) | _allocator(inherited) | environment | output
+    chosen = _threads(inherited) | allocator | _without_a_compiler() | environment | output
     changed = {name: inherited.get(name) for name, value in chosen.items() if inherited.get(name) != value}
     return chosen | engine.QUIET | {engine.AS_INHERITED: json.dumps(changed)}

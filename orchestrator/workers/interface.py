@@ -32,15 +32,24 @@ class OutOfMemoryError(FinesweepError):
 
 
 class Worker(ABC):
-    """One device. Its engine process starts when it is first needed, and again after `stop`."""
+    """One device, or the GPUs of one trial. Its process starts when it is first needed, and after `stop`."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.device: Device | None = None
-        self.gpus: list[int] = []
-        """The GPUs that a command gets here, where that is more than the worker's own."""
         self.gone = False
-        """The machine has left for good."""
+        """It takes no more trials: its machine has left, it was left out, or its GPUs were regrouped."""
+        self.unfit: str | None = None
+        """Why it was left out."""
+        self.most_devices = 1
+        """How many GPUs like its own the pool could give one worker."""
+        self.may_regroup = False
+        """A sweep's loop is running it, and so a trial can wait for a larger worker."""
+        self.wanted_devices = 1
+        """How many a trial has asked for."""
+        self.retiring = False
+        """The pool wants its GPUs back once its trial has ended or paused."""
+        self.on_download: Callable[[int], None] = lambda _: None
         self.stopping = threading.Event()
         self._ready = False
 
@@ -75,6 +84,11 @@ class Worker(ABC):
         self._ready = False
         self._kill()
 
+    def leave_out(self, reason: str) -> None:
+        self.unfit = reason
+        self.stop()
+        self.gone = True
+
     def ready(self) -> Device:
         if self._ready and self.receive(0):  # it died while idle
             self.stop()
@@ -106,6 +120,8 @@ class Worker(ABC):
         for message in self._messages():
             if isinstance(message, protocol.Position):
                 where = message
+                if message.downloaded:
+                    self.on_download(message.downloaded)
             elif isinstance(message, protocol.Failed):
                 if message.cause in ("signal", "lost"):
                     message = message.model_copy(update={"phase": where.phase, "step": where.step})

@@ -1,4 +1,4 @@
-"""Workers that are child processes on this machine."""
+"""A worker that is a child process on this machine."""
 
 import codecs
 import contextlib
@@ -11,25 +11,24 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import IO
 
 import psutil
 
 from engine import protocol
 from engine.command.guardian import oom_kills
-from engine.errors import InputError
 from engine.failures.modes import OUT_OF_MEMORY, Finding
 from engine.failures.signatures import match_error, match_signal
 from engine.files import written_aside
 from engine.units import format_bytes
 from orchestrator.workers.environment import worker_environment
-from orchestrator.workers.interface import Pool, Worker
+from orchestrator.workers.interface import Worker
 
 _LOG_TAIL = 8000
+# How virtual GPUs and Jetsons refuse expandable segments, at the first allocation.
+_REFUSED = re.compile(r"CUDA driver error|operation not supported|expandable_segments|NVML_SUCCESS")
 
 
 class LocalWorker(Worker):
@@ -47,10 +46,14 @@ class LocalWorker(Worker):
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._oom_kills = self._resident = 0
         self._was_short_of_memory = False
+        self._expandable = True
+        """Whether to ask PyTorch's allocator for expandable segments."""
+        self._is_starting = False
 
     def launch(self) -> None:
         if self._process:
             return
+        self._is_starting = True
         self._oom_kills = oom_kills()
         self._was_short_of_memory = False
         with self._log.open("ab") as log:
@@ -62,7 +65,7 @@ class LocalWorker(Worker):
                 stdout=subprocess.PIPE,
                 stderr=log,
                 encoding="utf-8",
-                env=worker_environment(self._environment),
+                env=worker_environment(self._environment, self._expandable),
                 start_new_session=True,
             )
         self._lines = queue.SimpleQueue()
@@ -77,6 +80,17 @@ class LocalWorker(Worker):
                 self._process.stdin.flush()
 
     def receive(self, timeout: float) -> protocol.Message | None:
+        message = self._receive(timeout)
+        if message and self._is_starting:
+            self._is_starting = False
+            if self._expandable and isinstance(message, protocol.Failed) and _REFUSED.search(message.traceback):
+                self._expandable = False
+                self._kill()
+                self.launch()
+                return None
+        return message
+
+    def _receive(self, timeout: float) -> protocol.Message | None:
         assert self._process
         try:
             line = self._lines.get(timeout=timeout)
@@ -160,53 +174,3 @@ def _read(stream: IO[str], lines: "queue.SimpleQueue[str]") -> None:
         for line in stream:
             lines.put(line)
     lines.put("")
-
-
-class LocalPool(Pool):
-    """The named devices. By default, every GPU: the first worker tells us how many there are."""
-
-    def __init__(self, devices: Sequence[str], scratch: Path, cache: Path, devices_per_trial: int = 1) -> None:
-        """With several `devices_per_trial`, only the first GPU of each group gets a worker."""
-        self._devices_per_trial = devices_per_trial
-        self._scratch = scratch
-        self._cache = cache
-        self._all_gpus = not devices
-        self._workers = [self._worker_of(group) for group in self._groups(devices or ["auto"])]
-        for worker in self._workers:
-            worker.launch()  # importing torch takes seconds, which we spend reading the data
-
-    def _groups(self, devices: Sequence[str]) -> list[Sequence[str]]:
-        size = self._devices_per_trial
-        if size == 1 or not all(re.fullmatch(r"cuda:\d+", device) for device in devices):
-            return [[device] for device in devices]
-        if len(devices) < size:
-            raise InputError(f"execution.devices_per_trial is {size}, and there are only {', '.join(devices)}")
-        return [devices[start : start + size] for start in range(0, len(devices) - size + 1, size)]
-
-    def _worker_of(self, group: Sequence[str]) -> LocalWorker:
-        worker = LocalWorker(group[0], self._scratch, self._cache)
-        if len(group) > 1:
-            worker.gpus = [int(device.removeprefix("cuda:")) for device in group]
-        return worker
-
-    def workers(self) -> list[Worker]:
-        first = self._workers[0].device
-        if self._all_gpus and first and first.gpus:
-            groups = self._groups([f"cuda:{index}" for index in first.gpus])
-            self._workers += map(self._worker_of, groups[len(self._workers) :])
-        return list(self._workers)
-
-    def close(self) -> None:
-        for worker in self._workers:
-            worker.close()
-
-
-@contextmanager
-def temporary_pool(
-    devices: Sequence[str], cache: Path | None = None, near: Path | None = None
-) -> Iterator[tuple[LocalPool, Path]]:
-    """Yield the pool, and a temporary folder inside `near` or the system's own."""
-    with TemporaryDirectory(prefix=".finesweep-", dir=near) as name:
-        folder = Path(name).absolute()
-        with LocalPool(devices, folder, cache or folder / "cache") as pool:
-            yield pool, folder

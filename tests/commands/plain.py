@@ -4,13 +4,11 @@ import json
 import os
 import subprocess
 import sys
-from itertools import pairwise
 import time
+from itertools import pairwise
 
 words = sys.argv[1:]
-options = {
-    name.removeprefix("--"): value for name, value in pairwise(words) if name.startswith("--")
-}
+options = {name.removeprefix("--"): value for name, value in pairwise(words) if name.startswith("--")}
 with open(os.path.join(os.environ["FINESWEEP_OUTPUT"], "seen.json"), "w") as file:
     json.dump({"words": words, "env": dict(os.environ), "folder": os.getcwd()}, file)
 if "child" in options:

@@ -22,8 +22,8 @@ def config_for(folder, settings=()):
 
 
 def load_base(config, device="cpu"):
-    device, model_info = hardware.choose(device), load_model_info(config.model)
-    return Base(load_weights(config.model, model_info.facts, device), model_info, hardware.describe(device))
+    device, model_info = hardware.choose(device)[0], load_model_info(config.model)
+    return Base(load_weights(config.model, model_info.facts, [device]), model_info, hardware.describe(device))
 
 
 def random_examples(lengths, seed=0):
@@ -61,6 +61,7 @@ def stir(adapter):
     """A fresh LoRA has B = 0, and so no gradient for A."""
     noise = torch.randn(len(adapter.weights), generator=torch.Generator().manual_seed(1))
     adapter.weights += (0.05 * noise).to(adapter.weights)
+    adapter.spread()
 
 
 def own_gradient(base, config, checkpointing="none", plan=None):

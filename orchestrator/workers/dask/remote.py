@@ -30,8 +30,6 @@ class RemoteWorker(Worker):
 
     def __init__(self, scheduler: Scheduler, address: str, listed: dict[str, Any], note: Callable[[str], None]) -> None:
         super().__init__(str(listed["name"]))
-        self.unfit: str | None = None
-        """Why this Dask worker can run no trial."""
         self._scheduler = scheduler
         self._address = address
         self._note = note
@@ -109,15 +107,18 @@ class RemoteWorker(Worker):
         except (WorkerLostError, SchedulerLostError):
             raise
         except FinesweepError as error:  # one machine with a broken driver must not end the sweep
-            self.unfit = str(error)
-            self.release()
-            raise WorkerLostError(self.unfit) from None
+            self.leave_out(str(error))
+            raise WorkerLostError(str(error)) from None
         if first and len(device.gpus) > 1:
             self._note(
-                f"the worker {self.name} sees {len(device.gpus)} GPUs and uses only the first. "
-                "Start one Dask worker for each, with its own CUDA_VISIBLE_DEVICES"
+                f"the worker {self.name} sees {len(device.gpus)} GPUs, and runs one trial at a time on as few as fit. "
+                "To run more at once, start one Dask worker for each trial's GPUs, with its own CUDA_VISIBLE_DEVICES"
             )
         return device
+
+    def leave_out(self, reason: str) -> None:
+        self.unfit = reason
+        self.release()
 
     def launch(self) -> None:
         if not self._launched:
@@ -145,9 +146,8 @@ class RemoteWorker(Worker):
             return protocol.Failed(finding=Finding("crash", self._left), phase="load", step=0, cause="lost")
         message = protocol.decode(line)
         if self._cap and isinstance(message, protocol.Ready):
-            return protocol.Ready(
-                device=message.device.model_copy(update={"memory": min(self._cap, message.device.memory)})
-            )
+            capped = {"memory": min(self._cap, message.device.memory)}
+            return protocol.Ready(device=message.device.model_copy(update=capped))
         return message
 
     def put(self, path: Path) -> str:

@@ -192,7 +192,9 @@ def test_errors(read, row, settings, message):
 )
 def test_public_data_reads_as_it_is(name, shape, count):
     path = SHARED / "data" / name
-    columns = list({key: None for record in source_records(FileSource(path=str(path)), "utf-8") for key in record.values}) or ["text"]
+    columns = list(
+        {key: None for record in source_records(FileSource(path=str(path)), "utf-8") for key in record.values}
+    ) or ["text"]
     assert recognise(columns) == shape
     templates = {} if shape else {"prompt": f"{{{columns[0]}}}", "response": f"{{{columns[1]}}}"}
     records = list(read_sources(DataConfig(train=str(path), **templates)))

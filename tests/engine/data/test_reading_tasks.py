@@ -103,7 +103,9 @@ def test_the_case_of_answers_that_are_no_labels_is_kept(read):
 def test_a_table_with_its_own_templates_trains_beside_a_chat_file(tmp_path):
     table = write_jsonl(tmp_path / "table.jsonl", [{"ask": "a", "say": "b"}])
     chats = write_jsonl(tmp_path / "chats.jsonl", [{"prompt": "c", "completion": "d"}])
-    config = DataConfig(train=(FileSource(path=str(table), prompt="Q: {ask}", response="{say}"), str(chats)), system="s")
+    config = DataConfig(
+        train=(FileSource(path=str(table), prompt="Q: {ask}", response="{say}"), str(chats)), system="s"
+    )
     assert [[turn["content"] for turn in one.messages] for one in read_sources(config)] == [
         ["s", "Q: a", "b"],
         ["s", "c", "d"],

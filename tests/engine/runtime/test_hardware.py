@@ -69,7 +69,7 @@ def machine(tmp_path, monkeypatch):
 )
 def test_an_unusable_card_is_named_with_the_reason_and_what_to_install(machine, card, setup, why, install):
     machine([card], **setup)
-    device = hardware.describe(hardware.choose("auto"))
+    device = hardware.describe(*hardware.choose("auto"))
     (notice,) = device.notices
     assert (device.backend, device.gpus) == ("cpu", ())
     assert all(part in notice for part in (card[0], why, install)), notice

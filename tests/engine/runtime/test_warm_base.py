@@ -34,7 +34,7 @@ def worker(tmp_path):
     channel = SimpleNamespace(
         enter=ignore, heartbeat=ignore, send=ignore, receive=lambda: protocol.ContinueDecision(go_on=True)
     )
-    return WorkerCache(torch.device("cpu"), channel, tmp_path, tmp_path / "cache")
+    return WorkerCache([torch.device("cpu")], channel, tmp_path, tmp_path / "cache")
 
 
 @pytest.fixture

@@ -142,7 +142,7 @@ def train(folder):
             patch.setattr(bitsandbytes.functional, "name2qmap", {})  # it keeps a table on the first device it sees
             if not whole:
                 patch.setattr(loop, "check_plan", lambda *_: None)
-            worker = WorkerCache(torch.device("meta"), line, folder, folder / "cache")
+            worker = WorkerCache([torch.device("meta")], line, folder, folder / "cache")
             plan = plan or (PACKED if worker.model_info(configs[0].model).facts.packable else PADDED)
             with accelerator.plugged_in(patch):
                 for config in configs:

@@ -65,7 +65,11 @@ def test_unclear_columns_are_shown_with_a_command_to_paste(tmp_path):
 
 @pytest.mark.parametrize(
     ("typed", "example"),
-    [("\n\n", ["cold", "It froze."]), ("typo\nMeaning\nsentence\n", ["It froze.", "cold"]), ("\nnone\n", ["It froze."])],
+    [
+        ("\n\n", ["cold", "It froze."]),
+        ("typo\nMeaning\nsentence\n", ["It froze.", "cold"]),
+        ("\nnone\n", ["It froze."]),
+    ],
 )
 def test_on_a_terminal_it_asks(typed, example, tmp_path):
     (tmp_path / "a.csv").write_text("meaning,sentence\ncold,It froze.\nwarm,It thawed.\n")

@@ -111,7 +111,10 @@ def test_a_dataframes_cells_arrive_as_text():
     import pandas
 
     frame = pandas.DataFrame({"text": ["007", "b", "c"], "label": pandas.array([1, None, 0], dtype="Int64")})
-    assert [[turn["content"] for turn in one["messages"]] for one in finesweep.data(frame)] == [["007", "1"], ["c", "0"]]
+    assert [[turn["content"] for turn in one["messages"]] for one in finesweep.data(frame)] == [
+        ["007", "1"],
+        ["c", "0"],
+    ]
 
 
 def test_a_hub_data_set_keeps_the_commit_that_it_had_at_first(basics, monkeypatch):
