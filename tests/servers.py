@@ -87,6 +87,7 @@ class Gate(ThreadingHTTPServer):
         super().__init__((HOST, 0), _Passage)
         self.upstream, self.address = server_port, f"http://{HOST}:{self.server_port}"
         self.is_down = lambda path: False
+        self.rejects = lambda path, body: False
         self.loses_answer = lambda path: False
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -105,6 +106,9 @@ class _Passage(BaseHTTPRequestHandler):
             kind, _, secret = given.partition(" ")
             # Like a careless proxy, it quotes what it was given.
             self._answer(401, b"Refused: " + (base64.b64decode(secret) if kind == "Basic" else secret.encode()))
+            return
+        if self.server.rejects(self.path, body):
+            self._answer(400, b'{"error_code": "INVALID_PARAMETER_VALUE", "message": "Not on this server"}')
             return
         with contextlib.closing(http.client.HTTPConnection(HOST, self.server.upstream)) as server:
             server.request(self.command, self.path, body, dict(self.headers))

@@ -83,7 +83,7 @@ class Adapter:
         model.eval()
 
     def _take_over(self, parameter: Tensor, weights: Tensor, gradients: Tensor) -> None:
-        weights.copy_(parameter.data)
+        weights.copy_(parameter.data.to(weights.device))
         if parameter.device == weights.device:
             parameter.data = weights
             parameter.grad = gradients
@@ -96,7 +96,7 @@ class Adapter:
     def spread(self) -> None:
         """Copy `weights` to the blocks that are on other devices. Call it after every change to them."""
         for parameter, weights in self._copies:
-            parameter.copy_(weights)
+            parameter.copy_(weights.to(parameter.device))
 
     def set_weights(self, values: Tensor) -> None:
         self.weights.copy_(values)

@@ -194,7 +194,7 @@ def announces_window(model: Any) -> bool:
 
     def listen(*arguments: Any, **options: Any) -> tuple[Tensor, None]:
         windows.append(options.get("sliding_window"))
-        return _attend(*arguments, example_bounds=torch.tensor([0, 2]), **options)
+        return _attend(*arguments, example_bounds=torch.tensor([0, 2], dtype=torch.int32), **options)
 
     transformers.AttentionInterface.register("finesweep_listening", listen)
     with _implementation(model, "finesweep_listening"):

@@ -71,6 +71,8 @@ def why_not_downloaded(model: ModelConfig, error: BaseException) -> str:
 
 
 def _cached_bytes(name: str) -> int:
+    if Path(name).is_dir():
+        return 0
     size = 0
     for file in Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model")).glob("blobs/*"):
         with suppress(OSError):  # a finished download is renamed

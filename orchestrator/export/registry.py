@@ -56,6 +56,7 @@ def register(
     name: str, choice: AdapterChoice, folder: Path, written: Sequence[Path], result: Exported, merged: bool
 ) -> str:
     """Return the new version. `written` are the export's files inside `folder`, where the user may keep others."""
+    columns = [column for each in snippets.templates(choice.config).values() for column in each.columns]
     return register_version(
         choice.stored.tracking,
         name,
@@ -65,4 +66,5 @@ def register(
         loader_source=_loader(choice, result, merged),
         requirements=_requirements(result, merged),
         max_new_tokens=choice.config.generation.limit,
+        columns=list(dict.fromkeys(columns)) or ["prompt"],
     )

@@ -50,6 +50,9 @@ def final_spec(stored: StoredSweep, number: int | None, overrides: Overrides, de
         changes.setdefault("model.revision", None)  # it was a commit of the other model
     if stored.tracking.address:
         changes.setdefault("tracking.uri", stored.tracking.uri)
+    experiment = stored.experiment_name()
+    if experiment != stored.name:
+        changes.setdefault("tracking.experiment", experiment + FINAL_SUFFIX)
     name = stored.name.encode()[: 200 - len(FINAL_SUFFIX)].decode(errors="ignore") + FINAL_SUFFIX
     read = partial(read_spec, dump_trial(config, name), stored.folder / f"{name}.yaml")
     spec = read(changes)

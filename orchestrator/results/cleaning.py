@@ -103,7 +103,7 @@ def clean_sweep(
         if everything:
             delete_study(store, info.name)
             if store.mlflow_db.exists():  # a team's server keeps its copy
-                Tracking(store).retire(info.name, info.aside)
+                Tracking(store, None, info.experiment).retire(info.name, info.aside)
         reporter.say(f"Freed {format_bytes(sum(sizes.values()))}.")
     return {"bytes": sizes, "removed": True}
 

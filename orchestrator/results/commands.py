@@ -107,6 +107,8 @@ class Commands:
         server = {"tracking.uri": address} if address else {}
         if self.spec and self.spec.tracking.uri:
             server = {}
+        if self.spec and self.spec.tracking.experiment:
+            server["tracking.experiment"] = f"{self.spec.tracking.experiment}-{suffix}"
         return self.run({"name": f"{name}-{suffix}", **changes, **guide, **server})
 
     def replay(self, trials: Sequence[Trial], changes: Mapping[str, Any] = {}, seeds: int = 0) -> str:

@@ -54,9 +54,12 @@ class StoredSweep:
         """Where an objective's module is looked for."""
         spec_uri = self.spec.tracking.uri if self.spec else None
         self.info = None if tracking_uri else store.find(self.name)
-        self.tracking = Tracking(store, default_uri(tracking_uri, spec_uri))
+        experiment = self.spec.tracking.experiment if self.spec else None
+        if self.info:
+            experiment = self.info.experiment
+        self.tracking = Tracking(store, default_uri(tracking_uri, spec_uri), experiment)
         if self.info and self.info.tracking_uri != self.tracking.address:
-            self.tracking = Tracking(store, self.info.tracking_uri)
+            self.tracking = Tracking(store, self.info.tracking_uri, experiment)
         if not self.info and not self.tracking.address:
             self.info = store.info(self.name)
         if not self.spec and self.info and self.info.modules and self.info.modules.is_dir():
@@ -81,6 +84,12 @@ class StoredSweep:
             return read_trials(self.store, self.name)
         own = (trial for sweep, trial in self.runs if sweep == self.id and trial.replay is None)
         return sorted(own, key=lambda trial: trial.number)
+
+    def experiment_name(self) -> str:
+        if self.info:
+            return self.info.experiment or self.name
+        with self.tracking.errors():
+            return str(self.tracking.find(self.name).name)
 
     def not_in_mlflow(self, trials: Sequence[Trial] | None = None) -> str | None:
         """Return which of these finished trials, by default all, have no run there, and what to do about it."""

@@ -67,6 +67,8 @@ class TrackingConfig(Section):
 
     uri: str | None = Field(None, repr=False)
     """An MLflow server or database. The default is `MLFLOW_TRACKING_URI`, else SQLite in the store."""
+    experiment: str | None = Field(None, min_length=1, max_length=400)
+    """The MLflow experiment, which holds this one sweep. The default is `name`. On Databricks it is a path."""
 
 
 def _losses(train: TrainConfig, space: Space) -> list[LossName]:

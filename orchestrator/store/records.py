@@ -64,6 +64,8 @@ class SweepInfo(BaseModel):
     """Of the last run."""
     tracking_uri: str | None = None
     """Without credentials."""
+    experiment: str | None = None
+    """`tracking.experiment`."""
     seconds: float = 0.0
 
     @property

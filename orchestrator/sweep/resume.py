@@ -63,6 +63,7 @@ def _info_of(preflight: Preflight, tracking: Tracking, earlier: SweepInfo | None
         modules=spec.modules,
         origin=spec.origin,
         tracking_uri=tracking.address,
+        experiment=tracking.experiment_name,
     )
 
 
@@ -101,6 +102,7 @@ def create_or_resume_command(
             made_in_format=FORMAT,
             origin=spec.origin,
             tracking_uri=tracking.address,
+            experiment=tracking.experiment_name,
         )
     if earlier:
         has_results = any(

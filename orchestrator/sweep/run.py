@@ -47,14 +47,14 @@ def run_sweep(
     samples: bool = False,
 ) -> None:
     """With `samples`, the winner answers a few held-out prompts even if no objective needs answers."""
-    tracking = Tracking(store, default_uri(spec.tracking.uri))
+    tracking = Tracking(store, default_uri(spec.tracking.uri), spec.tracking.experiment)
     metrics = load_metrics(spec.search.objectives, spec.modules, spec.judge, store.cache)
     store.refuse_taken_folder(spec.name)
     prior = read_prior_sweeps(spec, store)
     with store.own(spec.name), _pool(store, spec, devices, cluster, reporter) as pool:
         earlier = store.find(spec.name)
         if earlier and earlier.tracking_uri and not restart and not default_uri(spec.tracking.uri):
-            tracking = Tracking(store, earlier.tracking_uri)
+            tracking = Tracking(store, earlier.tracking_uri, spec.tracking.experiment)
             reporter.say(f"Tracking at {tracking.address}, as this sweep did before")
         try_server(tracking, spec.name)
 
@@ -79,6 +79,7 @@ def run_sweep(
         if restart and earlier:
             reporter.say(f"The old sweep is now called {set_aside(earlier, spec, store, tracking)}")
             earlier = None
+        try_server(tracking, spec.name, create=True)
         runner: TrialRunner
         if command:
             info = create_or_resume_command(command, store, tracking, earlier, commits)

@@ -15,6 +15,15 @@ from orchestrator.spec.secrets import public_address, without_secrets
 from orchestrator.store.databases import Schema
 from orchestrator.store.store import Store
 
+NAME_TAG = "finesweep.name"
+"""On an experiment that is not called as its sweep is."""
+_REJECTIONS = (
+    "INVALID_PARAMETER_VALUE",
+    "BAD_REQUEST",
+    "RESOURCE_DOES_NOT_EXIST",
+    "ENDPOINT_NOT_FOUND",
+    "INVALID_STATE",
+)
 _UNREACHABLE = re.compile(r"NewConnectionError|ConnectTimeoutError|ReadTimeoutError|RemoteDisconnected|ConnectionReset")
 _SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql", "databricks")
 # MLflow's own retries stall a caller for minutes. The journal does our retrying.
@@ -44,10 +53,19 @@ def is_refusal(error: BaseException) -> bool:
     return bool(re.search(r"error code 40[13]\b|UNAUTHENTICATED|PERMISSION_DENIED|authentication failed", str(error)))
 
 
+def is_rejection(error: BaseException) -> bool:
+    """Return whether the server answered that the request itself is wrong. It will answer the same again."""
+    status = re.search(r"error code (\d{3})\b", str(error))
+    if status:
+        return status[1].startswith("4") and status[1] not in ("408", "429")
+    return getattr(error, "error_code", None) in _REJECTIONS
+
+
 class Tracking:
-    def __init__(self, store: Store, uri: str | None = None) -> None:
-        """With no address, this is the store's own database."""
+    def __init__(self, store: Store, uri: str | None = None, experiment_name: str | None = None) -> None:
+        """With no address, this is the store's own database. `experiment_name` is the sweep's `tracking.experiment`."""
         self.store = store
+        self.experiment_name = experiment_name
         self._uri = None if uri == f"sqlite:///{store.mlflow_db}" else (uri or "").strip().rstrip("/") or None
         self.address = public_address(self._uri) if self._uri else None
         if self._uri and not re.match(rf"({'|'.join(_SCHEMES)})(\+\w+)?(://|$)", self._uri):
@@ -85,14 +103,28 @@ class Tracking:
         uri = self.uri
         # MLflow remembers where each run's files are by its id alone, which a copy of a store shares.
         getattr(mlflow.tracking._tracking_service.utils, "_artifact_repos_cache", {}).clear()
-        client = mlflow.MlflowClient(uri, registry_uri=uri)
+        client = mlflow.MlflowClient(uri, registry_uri=os.environ.get("MLFLOW_REGISTRY_URI") or uri)
         if not self._uri:  # and it keeps connections to a file that may have been replaced since
             client._tracking_client.store.engine.dispose()
         return client
 
-    def experiment(self, name: str) -> str:
-        """Return the experiment's id. Create it if need be."""
-        found = self.client.get_experiment_by_name(name)
+    def find(self, sweep: str) -> Any:
+        """Return the sweep's experiment, or None. A colleague knows only the sweep's name, which is in a tag."""
+        if self.experiment_name:
+            return self.client.get_experiment_by_name(self.experiment_name)
+        found = None
+        if not (self._uri or "").startswith("databricks"):  # which refuses a name that is not a path
+            found = self.client.get_experiment_by_name(sweep)
+        if found and found.tags.get(NAME_TAG, sweep) == sweep:
+            return found
+        named = self.client.search_experiments(
+            filter_string=f"tags.`{NAME_TAG}` LIKE '%'", order_by=["creation_time DESC"]
+        )
+        return next((experiment for experiment in named if experiment.tags[NAME_TAG] == sweep), None)
+
+    def experiment(self, sweep: str) -> str:
+        """Return the id of the sweep's experiment. Create it if need be."""
+        found = self.find(sweep)
         if found:
             if found.lifecycle_stage == "deleted":
                 self.client.restore_experiment(found.experiment_id)
@@ -102,14 +134,34 @@ class Tracking:
         else:
             location = self.store.artifacts.as_uri()
         # The tag opens MLflow's UI on the table of runs rather than on its GenAI pages.
-        return self.client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"})
+        tags = {"mlflow.experimentKind": "custom_model_development"}
+        if self.experiment_name:
+            tags[NAME_TAG] = sweep
+        return self.client.create_experiment(self.experiment_name or sweep, location, tags)
+
+    def decorate(self, experiment_id: str, key: str, text: str) -> bool:
+        """Set a tag that only the UI needs. Return False if the server rejects it, as some do with saved views."""
+        try:
+            self.client.set_experiment_tag(experiment_id, key, text)
+        except Exception as error:
+            if is_rejection(error) or is_refusal(error):
+                return False
+            raise
+        return True
+
+    def rename(self, experiment: Any, sweep: str, aside: str) -> None:
+        """Rename the experiment of a sweep that is called `aside` from now on."""
+        if NAME_TAG in experiment.tags:
+            self.client.set_experiment_tag(experiment.experiment_id, NAME_TAG, aside)
+        name = aside if experiment.name == sweep else f"{experiment.name}-{aside.rpartition('-')[2]}"
+        self.client.rename_experiment(experiment.experiment_id, name)
 
     def retire(self, name: str, aside: str) -> None:
         """Rename the experiment first, since a deleted one would still hold its name."""
         with self.errors():
-            found = self.client.get_experiment_by_name(name)
+            found = self.find(name)
             if found and found.lifecycle_stage == "active":
-                self.client.rename_experiment(found.experiment_id, aside)
+                self.rename(found, name, aside)
                 self.client.delete_experiment(found.experiment_id)
 
     def explain(self, error: BaseException) -> str:
@@ -125,6 +177,8 @@ class Tracking:
             return f" Install {'the extra finesweep[postgres]' if postgres else error.name or 'it'}."
         if "Invalid Host header" in str(error):
             return " The server has to list this host name in MLFLOW_SERVER_ALLOWED_HOSTS."
+        if is_rejection(error) and (self._uri or "").startswith("databricks") and not self.experiment_name:
+            return " On Databricks, set tracking.experiment to a path such as /Users/YOU/NAME."
         if not is_refusal(error):
             return ""
         if (self._uri or "").startswith(("http", "databricks")):

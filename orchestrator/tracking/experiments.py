@@ -18,7 +18,7 @@ _OUR_DESCRIPTION_TAG = "finesweep.description"
 
 def _own_experiment(tracking: Tracking, name: str, sweep_id: str) -> Any:
     """Return the experiment, unless it is gone. On a team's server, a newer sweep may also have taken it over."""
-    found = tracking.client.get_experiment_by_name(name)
+    found = tracking.find(name)
     if found and found.lifecycle_stage == "active" and sweep_id in found.tags.get(SWEEP_TAG, ""):
         return found
     return None
@@ -28,20 +28,20 @@ def rename_experiment(tracking: Tracking, info: SweepInfo) -> None:
     with tracking.errors():
         found = _own_experiment(tracking, info.name, info.id)
         if found:
-            tracking.client.rename_experiment(found.experiment_id, info.aside)
+            tracking.rename(found, info.name, info.aside)
 
 
 def ui_pages(tracking: Tracking, names: Sequence[str]) -> dict[str, str]:
     """Return where in MLflow's UI each of these sweeps is best opened."""
     with tracking.errors():
-        found = filter(None, map(tracking.client.get_experiment_by_name, names))
-        return {experiment.name: page_of(experiment) for experiment in found}
+        found = {name: tracking.find(name) for name in names}
+        return {name: page_of(experiment) for name, experiment in found.items() if experiment}
 
 
 def report_holder(tracking: Tracking, name: str) -> str | None:
     """Return the id of the run that has the sweep's report."""
     with tracking.errors():
-        experiment = tracking.client.get_experiment_by_name(name)
+        experiment = tracking.find(name)
     uri = experiment.tags.get(_REPORT_TAG, "") if experiment else ""
     return uri.removeprefix("runs:/").removesuffix(f"/{REPORT}") or None
 
@@ -82,7 +82,7 @@ def announce(tracking: Tracking, name: str, sweep_id: str, announcement: Announc
             tags |= {_DESCRIPTION_TAG: text, _OUR_DESCRIPTION_TAG: _digest(text)}
         for key, text in tags.items():
             if text != experiment.tags.get(key):
-                tracking.client.set_experiment_tag(experiment.experiment_id, key, text)
+                tracking.decorate(experiment.experiment_id, key, text)
 
 
 def _tag_run(tracking: Tracking, run: Any, wanted: Mapping[str, str | None]) -> None:

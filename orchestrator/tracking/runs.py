@@ -14,7 +14,7 @@ from orchestrator.spec.schema import FinalOf
 from orchestrator.store.records import MadeInFormat, SweepInfo, Trial
 from orchestrator.store.store import FORMAT
 from orchestrator.store.tags import trial_of
-from orchestrator.tracking.connection import Tracking
+from orchestrator.tracking.connection import NAME_TAG, Tracking
 from orchestrator.tracking.views import view_tags
 
 SWEEP_TAG = "finesweep.sweep"
@@ -37,19 +37,22 @@ class SweepTag(BaseModel):
 
 def experiment_tags(info: SweepInfo) -> dict[str, str]:
     views = view_tags(info.objectives, info.swept, ranked=False)
-    return {SWEEP_TAG: SweepTag.model_validate(info, from_attributes=True).model_dump_json()} | views
+    identity = {SWEEP_TAG: SweepTag.model_validate(info, from_attributes=True).model_dump_json()}
+    if info.experiment:
+        identity[NAME_TAG] = info.name
+    return identity | views
 
 
 def sweep_names(tracking: Tracking) -> list[str]:
     with tracking.errors():
         # Filtered by the server, since a team's may have more experiments than fit on a page.
         ours = tracking.client.search_experiments(filter_string=f"tags.`{SWEEP_TAG}` LIKE '%'")
-        return sorted(found.name for found in ours)
+        return sorted({found.tags.get(NAME_TAG, found.name) for found in ours})
 
 
 def read_sweep_tag(tracking: Tracking, name: str) -> SweepTag:
     with tracking.errors():
-        found = tracking.client.get_experiment_by_name(name)
+        found = tracking.find(name)
     if not found or found.lifecycle_stage != "active" or SWEEP_TAG not in found.tags:
         names = sweep_names(tracking)
         hint = suggestion(name, names) if names else "it has none yet"
@@ -62,7 +65,7 @@ def read_sweep_tag(tracking: Tracking, name: str) -> SweepTag:
 def active_runs(tracking: Tracking, name: str) -> Iterator[Any]:
     client = tracking.client
     token = None
-    experiment = client.get_experiment_by_name(name)
+    experiment = tracking.find(name)
     while experiment:
         page = client.search_runs([experiment.experiment_id], order_by=["start_time ASC"], page_token=token)
         yield from page

@@ -16,8 +16,8 @@ from engine.files import written_aside
 from orchestrator.base.reporter import Reporter
 from orchestrator.store.journal import Event
 from orchestrator.store.trial_files import Cursor, TrialFiles
-from orchestrator.tracking.connection import Tracking, import_mlflow, is_refusal
-from orchestrator.tracking.runs import active_runs
+from orchestrator.tracking.connection import NAME_TAG, Tracking, import_mlflow, is_refusal, is_rejection
+from orchestrator.tracking.runs import SWEEP_TAG, active_runs
 from orchestrator.tracking.sharing import shared_copy, shares_answers
 
 _PAUSE_SECONDS = 2.0
@@ -48,6 +48,8 @@ class Writer:
         self._abandoned = threading.Event()
         self.error: Exception | None = None
         """Why the last try failed."""
+        self.is_refused = False
+        """The server answers, and waiting will not change its answer."""
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
@@ -87,7 +89,7 @@ class Writer:
             self._thread.join(0.05)
             if self.error is None:
                 failing_since = time.monotonic()
-            elif is_refusal(self.error) or time.monotonic() - failing_since > patience:
+            elif self.is_refused or time.monotonic() - failing_since > patience:
                 break
         return self.abandon(0)
 
@@ -105,23 +107,36 @@ class Writer:
             try:
                 self._send_all(closing)
             except Exception as error:  # whatever went wrong, the journals keep everything
-                if self.error is None:
-                    self._note(f"{self._tracking.explain(error)} Results are kept, and sent when it answers.")
-                self.error, self._experiment = error, None  # someone may have deleted what we were writing to
+                self._on_error(error)
             else:
                 if self.error:
                     self._note("MLflow answers again, and is up to date.")
                 self.error = None
+                self.is_refused = False
                 if closing:
                     return
             self._wake.wait(_PAUSE_SECONDS)
             self._wake.clear()
 
+    def _on_error(self, error: Exception) -> None:
+        # One rejection may only mean that someone has deleted what we were writing to, which the next try repairs.
+        is_repeated = self.error is not None and is_rejection(self.error)
+        self.is_refused = is_refusal(error) or (is_rejection(error) and is_repeated)
+        if self.is_refused:
+            self._say_once(f"{self._tracking.explain(error)} That is a refusal, not an outage. Results are kept here.")
+        elif self.error is None and not is_rejection(error):
+            self._note(f"{self._tracking.explain(error)} Results are kept, and sent when it answers.")
+        self.error = error
+        self._experiment = None
+
     def _send_all(self, closing: bool) -> None:
         if not self._experiment:
             experiment = self._tracking.experiment(self._name)
             for key, value in self._tags.items():
-                self._tracking.client.set_experiment_tag(experiment, key, value)
+                if key in (SWEEP_TAG, NAME_TAG):
+                    self._tracking.client.set_experiment_tag(experiment, key, value)
+                elif not self._tracking.decorate(experiment, key, value):
+                    self._say_once("MLflow does not take finesweep's saved views; the runs are sent without them.")
             self._statuses = {run.info.run_id: run.info.status for run in active_runs(self._tracking, self._name)}
             self._experiment = experiment
         with self._lock:
@@ -247,14 +262,23 @@ def _link(source: str, destination: str) -> None:
             shutil.copyfile(source, partial)
 
 
-def try_server(tracking: Tracking, name: str) -> None:
-    """Wrong credentials are bad input. A server that is down is only an outage."""
-    if tracking.address:
-        try:
-            tracking.client.get_experiment_by_name(name)
-        except Exception as error:
-            if is_refusal(error) or isinstance(error, ImportError):
-                raise InputError(tracking.explain(error)) from None
+def try_server(tracking: Tracking, name: str, create: bool = False) -> None:
+    """Wrong credentials, or an experiment that cannot be had, are bad input. A server that is down is only an outage."""
+    if not (tracking.address or tracking.experiment_name):
+        return
+    try:
+        found = tracking.find(name)
+        if create and not found:
+            tracking.experiment(name)
+    except Exception as error:
+        if is_refusal(error) or is_rejection(error) or isinstance(error, ImportError):
+            raise InputError(tracking.explain(error)) from None
+        return
+    if found and SWEEP_TAG in found.tags and found.tags.get(NAME_TAG, found.name) != name:
+        raise InputError(
+            f"tracking.experiment: {found.name!r} holds the sweep {found.tags.get(NAME_TAG, found.name)!r}, and an "
+            "experiment holds one sweep. Name another, with --set tracking.experiment=NAME"
+        )
 
 
 @contextlib.contextmanager
@@ -268,4 +292,5 @@ def writing(tracking: Tracking, name: str, tags: dict[str, str], reporter: Repor
     finally:
         reporter.status(None)
         if not (sent or writer.abandon(_INTERRUPT_PATIENCE_SECONDS)):
-            reporter.say("Some results have not reached MLflow yet. The same command, run again, sends them.")
+            when = "run again once the server accepts them" if writer.is_refused else "run again"
+            reporter.say(f"Some results have not reached MLflow yet. The same command, {when}, sends them.")

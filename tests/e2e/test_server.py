@@ -269,3 +269,40 @@ def test_a_journal_that_cannot_be_sent_holds_up_no_other(colleague):
     writer.finish(sound.files)
     wait_for(lambda: writer.is_sent(sound.files))
     assert not writer.close(0)
+
+
+def test_a_server_that_takes_only_paths_and_no_saved_views_gets_the_runs(server, colleague, sweeps, monkeypatch):
+    def as_databricks_might(path, body):
+        is_bare_name = path.endswith("experiments/create") and not json.loads(body)["name"].startswith("/")
+        return is_bare_name or b"sharedViewState" in body
+
+    monkeypatch.setattr(server.gate, "rejects", as_databricks_might)
+    with pytest.raises(InputError, match="Not on this server"):
+        sweeps.run({"tracking.uri": server.address}, name="pathed")
+    settings = {"tracking.uri": server.address, "tracking.experiment": "/Users/team/one"}
+    sweeps.run(settings, name="pathed")
+    assert "does not take finesweep's saved views" in sweeps.output
+    (read,) = StoredSweep("pathed", Store("elsewhere"), server.address).trials
+    client = Tracking(Store("elsewhere"), server.address).client
+    assert client.get_experiment(client.get_run(read.run_id).info.experiment_id).name == "/Users/team/one"
+    with pytest.raises(InputError, match="holds the sweep 'pathed'"):
+        sweeps.run(settings, name="another")
+    sweeps.run(settings, name="pathed", restart=True)
+    assert StoredSweep("pathed", Store("elsewhere"), server.address).trials[0].run_id != read.run_id
+
+
+def test_a_lasting_refusal_is_not_waited_out(server, colleague, monkeypatch):
+    monkeypatch.setattr(server.gate, "rejects", lambda path, _: path.endswith("log-batch"))
+    said = []
+    writer = Writer(Tracking(Store("mlruns"), server.address), "refused", {}, said.append)
+    writer.finish(failed_journal(colleague / "journal", "refused")[1].files)
+    assert not writer.close(patience=math.inf)
+    assert ["Not on this server" in line and "not an outage" in line for line in said] == [True]
+
+
+def test_the_registry_can_have_its_own_address(server, colleague, monkeypatch):
+    monkeypatch.setenv("MLFLOW_REGISTRY_URI", server.address)
+    Tracking(Store("mlruns")).client.create_registered_model("apart")
+    monkeypatch.delenv("MLFLOW_REGISTRY_URI")
+    assert Tracking(Store("mlruns"), server.address).client.get_registered_model("apart")
+    assert not Tracking(Store("mlruns")).client.search_registered_models()

@@ -61,6 +61,8 @@ class ClusterPool(Pool):
                     # In its own thread, so that a worker that hangs holds up no other.
                     self._claims[address] = threading.Thread(target=self._claim, args=(worker,), daemon=True)
                     self._claims[address].start()
+            held = (address for address, worker in self._known.items() if worker in self._held and not worker.gone)
+            self._scheduler.held = list(held)
 
     def _claim(self, worker: RemoteWorker) -> None:
         with contextlib.suppress(FinesweepError):

@@ -7,8 +7,9 @@ import logging
 import ssl
 import threading
 import time
+import uuid
 import warnings
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent import futures
 from typing import Any
 from urllib.parse import urlsplit
@@ -19,6 +20,9 @@ from orchestrator.workers.interface import POLL_SECONDS
 
 _CONNECT_SECONDS = 5
 _ANSWER_SECONDS = 60
+# Two, so that one always waits behind the other. Together they stay under the 5 s of work at which Dask adds a worker.
+_TASKS_A_WORKER = 2
+_TASK_SECONDS = 2
 _LOGGERS = ("distributed", "distributed.client", "tornado.application", "tornado.general")
 _TLS_SETTINGS = "distributed.comm.tls.ca-file, .client.cert and .client.key in Dask's configuration"
 
@@ -77,6 +81,8 @@ class Scheduler:
         )
         self._lost = False
         self._client: Any = None
+        self.held: Sequence[str] = ()
+        """The addresses of the workers that this sweep has."""
         # Dask logs every broken connection with a traceback. We say what it means for the sweep instead.
         self._levels = {logger: logger.level for logger in map(logging.getLogger, _LOGGERS)}
         for logger in self._levels:
@@ -107,6 +113,24 @@ class Scheduler:
             name="finesweep",
         )
         await self._client
+        self._keeper = asyncio.ensure_future(self._keep_busy())
+
+    async def _keep_busy(self) -> None:
+        """Keep short tasks on the workers that we hold, or ask for any worker while we hold none.
+
+        Trials are not Dask tasks. Without these, adaptive clusters would scale down under them, and the scheduler's
+        `idle-timeout` would close it.
+        """
+        tasks: dict[str | None, list[Any]] = {}
+        while True:
+            wanted: Sequence[str | None] = self.held or [None]
+            # Dropping a future cancels its task.
+            tasks = {address: [task for task in tasks.get(address, ()) if not task.done()] for address in wanted}
+            for address, pending in tasks.items():
+                while len(pending) < _TASKS_A_WORKER:
+                    key = f"finesweep-holds-{uuid.uuid4().hex}"
+                    pending.append(self._client.submit(time.sleep, _TASK_SECONDS, key=key, workers=address))
+            await asyncio.sleep(_TASK_SECONDS / 8)
 
     def _wait(self, work: Coroutine[Any, Any, Any], seconds: float, check: Callable[[], None] = lambda: None) -> Any:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)

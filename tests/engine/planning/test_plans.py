@@ -1,4 +1,4 @@
-"""Choosing plans for a CUDA card, which takes no card."""
+"""Choosing plans for a CUDA GPU, which takes no GPU."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,9 @@ import torch
 from engine.facts import Lengths
 from engine.model import anatomy
 from engine.model.libraries import transformers
+from engine.planning.advice import memory_remedy
 from engine.planning.plans import Planner
+from engine.planning.predict import predict_each
 from engine.planning.workload import Passes, Workload
 from engine.units import GIB
 from orchestrator.sweep.plan import imagined_gpu
@@ -21,12 +23,15 @@ def planner():
         facts = anatomy.describe(transformers.LlamaForCausalLM(shape), None)
     lengths = Lengths(total=100, lengths=[500] * 100, floors=[10] * 100, plain=[False] * 100, trained_share=0.5)
 
-    def make(settings=(), gib=80, history=(), trials=1, **data):
+    def make(settings=(), gib=80, history=(), trials=1, gpus=1, **data):
         config = config_for(
             "any", {"model.precision": "bf16", "train.steps": 100, "train.batch_size": 4} | dict(settings)
         )
         return Planner(
-            Workload(config, facts, *[lengths.model_copy(update=data)] * 2), imagined_gpu(gib * GIB), history, trials
+            Workload(config, facts, *[lengths.model_copy(update=data)] * 2),
+            imagined_gpu(int(gib * GIB), gpus),
+            history,
+            trials,
         )
 
     return make
@@ -56,12 +61,45 @@ def test_fixed_keys_are_never_changed(planner):
 
 
 def test_a_failed_fast_path_leads_to_a_plainer_one(planner):
-    assert plans_until_none_is_left(planner(trials=100), "fast_path")[:4] == [
-        "micro-batch 4, graphs, fused kernels",
+    assert plans_until_none_is_left(planner(trials=100), "fast_path")[:3] == [
         "micro-batch 4, graphs",
         "micro-batch 4",
         "micro-batch 4, padded",
     ]
+
+
+def test_a_hang_leads_straight_to_the_plain_plan_and_later_trials_give_up_only_what_hung(planner):
+    first = planner()
+    assert plans_until_none_is_left(first, "suspect")[:2] == ["micro-batch 4, graphs", "micro-batch 4, padded"]
+    hung = first.attempt(first.next_plan()).model_copy(update={"outcome": "suspect"})
+    done = first.attempt(first.next_plan([hung])).model_copy(update={"outcome": "done"})
+    assert str(planner(history=[[hung, done]]).next_plan().plan) == "micro-batch 4"
+
+
+@pytest.mark.parametrize(("gib", "gpus"), [(80, 1), (4.5, 1), (3, 2), (2.4, 3)])
+def test_auto_takes_the_fewest_gpus_that_fit(planner, gib, gpus):
+    choice = planner(gib=gib, gpus=8).next_plan()
+    assert (choice.fits, choice.plan.devices, len(choice.peaks)) == (True, gpus, gpus)
+    assert sum(choice.plan.layers) in (0, 16)
+    assert gpus == 1 or not planner(gib=gib, gpus=gpus - 1).next_plan().fits
+
+
+def test_more_gpus_are_the_last_step_and_the_only_one_if_the_weights_do_not_load(planner):
+    two = planner({"execution.micro_batch_size": 1}, gpus=2)
+    assert ["split" in plan for plan in plans_until_none_is_left(two, "oom")] == [False] * 4 + [True] * 3
+    assert ["split" in plan for plan in plans_until_none_is_left(two, "load_oom")] == [False, True]
+
+
+def test_a_split_has_no_graphs_and_its_gpus_hold_the_whole_model_once(planner):
+    whole, parted = (planner({"execution.devices_per_trial": count}, gpus=4) for count in (1, 4))
+    plan = parted.next_plan().plan
+    parts = predict_each(parted.config, parted.work.facts, parted.device, plan, parted.work.training_pass(plan))
+    assert (plan.compile, plan.devices) == ("none", 4)
+    assert sum(part.weights for part in parts) == whole.next_plan().estimate.weights
+
+
+def test_the_remedy_says_how_many_gpus_would_do(planner):
+    assert " it on 2 such GPUs" in memory_remedy(planner(gib=3), ran_out=False)
 
 
 @pytest.mark.parametrize(

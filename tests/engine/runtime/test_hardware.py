@@ -14,6 +14,7 @@ from engine.model import libraries
 from engine.model.base import Base
 from engine.planning.applicability import inert, unsupported
 from engine.runtime import hardware, nvidia
+from engine.units import GIB
 from tests.engine import plain
 from tests.support import fake_nvidia_smi
 
@@ -95,11 +96,58 @@ def test_a_card_with_no_driver_is_found_on_the_bus(machine, tmp_path, vendor, ki
     assert ["Install NVIDIA's driver" in problem for problem in nvidia.problems()] == [True] * noticed
 
 
-def test_the_usable_cards_of_a_mixed_machine_are_used(machine):
-    machine([V100, ("L4", "8.9"), T4], cuda="13.0", starts=True)
-    assert nvidia.usable() == (1, 2)
-    assert hardware.choose("auto") == hardware.choose("cuda") == torch.device("cuda:1")
+def test_an_amd_gpu_that_goes_unused_is_named(machine, tmp_path):
+    machine()
+    (slot := tmp_path / "bus" / "0000:01:00.0").mkdir(parents=True)
+    (slot / "vendor").write_text("0x1002\n")
+    (slot / "class").write_text("0x120000\n")
+    assert ["AMD GPU" in problem and "ROCm" in problem for problem in nvidia.problems()] == [True]
+
+
+@pytest.fixture
+def shared_machine(machine, tmp_path, monkeypatch):
+    """A V100 that PyTorch has no kernels for, three L4s that are full, idle and a third taken, and a T4."""
+    cards = [V100, *[("L4", "8.9")] * 3, T4]
+    used = [0, 22, 0, 8, 0]
+    machine(cards, cuda="13.0", starts=True)
+
+    def properties(gpu):
+        index = getattr(gpu, "index", gpu)
+        major, minor = torch.cuda.get_device_capability(index)
+        size = (16 if index == 4 else 24) * GIB
+        return types.SimpleNamespace(
+            name=cards[index][0], uuid=f"u{index}", total_memory=size, major=major, minor=minor
+        )
+
+    rows = "\\n".join(f"GPU-u{index}, {gib * 1024}" for index, gib in reversed(list(enumerate(used))))
+    (tmp_path / "nvidia-smi").write_text(
+        f"#!/bin/sh\ncase $1 in\n*memory.used) printf '{rows}\\n';;\n"
+        "*apps*) echo 'GPU-u3, 4242, 8192, /opt/venv/bin/python';;\nesac\n"
+    )
+    monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: ((23 - used[gpu.index]) * GIB, 24 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    monkeypatch.setattr(hardware, "_start", lambda _: None)
+
+
+def test_a_worker_takes_the_roomiest_gpus_and_plans_by_what_is_free(shared_machine):
+    assert nvidia.usable() == (1, 2, 3, 4)
     assert ["V100" in problem for problem in nvidia.problems()] == [True]
+    device = hardware.describe(*hardware.choose("auto"))
+    assert (device.indices, device.memories) == ((2, 3), (23 * GIB, 15 * GIB))
+    assert device.describe_taken() == "other processes hold 8.0 GiB of cuda:3 (python, pid 4242, 8.0 GiB)"
+    full = hardware.describe(*hardware.choose("cuda:1"))
+    assert (full.memory, full.if_idle().memory, full.is_mostly_taken) == (GIB, 23 * GIB, True)
+
+
+def test_a_gpu_that_does_not_start_is_passed_over(shared_machine, monkeypatch):
+    def start(gpu):
+        if gpu.index == 2:
+            raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+
+    monkeypatch.setattr(hardware, "_start", start)
+    assert hardware.choose("auto") == [torch.device("cuda:3")]
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,11 @@ def worker(tmp_path):
         return None
 
     channel = SimpleNamespace(
-        enter=ignore, heartbeat=ignore, send=ignore, receive=lambda: protocol.ContinueDecision(go_on=True)
+        enter=ignore,
+        downloaded=ignore,
+        heartbeat=ignore,
+        send=ignore,
+        receive=lambda: protocol.ContinueDecision(go_on=True),
     )
     return WorkerCache([torch.device("cpu")], channel, tmp_path, tmp_path / "cache")
 
@@ -96,3 +100,17 @@ def test_nothing_that_a_refused_plan_scored_is_kept(trial, monkeypatch):
         trial()
     loss, base_loss = trial()
     assert base_loss == pytest.approx(loss, abs=1e-5)
+
+
+@pytest.mark.parametrize("in_training", [True, False], ids=["a step", "an evaluation"])
+def test_nan_that_the_plain_plan_does_not_have_is_not_blamed_on_the_settings(trial, monkeypatch, in_training):
+    trial()  # so that the self-check has passed
+    each = attention._each_example
+
+    def spoiled(*arguments):
+        return each(*arguments) * (torch.nan if torch.is_grad_enabled() == in_training else 1)
+
+    monkeypatch.setattr(attention, "_each_example", spoiled)
+    with pytest.raises(FastPathError, match="finite only on the plain plan") as raised:
+        trial()
+    assert raised.value.needs_plain_plan

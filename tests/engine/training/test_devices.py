@@ -104,8 +104,8 @@ def four_bit(layer, kind):
     return packed
 
 
-def weightless(model, facts, device):
-    with device:
+def weightless(model, facts, devices, _):
+    with devices[0]:
         config = transformers.AutoConfig.from_pretrained(model.name)
         built = getattr(transformers, facts.auto_class).from_config(config, dtype=DTYPES[model.precision])
     if model.quantization != "none":

@@ -7,6 +7,7 @@ from engine.failures.modes import FastPathError, TrialError
 from engine.model import attention, patches
 from engine.model.adapters import adapted
 from engine.protocol import Plan
+from engine.training import self_check
 from engine.training.backward import Passes
 from engine.training.self_check import check_plan
 from tests.engine import plain
@@ -132,3 +133,16 @@ def test_a_fault_that_the_padded_plan_shares_fails_the_trial(tiny, monkeypatch):
         check(plain.load_base(config), config, TILED.model_copy(update={"packed": False}))
     assert raised.value.finding.mode == "unsupported"
     assert "execution.checkpointing: none" in raised.value.finding.remedy
+
+
+def test_a_gradient_of_zero_fails_however_much_the_other_tensors_round(deep, monkeypatch):
+    """With int8 on CUDA, the least that is allowed and the rounding together come to more than the whole gradient."""
+    monkeypatch.setattr(self_check, "_LEAST_ALLOWED", 0.9)
+    monkeypatch.setattr(self_check, "_ROUNDINGS", 30)
+    config = plain.config_for(deep, {"model.precision": "bf16"})
+    base = plain.load_base(config)
+    check(base, config, PACKED)
+    base.checked_plans.clear()
+    scaling_gradient("", 0)(monkeypatch)
+    with pytest.raises(FastPathError, match="differs from the plain path"):
+        check(base, config, PACKED)

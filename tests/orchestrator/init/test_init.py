@@ -207,7 +207,7 @@ def test_columns_that_are_not_in_doubt_need_no_question(started, row, tmp_path, 
     ],
 )
 def test_columns_in_doubt_are_not_guessed(started, row):
-    with pytest.raises(InputError, match="do not say what to train on(?s:.*)--response"):
+    with pytest.raises(InputError, match=r"do not say what to train on(?s:.*)--response"):
         started([row, row])
 
 

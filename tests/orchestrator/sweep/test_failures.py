@@ -44,6 +44,7 @@ def test_a_nan_is_traced_to_its_module_and_a_futile_sweep_stops_early(sweeps, ti
     trials = sweeps.run({"model.name": broken, "space.optimizer.lr": {"low": 1e-4, "high": 1e-2}, "search.trials": 9})
     assert [(t.failure.mode, t.failure.step) for t in trials] == [("nonfinite", 1)] * 3
     assert f"in the forward pass, the output of {name}" in trials[0].failure.evidence
+    assert [len(trial.attempts) for trial in trials] == [1, 1, 1]
     assert "Stopping early" in sweeps.output
 
 
@@ -96,14 +97,22 @@ def test_a_trial_that_takes_too_long_times_out_and_the_sweep_goes_on(sweeps):
 
 
 def test_a_stall_times_out(sweeps, warm_pool):
-    signal_in_training(sweeps, warm_pool, signal.SIGSTOP)
+    signal_in_training(sweeps, warm_pool, signal.SIGSTOP, times=2)
     (trial,) = sweeps.run({"train.steps": 100_000, "limits.stall_time": "3s"})
     assert trial.failure.mode == "timeout"
     assert "stall" in trial.failure.evidence
+    assert [attempt.plan.packed for attempt in trial.attempts] == [True, False]
+
+
+def test_an_abort_in_a_fast_plan_costs_no_trial_and_the_next_trial_takes_another(sweeps, warm_pool):
+    signal_in_training(sweeps, warm_pool, signal.SIGABRT)
+    first, second = sweeps.run(GRID | {"space.train.steps": [150, 2]})
+    assert (first.state, second.state) == ("complete", "complete")
+    assert [attempt.plan.packed for attempt in (*first.attempts, *second.attempts)] == [True, False, False]
 
 
 def test_a_segfault_is_a_crash_with_its_step(sweeps, warm_pool):
-    signal_in_training(sweeps, warm_pool, signal.SIGSEGV)
+    signal_in_training(sweeps, warm_pool, signal.SIGSEGV, times=2)
     (trial,) = sweeps.run({"train.steps": 100_000})
     assert (trial.failure.mode, trial.failure.phase) == ("crash", "train")
     assert trial.failure.step >= 3

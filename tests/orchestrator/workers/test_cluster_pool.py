@@ -5,11 +5,12 @@ import socket
 import subprocess
 import sys
 import sysconfig
+import time
 from pathlib import Path
 
 import dask
 import pytest
-from distributed import Security
+from distributed import LocalCluster, Security
 
 from engine.errors import InputError
 from engine.facts import Device
@@ -198,3 +199,15 @@ def test_tls(tmp_path, monkeypatch):
             assert Path(pool.first().put(theirs)).read_text() == theirs.read_text()
         with settings(theirs), pytest.raises(InputError, match=r"certificate.*Check distributed\.comm\.tls"):
             ClusterPool(cluster.address)
+
+
+def test_an_adaptive_cluster_grows_for_a_sweep_and_shrinks_only_after_it(tmp_path):
+    settings = {"distributed.scheduler.idle-timeout": "3s", "temporary-directory": str(tmp_path)}
+    options = {"n_workers": 0, "threads_per_worker": 2, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with dask.config.set(settings), LocalCluster(**options) as adaptive:
+        adaptive.adapt(minimum=0, maximum=2, interval="200ms", wait_count=2)
+        with ClusterPool(adaptive.scheduler_address) as pool:
+            (worker,) = wait_for(pool.workers)
+            time.sleep(8)
+            assert pool.workers() == [worker]
+        wait_for(lambda: not adaptive.scheduler.workers)

@@ -90,3 +90,13 @@ def test_run_says_it_once(sweeps, warm_pool, monkeypatch):
     monkeypatch.setattr(worker, "device", worker.ready().model_copy(update={"notices": ("Install a driver",)}))
     sweeps.run({"space.adapter.rank": [2, 4], "search.sampler": "grid", "train.steps": 1})
     assert sweeps.output.count("Install a driver") == 1
+
+
+@pytest.mark.parametrize(("compiler", "disabled"), [(True, None), (False, "1")])
+def test_with_no_c_compiler_pytorch_is_told_to_compile_nothing(tmp_path, monkeypatch, compiler, disabled):
+    (tmp_path / "Python.h").touch()
+    if compiler:
+        (tmp_path / "gcc").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("sysconfig.get_path", lambda _: str(tmp_path))
+    assert worker_environment({}).get("TORCH_DISABLE_NATIVE_JIT") == disabled
