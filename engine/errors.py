@@ -29,6 +29,12 @@ class UnclearColumnsError(InputError):
     """`init` cannot tell what to train on. The `result` lists the `columns`, and offers a `prompt` and a `response`."""
 
 
+class RequirementError(FinesweepError):
+    """The work was done, and its result misses a `--require`."""
+
+    exit_status = 3
+
+
 class DiskFullError(FinesweepError):
     def __init__(self, detail: str) -> None:
         super().__init__(

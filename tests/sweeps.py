@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import finesweep
 from finesweep.cli import app
-from orchestrator.report.terminal import TerminalReporter
+from orchestrator.report.reporter import TerminalReporter
 from orchestrator.store.ledger import open_storage, read_trials
 from orchestrator.store.store import Store
 from orchestrator.sweep.run import run_sweep

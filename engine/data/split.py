@@ -58,6 +58,10 @@ class PreparedData(BaseModel):
     eval_cells: Path | None
     """See `GroupedFile`."""
     system_prompt: SystemPrompt
+    eval_overlap: int
+    """The held-out examples whose prompt or group is also trained on."""
+    eval_is_capped: bool
+    """A higher `max_eval_examples` would hold out more."""
     unmixed: Path | None = None
     """Where `data.mix` has added to `train`: the file without those examples."""
 
@@ -178,7 +182,9 @@ def _build(
     source = eval_source = spool(train, scratch / "train", config.seed, progress)
     in_train = source.everything()
     in_eval = ~source.everything()
+    is_capped = False
     if isinstance(config.eval, float):
+        is_capped = round(config.eval * len(in_train)) > (config.max_eval_examples or HELD_OUT_CAP)
         keys = _shuffling_keys(source, config.eval, config, tally)
         if not exact_split:
             keys = _same_for_same_examples(keys, source, config.eval)
@@ -187,6 +193,7 @@ def _build(
         before = len(source.prompts)
         eval_source = spool(given, scratch / "eval", config.seed, lambda count: progress(before + count))
         in_eval = sample_of(eval_source.everything(), config.max_eval_examples, config.seed)
+        is_capped = not in_eval.all()
     train_kinds = source.count_kinds(in_train)
     in_train = sample_of(in_train, config.max_train_examples, config.seed)
     train_path, train_digest = _publish(source.path, in_train, scratch)
@@ -195,10 +202,12 @@ def _build(
     )
     train_cells = publish_cells(source.cells[in_train], scratch)
     eval_cells = publish_cells(eval_source.cells[in_eval], scratch)
+    overlapping = 0
     if eval_path and (given or config.group_by or exact_split):  # any other split has no overlap
         trained = GroupedFile(train_path, train_cells)
         scored = GroupedFile(eval_path, eval_cells)
         overlap = find_overlap(trained, scored, with_system=source.system_prompt.varies)
+        overlapping = overlap.either
         for notice in overlap.notices("data.eval", "data.train", config.group_by):
             tally.remark(notice)
     if not source.labelled:
@@ -218,6 +227,8 @@ def _build(
         train_cells=train_cells,
         eval_cells=eval_cells,
         system_prompt=source.system_prompt,
+        eval_overlap=overlapping,
+        eval_is_capped=is_capped,
     )
 
 

@@ -1,11 +1,12 @@
 """What to do about a failure: fitted to a trial's settings, or in general for anyone's script."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 from engine.config import TrialConfig
-from engine.failures.modes import Finding, Mode
+from engine.failures.modes import Failure, Finding, Mode
 
+_LOWER_LEARNING_RATE = "lower `optimizer.lr`"
 _GENERAL: dict[Mode, str] = {
     "oom_device": "Put fewer tokens in one pass: a smaller batch with gradient accumulation "
     "(`execution.micro_batch_size`) or shorter examples (`data.cutoff_len`). Gradient checkpointing "
@@ -60,9 +61,13 @@ def is_too_high(learning_rate: float, optimizer: str = "adamw", all_weights: boo
     return learning_rate > (1e-3 if all_weights else 1e-2)
 
 
+def _lower_learning_rate(config: TrialConfig, to: float) -> str:
+    return f"{_LOWER_LEARNING_RATE} (now {config.optimizer.lr:g}) to {to:.2g} or so"
+
+
 def _gentler_steps(config: TrialConfig, evidence: str) -> Iterator[str]:
     optimizer = config.optimizer
-    yield f"lower `optimizer.lr` (now {optimizer.lr:g}) to {optimizer.lr / 10:.2g} or so"
+    yield _lower_learning_rate(config, optimizer.lr / 10)
     if optimizer.max_grad_norm == 0:
         yield "set `optimizer.max_grad_norm: 1` (now 0, no clipping)"
     if optimizer.loraplus_ratio > 1:
@@ -167,5 +172,22 @@ def remedy_for(finding: Finding, config: TrialConfig | None) -> str:
         return finding.remedy
     if config is None or finding.mode not in _CHANGES:
         return _GENERAL[finding.mode]
-    advice = ", or ".join(islice(_CHANGES[finding.mode](config, finding.evidence.lower()), 2))
+    return _first_two(_CHANGES[finding.mode](config, finding.evidence.lower()))
+
+
+def _first_two(changes: Iterable[str]) -> str:
+    advice = ", or ".join(islice(changes, 2)) or "run `finesweep doctor SPEC` to see what works on this device"
     return f"{advice[0].upper()}{advice[1:]}."
+
+
+def with_other_learning_rate(failure: Failure, config: TrialConfig, lower_to: float | None) -> str:
+    """Return the remedy with another learning rate to go down to, or with None, without that suggestion."""
+    if failure.mode not in _CHANGES or _LOWER_LEARNING_RATE not in failure.remedy.lower():
+        return failure.remedy
+    changes = []
+    for change in _CHANGES[failure.mode](config, failure.evidence.lower()):
+        if not change.startswith(_LOWER_LEARNING_RATE):
+            changes.append(change)
+        elif lower_to:
+            changes.append(_lower_learning_rate(config, lower_to))
+    return _first_two(changes)

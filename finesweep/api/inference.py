@@ -28,6 +28,7 @@ def evaluate(
     store: str | Path = "mlruns",
     *,
     metrics: "Metrics" = (),
+    require: str | Sequence[str] = (),
     sheet: str | None = None,
     top: int | None = None,
     trial: int | None = None,
@@ -40,26 +41,38 @@ def evaluate(
 
     With `top`, score that many of the best adapters, and return a list in the order of the first metric.
     A metric is a name, or a function of (answers, references). A mapping gives names to functions.
+    Raise if the adapter, or the best of them, misses a `require`, such as `f1>=0.8`.
     """
     from orchestrator.inference.evaluate import evaluate_trials
     from orchestrator.report.evaluation import show_eval_result, show_top
-    from orchestrator.report.terminal import TerminalReporter, make_console
+    from orchestrator.report.reporter import TerminalReporter
+    from orchestrator.report.terminal import make_console
+    from orchestrator.results.requirements import enforce, read_requirements
     from orchestrator.results.stored import StoredSweep
     from orchestrator.store.store import Store
 
+    requirements = read_requirements(require)
     stored = StoredSweep(sweep, Store(store), tracking)
     with TerminalReporter(make_console(stderr=True)) as reporter:
-        source = None if data is None else _source(data, sheet)
         found = evaluate_trials(
-            stored, source, reporter, metrics=metrics, number=trial, top=top, overrides=overrides, device=device
+            stored,
+            None if data is None else _source(data, sheet),
+            reporter,
+            metrics=metrics,
+            required=[requirement.metric for requirement in requirements],
+            number=trial,
+            top=top,
+            overrides=overrides,
+            device=device,
         )
-    if top is None:
-        if show:
-            show_eval_result(make_console(), found.results[0])
-        return found.results[0].public()
-    if show:
+    first = found.results[0]
+    if show and top is None:
+        show_eval_result(make_console(), first)
+    elif show:
         show_top(make_console(), found.results, found.ranked_by)
-    return [result.public() for result in found.results]
+    public = first.public() if top is None else [result.public() for result in found.results]
+    enforce(requirements, first.trial, {name: score.adapter for name, score in first.metrics.items()}, public)
+    return public
 
 
 @hosted
@@ -78,7 +91,8 @@ def generate(
 ) -> dict[str, Any]:
     """Answer a prompt with the base model and with the adapter. `fields` fill the columns of the sweep's templates."""
     from orchestrator.inference.generate import answer_prompt
-    from orchestrator.report.terminal import TerminalReporter, make_console
+    from orchestrator.report.reporter import TerminalReporter
+    from orchestrator.report.terminal import make_console
     from orchestrator.report.views import show_generation
     from orchestrator.results.stored import StoredSweep
     from orchestrator.store.store import Store
@@ -113,7 +127,8 @@ def predict(
 ) -> dict[str, Any]:
     """Write each row of `file` to `out` with its answer, and return the counts of rows."""
     from orchestrator.inference.predict import answer_rows
-    from orchestrator.report.terminal import TerminalReporter, make_console
+    from orchestrator.report.reporter import TerminalReporter
+    from orchestrator.report.terminal import make_console
     from orchestrator.report.views import show_predictions
     from orchestrator.results.stored import StoredSweep
     from orchestrator.store.store import Store
@@ -159,7 +174,8 @@ def export(
 ) -> dict[str, Any]:
     """Write the adapter to the folder `out` once it has been reloaded and checked, and return what the checks found."""
     from orchestrator.export.exporting import ExportRequest, export_trial
-    from orchestrator.report.terminal import TerminalReporter, make_console
+    from orchestrator.report.reporter import TerminalReporter
+    from orchestrator.report.terminal import make_console
     from orchestrator.report.views import show_pareto_choice
     from orchestrator.results.stored import StoredSweep
     from orchestrator.store.store import Store

@@ -131,7 +131,8 @@ def plan(
 ) -> dict[str, Any]:
     """Check a spec and its data, and predict memory and time. This trains nothing, and needs no weights."""
     from orchestrator.report.forecast import show_command_plan, show_forecast
-    from orchestrator.report.terminal import TerminalReporter, make_console
+    from orchestrator.report.reporter import TerminalReporter
+    from orchestrator.report.terminal import make_console
     from orchestrator.store.store import Store
     from orchestrator.sweep.command_plan import plan_command
     from orchestrator.sweep.plan import plan_sweep
@@ -148,6 +149,8 @@ def plan(
         forecast, notices = plan_sweep(loaded, memory, device, Store(store), reporter)
     if show:
         show_forecast(make_console(), forecast, notices)
+    if not any(estimate["fits"] for estimate in forecast["estimates"]):
+        raise FinesweepError(f"no configuration fits on {forecast['device']['name']}").with_result(forecast)
     return forecast
 
 
@@ -157,7 +160,8 @@ def doctor(
     spec: "SpecLike | None" = None, *, overrides: Settings = (), devices: Sequence[str] = (), show: bool = False
 ) -> dict[str, Any]:
     """Find out what this machine can train, by training a few steps. Raise if nothing works."""
-    from orchestrator.report.terminal import TerminalReporter, make_console
+    from orchestrator.report.reporter import TerminalReporter
+    from orchestrator.report.terminal import make_console
     from orchestrator.sweep.doctor import examine
 
     loaded = None if spec is None else as_spec(spec, overrides)

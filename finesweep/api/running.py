@@ -1,4 +1,4 @@
-"""Training: sweeps, the final run and replays, and freeing their disk space."""
+"""Training: sweeps and steering them, the final run and replays, and freeing their disk space."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -27,7 +27,8 @@ def run(
 ) -> list[dict[str, Any]]:
     """Run or resume a sweep, and return its trials. Raise if none of them completed."""
     from orchestrator.report.publishing import publish_verdict
-    from orchestrator.report.terminal import TerminalReporter, make_console, say
+    from orchestrator.report.reporter import TerminalReporter
+    from orchestrator.report.terminal import make_console, say
     from orchestrator.report.views import show_end_of_run
     from orchestrator.results.stored import StoredSweep
     from orchestrator.store.store import Store
@@ -64,6 +65,34 @@ def run(
     return trials
 
 
+@hosted
+def stop(sweep: str | Path, store: str | Path = "mlruns", *, trial: int | None = None) -> None:
+    """End a running sweep as Ctrl-C would, or prune one of its trials. Return once that has happened."""
+    from orchestrator.report.reporter import TerminalReporter
+    from orchestrator.report.terminal import make_console
+    from orchestrator.results.stored import StoredSweep
+    from orchestrator.store.store import Store
+    from orchestrator.sweep.steering import stop_sweep, stop_trial
+
+    reporter = TerminalReporter(make_console())
+    if trial is None:
+        stop_sweep(sweep, Store(store), reporter)
+    else:
+        stop_trial(StoredSweep(sweep, Store(store)), trial, reporter)
+
+
+@hosted
+def add(sweep: str | Path, store: str | Path = "mlruns", *, overrides: Settings) -> dict[str, Any]:
+    """Queue a trial with these settings, also while the sweep runs. Return them as they were read."""
+    from orchestrator.report.reporter import TerminalReporter
+    from orchestrator.report.terminal import make_console
+    from orchestrator.results.stored import StoredSweep
+    from orchestrator.store.store import Store
+    from orchestrator.sweep.steering import add_trial
+
+    return add_trial(StoredSweep(sweep, Store(store)), overrides, TerminalReporter(make_console()))
+
+
 @takes_objects
 @hosted
 def final(
@@ -79,7 +108,8 @@ def final(
 ) -> list[dict[str, Any]]:
     """Train the winning settings on all of `data.train`, as the sweep `NAME-final`, and return its one trial."""
     from orchestrator.inference.final import final_spec
-    from orchestrator.report.terminal import TerminalReporter, make_console
+    from orchestrator.report.reporter import TerminalReporter
+    from orchestrator.report.terminal import make_console
     from orchestrator.results.stored import StoredSweep
     from orchestrator.store.store import Store
 
@@ -108,7 +138,8 @@ def replay(
     """Run trials of a sweep again on this machine, and return the replays. Raise if none of them completed."""
     from orchestrator.report.publishing import publish_verdict
     from orchestrator.report.ranking import show_failures
-    from orchestrator.report.terminal import TerminalReporter, make_console, say
+    from orchestrator.report.reporter import TerminalReporter
+    from orchestrator.report.terminal import make_console, say
     from orchestrator.report.views import show_replays, show_seeded_replays
     from orchestrator.results.commands import command_line
     from orchestrator.results.stored import StoredSweep
@@ -156,7 +187,8 @@ def clean(
     confirm: Callable[[], bool] | None = None,
 ) -> dict[str, Any]:
     """Free a sweep's disk space. `confirm` is asked after what will go has been printed."""
-    from orchestrator.report.terminal import TerminalReporter, make_console
+    from orchestrator.report.reporter import TerminalReporter
+    from orchestrator.report.terminal import make_console
     from orchestrator.results.cleaning import clean_sweep
     from orchestrator.results.stored import StoredSweep
     from orchestrator.store.store import Store

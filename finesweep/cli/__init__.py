@@ -18,6 +18,8 @@ COMMANDS = (
     preparing.plan,
     preparing.doctor,
     running.run,
+    running.stop,
+    running.add,
     results.trials,
     results.best,
     results.ui,

@@ -20,6 +20,7 @@ def evaluate(
         int | None, typer.Option(metavar="K", min=1, help="Score the best K adapters, and rank them.")
     ] = None,
     metric: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_METRIC)] = None,
+    require: options.Require = None,
     sheet: options.Sheet = None,
     trial: options.TrialNumber = None,
     as_json: options.Json = False,
@@ -35,6 +36,7 @@ def evaluate(
         data,
         store,
         metrics=metric or (),
+        require=require or (),
         sheet=sheet,
         top=top,
         trial=trial,

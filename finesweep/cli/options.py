@@ -19,6 +19,9 @@ TrackingUri = Annotated[
 ]
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Require = Annotated[
+    list[str] | None, typer.Option(metavar="CONDITION", help="Exit with 3 unless this holds, such as 'f1>=0.8'.")
+]
 Hardware = Annotated[str | None, typer.Option(metavar="LABEL", help="Record this in place of the device's name.")]
 Device = Annotated[str, typer.Option(metavar="NAME", help="The device to use, such as cuda:1 or cpu.")]
 TrialNumber = Annotated[int | None, typer.Option("--trial", metavar="N", help="This trial instead of the best.")]

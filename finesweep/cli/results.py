@@ -33,22 +33,23 @@ def trials(
 
 def best(
     sweep: options.Sweep,
+    require: options.Require = None,
     as_json: options.Json = False,
     store: options.StoreDir = options.DEFAULT_STORE,
     tracking: options.TrackingUri = None,
 ) -> None:
     """Say which trial won, how sure that is, and what to do next."""
-    options.print_result(partial(finesweep.best, sweep, store, tracking=tracking), as_json)
+    options.print_result(partial(finesweep.best, sweep, store, require=require or (), tracking=tracking), as_json)
 
 
 def compare(
-    sweep: options.Sweep,
+    sweeps: Annotated[list[str], typer.Argument(metavar="SWEEP...", help="Sweeps' names, or their spec files.")],
     as_json: options.Json = False,
     store: options.StoreDir = options.DEFAULT_STORE,
     tracking: options.TrackingUri = None,
 ) -> None:
-    """Lay a sweep's trials and their replays against the hardware that they ran on."""
-    options.print_result(partial(finesweep.compare, sweep, store, tracking=tracking), as_json)
+    """Compare the winners of several sweeps, or one sweep's trials and replays across hardware."""
+    options.print_result(partial(finesweep.compare, sweeps, store, tracking=tracking), as_json)
 
 
 def report(

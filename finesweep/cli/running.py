@@ -1,4 +1,4 @@
-"""`run`, `final`, `replay` and `clean`."""
+"""`run`, `stop`, `add`, `final`, `replay` and `clean`."""
 
 import sys
 from typing import Annotated
@@ -35,6 +35,22 @@ def run(
         retry_failed=retry_failed,
         show=True,
     )
+
+
+def stop(
+    sweep: options.Sweep,
+    trial: Annotated[int | None, typer.Option(metavar="N", help="Prune only this trial.")] = None,
+    store: options.StoreDir = options.DEFAULT_STORE,
+) -> None:
+    """End a running sweep as Ctrl-C would, or prune one trial."""
+    finesweep.stop(sweep, store, trial=trial)
+
+
+def add(
+    sweep: options.Sweep, overrides: options.Overrides = None, store: options.StoreDir = options.DEFAULT_STORE
+) -> None:
+    """Queue a trial with the settings of --set, also while the sweep runs."""
+    finesweep.add(sweep, store, overrides=overrides or ())
 
 
 def final(

@@ -120,9 +120,9 @@ class _Child:
         self._named = dict(_named)  # another thread may soon give a name to another function
 
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        terminals = {name: bool(stream := getattr(sys, name)) and stream.isatty() for name in _STREAMS}
+        kinds = {name: _kind_of(getattr(sys, name)) for name in _STREAMS}
         request = pickle.dumps(
-            (function.__module__, function.__name__, self._packed(arguments), self._packed(options), terminals)
+            (function.__module__, function.__name__, self._packed(arguments), self._packed(options), kinds)
         )
         self._connection, theirs = Pipe()
         with self._connection:
@@ -196,6 +196,12 @@ class _Child:
             return
 
 
+def _kind_of(stream: Any) -> str:
+    if type(stream).__module__.startswith("ipykernel"):
+        return "notebook"
+    return "terminal" if stream and stream.isatty() else "file"
+
+
 def _write(name: str, text: str) -> None:
     print(text, end="", file=getattr(sys, name), flush=True)
 
@@ -235,10 +241,11 @@ class _CallersStream(io.TextIOBase):
 
     encoding = "utf-8"
 
-    def __init__(self, caller: _Caller, name: str, is_terminal: bool) -> None:
+    def __init__(self, caller: _Caller, name: str, kind: str) -> None:
         self._caller = caller
         self._name = name
-        self._is_terminal = is_terminal
+        self._is_terminal = kind == "terminal"
+        self.is_notebook = kind == "notebook"
 
     def write(self, text: str) -> int:
         self._caller.send("write", self._name, text)
@@ -254,10 +261,10 @@ def serve(descriptor: int) -> None:
     own_this_process()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     connection = Connection(descriptor)
-    module, name, arguments, options, terminals = connection.recv()
+    module, name, arguments, options, kinds = connection.recv()
     _caller = _Caller(connection)
     for stream in _STREAMS:
-        setattr(sys, stream, _CallersStream(_caller, stream, terminals[stream]))
+        setattr(sys, stream, _CallersStream(_caller, stream, kinds[stream]))
     try:
         _caller.send("result", getattr(import_module(module), name)(*arguments, **options))
     except KeyboardInterrupt:

@@ -1,12 +1,11 @@
 """Telling the user things, without knowing where they are shown."""
 
-import time
 from dataclasses import dataclass
 from typing import Literal
 
-Tone = Literal["plain", "heading", "good", "warning", "bad", "faint"]
+from engine.units import format_bytes
 
-_SECONDS_BETWEEN_COUNTS = 10
+Tone = Literal["plain", "heading", "good", "warning", "bad", "faint"]
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,6 @@ class Reporter:
 
     def __init__(self) -> None:
         self._notified: set[str] = set()
-        self._counted_at = time.monotonic()
 
     def say(self, text: str, tone: Tone = "plain") -> None:
         """Show one line."""
@@ -53,10 +51,10 @@ class Reporter:
         if text:
             self.show_bar("status", text)
 
+    def downloading(self, size: int) -> None:
+        self.show_bar("status", "Downloading the model", f"{format_bytes(size)} so far")
+
     def count(self, activity: str, done: int, total: int | None = None) -> None:
         """Show how many records an activity has got through."""
         detail = f"{done:,} of {total:,} records" if total else f"{done:,} records"
         self.show_bar("status", activity, detail, done, total)
-        if not self.is_live and time.monotonic() - self._counted_at > _SECONDS_BETWEEN_COUNTS:
-            self._counted_at = time.monotonic()
-            self.say(f"{activity}: {detail}")

@@ -167,7 +167,7 @@ def export_trial(stored: StoredSweep, request: ExportRequest, reporter: Reporter
 
     target.parent.mkdir(parents=True, exist_ok=True)
     near = target if target.exists() else target.parent
-    with open_adapter(choice, request.device, near, check_base=False) as chosen:
+    with open_adapter(choice, request.device, reporter, near, check_base=False) as chosen:
         reporter.status(f"Checking trial {trial.number}")
         draft = _drafted(stored, chosen, request, reporter)
         if llama_cpp and kind:

@@ -127,7 +127,7 @@ def _no_adapter(stored: StoredSweep, trial: Trial) -> FinesweepError:
 
 @contextmanager
 def open_adapter(
-    choice: AdapterChoice, device: str, near: Path | None, check_base: bool = True
+    choice: AdapterChoice, device: str, reporter: Reporter, near: Path | None, check_base: bool = True
 ) -> Iterator[OpenAdapter]:
     """Work in a folder inside `near`, since a merged model may not fit the system's temporary folder.
 
@@ -137,6 +137,7 @@ def open_adapter(
     with temporary_pool([device], near=near) as (pool, scratch), removed_if_killed(scratch):
         adapter = choice.stored.adapter(choice.trial, scratch)
         opened = OpenAdapter(**vars(choice), adapter=adapter, worker=pool.first(), scratch=scratch)
+        opened.worker.on_download = reporter.downloading
         if not is_sure:
             _refuse_other_loss(opened)
         yield opened

@@ -22,7 +22,7 @@ from orchestrator.evaluation.samples import Sample, TrainOverlap, held_out_sampl
 from orchestrator.inference.adapter import AdapterChoice, choose_adapter, find_training_data, open_adapter
 from orchestrator.metrics.judge import JudgeConfig
 from orchestrator.metrics.scoring import refuse_unfit_metrics
-from orchestrator.metrics.table import Metric, MetricFunction, metric_named
+from orchestrator.metrics.table import OBJECTIVES, Metric, MetricFunction, metric_named
 from orchestrator.results.ranking import in_rank_order
 from orchestrator.results.stored import StoredSweep
 from orchestrator.spec.loading import read_changes
@@ -59,6 +59,7 @@ def evaluate_trials(
     reporter: Reporter,
     *,
     metrics: Metrics,
+    required: Sequence[str],
     number: int | None,
     top: int | None,
     overrides: Overrides,
@@ -69,7 +70,7 @@ def evaluate_trials(
     choices = [choose_adapter(stored, one, overrides, reporter, also=_MAY_BE_SET) for one in numbers]
     changes = read_changes(overrides, lambda _: None)
     judge = JudgeConfig.model_validate(stored.judge.model_dump() | nest(changes).get("judge", {}))
-    wanted = _wanted(stored, metrics, judge, reporter)
+    wanted = _with_required(_wanted(stored, metrics, judge, reporter), required, stored, judge)
     for choice in choices:
         if wanted.preferences:
             _refuse_another_reference(choice.trial, choice.config)
@@ -94,7 +95,7 @@ def evaluate_trials(
             fits_limit = (
                 "generation.max_new_tokens" not in changes and choice.config.generation.limit >= FEWEST_NEW_TOKENS
             )
-            with open_adapter(choice, device, near=None) as chosen:
+            with open_adapter(choice, device, reporter, near=None) as chosen:
                 result = assess(
                     chosen, "file", sample, wanted, seen, reporter, fits_limit=fits_limit, base_answers=base_answers
                 )
@@ -158,6 +159,17 @@ def _refuse_another_reference(trial: Trial, config: TrialConfig) -> None:
             f"trial {trial.number} is measured against adapter.init_from, and {config.adapter.init_from} or the base "
             "model is not as it was. Say where it is with --set adapter.init_from=FOLDER"
         )
+
+
+def _with_required(wanted: MetricSet, required: Sequence[str], stored: StoredSweep, judge: JudgeConfig) -> MetricSet:
+    """Add the built-in metrics on answers that `--require` names."""
+    have = {metric.name for metric in wanted.on_answers}
+    lacking = [name for name in required if name in OBJECTIVES and metric_named(name).is_generated and name not in have]
+    more = load_metrics([_objective(name, stored) for name in lacking], stored.folder, judge, stored.store.cache)
+    if not more:
+        return wanted
+    on_answers = {metric.name: metric for metric in (*wanted.on_answers, *more)}
+    return replace(wanted, on_answers=list(on_answers.values()))
 
 
 def _wanted(stored: StoredSweep, given: Metrics, judge: JudgeConfig, reporter: Reporter) -> MetricSet:

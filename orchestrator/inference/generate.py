@@ -84,7 +84,7 @@ def answer_prompt(
     """Return the base model's answer and the adapter's, as `generate --json` prints them."""
     choice = choose_adapter(stored, number, overrides, reporter)
     messages = messages_for(choice.config.data, prompt, fields, raw, system_prompt=choice.system_prompt.text)
-    with open_adapter(choice, device, near=None) as chosen:
+    with open_adapter(choice, device, reporter, near=None) as chosen:
         reporter.status("Generating")
         job = protocol.Generate(config=choice.config, adapter=str(chosen.adapter), messages=messages)
         answers = chosen.worker.ask(job, protocol.Generated)

@@ -93,7 +93,7 @@ def answer_rows(
             reporter.say(f"Going on after row {result.kept:,} of {result.rows:,}")
         out.parent.mkdir(parents=True, exist_ok=True)
         # Beside the output, since the system's temporary folder may be held in memory.
-        with open_adapter(choice, device, near=out.parent) as chosen:
+        with open_adapter(choice, device, reporter, near=out.parent) as chosen:
             questions = _spool(data, result.kept, chosen.scratch / "questions.jsonl")
             chosen.worker.ready()
             with out.open("ab") as written:

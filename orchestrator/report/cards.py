@@ -10,6 +10,8 @@ from orchestrator.spec.objectives import Objective, loss_metric
 from orchestrator.store.eval_results import EvalResult
 from orchestrator.store.records import Trial
 
+_RIVALS = {"base": "before tuning", "majority": "always the commonest label"}
+
 
 class Card(NamedTuple):
     title: str
@@ -17,22 +19,23 @@ class Card(NamedTuple):
     detail: str
 
 
-def change(trial: Trial, loss: str) -> float | None:
+def change(trial: Trial, loss: str) -> str:
     """Return the change in the loss against the trial's own base, which differs between models and quantizations."""
     own = trial.metrics.get(loss)
     base = trial.metrics.get(f"base_{loss}")
-    return own / base - 1 if own is not None and base else None
+    if own is None or not base:
+        return ""
+    return f"{abs(own / base - 1):.1%} {'lower' if own <= base else 'higher'}"
 
 
 def _loss(title: str, best: Trial, name: str) -> Iterator[Card]:
-    share = change(best, name)
-    if share is not None:
+    if change(best, name):
         before, after = (format_score(name, best.metrics[key]) for key in (f"base_{name}", name))
-        yield Card(title, f"{share:+z.1%}", f"{name} {before} → {after}")
+        yield Card(title, change(best, name), f"{name} {before} before, {after} after; lower is better")
 
 
 def _beside(value: float | None, name: str, rival: str) -> list[str]:
-    return [] if value is None else [f"{rival} {format_score(name, value)}"]
+    return [] if value is None else [f"{_RIVALS[rival]} {format_score(name, value)}"]
 
 
 def _rivals(score: Score, name: str) -> list[str]:
@@ -54,9 +57,9 @@ def cards(
             yield Card("accuracy", format_score("accuracy", score.adapter), ", ".join(_rivals(score, "accuracy")))
     if "preference_accuracy" in metrics:
         yield Card("Prefers the better answer", f"{metrics['preference_accuracy']:.1%}", "chance is 50%")
-    yield from _loss("Against the base model", best, loss)
+    yield from _loss("Loss on held-out examples", best, loss)
     for lead in verdict.leads[:1] if verdict else ():
-        noise = {"clear": "more than noise", "tied": "within noise", "unconfirmed": "not yet confirmed"}[lead.standing]
+        noise = {"clear": "more than luck", "tied": "may be luck", "unconfirmed": "not yet confirmed"}[lead.standing]
         if lead.size >= 0:
             detail = f"{objectives[0].name}, {noise}"
         else:
@@ -69,7 +72,7 @@ def cards(
             name = next(iter(result.metrics))
         score = result.metrics[name]
         yield Card("On the test data", format_score(name, score.adapter), ", ".join([name, *_rivals(score, name)]))
-    yield from _loss("Forgetting", best, "retain_loss")
+    yield from _loss("Forgetting: loss on data.retain", best, "retain_loss")
     if objectives[0].name == "tokens_per_second":
         yield Card("Speed", format_score("tokens_per_second", metrics["tokens_per_second"]), "tokens a second")
     if "peak_memory_gib" in metrics:

@@ -59,11 +59,6 @@ def cautions(eval_results: Sequence[EvalResult], objectives: Sequence[Objective]
         kinds.append("held_out")
     for result in (result for result in eval_results if result.kind in kinds):
         yield from (f"On {result.source}: {warning}" for warning in shortfalls(result))
-        if result.kind == "test" and result.overlap:
-            yield (
-                f"The prompts or groups of {counted(result.overlap, 'example')} in {result.source} were also "
-                "trained on, so its scores look better than they are."
-            )
 
 
 def _verdict(score: Score, other: float | None, lead: Interval | None, rival: str) -> str | None:

@@ -120,7 +120,7 @@ def show_forecast(console: Console, forecast: dict[str, Any], notices: Iterable[
     time = forecast["time"]
     trial, sweep = (format_seconds(time[f"{whole}_seconds"]) for whole in ("trial", "sweep"))
     if time["assumed_flops"]:
-        where = f"a card that does {time['assumed_flops'] / 1e12:.0f} TFLOP/s"
+        where = f"a GPU that does {time['assumed_flops'] / 1e12:.0f} TFLOP/s"
     else:
         where = "this device"
     say(console, f"Roughly {trial} a whole trial and {sweep} in all on {where}, loading aside")

@@ -17,7 +17,7 @@ from orchestrator.report.evaluation import cautions
 from orchestrator.report.ranking import by_mean, shortfalls, shown_metrics
 from orchestrator.report.terminal import printable
 from orchestrator.results import comparison, importance
-from orchestrator.results.failures import group_failures
+from orchestrator.results.failures import group_failures, remedy_among
 from orchestrator.results.ranking import in_rank_order, pareto_front, ranked
 from orchestrator.results.verdict import Verdict
 from orchestrator.spec.objectives import Objective, loss_metric
@@ -118,7 +118,7 @@ def _ranking(trials: Sequence[Trial], objectives: Sequence[Objective], loss: str
         if name == loss:
             if not _shared_base(trials, loss):
                 columns["base"] = [format_score(loss, trial.metrics.get(f"base_{loss}")) for trial in trials]
-            columns["against base"] = ["" if (c := change(t, loss)) is None else f"{c:+z.1%}" for t in trials]
+            columns["against base"] = [change(trial, loss) for trial in trials]
     for key in _keys(trials):
         columns[key] = [short(trial.params[key]) if key in trial.params else "" for trial in trials]
     for name in metrics:
@@ -162,10 +162,7 @@ def _fixed_settings(trials: Sequence[Trial]) -> list[tuple[str, str]]:
 
 
 def _cautions(best: Trial, contents: Contents) -> list[str]:
-    found = list(shortfalls(best, contents.objectives))
-    if best.warning:
-        found.append(f"Trial {best.number}: {best.warning}.")
-    return found + list(cautions(contents.eval_results, contents.objectives))
+    return [*shortfalls(best, contents.objectives), *cautions(contents.eval_results, contents.objectives)]
 
 
 def _template() -> jinja2.Template:
@@ -216,6 +213,7 @@ def render(contents: Contents) -> str:
         trade_offs=_trade_offs(best, objectives, loss),
         importance=_importance(trials, objectives),
         groups=groups,
+        remedies={trial.number: remedy_among(trial, trials) for trial in trials if trial.failure},
         failure_maps=[charts.failure_map(finished, key) for key in _keys(finished) if groups],
         hardware=_hardware(contents),
         answers=_one_a_prompt(contents.answers)[:_MOST_ANSWERS],

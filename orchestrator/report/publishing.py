@@ -7,18 +7,23 @@ from engine.files import write_whole
 from orchestrator.base.reporter import Reporter
 from orchestrator.report.layout import SIGNATURE, without_links
 from orchestrator.report.ranking import summary
+from orchestrator.results.failures import remedy_among
 from orchestrator.results.ranking import in_rank_order, ranked
 from orchestrator.results.stored import StoredSweep
 from orchestrator.results.verdict import Verdict, verdict_of
 from orchestrator.spec.space import distinct
 from orchestrator.spec.writing import describe_params
-from orchestrator.store.recorder import markdown
+from orchestrator.store.recorder import markdown, run_name
 from orchestrator.store.records import Trial
 from orchestrator.tracking.experiments import REPORT, Announcement, announce, attach_report, report_holder
 from orchestrator.tracking.runs import delete_artifact
-from orchestrator.tracking.views import RANK_TAG, VERDICT_TAG, view_tags
+from orchestrator.tracking.views import COLOR_TAG, RANK_TAG, RUN_NAME_TAG, VERDICT_TAG, view_tags
 
-_MOST_CHARACTERS = 1000
+_MOST_CHARACTERS = 600
+_STANDINGS = {"clear": "clear", "tied": "not certain", "unconfirmed": "unconfirmed"}
+# MLflow's own palette repeats, so every trial gets a color, and none is like the winner's.
+_WINNERS_COLOR = "#e6007e"
+_COLORS = ("#2272b4", "#3caa60", "#de921b", "#04867d", "#8a63bf", "#8ca3b4", "#a6630c", "#4fc1e9")
 
 
 def _is_report(path: Path) -> bool:
@@ -52,21 +57,51 @@ def _attach(stored: StoredSweep, verdict: Verdict | None) -> Trial | None:
     return holder
 
 
-def _announce(stored: StoredSweep, verdict: Verdict) -> None:
+def _mark(trial: Trial, verdict: Verdict) -> str | None:
+    if trial.number == verdict.winner.number:
+        return f"★ winner, {_STANDINGS[verdict.standing]}"
+    if trial.number in verdict.rivals("tied"):
+        return "may be as good"
+    if trial.state in ("pruned", "paused"):
+        return f"{trial.state} at step {trial.metrics.get('steps', 0):.0f}"
+    return "failed" if trial.failure else None
+
+
+def _run_tags(stored: StoredSweep, verdict: Verdict, swept: list[str]) -> dict[str | None, dict[str, str | None]]:
     ordered = in_rank_order(stored.trials, stored.objectives)
-    marks = dict.fromkeys(verdict.rivals("tied"), "tied") | {verdict.winner.number: f"★ winner, {verdict.standing}"}
     digits = len(str(len(ordered)))  # the UI sorts tags as text
+    most_varied = sorted(swept, key=lambda key: -len(distinct(trial.params.get(key) for trial in ordered)))
+    tags = {}
+    for place, trial in enumerate(ordered, 1):
+        is_winner = trial.number == verdict.winner.number
+        name = run_name(trial, most_varied)
+        tags[trial.run_id] = {
+            RANK_TAG: str(place).zfill(digits),
+            VERDICT_TAG: _mark(trial, verdict),
+            RUN_NAME_TAG: f"★ {name}" if is_winner else name,
+            COLOR_TAG: _WINNERS_COLOR if is_winner else _COLORS[trial.number % len(_COLORS)],
+        }
+        if trial.failure:
+            tags[trial.run_id]["failure.remedy"] = remedy_among(trial, ordered)
+    return tags
+
+
+def _announce(stored: StoredSweep, verdict: Verdict) -> None:
     swept = distinct(key for trial in stored.trials for key in trial.params)
     facts = filter(None, [summary(verdict.winner, stored.objectives), describe_params(verdict.winner.params)])
-    details = " ".join([*(f"{fact}." for fact in facts), *verdict.reasons()])
+    paragraphs = [
+        *(f"Warning: {warning}" for warning in verdict.warnings),
+        " ".join([*(f"{fact}." for fact in facts), *verdict.reasons()]),
+        # Without its command, which names this machine's files.
+        *(f"Next step: {advice.text.removesuffix(':').removesuffix('.')}." for advice in verdict.advice[:1]),
+    ]
+    with_adapter = stored.with_adapter(verdict.winner)
     announcement = Announcement(
-        run_tags={
-            trial.run_id: {RANK_TAG: str(place).zfill(digits), VERDICT_TAG: marks.get(trial.number)}
-            for place, trial in enumerate(ordered, 1)
-        },
-        views=view_tags(stored.objectives, swept, ranked=all(trial.finished for trial in ordered)),
-        headline=verdict.headline,
-        details=markdown(details[:_MOST_CHARACTERS]),
+        run_tags=_run_tags(stored, verdict, swept),
+        views=view_tags(stored.objectives, swept, ranked=all(trial.finished for trial in stored.trials)),
+        headline=verdict.headline + (", with a warning" if verdict.warnings else ""),
+        details="\n\n".join(markdown(text[:_MOST_CHARACTERS]) for text in paragraphs),
+        adapter_run=with_adapter.run_id if with_adapter else None,
     )
     announce(stored.tracking, stored.name, stored.id, announcement)
 
@@ -105,7 +140,7 @@ def write_report(stored: StoredSweep, out: Path, reporter: Reporter) -> None:
 def _page(
     stored: StoredSweep, verdict: Verdict | None, runs: list[tuple[str, Trial]] | None, for_server: bool = False
 ) -> str:
-    from orchestrator.report.page import Contents, render  # loads matplotlib, which the end of a run seldom needs
+    from orchestrator.report.page import Contents, render  # loads matplotlib, which takes a second
 
     answers, eval_results = (
         (stored.answers(verdict.winner), stored.eval_results(verdict.winner)) if verdict else ([], [])
@@ -129,14 +164,15 @@ def _page(
 
 
 def publish_verdict(stored: StoredSweep, reporter: Reporter) -> Verdict | None:
-    """Return the verdict after new results, and send it to MLflow. A report that is attached there is made anew."""
+    """Return the verdict after new results, and send it to MLflow with the report."""
     if not any(stored.objectives[0].name in trial.metrics for trial in ranked(stored.trials, stored.objectives)):
         return None
     verdict = verdict_of(stored)
     try:
-        _announce(stored, verdict)
-        if report_holder(stored.tracking, stored.name):
+        try:
             _attach(stored, verdict)
+        finally:  # a server may take tags and no files
+            _announce(stored, verdict)
     except FinesweepError as error:
         reporter.notify(f"the sweep in MLflow could not be brought up to date. {error}")
     return verdict

@@ -8,7 +8,7 @@ from rich.console import Console
 from engine.units import counted
 from orchestrator.metrics.table import RESOURCES, format_score, header_of, metric_named
 from orchestrator.report.terminal import say, show_table
-from orchestrator.results.failures import group_failures
+from orchestrator.results.failures import group_failures, remedy_among
 from orchestrator.results.ranking import (
     compared_seeds,
     in_rank_order,
@@ -63,7 +63,7 @@ def show_ranking(console: Console, trials: Sequence[Trial], objectives: Sequence
     ]
     show_table(console, ["trial", "state", *(header_of(name) for name in metrics), *headers], rows)
     marks = {
-        "* from search.start_with": any(trial.start_with for trial in trials),
+        "* from search.start_with or `add`": any(trial.start_with for trial in trials),
         "+ on the Pareto front": bool(front),
     }
     if any(marks.values()):
@@ -97,7 +97,7 @@ def show_failures(console: Console, trials: Sequence[Trial]) -> None:
         if group.pattern:
             say(console, f"  Pattern: {group.pattern}")
         say(console, f"  Trial {group.trials[0].number}: {group.example.evidence}")
-        say(console, f"  Remedy: {group.example.remedy}")
+        say(console, f"  Remedy: {remedy_among(group.trials[0], trials)}")
 
 
 def _against(name: str, metrics: dict[str, float]) -> str:
@@ -106,7 +106,9 @@ def _against(name: str, metrics: dict[str, float]) -> str:
     majority = metrics.get(f"majority_{name}")
     text = f"{name} {format_score(name, own)}"
     if base and metric_named(name).is_loss:
-        return f"{text}, {abs(1 - own / base):.1%} {'under' if own <= base else 'over'} the base model's {base:.4f}"
+        return (
+            f"{text}, {abs(1 - own / base):.1%} {'lower' if own <= base else 'higher'} than the base model's {base:.4f}"
+        )
     rivals = {"the base model's {:.4f}": base, "{:.4f} for always giving the commonest label": majority}
     shown = " and ".join(words.format(value) for words, value in rivals.items() if value is not None)
     return f"{text}, against {shown}" if shown else text

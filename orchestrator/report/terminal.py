@@ -2,17 +2,14 @@
 
 import csv
 import re
-import threading
 from collections.abc import Iterable, Sequence
-from typing import Any, Self, TextIO
+from typing import Any, TextIO
 
 from rich import box
-from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from orchestrator.base.reporter import Reporter, Tone
 from orchestrator.spec.space import distinct
 from orchestrator.spec.writing import as_text
 
@@ -49,60 +46,6 @@ def show_table(console: Console, headers: Sequence[str], rows: Iterable[Sequence
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     console.print(table)
-
-
-_STYLES: dict[Tone, str] = {
-    "plain": "",
-    "heading": "bold",
-    "good": "green",
-    "warning": "yellow",
-    "bad": "red",
-    "faint": "dim",
-}
-
-
-class TerminalReporter(Reporter):
-    """Draws live bars on a terminal, and prints plain lines anywhere else."""
-
-    def __init__(self, console: Console) -> None:
-        super().__init__()
-        self.is_live = console.is_terminal
-        self._console = console
-        self._lock = threading.RLock()
-        self._tasks: dict[str, bars.TaskID] = {}
-        self._bars = bars.Progress(
-            bars.SpinnerColumn(),
-            bars.TextColumn("{task.description}", markup=False),
-            bars.BarColumn(bar_width=24),
-            bars.TextColumn("{task.fields[detail]}", markup=False),
-            console=console,
-            transient=True,
-            refresh_per_second=4,
-            disable=not self.is_live,
-        )
-
-    def __enter__(self) -> Self:
-        if self.is_live:
-            self._bars.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self.is_live:
-            self._bars.stop()
-
-    def say(self, text: str, tone: Tone = "plain") -> None:
-        say(self._console, text, _STYLES[tone])
-
-    def show_bar(self, key: str, text: str, detail: str = "", done: float = 0, total: float | None = None) -> None:
-        with self._lock:
-            if key not in self._tasks:
-                self._tasks[key] = self._bars.add_task(printable(text), total=total, detail=detail)
-            self._bars.update(self._tasks[key], description=printable(text), completed=done, total=total, detail=detail)
-
-    def hide_bar(self, key: str) -> None:
-        with self._lock:
-            if key in self._tasks:
-                self._bars.remove_task(self._tasks.pop(key))
 
 
 def _cell(value: Any) -> Any:

@@ -8,17 +8,20 @@ from rich.console import Console
 
 from engine.errors import FinesweepError
 from engine.units import counted, format_bytes
+from orchestrator.metrics.table import format_score
 from orchestrator.report.evaluation import show_exchanges, show_final_evaluation
 from orchestrator.report.ranking import seed_table, show_failures, show_ranking, show_winner
 from orchestrator.report.terminal import say, show_table
 from orchestrator.results import comparison
-from orchestrator.results.commands import command_line
+from orchestrator.results.between_sweeps import Winners
+from orchestrator.results.commands import Advice, command_line
 from orchestrator.results.ranking import (
     pareto_front,
     ranked,
 )
 from orchestrator.results.stored import StoredSweep
 from orchestrator.results.verdict import Verdict, among_replays
+from orchestrator.spec.space import distinct
 from orchestrator.spec.writing import describe_params
 from orchestrator.store.eval_results import sample_answers
 from orchestrator.store.identity import may_change
@@ -49,9 +52,9 @@ def show_end_of_run(console: Console, stored: StoredSweep, verdict: Verdict | No
     if not best:
         return
     say(console)
-    if stored.with_adapter(stored.winner()):
-        say(console, f"Export the best adapter:  {command_line('export', stored.name, store, '--out', 'adapter')}")
-    say(console, f"See the curves:           {command_line('report', stored.name, store, '--out', 'report.html')}")
+    if not (verdict and verdict.advice) and stored.with_adapter(stored.winner()):
+        say(console, f"Export the adapter: {command_line('export', stored.name, store, '--out', 'adapter')}")
+    say(console, f"Write a report: {command_line('report', stored.name, store, '--out', 'report.html')}")
 
 
 def show_sweeps(console: Console, sweeps: Sequence[dict[str, Any]]) -> None:
@@ -62,8 +65,10 @@ def show_sweeps(console: Console, sweeps: Sequence[dict[str, Any]]) -> None:
     rows = []
     for sweep in sweeps:
         size = format_bytes(sweep["bytes"]) if sweep["bytes"] else ""
-        rows.append([sweep["name"], *(str(sweep[key]) for key in counts), size])
-    show_table(console, ["sweep", *counts, "on disk"], rows)
+        name = sweep["objective"]
+        best = "" if sweep["best"] is None else f"{name} {format_score(name, sweep['best'])}"
+        rows.append([sweep["name"], best, *(str(sweep[key]) for key in counts), size])
+    show_table(console, ["sweep", "best", *counts, "on disk"], rows)
 
 
 def show_best(console: Console, stored: StoredSweep, verdict: Verdict) -> None:
@@ -130,13 +135,35 @@ def show_predictions(console: Console, out: str | Path, done: dict[str, Any]) ->
     say(console, text, "yellow" if done["failed"] else "green")
 
 
+def _show_advice(console: Console, advice: Advice, lead_in: str, style: str = "") -> None:
+    say(console, f"{lead_in}{advice.text}", style)
+    if advice.command:
+        say(console, f"    {advice.command}", "cyan")
+
+
 def show_verdict(console: Console, verdict: Verdict) -> None:
-    say(console, f"\nVerdict: {verdict.headline}.", "bold green" if verdict.standing == "clear" else "bold yellow")
+    say(console)
+    for warning in verdict.warnings:
+        say(console, f"Warning: {warning}", "bold red")
+    say(console, f"Verdict: {verdict.headline}.", "bold green" if verdict.standing == "clear" else "bold yellow")
     for reason in verdict.reasons():
         say(console, f"  {reason}")
     if verdict.advice:
-        say(console)
-    for advice in verdict.advice:
-        say(console, f"- {advice.text}")
-        if advice.command:
-            say(console, f"    {advice.command}", "cyan")
+        _show_advice(console, verdict.advice[0], "\nNext step: ", "bold")
+    if verdict.advice[1:]:
+        say(console, "\nOther options:")
+    for advice in verdict.advice[1:]:
+        _show_advice(console, advice, "- ")
+
+
+def show_winners(console: Console, winners: Winners) -> None:
+    names = distinct(objective.name for stored in winners.sweeps for objective in stored.objectives)
+    names = distinct([*names, "eval_loss", "steps"])
+    rows = []
+    for stored in winners.sweeps:
+        best = stored.winner()
+        scores = [format_score(name, best.metrics.get(name)) for name in names[:-1]]
+        steps = f"{best.metrics.get('steps', 0):,.0f}"
+        rows.append([stored.name, str(best.number), *scores, steps, describe_params(best.params)])
+    show_table(console, ["sweep", "best trial", *names, "settings"], rows)
+    _show_lines(console, winners.sentences())

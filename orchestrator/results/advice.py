@@ -14,7 +14,7 @@ from orchestrator.results.ranking import ranked_seed_groups
 from orchestrator.results.stored import StoredSweep
 from orchestrator.spec.dimensions import written
 from orchestrator.spec.objectives import checkpoint_metric, loss_metric, monitor_metric
-from orchestrator.spec.space import Dimension, distinct
+from orchestrator.spec.space import Dimension, among, distinct
 from orchestrator.spec.writing import short
 from orchestrator.store.journal import metric_key
 from orchestrator.store.records import Trial
@@ -51,7 +51,7 @@ class Adviser:
         cut_off = self._cut_off()
         if cut_off:
             yield cut_off
-            if self._winner.metrics["unended_answers"] > _MANY_CUT_OFF * (self._winner.config.generation.examples or 0):
+            if cut_off.purpose == "repair":
                 return  # the scores say too little for any other advice
         useless = self._no_better_than_base()
         if useless:
@@ -64,9 +64,7 @@ class Adviser:
         yield from filter(None, [self._length(), *idle.values()])
 
     def _tried(self, key: str) -> list[Any]:
-        """Return the values that were tried where the conditions were the winner's, since each case has a range of its
-        own.
-        """
+        """Return the values that were tried under the winner's conditions, since each case has its own range."""
         case = self._case(key)
         conditions = list(case.when) if case else []
         if not case and key == "optimizer.lr":
@@ -86,7 +84,9 @@ class Adviser:
         if not count or not self._objective.metric.is_generated:
             return None
         limit = winner.config.generation.limit
+        is_many = count > _MANY_CUT_OFF * (winner.config.generation.examples or 0)
         return Advice(
+            "repair" if is_many else "optional",
             f"{counted(count, 'answer')} of the winner's reached generation.max_new_tokens ({limit:,}), and so ended "
             "early. Unless they only repeat themselves, raise it, and rank the adapters again with no training:",
             self._commands.evaluate(len(self._groups), {"generation.max_new_tokens": 2 * limit}),
@@ -112,6 +112,7 @@ class Adviser:
         rates = self._tried(key) or [winner.learning_rate]
         rate = _scaled(min(rates), 0.1) if harmed else _scaled(max(rates), 10)
         return Advice(
+            "repair",
             f"Nothing beat {rival}: the winner's {name} is {format_score(name, own)}, against "
             f"{format_score(name, base)}. Check that the training and held-out data are alike, and try a "
             f"{'lower' if harmed else 'higher'} {key}:",
@@ -135,21 +136,48 @@ class Adviser:
         if beyond == value or (key == "adapter.dropout" and beyond >= 1):
             return None
         side = f"The winner has the {'highest' if high else 'lowest'} {key} that was tried, {short(value)}"
-        if case:
-            wider = _widened(case, value, factor)
-            if wider:
-                spec = self._commands.spec
-                if spec:
-                    cases = [wider if one is case else one for one in spec.space.cases(key)]
-                    command = self._commands.extend({f"space.{key}": written(cases)}, _MORE_TRIALS)
-                    if command:
-                        return Advice(f"{side}, at the edge of its range. The best may lie beyond. Widen it:", command)
-        if case:
+        wider = _widened(case, value, factor) if case else None
+        if case and wider:
+            command = self._commands.extend(self._widening(case, wider, value), _MORE_TRIALS)
+            if command:
+                text = f"{side}, at the edge of its range. The best may lie beyond. Widen it:"
+                return Advice("widen", text, command)
+        elif case:
             command = self._commands.extend({}, _MORE_TRIALS)
-            if command and not wider:
-                return Advice(f"{side}, though its range goes further. Search on:", command)
+            if command:
+                return Advice("widen", f"{side}, though its range goes further. Search on:", command)
         command = self._commands.replay([self._winner], {key: beyond})
-        return Advice(f"{side}. The best may lie beyond that edge. Try {short(beyond)}:", command)
+        return Advice("widen", f"{side}. The best may lie beyond that edge. Try {short(beyond)}:", command)
+
+    def _widening(self, case: Dimension, wider: Dimension, best: Any) -> dict[str, Any]:
+        """Return the changes to the space that put `wider` in the place of `case`.
+
+        New values get the conditional settings that the winner's value has, and choices that always failed go.
+        """
+        spec = self._commands.spec
+        assert spec
+        added = [value for value in wider.choices or () if not case.contains(value)]
+        named = {key for dimension in spec.space.dimensions for key in dimension.when}
+        changes = {}
+        for key in spec.space.keys:
+            before = spec.space.cases(key)
+            after = [_covering(wider if one is case else one, case.key, best, added) for one in before]
+            if key not in named and key != "seed":
+                after = [self._without_failures(one) for one in after]
+            if after != before:
+                changes[f"space.{key}"] = written(after)
+        return changes
+
+    def _without_failures(self, case: Dimension) -> Dimension:
+        def always_failed(value: Any) -> bool:
+            had_it = [trial for trial in self._stored.trials if among(trial.params.get(case.key), [value])]
+            failed = [trial for trial in had_it if trial.failure]
+            # One failure may be another setting's fault, unless this is the only one that varies.
+            is_enough = len(failed) > 1 or (len(failed) == 1 and len(failed[0].params) == 1)
+            return is_enough and len(failed) == len(had_it)
+
+        kept = tuple(value for value in case.choices or () if not always_failed(value))
+        return replace(case, choices=kept) if kept else case
 
     def _length(self) -> Advice | None:
         winner = self._winner
@@ -175,6 +203,7 @@ class Adviser:
             else:
                 longer = {"train.epochs": 2 * (train.epochs or 1)}
             return Advice(
+                "train_longer",
                 f"The winner was still improving when it ended: {name} went from {shown[halfway]} at "
                 f"step {halfway} to {shown[steps]} at step {steps}. Train twice as long:",
                 self._commands.another("longer", longer) or self._commands.replay([winner], longer),
@@ -182,6 +211,7 @@ class Adviser:
         if best <= steps / 2 + 0.5 and cost(curve[steps]) - cost(curve[best]) > _A_TREND * abs(curve[best]):
             shorter = {"train.steps": best}
             return Advice(
+                "optional",
                 f"The winner overfitted early: {name} was {shown[best]} at step {best}, where its "
                 f"adapter is from, and {shown[steps]} at step {steps}. Add data, or train for less:",
                 self._commands.another("shorter", shorter) or self._commands.replay([winner], shorter),
@@ -214,13 +244,21 @@ class Adviser:
         if goes_on:
             command = self._commands.extend({key: value}, _MORE_TRIALS)
             if command:
-                return Advice(f"{text} Fix it at {short(value)}, and spend further trials on the rest:", command)
+                text = f"{text} Fix it at {short(value)}, and spend further trials on the rest:"
+                return Advice("optional", text, command)
         chosen = next((s[0] for s in self._groups if s[0].params.get(key) == value), winner)
-        return self._commands.take(chosen, f"{text} Trial {chosen.number} will do")
+        return self._commands.take("optional", chosen, f"{text} Trial {chosen.number} will do")
 
 
 def _mean(group: Sequence[Trial], name: str) -> float:
     return fmean(trial.metrics.get(name, math.nan) for trial in group)
+
+
+def _covering(case: Dimension, key: str, value: Any, added: Sequence[Any]) -> Dimension:
+    """Return the case so that it also applies to the `added` values of `key`, if it applies to `value`."""
+    if not among(value, case.when.get(key, ())):
+        return case
+    return replace(case, when=case.when | {key: [*case.when[key], *added]})
 
 
 def _widened(case: Dimension, value: Any, factor: float) -> Dimension | None:

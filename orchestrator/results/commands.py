@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from engine.errors import InputError
 from orchestrator.results.stored import StoredSweep
@@ -14,9 +14,16 @@ from orchestrator.spec.loading import load_spec
 from orchestrator.spec.schema import Spec
 from orchestrator.store.records import Trial
 
+Sequel = Literal["longer", "shorter", "rescored"]
+"""What advice adds to a sweep's name, for a change that needs a new sweep."""
+
+Purpose = Literal["repair", "switch", "widen", "train_longer", "score_more", "confirm", "take", "optional"]
+"""From the most pressing to the least. The first piece of advice in this order is the one that is recommended."""
+
 
 @dataclass(frozen=True)
 class Advice:
+    purpose: Purpose
     text: str
     command: str | None = None
 
@@ -92,14 +99,14 @@ class Commands:
             return None
         search = self.spec.search
         budget = dict[str, Any]()
-        searched = sum(trial.retry_of is None for trial in self._stored.trials)
+        searched = sum(not trial.is_beyond_budget for trial in self._stored.trials)
         if search.sampler != "grid" or search.trials:
             budget["search.trials"] = searched + more
         if search.time:
             budget["search.time"] = f"{info.seconds * (1 + 2 * more / searched) + 60:.0f}s"
         return self.run({**changes, **budget})
 
-    def another(self, suffix: str, changes: Mapping[str, Any]) -> str | None:
+    def another(self, suffix: Sequel, changes: Mapping[str, Any]) -> str | None:
         """Return a new sweep that learns from this one, for a change that would make its trials incomparable."""
         name = self._stored.name
         guide = {"search.learn_from": [name]} if self.spec and self.spec.space else {}
@@ -128,11 +135,11 @@ class Commands:
         options = ["--top", str(top), *_flagged("--set", _assignments(changes))]
         return command_line("evaluate", self._stored.name, self._store, *options, *self._server)
 
-    def take(self, trial: Trial, text: str) -> Advice:
+    def take(self, purpose: Purpose, trial: Trial, text: str) -> Advice:
         """Advise exporting this trial, or where its adapter is gone, the replay that makes one."""
         if not self._stored.with_adapter(trial):
-            return Advice(
-                f"{text}. It has no adapter now, so train it again before you export it:", self.replay([trial])
-            )
+            text = f"{text}. It has no adapter now, so train it again before you export it:"
+            return Advice(purpose, text, self.replay([trial]))
         options = "--trial", str(trial.number), "--out", "adapter"
-        return Advice(f"{text}:", command_line("export", self._stored.name, self._store, *options, *self._server))
+        command = command_line("export", self._stored.name, self._store, *options, *self._server)
+        return Advice(purpose, f"{text}:", command)

@@ -60,6 +60,9 @@ class Evidence:
         found = [self._contender(group) for group in (*leading, *(s for s in rest if self.replays_of(s)))]
         return found[:1] + [one for one in found[1:] if one.runs]
 
+    def winner(self) -> Contender:
+        return self._contender(self.configurations[0])
+
     def _contender(self, group: Sequence[Trial]) -> Contender:
         def runs(trials: Sequence[Trial]) -> dict[int, Run]:
             scored = (t for t in trials if t.state == "complete" and self.objective.name in t.metrics)

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine.failures.modes import Failure
+from engine.failures.remedies import is_too_high, with_other_learning_rate
 from orchestrator.spec.space import distinct
 from orchestrator.spec.writing import short
 from orchestrator.store.records import Trial
 
 _FEWEST_FAILURES = 3
 _SIGNIFICANCE = 0.05
+# If usual learning rates this far apart fail alike, the learning rate is not the cause.
+_A_WIDE_RANGE = 3
 
 
 @dataclass(frozen=True)
@@ -66,3 +69,20 @@ def group_failures(trials: Sequence[Trial]) -> list[Group]:
             by_mode.setdefault(trial.failure.mode, []).append(trial)
     groups = [Group(mode, failed, _pattern(mode, failed, healthy)) for mode, failed in by_mode.items()]
     return sorted(groups, key=lambda group: -len(group.trials))
+
+
+def remedy_among(trial: Trial, trials: Sequence[Trial]) -> str:
+    """Return a failed trial's remedy, corrected where lower learning rates have failed in the same way."""
+    assert trial.failure
+    alike = [other for other in trials if other.failure and other.failure.mode == trial.failure.mode]
+    lowest = min(other.learning_rate for other in (trial, *alike))
+    highest = max(other.learning_rate for other in (trial, *alike))
+    if trial.config.is_command or lowest == highest:
+        return trial.failure.remedy
+    ran = [other.learning_rate for other in trials if other.state in ("complete", "pruned")]
+    lower_to = None
+    if ran and max(ran) < lowest:
+        lower_to = max(ran)
+    elif is_too_high(lowest, trial.config.optimizer.name) or highest < _A_WIDE_RANGE * lowest:
+        lower_to = lowest / 10
+    return with_other_learning_rate(trial.failure, trial.config, lower_to)

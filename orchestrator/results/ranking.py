@@ -147,9 +147,15 @@ def ranked(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Tri
 
 
 def in_rank_order(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
-    """Return the complete trials, best first, and then the others by their state."""
+    """Return the complete trials, best first, then the others by their state, how far they came, and their score."""
     others = [trial for trial in trials if trial.state != "complete"]
-    others.sort(key=lambda trial: _UNRANKED_STATES.index(trial.state))
+
+    def place(trial: Trial) -> tuple[Any, ...]:
+        if trial.state not in ("paused", "pruned"):
+            return (_UNRANKED_STATES.index(trial.state),)
+        return _UNRANKED_STATES.index(trial.state), -round(trial.share_done, 2), order_of([trial], objectives)
+
+    others.sort(key=place)
     return ranked(trials, objectives) + others
 
 

@@ -36,15 +36,15 @@ class Lead:
     @property
     def explained_by(self) -> str | None:
         if self.sample_margin and self.size <= self.sample_margin:
-            return "the held-out sample"
+            return "the held-out examples"
         if self.seeds == 1:
             if self.sample_margin == 0 == self.size:
-                return "the held-out sample"
+                return "the held-out examples"
             return None
         if self.size <= (self.seed_margin or 0):
-            return "seed noise"
+            return "the seeds"
         if self.size <= self.margin:
-            return "the sample and the seeds together"
+            return "the examples and the seeds"
         return None
 
     @property
@@ -54,21 +54,24 @@ class Lead:
         tested = self.sample_margin is not None and self.seed_margin is not None
         return "clear" if tested and self.size > self.margin else "unconfirmed"
 
-    def describe(self, metric: str) -> str:
-        seeds = f"over {self.seeds} seeds" if self.seeds > 1 else "under one seed"
+    def describe(self, metric: str, rival: str | None = None) -> str:
+        """Say it in words. `rival` names the other, if it is not a trial of the same sweep."""
+        who = rival or f"Trial {self.rival}"
+        seeds = f", over {self.seeds} seeds" if self.seeds > 1 else ""
         if self.size < 0:
-            return f"Trial {self.rival} is the better by {-self.size:.3g} in {metric} {seeds}."
-        lead = f"The lead over trial {self.rival} is {self.size:.3g} in {metric} {seeds}"
-        cause = self.explained_by
-        if cause:
-            return f"{lead}, and {cause} could explain that (the margin is {self.margin:.3g})."
+            return f"{who} is better by {-self.size:.3g} in {metric}{seeds}."
+        gap = f"{who} is {self.size:.3g} behind in {metric}{seeds}"
+        if self.size == 0:
+            return f"{who} has the same {metric}{seeds}."
+        if self.explained_by:
+            return f"{gap}, but luck with {self.explained_by} alone could give a gap of up to {self.margin:.3g}."
         if self.standing == "clear":
-            return f"{lead}: more than noise (the margin is {self.margin:.3g})."
+            return f"{gap}. Luck would give a gap of at most {self.margin:.3g}."
         if self.sample_margin:
-            return f"{lead}: more than the held-out sample explains, but it may be that seed's luck."
+            return f"{gap}. That is more than luck with the held-out examples, but each was trained only once."
         if self.seeds > 1:
-            return f"{lead}: more than seed noise."
-        return f"{lead}."
+            return f"{gap}. That is more than luck with the seeds."
+        return f"{gap}."
 
 
 def standing_of(leads: Sequence[Lead]) -> Standing:

@@ -44,6 +44,11 @@ def _spec_of(sweep: str | Path | Spec, store: Store) -> Spec | None:
     return None
 
 
+def name_of(sweep: str | Path, store: Store) -> str:
+    spec = _spec_of(sweep, store)
+    return spec.name if spec else str(sweep)
+
+
 class StoredSweep:
     def __init__(self, sweep: str | Path | Spec, store: Store, tracking_uri: str | None = None) -> None:
         """`sweep` is a name, a spec or its file. An explicit `tracking_uri` is read in place of the store."""
@@ -70,6 +75,9 @@ class StoredSweep:
         self.made_in_format = found.made_in_format
         self.revisions = found.revisions
         self.held_out_digest = found.held_out_digest
+        self.held_out_overlap = found.held_out_overlap
+        self.held_out_is_capped = found.held_out_is_capped
+        self._parent = found.parent
         self.retain_digest = found.retain_digest
         self.exact_split = found.exact_split
         self._final_of = found.final_of
@@ -84,6 +92,15 @@ class StoredSweep:
             return read_trials(self.store, self.name)
         own = (trial for sweep, trial in self.runs if sweep == self.id and trial.replay is None)
         return sorted(own, key=lambda trial: trial.number)
+
+    def _neighbour(self, name: str) -> "StoredSweep":
+        return StoredSweep(name, self.store, None if self.info else self.tracking.uri)
+
+    def parent(self) -> "StoredSweep | None":
+        """Return the sweep that this one follows on from, unless that has been removed or is out of reach."""
+        with suppress(FinesweepError):
+            return self._neighbour(self._parent) if self._parent else None
+        return None
 
     def experiment_name(self) -> str:
         if self.info:
@@ -146,8 +163,7 @@ class StoredSweep:
             return []
         name = made_from.sweep if made_from else self.name.removesuffix(FINAL_SUFFIX)
         try:
-            parent = StoredSweep(name, self.store, None if self.info else self.tracking.uri)
-            winner = parent.winner()
+            winner = self._neighbour(name).winner()
         except FinesweepError:  # it has been removed, or is out of reach
             return []
         own = self.trials[0].config.flat()
@@ -247,6 +263,16 @@ class StoredSweep:
         with tempfile.TemporaryDirectory() as folder:
             return read_eval_results(self.artifact(trial, EVAL_RESULTS, Path(folder)))
 
+    def scores(self, trial: Trial) -> dict[str, float]:
+        """Return its metrics, and its scores at the end of the sweep under names such as `test/f1`."""
+        scores = dict(trial.metrics)
+        for result in self.eval_results(trial):
+            if result.kind != "file":
+                scores |= {f"{result.kind}/{name}": score.adapter for name, score in result.metrics.items()}
+            if result.kind == "held_out":
+                scores = {name: score.adapter for name, score in result.metrics.items()} | scores
+        return scores
+
     def curve(self, trial: Trial, metric: str) -> list[tuple[int, float]]:
         """Return a metric by step, without the result that is logged after its last step."""
         files = self.files(trial)
@@ -265,8 +291,12 @@ def list_sweeps(store: Store, tracking_uri: str | None) -> list[dict[str, Any]]:
     names = runs.sweep_names(Tracking(store, uri)) if uri else store.names()
     sweeps = []
     for name in names:
-        states = Counter(trial.state for trial in StoredSweep(name, store, uri).trials)
+        stored = StoredSweep(name, store, uri)
+        states = Counter(trial.state for trial in stored.trials)
+        objective = stored.objectives[0].name
+        scores = [trial.metrics.get(objective) for trial in ranked(stored.trials, stored.objectives)]
         counts = {state: states[state] for state in ("complete", "pruned", "failed")}
         size = None if uri else size_of(store.sweep(name))
-        sweeps.append({"name": name, "trials": states.total(), **counts, "bytes": size})
+        best = {"objective": objective, "best": scores[0] if scores else None}
+        sweeps.append({"name": name, "trials": states.total(), **counts, "bytes": size} | best)
     return sweeps

@@ -78,6 +78,15 @@ class Sampler:
     def _seen(self, trials: Sequence[Trial]) -> set[str]:
         return {point(self._as_sampled(trial)) for trial in trials}
 
+    def untried(self, trials: Sequence[Trial], most: int) -> int:
+        """Return how many more trials the space and `search.start_with` have to offer, up to `most`."""
+        if self._space.size is None or self._space.size > len(trials) + most:
+            return most
+        seen = self._seen(trials) | {point(trial.params) for trial in trials}
+        points = {point(params) for params in self._space.grid()}
+        points |= {point(self.complete(entry)) for entry in self._spec.search.start_with}
+        return min(most, len(points - seen))
+
     def trials_needed(self, proposal: Proposal, trials: Sequence[Trial]) -> int:
         """Return how many trials it takes to run this proposal's configuration under all of its seeds."""
         params = proposal.params
@@ -97,7 +106,7 @@ class Sampler:
             match = next((p for p in started if all(p.get(key) == value for key, value in entry.items())), None)
             if match is not None:
                 started.remove(match)
-            elif point(params := self._complete(entry)) not in ran:
+            elif point(params := self.complete(entry)) not in ran:
                 return Proposal(params, start_with=True)
         return None
 
@@ -180,7 +189,7 @@ class Sampler:
             return trial.params  # it differs in a key that is now pinned
         return {dimension.key: values.get(dimension.key) for dimension in self._space.active(values)}
 
-    def _complete(self, entry: Mapping[str, Any]) -> dict[str, Any]:
+    def complete(self, entry: Mapping[str, Any]) -> dict[str, Any]:
         """A known setting keeps the spec's own values wherever the space allows them, and is otherwise sampled."""
         draw = self._ask_random(0)
 

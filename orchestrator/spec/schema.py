@@ -143,8 +143,17 @@ class Spec(TrialConfig):
         return self.with_values({key: absolute(key, value, self.folder) for key, value in params.items()})
 
     @property
+    def _points(self) -> int:
+        return (self.space.size or 0) + sum(not self.space.on_grid(entry) for entry in self.search.start_with)
+
+    @property
     def trial_count(self) -> int:
+        """The most trials that the search may start."""
         if self.space and self.search.sampler != "grid":
             return self.search.trials or DEFAULT_TRIALS
-        points = (self.space.size or 0) + sum(not self.space.on_grid(entry) for entry in self.search.start_with)
-        return min(self.search.trials or points, points)
+        return min(self.search.trials or self._points, self._points)
+
+    @property
+    def expected_trials(self) -> int:
+        """The trials of a new sweep, which never runs a point twice."""
+        return self.trial_count if self.space.size is None else min(self.trial_count, self._points)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -133,10 +134,15 @@ def refuse_changes(old: SweepInfo, new: SweepInfo) -> None:
 
 
 def incomparable(old: SweepInfo, differences: list[str]) -> InputError:
+    guide = ""
+    if old.swept:
+        option = shlex.quote(f"search.learn_from={json.dumps([old.name], ensure_ascii=False)}")
+        guide = f" Under another name, --set {option} starts the search from what this sweep found."
     return InputError(
         f"the sweep {old.name!r} exists, and new trials could not be compared with its old ones:\n"
         + "".join(f"  {difference}\n" for difference in differences)
         + "Give the spec another name (--set name=NEW), or pass --restart, which sets the old sweep aside."
+        + guide
     )
 
 

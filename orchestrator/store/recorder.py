@@ -38,9 +38,11 @@ def _failure_note(failure: Failure) -> str:
     return f"{where}: {markdown(failure.evidence)}\n\n**Remedy:** {remedy}"
 
 
-def _run_name(trial: Trial) -> str:
+def run_name(trial: Trial, keys: Sequence[str] = ()) -> str:
+    """Return the trial's number and its settings, with `keys` first, since MLflow's table cuts names short."""
+    changed = (trial.replay or {}) | trial.params | (trial.replay or {})
+    changed = {key: changed[key] for key in keys if key in changed} | changed
     # `optimizer.name` goes by its section, since `name=adamw` says little.
-    changed = trial.params | (trial.replay or {})
     values = (f"{key.removesuffix('.name').rpartition('.')[2]}={short(value)}" for key, value in changed.items())
     number = str(trial.number) if trial.replay is None else f"replay of {trial.number}"
     return " ".join([number, *values])[:_RUN_NAME_CHARACTERS]
@@ -81,7 +83,7 @@ class Recorder:
         write_whole(self.files.artifacts / "spec.yaml", dump_trial(trial.config_as_asked, name, objectives, modules))
         kind = "trial" if trial.replay is None else "replay"
         tags = {
-            "mlflow.runName": _run_name(trial),
+            "mlflow.runName": run_name(trial),
             "run.key": key,
             "run.kind": kind,
             "sweep.id": sweep_id,
@@ -96,6 +98,8 @@ class Recorder:
         tags |= _settings_tags(trial)
         if trial.draw is not None:
             tags["trial.draw"] = str(trial.draw)
+        if trial.added:
+            tags["trial.added"] = "true"
         if trial.retry_of is not None:
             tags["trial.retry_of"] = str(trial.retry_of)
         if trial.replay is not None:
@@ -168,7 +172,7 @@ class Recorder:
             tags["mlflow.note.content"] = _failure_note(failure)
         elif trial.state == "pruned":  # MLflow has no such status, and shows the run as finished
             tags["mlflow.note.content"] = (
-                f"**Pruned** at step {trial.metrics.get('steps', 0):.0f}: it trailed other trials."
+                f"**Pruned** at step {trial.metrics.get('steps', 0):.0f}: it trailed other trials, or was stopped."
             )
         if (self.files.artifacts / ANSWERS).exists():
             tags["mlflow.loggedArtifacts"] = as_text([{"path": ANSWERS, "type": "table"}])

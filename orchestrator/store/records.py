@@ -47,6 +47,9 @@ class SweepInfo(BaseModel):
     data_sample: int | None = None
     """The `max_train_examples` that `data_digest` is for."""
     held_out_digest: str | None = None
+    held_out_overlap: int = 0
+    """How many held-out examples are also trained on. This and the next are known from format 3."""
+    held_out_is_capped: bool = False
     retain_digest: str | None = None
     locations: dict[str, Any] = {}
     """Where the last run found the data. They identify nothing."""
@@ -66,6 +69,10 @@ class SweepInfo(BaseModel):
     """Without credentials."""
     experiment: str | None = None
     """`tracking.experiment`."""
+    parent: str | None = None
+    """The sweep that this one follows on from."""
+    never_started: int = 0
+    """The planned trials that the last run left out, since its time was up or it stopped early."""
     seconds: float = 0.0
 
     @property
@@ -102,6 +109,8 @@ class Trial(BaseModel):
     versions: dict[str, str] = {}
     run_id: str | None = None
     start_with: bool = False
+    added: bool = False
+    """It came from `finesweep add`. It counts as `start_with`, and is beyond `search.trials`."""
     shares_answers: bool = False
     """The spec itself sets `generation.examples`, so a tracking server may have those answers."""
     retry_of: int | None = None
@@ -141,6 +150,10 @@ class Trial(BaseModel):
         if self.shares_answers or not self.config.generation.examples:
             return self.config
         return self.config.with_values({"generation.examples": None})
+
+    @property
+    def is_beyond_budget(self) -> bool:
+        return self.added or self.retry_of is not None
 
     @property
     def seed(self) -> int:

@@ -43,6 +43,7 @@ def trial_of(tags: dict[str, str], run_id: str | None = None) -> Trial:
         versions={key.removeprefix("version."): value for key, value in tags.items() if key.startswith("version.")},
         run_id=run_id,
         start_with=json.loads(tags["trial.start_with"]),
+        added="trial.added" in tags,
         shares_answers=json.loads(tags.get(SHARES_ANSWERS, "false")),
         rungs=json.loads(tags.get("trial.rungs", "{}")),
         rung_scores=json.loads(tags.get("trial.rung_scores", "{}")),

@@ -25,8 +25,19 @@ class Budget:
         """What is kept back of `search.time`, for promoting paused trials."""
 
     @property
+    def _limit(self) -> int:
+        return self._spec.trial_count + sum(trial.is_beyond_budget for trial in self._trials)
+
+    @property
+    def _is_whole_grid(self) -> bool:
+        """A grid that has changed is done when its points are, however many older trials there are."""
+        return self._spec.search.sampler == "grid" and not self._spec.search.trials
+
+    @property
     def planned(self) -> int:
-        return self._spec.trial_count + sum(trial.retry_of is not None for trial in self._trials)
+        """The number of trials that the sweep will have, if its time lasts."""
+        room = self._spec.trial_count if self._is_whole_grid else max(0, self._limit - len(self._trials))
+        return len(self._trials) + self._sampler.untried(self._trials, room)
 
     @property
     def seconds(self) -> float:
@@ -39,10 +50,7 @@ class Budget:
 
     def has_room(self, trials: int) -> bool:
         """Return whether `search.trials` allows this many more."""
-        search = self._spec.search
-        # A grid that has changed is done when its points are, however many older trials there are.
-        whole_grid = search.sampler == "grid" and not search.trials
-        return whole_grid or len(self._trials) + trials <= self.planned
+        return self._is_whole_grid or len(self._trials) + trials <= self._limit
 
     def is_left(self) -> bool:
         if self._closed or not self.has_room(1):

@@ -38,7 +38,7 @@ def plan_command(spec: Spec, store: Store, reporter: Reporter) -> dict[str, Any]
         "space": {
             "keys": list(spec.space.keys),
             "size": spec.space.size,
-            "trials": spec.trial_count,
+            "trials": spec.expected_trials,
             "read": {key: written(spec.space.cases(key)) for key in spec.space.keys},
         },
         "params": params,

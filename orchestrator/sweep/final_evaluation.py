@@ -1,6 +1,6 @@
 """What is asked of a sweep's winner at the end: its scores in detail, `data.test`, and a few answers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -104,7 +104,7 @@ class FinalEvaluation:
             config = self._preflight.current_config(best[0], info.execution) or config
         elif not (own.adapter / CHECK_FILE).exists():
             return
-        tested = [number for number, theirs in files.items() if "test" in _made(theirs) and theirs is not own]
+        tested = [f"trial {n}" for n, theirs in files.items() if "test" in _made(theirs) and theirs is not own]
         for kind, sample in self._samples().items():
             if _made(own).get(kind) == sample.file.digest:
                 continue
@@ -113,7 +113,7 @@ class FinalEvaluation:
                 if kind == "held_out":
                     result = self._score_held_out(winner, sample, own)
                 elif kind == "test":
-                    result = self._score_test(winner, sample, tested)
+                    result = self._score_test(winner, sample, [*tested, *_tested_by_ancestors(info, store, sample)])
                 else:
                     result = self._score_retention(winner, sample)
             except FinesweepError as error:
@@ -165,14 +165,14 @@ class FinalEvaluation:
         most = max(_TOKENS_OF_A_SENTENCE, winner.config.generation.limit)
         return assess(_with_token_limit(winner, most), "retain", sample, MetricSet(), None, self._reporter)
 
-    def _score_test(self, winner: TrialAdapter, sample: Sample, tested: Sequence[int]) -> EvalResult:
+    def _score_test(self, winner: TrialAdapter, sample: Sample, tested: Sequence[str]) -> EvalResult:
         assert self._test
         wanted = self._wanted.suited_to(sample.references())
         fits_limit = self._preflight.spec.generation.max_new_tokens is None
         result = assess(winner, "test", sample, wanted, self._test[1], self._reporter, fits_limit=fits_limit)
         if tested:
             result.notices.append(
-                f"data.test was also scored on trial {', '.join(map(str, tested))}, which won before. "
+                f"data.test was also scored on {', '.join(tested)}, which won before. "
                 "Searching on because of a test score makes the next one look better than it is"
             )
         return result
@@ -213,3 +213,15 @@ def _with_token_limit(winner: TrialAdapter, tokens: int) -> TrialAdapter:
 
 def _made(files: TrialFiles) -> dict[Kind, str]:
     return {found.kind: found.data_digest for found in read_eval_results(files.artifacts / EVAL_RESULTS)}
+
+
+def _tested_by_ancestors(info: SweepInfo, store: Store, test: Sample) -> Iterator[str]:
+    """Yield the sweeps that this one follows on from, and that scored the same test data."""
+    seen = {info.name}
+    ancestor = store.find(info.parent) if info.parent else None
+    while ancestor and ancestor.name not in seen:
+        seen.add(ancestor.name)
+        folders = store.sweep(ancestor.name).glob("trials/*")
+        if any(_made(TrialFiles(folder)).get("test") == test.file.digest for folder in folders):
+            yield f"a trial of the sweep {ancestor.name}"
+        ancestor = store.find(ancestor.parent) if ancestor.parent else None

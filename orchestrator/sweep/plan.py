@@ -19,7 +19,7 @@ from engine.planning.sizes import CUDA_CONTEXT_BYTES
 from engine.planning.timing import predict_time
 from engine.planning.workload import Pass, Workload
 from engine.protocol import Clock, Clocked, Inspected, Plan
-from engine.units import GIB, parse_bytes
+from engine.units import GIB, format_seconds, parse_bytes, parse_seconds
 from orchestrator.base.reporter import Reporter
 from orchestrator.search.rungs import SuccessiveHalving
 from orchestrator.spec.dimensions import written
@@ -113,7 +113,7 @@ def _ranked_corners(preflight: Preflight, device: Device) -> list[dict[str, Any]
 
 def _planned(preflight: Preflight, device: Device, params: dict[str, Any]) -> tuple[Planner, Choice]:
     work = preflight.workload(preflight.resolve(preflight.spec.trial(params)))
-    planner = Planner(work, device, trials_left=preflight.spec.trial_count)
+    planner = Planner(work, device, trials_left=preflight.spec.expected_trials)
     choice = planner.next_plan()
     assert choice
     return planner, choice
@@ -163,7 +163,7 @@ def _warnings(preflight: Preflight, device: Device) -> list[str]:
 
 def _tokens(preflight: Preflight) -> dict[str, int]:
     """Return the tokens for the whole sweep, with no pruning, at the mean of the corners."""
-    trials = preflight.spec.trial_count
+    trials = preflight.spec.expected_trials
     points = _spread(corners(preflight.spec.space, _LENGTH_KEYS))
     works = [preflight.workload(preflight.resolve(preflight.spec.trial(params))) for params in points]
     return {
@@ -184,8 +184,21 @@ def _time(preflight: Preflight, device: Device, speed: Speed) -> dict[str, float
             generations = len(planner.work.config.train.generation_steps(planner.work.steps))
             trial += (generations - 1) * found.answering / len(times)
     evaluation = fmean(found.evaluation for found in times)
-    evaluations = 1 + spec.trial_count if halving.rungs else 1
-    return {"trial_seconds": trial, "sweep_seconds": halving.work(spec.trial_count) * trial + evaluations * evaluation}
+    evaluations = 1 + spec.expected_trials if halving.rungs else 1
+    return {
+        "trial_seconds": trial,
+        "sweep_seconds": halving.work(spec.expected_trials) * trial + evaluations * evaluation,
+    }
+
+
+def _over_time(spec: Spec, seconds: float) -> list[str]:
+    if not spec.search.time or seconds <= parse_seconds(spec.search.time):
+        return []
+    reached = max(1, int(spec.expected_trials * parse_seconds(spec.search.time) / seconds))
+    return [
+        f"The sweep takes about {format_seconds(seconds)} on one device, and search.time is {spec.search.time}. "
+        f"Only about {reached} of its {spec.expected_trials} trials would start"
+    ]
 
 
 def _speed(worker: Worker | None) -> Speed:
@@ -208,6 +221,7 @@ def forecast(preflight: Preflight, device: Device, worker: Worker | None = None)
     estimates = [_estimate(preflight, device, params, speed) for params in _spread(_ranked_corners(preflight, device))]
     models = {name: _tokenized(found) for name, found in preflight.models.items()}
     room = Planner(preflight.workload(preflight.resolve(spec.trial(corners(spec.space)[0]))), device).capacity
+    time = _time(preflight, device, speed)
     return {
         "name": spec.name,
         "device": {"name": device.name, "backend": device.backend, "memory_gib": room / GIB},
@@ -221,14 +235,14 @@ def forecast(preflight: Preflight, device: Device, worker: Worker | None = None)
         "space": {
             "keys": list(spec.space.keys),
             "size": spec.space.size,
-            "trials": spec.trial_count,
+            "trials": spec.expected_trials,
             "read": {key: written(spec.space.cases(key)) for key in spec.space.keys},
         },
-        "warnings": _warnings(preflight, device),
+        "warnings": [*_warnings(preflight, device), *_over_time(spec, time["sweep_seconds"])],
         "estimates": estimates,
         "tokens": _tokens(preflight),
-        "time": _time(preflight, device, speed) | {"assumed_flops": None if worker else IMAGINED_FLOPS},
-        "adapters_disk_gib": spec.trial_count * max(found["adapter_disk_gib"] for found in estimates),
+        "time": time | {"assumed_flops": None if worker else IMAGINED_FLOPS},
+        "adapters_disk_gib": spec.expected_trials * max(found["adapter_disk_gib"] for found in estimates),
     }
 
 

@@ -55,10 +55,16 @@ class SweepProgress:
         self._planned = planned
         self._trainings = trainings or planned
         self._ended = sum(trial.finished for trial in earlier)
+        self._paused = {id(trial) for trial in earlier if trial.state == "paused"}
         self._shares = {id(trial): self._share(trial) for trial in earlier}
         """By the record's identity, since replays share their original's number."""
         self._done_before = self._done()
         self._began = time.monotonic()
+        self._show_sweep()
+
+    def replan(self, planned: int, trainings: float) -> None:
+        self._planned = planned
+        self._trainings = trainings
         self._show_sweep()
 
     def _share(self, trial: Trial) -> float:
@@ -78,14 +84,18 @@ class SweepProgress:
         pace = (time.monotonic() - self._began) / timed
         return f", about {format_seconds(pace * (self._trainings - done))} left"
 
+    def _count(self) -> str:
+        paused = f", {len(self._paused)} paused" if self._paused else ""
+        return f"{self._ended} of {max(self._planned, self._ended)} trials done{paused}{self._time_left()}"
+
     def _show_sweep(self) -> None:
-        detail = f"{self._ended} of {max(self._planned, self._ended)} trials{self._time_left()}"
-        self._reporter.show_bar("sweep", "Sweep", detail, self._done(), self._trainings)
+        self._reporter.show_bar("sweep", "Sweep", self._count(), self._done(), self._trainings)
 
     def say(self, trial: Trial, text: str, tone: Tone = "plain") -> None:
         self._reporter.say(f"Trial {trial.number}: {text}", tone)
 
     def taken(self, trial: Trial) -> None:
+        self._paused.discard(id(trial))
         if trial.state == "paused":
             self._reporter.say(f"Trial {trial.number} is promoted")
         self.say(trial, describe_params(trial.params | (trial.replay or {})) or "the spec as it is")
@@ -97,7 +107,7 @@ class SweepProgress:
 
     def stepped(self, trial: Trial, step: int, loss: float) -> None:
         self._shares[id(trial)] = step / trial.total_steps if trial.total_steps else 0
-        detail = f"{_position(trial, step)}, loss {loss:.3f}"
+        detail = f"{_position(trial, step)}, training loss {loss:.3f}"
         self._reporter.show_bar(str(id(trial)), f"Trial {trial.number}", detail, step, trial.total_steps or None)
         self._show_sweep()
 
@@ -112,10 +122,13 @@ class SweepProgress:
     def ended(self, trial: Trial) -> None:
         self._reporter.hide_bar(str(id(trial)))
         self._shares[id(trial)] = self._share(trial)
+        self._paused.discard(id(trial))
         if trial.finished:
             self._ended += 1
+        elif trial.state == "paused":
+            self._paused.add(id(trial))
         line = f"Trial {trial.number} {outcome(trial, self._objectives)}"
         if not self._reporter.is_live:
-            line += f" [{self._ended} of {self._planned}{self._time_left()}]"
+            line += f" [{self._count()}]"
         self._reporter.say(line, _TONES.get(trial.state, "warning"))
         self._show_sweep()

@@ -3,10 +3,11 @@
 import shutil
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from engine.errors import InputError
 from engine.planning.plans import Planner
+from orchestrator.results.commands import Sequel
 from orchestrator.results.stored import StoredSweep
 from orchestrator.spec.schema import Spec
 from orchestrator.spec.space import corners
@@ -55,6 +56,8 @@ def _info_of(preflight: Preflight, tracking: Tracking, earlier: SweepInfo | None
         made_in_format=earlier.made_in_format if earlier else FORMAT,
         exact_split=earlier.exact_split if earlier else False,
         held_out_digest=preflight.held_out and preflight.held_out.digest,
+        held_out_overlap=preflight.all_data.eval_overlap,
+        held_out_is_capped=preflight.all_data.eval_is_capped,
         retain_digest=retain_digest,
         locations=identity.data_locations(spec),
         day=preflight.day,
@@ -80,7 +83,7 @@ def create_or_resume(
     if earlier:
         identity.refuse_changes(earlier, info)
         _refuse_other_training(preflight, earlier, store, worker)
-    return _saved(info, earlier, preflight, store)
+    return _saved(info, earlier, preflight.spec, preflight, store)
 
 
 def create_or_resume_command(
@@ -111,10 +114,23 @@ def create_or_resume_command(
         directions = [[objective.direction for objective in one.objectives] for one in (earlier, info)]
         if has_results or "command.run" not in earlier.settings or directions[0] != directions[1]:
             identity.refuse_changes(earlier, info)
-    return _saved(info, earlier, runner.preflight, store)
+    return _saved(info, earlier, spec, runner.preflight, store)
 
 
-def _saved(info: SweepInfo, earlier: SweepInfo | None, preflight: Preflight | None, store: Store) -> SweepInfo:
+def _parent_of(spec: Spec, store: Store) -> str | None:
+    """Return the sweep that `final` or a piece of advice made this one from, or else the last that it learns from."""
+    if spec.origin.final_of:
+        return spec.origin.final_of.sweep
+    stem, _, suffix = spec.name.rpartition("-")
+    if suffix in get_args(Sequel) and stem in store.names():
+        return stem
+    return spec.search.learn_from[-1] if spec.search.learn_from else None
+
+
+def _saved(
+    info: SweepInfo, earlier: SweepInfo | None, spec: Spec, preflight: Preflight | None, store: Store
+) -> SweepInfo:
+    info.parent = _parent_of(spec, store)
     if earlier:
         info.swept = list(dict.fromkeys(earlier.swept + info.swept))
         info.revisions = earlier.revisions | info.revisions

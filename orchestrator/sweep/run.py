@@ -25,6 +25,7 @@ from orchestrator.sweep.replay import confirm
 from orchestrator.sweep.resume import create_or_resume, create_or_resume_command, set_aside
 from orchestrator.sweep.runner import TrialRunner
 from orchestrator.sweep.scheduler import TrialScheduler
+from orchestrator.sweep.steering import stoppable
 from orchestrator.tracking.connection import Tracking, default_uri
 from orchestrator.tracking.runs import experiment_tags
 from orchestrator.tracking.writer import try_server, writing
@@ -51,7 +52,7 @@ def run_sweep(
     metrics = load_metrics(spec.search.objectives, spec.modules, spec.judge, store.cache)
     store.refuse_taken_folder(spec.name)
     prior = read_prior_sweeps(spec, store)
-    with store.own(spec.name), _pool(store, spec, devices, cluster, reporter) as pool:
+    with store.own(spec.name), stoppable(store, spec.name), _pool(store, spec, devices, cluster, reporter) as pool:
         earlier = store.find(spec.name)
         if earlier and earlier.tracking_uri and not restart and not default_uri(spec.tracking.uri):
             tracking = Tracking(store, earlier.tracking_uri, spec.tracking.experiment)
@@ -105,6 +106,7 @@ def run_sweep(
                 retry_failed=retry_failed,
             )
             Loop(scheduler, runner, pool, reporter).run()
+            scheduler.close()
             if final_evaluation:
                 final_evaluation.run(info, scheduler.trials, store, pool, writer)
         if spec.search.confirm:

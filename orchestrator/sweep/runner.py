@@ -30,6 +30,10 @@ class Supervisor:
         """Return the rungs at which the objective has to be measured, although not every evaluation does that."""
         return []
 
+    def is_to_be_pruned(self, trial: Trial) -> bool:
+        """Return whether a user has asked for the trial to end now."""
+        return False
+
     def decide(self, trial: Trial) -> ContinueDecision:
         """Say whether the trial goes on. It is asked at each evaluation but the last."""
         return ContinueDecision(go_on=True)

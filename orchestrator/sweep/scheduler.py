@@ -17,12 +17,14 @@ from orchestrator.spec.schema import Spec
 from orchestrator.store.ledger import Ledger
 from orchestrator.store.recorder import Recorder
 from orchestrator.store.records import SweepInfo, Trial
+from orchestrator.store.requests import Requests
 from orchestrator.store.store import Store
 from orchestrator.store.trial_files import TrialFiles
 from orchestrator.sweep.budget import Budget
 from orchestrator.sweep.placement import Placement
 from orchestrator.sweep.progress import SweepProgress
 from orchestrator.sweep.runner import Supervisor, TrialRunner
+from orchestrator.sweep.steering import PREPARED_KEYS
 from orchestrator.tracking.writer import Writer
 from orchestrator.workers.interface import Worker
 
@@ -71,6 +73,9 @@ class TrialScheduler(Supervisor):
         self._queue: list[Trial] = []
         """The trials that are to go on as soon as a worker is free. One at a rung joins it when it is promoted."""
         self._on_workers: set[int] = set()
+        self._requests = Requests(store, info.name)
+        self._to_prune: set[int] = set()
+        """The trials on workers that `finesweep stop` has named."""
         self._ended_in_this_run: list[Trial] = []
         self._promoted_with_budget: bool | None = None
         """Whether budget was left when promotions were last sought. None if a trial has come back since."""
@@ -128,8 +133,60 @@ class TrialScheduler(Supervisor):
 
     def is_done(self) -> bool:
         with self._lock:
+            self._take_requests()
             self._promote()
             return not self._budget.is_left() and not self._on_workers and all(trial.finished for trial in self.trials)
+
+    def close(self) -> None:
+        """Record how many of the planned trials the run left out."""
+        self._info.never_started = max(0, self._budget.planned - len(self.trials))
+        self._store.save(self._info)
+
+    def _take_requests(self) -> None:
+        for path, request in self._requests.waiting().items():
+            if request.sweep_id == self._info.id:
+                if request.add is not None:
+                    self._add(request.add)
+                elif request.prune is not None and not self._prune(self.trials[request.prune]):
+                    continue
+            path.unlink()
+
+    def _add(self, settings: dict[str, Any]) -> None:
+        space = self._spec.space
+        for key, value in settings.items():
+            if key.startswith(PREPARED_KEYS) and not any(case.contains(value) for case in space.cases(key)):
+                self._reporter.say(f"An added trial is dropped, since its {key} has left the space", "warning")
+                return
+        params = self._sampler.complete(settings)
+        same = [trial for trial in self.trials if trial.params == params and trial.state not in ("failed", "pruned")]
+        if same:
+            self._reporter.say(f"No trial is added, since trial {same[0].number} has these settings")
+            return
+        trial = self._runner.new_trial(len(self.trials), params, self._runner.configure(params))
+        trial.start_with = trial.added = True
+        self._ledger.add(trial)
+        self._queue.insert(0, trial)
+        self._reporter.say(f"Trial {trial.number} was added")
+        self._replan()
+
+    def _prune(self, trial: Trial) -> bool:
+        """Prune a trial at a user's request. Return False while its worker still has it."""
+        if trial.number in self._on_workers:
+            self._to_prune.add(trial.number)
+            return False
+        if not trial.finished:
+            if trial in self._queue:
+                self._queue.remove(trial)
+            trial.move("prune")
+            self._settle(trial, self._recorder(trial))
+        return True
+
+    def is_to_be_pruned(self, trial: Trial) -> bool:
+        return trial.number in self._to_prune
+
+    def _replan(self) -> None:
+        self.planned = self._budget.planned if self._budget.is_left() else len(self.trials)
+        self.progress.replan(self.planned, self._halving.work(self.planned))
 
     def take(self, device: Device, devices: Sequence[Device | None], previous: dict[str, Any]) -> Trial | None:
         """Return the next trial for one of these devices, which last ran the params `previous`."""
@@ -146,6 +203,7 @@ class TrialScheduler(Supervisor):
         if has_budget == self._promoted_with_budget:
             return
         self._promoted_with_budget = has_budget
+        self._replan()
         for trial in self._halving.promotions(self.trials, more_to_come=has_budget):
             if trial.number not in self._on_workers:  # its worker may still be saving it
                 trial.promoted_at = max(trial.rungs)

@@ -10,6 +10,7 @@ from engine.facts import Device
 from engine.failures.modes import Failure, Finding, Phase
 from engine.failures.remedies import remedy_for
 from engine.units import parse_seconds
+from orchestrator.results.failures import remedy_among
 from orchestrator.spec.secrets import without_secrets
 from orchestrator.store.recorder import Recorder
 from orchestrator.store.records import Trial
@@ -17,6 +18,10 @@ from orchestrator.sweep.runner import Supervisor
 from orchestrator.workers.interface import Worker, WorkerLostError
 
 _LOSSES_BEFORE_CRASH = 3
+
+
+class _PrunedByUserError(Exception):
+    """Ends an attempt at once, for `finesweep stop --trial`."""
 
 
 def _until(curve: Mapping[int, float], step: int, value: float | None) -> dict[int, float]:
@@ -62,6 +67,8 @@ class TrialRun(ABC):
             attempts = len(trial.attempts)
             try:
                 self.attempt(self.worker.ready())
+            except _PrunedByUserError:
+                trial.move("prune")
             except WorkerLostError as error:
                 if self.worker.gone and len(trial.attempts) == attempts:  # it left before this trial ran there
                     trial.move("interrupt")
@@ -86,6 +93,9 @@ class TrialRun(ABC):
                 has_started |= isinstance(event, protocol.Started | protocol.CommandStarted)
                 self.on_event(event)
                 heard_at = time.monotonic()
+            if self.supervisor.is_to_be_pruned(self.trial):
+                self.worker.stop()
+                raise _PrunedByUserError
             timeout = self._timeout(silence=now - heard_at, where=where)
             if timeout:
                 self.worker.stop()
@@ -178,4 +188,5 @@ class TrialRun(ABC):
         )
         trial.metrics = {name: value for name, value in trial.metrics.items() if not name.startswith("eval_")}
         trial.move("fail", failure)
+        failure = trial.failure = failure.model_copy(update={"remedy": remedy_among(trial, self.supervisor.trials)})
         self.files.log(f"Failed in {phase} at step {step}: {failure.mode}: {failure.evidence}\n{failure.remedy}\n")

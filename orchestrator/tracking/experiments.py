@@ -1,6 +1,7 @@
 """What a sweep's MLflow experiment says about it as a whole: its ranking, its verdict and its report."""
 
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from orchestrator.store.records import SweepInfo
 from orchestrator.tracking.connection import Tracking
 from orchestrator.tracking.runs import SWEEP_TAG, active_runs
-from orchestrator.tracking.views import RANK_TAG, VERDICT_TAG, page_of
+from orchestrator.tracking.views import RANK_TAG, RUN_NAME_TAG, VERDICT_TAG, page_of
 
 REPORT = "report.html"
 _REPORT_TAG = "finesweep.report"
@@ -41,7 +42,10 @@ def ui_pages(tracking: Tracking, names: Sequence[str]) -> dict[str, str]:
 def report_holder(tracking: Tracking, name: str) -> str | None:
     """Return the id of the run that has the sweep's report."""
     with tracking.errors():
-        experiment = tracking.find(name)
+        return _holder(tracking.find(name))
+
+
+def _holder(experiment: Any) -> str | None:
     uri = experiment.tags.get(_REPORT_TAG, "") if experiment else ""
     return uri.removeprefix("runs:/").removesuffix(f"/{REPORT}") or None
 
@@ -58,12 +62,14 @@ def attach_report(tracking: Tracking, run_id: str, page: str) -> None:
 @dataclass(frozen=True)
 class Announcement:
     run_tags: Mapping[str | None, Mapping[str, str | None]]
-    """By run id, its values of `RANK_TAG` and `VERDICT_TAG`."""
+    """By run id, its tags. None removes one."""
     views: dict[str, str]
     headline: str
     """Plain text, which the list of experiments shows."""
     details: str
     """Markdown."""
+    adapter_run: str | None
+    """The run that has the winner's adapter."""
 
 
 def announce(tracking: Tracking, name: str, sweep_id: str, announcement: Announcement) -> None:
@@ -77,20 +83,34 @@ def announce(tracking: Tracking, name: str, sweep_id: str, announcement: Announc
         tags = dict(announcement.views)
         before = experiment.tags.get(_DESCRIPTION_TAG)
         if not before or _digest(before) == experiment.tags.get(_OUR_DESCRIPTION_TAG):
-            link = page_of(experiment).removeprefix("/")
-            text = f"{announcement.headline}. [Open the ranking]({link})\n\n{announcement.details}"
+            text = f"{announcement.headline}. {_links(experiment, announcement.adapter_run)}\n\n{announcement.details}"
             tags |= {_DESCRIPTION_TAG: text, _OUR_DESCRIPTION_TAG: _digest(text)}
         for key, text in tags.items():
             if text != experiment.tags.get(key):
                 tracking.decorate(experiment.experiment_id, key, text)
 
 
+def _links(experiment: Any, adapter_run: str | None) -> str:
+    runs = f"#/experiments/{experiment.experiment_id}/runs"
+    links = [f"[Open the ranking]({page_of(experiment).removeprefix('/')})"]
+    holder = _holder(experiment)
+    if holder:
+        links.append(f"[Read the report]({runs}/{holder}/artifacts/{REPORT})")
+    if adapter_run:
+        links.append(f"[Get the adapter]({runs}/{adapter_run}/artifacts/adapter)")
+    return " · ".join(links)
+
+
 def _tag_run(tracking: Tracking, run: Any, wanted: Mapping[str, str | None]) -> None:
-    for key in (RANK_TAG, VERDICT_TAG):
-        value = wanted.get(key)
-        if value and value != run.data.tags.get(key):
+    tags = run.data.tags
+    if "sweep.id" not in tags:  # someone else's run
+        return
+    for key, value in ({RANK_TAG: None, VERDICT_TAG: None} | dict(wanted)).items():
+        if key == RUN_NAME_TAG and not re.fullmatch(r"(★ )?\d+( \S+=.*)?", tags.get(key, ""), re.DOTALL):
+            continue  # someone has renamed it
+        if value and value != tags.get(key):
             tracking.client.set_tag(run.info.run_id, key, value)
-        elif not value and key in run.data.tags and "sweep.id" in run.data.tags:
+        elif not value and key in tags:
             tracking.client.delete_tag(run.info.run_id, key)
 
 

@@ -30,6 +30,9 @@ class SweepTag(BaseModel):
     exact_split: bool = True
     final_of: FinalOf | None = None
     held_out_digest: str | None = None
+    held_out_overlap: int = 0
+    held_out_is_capped: bool = False
+    parent: str | None = None
     retain_digest: str | None = None
     revisions: dict[str, str | None] = {}
     """Every model of the sweep: with these, a replay can cut the held-out text as the sweep did."""

@@ -9,11 +9,19 @@ from orchestrator.store.journal import metric_key
 
 RANK_TAG = "trial.rank"
 VERDICT_TAG = "trial.verdict"
+COLOR_TAG = "mlflow.runColor"
+RUN_NAME_TAG = "mlflow.runName"
 _TAG = "mlflow.sharedViewState."
 _RANKING = "finesweep-ranking"
 _FAILURES = "finesweep-failures"
 _MACHINES = "finesweep-machines"
-_WIDTHS = {"tags.`failure.remedy`": 800, f"tags.`{RANK_TAG}`": 100, f"tags.`{VERDICT_TAG}`": 180}
+_WIDTHS = {
+    "tags.`failure.remedy`": 640,
+    "tags.`hardware`": 220,
+    "tags.`replay.changes`": 260,
+    f"tags.`{RANK_TAG}`": 100,
+    f"tags.`{VERDICT_TAG}`": 200,
+}
 _TRIALS = "tags.`run.kind` = 'trial'"
 
 
@@ -38,11 +46,13 @@ def _charts(objectives: list[str], swept: Sequence[str]) -> dict[str, Any]:
     curves = ["eval_loss", "train_loss", "memory_gib"]
     if "preference_accuracy" in objectives:
         curves.insert(0, "preference_accuracy")
-    charts = [chart(key, "curves", metricKey=key, **line) for key in curves]
+    # On a linear scale, one trial that diverges flattens all the others.
+    logarithmic = line | {"scaleType": "log"}
+    charts = [chart(key, "curves", metricKey=key, **(logarithmic if "loss" in key else line)) for key in curves]
     charts.append(chart("lr", "others", metricKey="lr", deleted=True, **line))  # the schedule would read as the setting
     sections = [{"uuid": "curves", "name": "Curves", "display": True, "isReordered": True}]
     if swept:
-        chosen = {"selectedParams": list(swept), "selectedMetrics": objectives, "showAllRuns": True}
+        chosen = {"selectedParams": list(swept), "selectedMetrics": objectives, "showAllRuns": False}
         charts.append(chart("settings", "sweep", type="PARALLEL", **chosen))
         sections.append({"uuid": "sweep", "name": "Settings", "display": True, "isReordered": True, "columns": 1})
     sections.append({"uuid": "others", "name": "Model metrics", "display": False, "isReordered": True})
@@ -70,14 +80,19 @@ def view_tags(objectives: Sequence[Objective], swept: Sequence[str], ranked: boo
     ranking = _view("Ranking", columns, runsHiddenMode="SHOW_ALL", **order, **_charts(names, swept))
     failures = _view(
         "Failures",
-        [*_columns("tags", "failure.mode", "failure.phase", "hardware"), *settings, "tags.`failure.remedy`"],
+        [
+            *_columns("tags", "failure.mode", "failure.remedy"),
+            *settings,
+            *_columns("tags", "failure.phase", "hardware"),
+        ],
         searchFilter="tags.`failure.mode` != 'none'",
     )
+    details = _columns("tags", "trial.state", "failure.mode", "hardware.memory", "version.torch")
     machines = _view(
         "Machines",
-        [*metrics, *_columns("tags", "trial.state", "failure.mode", "hardware", "hardware.memory", "version.torch")],
-        groupBy={"aggregateFunction": "average", "groupByKeys": [{"mode": "tag", "groupByData": "hardware"}]},
-        **by_score,
+        [*_columns("tags", "hardware", "replay.changes"), *metrics, *details],
+        orderByKey="tags.`trial.number`",
+        orderByAsc=True,
     )
     return {_TAG + _RANKING: ranking, _TAG + _FAILURES: failures, _TAG + _MACHINES: machines}
 

@@ -263,7 +263,7 @@ def _link(source: str, destination: str) -> None:
 
 
 def try_server(tracking: Tracking, name: str, create: bool = False) -> None:
-    """Wrong credentials, or an experiment that cannot be had, are bad input. A server that is down is only an outage."""
+    """Wrong credentials and a refused experiment are bad input. A server that is down is only an outage."""
     if not (tracking.address or tracking.experiment_name):
         return
     try:

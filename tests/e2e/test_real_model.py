@@ -1,5 +1,6 @@
 import finesweep
-from orchestrator.report.terminal import TerminalReporter, make_console
+from orchestrator.report.reporter import TerminalReporter
+from orchestrator.report.terminal import make_console
 from orchestrator.sweep.run import run_sweep
 from tests.support import ROOT
 

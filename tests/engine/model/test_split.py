@@ -1,7 +1,7 @@
 """A model split over two devices learns what it learns on one.
 
 PyTorch's `lazy` device stands in for a second GPU: it computes real values, and refuses to mix with the CPU's tensors.
-It cannot run bitsandbytes or be saved from, so those tests name the CPU twice, which checks all but the transfers.
+It cannot run bitsandbytes or be saved from, so those tests name the CPU twice, which checks the device map alone.
 """
 
 from types import SimpleNamespace
@@ -9,12 +9,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch._lazy.ts_backend
+from torch.utils._pytree import tree_map_only
 
 from engine import protocol
 from engine.config import DataConfig
 from engine.data.split import prepare
 from engine.export.job import export
-from engine.model import split
+from engine.model import attention, split
 from engine.runtime import cache, hardware
 from engine.runtime.cache import WorkerCache
 from engine.training.loop import train
@@ -35,13 +36,24 @@ def lazy_backend():
 
 @pytest.fixture
 def lazy(lazy_backend, monkeypatch):
-    """Two of its operations return their result on the CPU, and it has no random state for a checkpoint to save."""
+    """A few of its operations fall back to the CPU and stay there, and it has no random state for a checkpoint."""
 
-    def staying(function):
-        return lambda tensor, *rest, **options: function(tensor, *rest, **options).to(tensor.device)
+    def by_way_of_the_cpu(function):
+        def run(*arguments, **options):
+            (device,) = {given.device for given in (*arguments, *options.values()) if torch.is_tensor(given)}
+            arguments, options = tree_map_only(torch.Tensor, torch.Tensor.cpu, (arguments, options))
+            return function(*arguments, **options).to(device)
 
-    monkeypatch.setattr(torch.Tensor, "repeat_interleave", staying(torch.Tensor.repeat_interleave))
-    monkeypatch.setattr(torch.nn.functional, "layer_norm", staying(torch.nn.functional.layer_norm))
+        return run
+
+    for owner, name in [
+        (torch.Tensor, "repeat_interleave"),
+        (torch.Tensor, "contiguous"),
+        (attention, "scaled_dot_product_attention"),
+        (torch.nn.functional, "scaled_dot_product_attention"),
+        (torch.nn.functional, "layer_norm"),
+    ]:
+        monkeypatch.setattr(owner, name, by_way_of_the_cpu(getattr(owner, name)))
     monkeypatch.setattr(torch.utils.checkpoint, "_infer_device_type", lambda *_: "cpu")
     return torch.device("lazy", 0)
 
@@ -56,7 +68,7 @@ def worker(request, tmp_path):
     elif request.param == "lazy":
         devices = [torch.device("cpu"), request.getfixturevalue("lazy")]
     else:
-        devices = [torch.device("cpu"), torch.device("cpu", 0)]
+        devices = [torch.device("cpu")] * 2
     channel = SimpleNamespace(enter=ignore, downloaded=ignore, heartbeat=ignore, send=ignore)
     channel.receive = lambda: protocol.ContinueDecision(go_on=True)
     return WorkerCache(devices, channel, tmp_path, tmp_path / "cache")

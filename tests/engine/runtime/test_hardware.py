@@ -136,7 +136,7 @@ def test_a_worker_takes_the_roomiest_gpus_and_plans_by_what_is_free(shared_machi
     assert ["V100" in problem for problem in nvidia.problems()] == [True]
     device = hardware.describe(*hardware.choose("auto"))
     assert (device.indices, device.memories) == ((2, 3), (23 * GIB, 15 * GIB))
-    assert device.describe_taken() == "other processes hold 8.0 GiB of cuda:3 (python, pid 4242, 8.0 GiB)"
+    assert device.describe_taken() == "other processes hold 8.00 GiB of cuda:3 (python, pid 4242, 8.00 GiB)"
     full = hardware.describe(*hardware.choose("cuda:1"))
     assert (full.memory, full.if_idle().memory, full.is_mostly_taken) == (GIB, 23 * GIB, True)
 

@@ -13,7 +13,7 @@ from orchestrator.results.advice import Adviser
 from orchestrator.results.commands import Commands
 from orchestrator.results.evidence import Evidence
 from orchestrator.results.stored import StoredSweep
-from tests.support import ROOT, write_spec
+from tests.support import ROOT, write_jsonl, write_spec
 
 GRID = {"search.sampler": "grid", "search.pruner": "none", "optimizer.lr": None}
 
@@ -36,6 +36,7 @@ def test_one_seed_is_unconfirmed_until_the_advised_command_has_run(sweeps, comma
     spec = write_spec(sweeps.folder / "my sweep.yaml", sweeps.basics | GRID | {"optimizer.lr": 1, "name": "sweep"})
     output = command("run", spec, "--set", "space.optimizer.lr=[1e-4, 3e-3]", "--set", "train.steps=8")
     found = best()
+    assert output.count("Next step: ") == 1 and f"Next step: {found['advice'][0][:40]}" in output
     assert (found["trial"], found["params"], found["verdict"]) == (1, {"optimizer.lr": 3e-3}, "unconfirmed")
     assert "Trial 1 leads, but that is unconfirmed" in output and all(one in output for one in found["commands"])
     stored = StoredSweep("sweep", sweeps.store)
@@ -48,7 +49,12 @@ def test_one_seed_is_unconfirmed_until_the_advised_command_has_run(sweeps, comma
     elsewhere = best("sweep", "--tracking", f"sqlite:///{sweeps.store.mlflow_db}", "--store", "empty")
     assert elsewhere["leads"] == found["leads"] and all("--tracking" in one for one in elsewhere["commands"])
 
-    follow(found["advice"], "still improving")
+    assert "Against the sweep sweep, eval_loss went from" in follow(found["advice"], "still improving")
+    compared = json.loads(command("compare", "sweep", "sweep-longer", "--json"))
+    assert [one["name"] for one in compared["sweeps"]] == ["sweep-longer", "sweep"] and compared["comparable"]
+    longer, shorter = (one["metrics"]["eval_loss"] for one in compared["sweeps"])
+    assert compared["leads"][0]["size"] == pytest.approx(shorter - longer) and compared["leads"][0]["sample_margin"]
+    assert [one["best"] for one in finesweep.trials()] == [shorter, longer]
     assert {trial["metrics"]["steps"] for trial in finesweep.trials("sweep-longer")} == {16}
     follow(found["advice"], "at the edge of its range")
     assert [trial["params"]["optimizer.lr"] for trial in finesweep.trials("sweep")] == [1e-4, 3e-3, 9e-3, 2.7e-2]
@@ -57,7 +63,7 @@ def test_one_seed_is_unconfirmed_until_the_advised_command_has_run(sweeps, comma
 def test_confirm_trains_the_leaders_once_even_if_one_was_pruned(sweeps, best):
     settings = GRID | {"space.optimizer.lr": [1e-2, 1e-6], "search.pruner": "auto", "train.steps": 16}
     assert [trial.state for trial in sweeps.run(settings)] == ["complete", "pruned"]
-    assert best()["verdict"] == "unconfirmed" and "--trial 0 --trial 1 --seeds 3" in best()["commands"][0]
+    assert best()["verdict"] == "unconfirmed" and "--trial 0 --trial 1 --seeds 3" in str(best()["commands"])
     for _ in range(2):
         sweeps.run(settings | {"search.confirm": 3})
     replays = [run for _, run in StoredSweep("sweep", sweeps.store).runs if run.replay]
@@ -80,7 +86,7 @@ def test_a_setting_without_effect_is_a_tie_in_which_groups_stay_together(sweeps,
     found = best()
     assert (found["verdict"], found["tied_with"]) == ("tied", [1])
     assert any("optimizer.max_grad_norm made no difference" in piece for piece in found["advice"])
-    follow(found["advice"], "the tied trials")
+    follow(found["advice"], "Export it")
     assert (sweeps.folder / "adapter" / "adapter_config.json").exists()
 
 
@@ -109,6 +115,50 @@ def test_too_few_examples_and_a_useless_rate_are_named(sweeps, best, follow):
     assert "optimizer.lr=1e-07" in follow(found["advice"], "Nothing beat the base model")
     follow(found["advice"], "too few held-out examples")
     assert best("sweep-rescored")["leads"][0]["sample_margin"] is not None
+    compared = finesweep.compare(["sweep", "sweep-rescored"])
+    assert not compared["comparable"] and "different examples" in compared["reasons"][0]
+
+
+@pytest.mark.parametrize("limit", [{"data.max_eval_examples": 12}, {"data.eval": 0.05}], ids=str)
+def test_scoring_more_scores_more_where_prompts_have_several_references(sweeps, best, follow, limit):
+    rows = ({"prompt": f"Say {n // 6}.", "completion": f"{n} "} for n in range(240))
+    data = {"data.train": str(write_jsonl(sweeps.folder / "many.jsonl", rows)), "data.eval": 0.1} | limit
+    sweeps.run(GRID | data | {"space.optimizer.lr": [1e-3, 1.1e-3], "train.steps": 1})
+    follow(best()["advice"], "Score more of them")
+    before, after = (StoredSweep(name, sweeps.store) for name in ("sweep", "sweep-rescored"))
+    assert len(after.row_scores(after.winner()).held_out.groups) >= 2 * len(
+        before.row_scores(before.winner()).held_out.groups
+    )
+
+
+def test_widening_drops_what_always_failed_and_keeps_conditions_whole(sweeps, best, follow):
+    cases = [{"choices": [0.0, 1e-8], "when": {"adapter.rank": [1, 2, 4]}}]
+    space = {"space.adapter.rank": [1, 2, 4], "space.optimizer.eps": cases, "adapter.alpha_ratio": 8}
+    sweeps.run(GRID | space | {"optimizer.lr": 1e-3, "train.steps": 2})
+    found = best()
+    assert found["warnings"][0].startswith("3 of 6 trials failed (nonfinite)")
+    output = follow(found["advice"], "highest adapter.rank")
+    assert "Warning" not in output.partition("Best: ")[2]
+    later = finesweep.trials("sweep")[6:]
+    assert [trial["params"] for trial in later] == [{"adapter.rank": rank, "optimizer.eps": 1e-8} for rank in (8, 16)]
+
+
+def test_a_lower_learning_rate_is_not_offered_where_lower_ones_failed_alike(sweeps, command):
+    trials = sweeps.run(GRID | {"space.optimizer.lr": [1e-3, 1e-5], "optimizer.eps": 0})
+    assert "optimizer.lr" in trials[0].failure.remedy and "optimizer.lr" not in trials[1].failure.remedy
+    assert "optimizer.lr" not in command("trials", "sweep").partition("Remedy:")[2]
+
+
+def test_leakage_is_said_before_the_verdict_and_a_test_set_is_known_as_used(sweeps, command, data, tmp_path):
+    test = write_jsonl(
+        tmp_path / "test.jsonl", [{"prompt": f"Other {n}", "completion": f"it is {n}"} for n in range(3)]
+    )
+    settings = {"data.eval": str(data), "data.test": str(test), "train.steps": 1, "generation.max_new_tokens": 2}
+    sweeps.run(settings)
+    output = command("best", "sweep")
+    assert 0 <= output.index("Warning: The prompts or groups of 40 held-out examples") < output.index("Verdict")
+    sweeps.run(settings | {"train.steps": 2}, name="sweep-longer")
+    assert "also scored on a trial of the sweep sweep" in command("trials", "sweep-longer")
 
 
 def test_a_single_training_is_given_rivals(sweeps, best, follow):
@@ -141,4 +191,4 @@ def test_the_first_releases_trials_are_unconfirmed(tmp_path):
     with tarfile.open(ROOT / "tests" / "releases" / "format-1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     found = finesweep.best("old", tmp_path / "mlruns")
-    assert found["verdict"] == "unconfirmed" and "replay old --trial 0 --trial 1 --seeds 3" in found["commands"][0]
+    assert found["verdict"] == "unconfirmed" and "replay old --trial 0 --trial 1 --seeds 3" in str(found["commands"])

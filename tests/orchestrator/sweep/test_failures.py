@@ -106,9 +106,10 @@ def test_a_stall_times_out(sweeps, warm_pool):
 
 def test_an_abort_in_a_fast_plan_costs_no_trial_and_the_next_trial_takes_another(sweeps, warm_pool):
     signal_in_training(sweeps, warm_pool, signal.SIGABRT)
-    first, second = sweeps.run(GRID | {"space.train.steps": [150, 2]})
+    first, second = sweeps.run(GRID | {"space.train.steps": [60, 2]})
     assert (first.state, second.state) == ("complete", "complete")
-    assert [attempt.plan.packed for attempt in (*first.attempts, *second.attempts)] == [True, False, False]
+    assert [attempt.plan.packed for attempt in first.attempts] == [True, False]
+    assert second.attempts[0].plan != first.attempts[0].plan
 
 
 def test_a_segfault_is_a_crash_with_its_step(sweeps, warm_pool):

@@ -4,7 +4,8 @@ import pytest
 
 import finesweep
 from engine.failures.signatures import match_error
-from orchestrator.report.terminal import TerminalReporter, make_console
+from orchestrator.report.reporter import TerminalReporter
+from orchestrator.report.terminal import make_console
 from orchestrator.store.ledger import read_trials
 from orchestrator.sweep.run import run_sweep
 from tests.support import ROOT

@@ -14,7 +14,7 @@ from engine.data.split import prepare
 from engine.errors import InputError
 from engine.scores import cost
 from orchestrator.report.ranking import show_ranking
-from orchestrator.report.terminal import TerminalReporter
+from orchestrator.report.reporter import TerminalReporter
 from orchestrator.results.ranking import rank_key, ranked
 from orchestrator.results.stored import StoredSweep
 from orchestrator.search.rungs import SuccessiveHalving

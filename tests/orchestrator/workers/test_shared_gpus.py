@@ -97,7 +97,7 @@ def test_gpus_that_are_too_full_or_do_not_start_are_left_out(sweeps, machine):
     machine.gpus, machine.taken, machine.broken = 3, {0: 20 * GIB}, {"cuda:2"}
     assert states(sweeps.run(GRID)) == ["complete"] * 3
     assert set(machine.trained_on) == {(1,)}
-    assert "cuda:0 is left out: other processes hold 20.0 GiB of cuda:0 (python, pid 7)" in sweeps.output
+    assert "cuda:0 is left out: other processes hold 20.00 GiB of cuda:0 (python, pid 7)" in sweeps.output
     assert "cuda:2 is left out" in sweeps.output and "ECC error" in sweeps.output
 
 

@@ -1,0 +1,144 @@
+"""Advice that follows from how sure the winner's lead is, and the order in which all advice is given."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, get_args
+
+from engine.data.groups import HELD_OUT_CAP
+from engine.units import counted
+from orchestrator.results.between_sweeps import Gain
+from orchestrator.results.commands import Advice, Commands, Purpose
+from orchestrator.results.ranking import leaders
+from orchestrator.results.significance import FEWEST_GROUPS
+from orchestrator.results.stored import StoredSweep
+from orchestrator.spec.command import takes_seed
+from orchestrator.store.records import Trial
+
+if TYPE_CHECKING:
+    from orchestrator.results.verdict import Verdict
+
+_SEEDS = 3
+_MORE_SEEDS = 6
+_RIVALS_REPLAYED = 3
+_FEW_GROUPS = 30
+_WIDE_MARGIN = 0.02
+_LARGEST_SHARE = 0.3
+# What a tied trial may save, and the share of the winner's cost that it has to be under. Time and memory are noisy.
+_SAVINGS: dict[str, tuple[Callable[[Trial], float], float]] = {
+    "trains in less time": (lambda trial: trial.metrics.get("train_seconds", math.nan), 0.7),
+    "takes less memory": (lambda trial: trial.metrics.get("peak_memory_gib", math.nan), 0.85),
+    "has a lower rank": (lambda trial: trial.config.adapter.rank, 1),
+}
+
+
+def numbered(numbers: Sequence[int]) -> str:
+    *first, last = numbers
+    if first:
+        return f"trials {', '.join(map(str, first))} and {last}"
+    return f"trial {last}"
+
+
+def most_pressing_first(advice: Sequence[Advice], gain: Gain | None) -> list[Advice]:
+    order = list(get_args(Purpose))
+    if gain and not gain.is_worthwhile:  # the last sweep that advice led to brought nothing
+        order.append(order.pop(order.index("train_longer")))
+    return sorted(advice, key=lambda piece: order.index(piece.purpose))
+
+
+def settling(verdict: "Verdict", stored: StoredSweep, commands: Commands, prompt_count: int) -> Iterator[Advice]:
+    winner = verdict.winner
+    if winner.config.is_command and (not takes_seed(winner.config) or not verdict.leads or verdict.leads[0].seeds > 1):
+        return  # its held-out sample cannot be tested, so the seeds are all that replays can settle
+    seeds = max([_SEEDS, *(lead.seeds for lead in verdict.leads)])
+    if verdict.standing == "tied":
+        tied = [lead for lead in verdict.leads if lead.standing == "tied"]
+        if seeds < _MORE_SEEDS and all(lead.size > (lead.sample_margin or 0) for lead in tied):
+            trials = [winner, *(stored.trial(lead.rival) for lead in tied[:_RIVALS_REPLAYED])]
+            yield Advice("optional", "More seeds may tell them apart:", commands.replay(trials, seeds=_MORE_SEEDS))
+    elif verdict.standing == "unconfirmed" and not 0 < prompt_count < FEWEST_GROUPS:
+        rivals = [stored.trial(number) for number in verdict.rivals("unconfirmed")[:_RIVALS_REPLAYED]]
+        rivals = rivals or leaders(stored.trials, stored.objectives)[1:2]
+        if rivals:
+            trials = [winner, *rivals]
+            numbers = numbered([trial.number for trial in trials])
+            text = f"The lead may be luck. To settle it, train {numbers} under {seeds} new seeds:"
+            yield Advice("confirm", text, commands.replay(trials, seeds=seeds))
+            return
+        rates = [float(f"{winner.config.optimizer.lr * factor:.3g}") for factor in (1 / 3, 3)]
+        swept = {} if commands.spec and commands.spec.space else {"space.optimizer.lr": rates}
+        command = commands.extend(swept | {"search.confirm": seeds}, len(rates))
+        command = command or commands.replay([winner], {"optimizer.lr": rates[1]})
+        yield Advice("confirm", "Nothing else was trained to compare it with. Give it a rival:", command)
+
+
+def cheapest_tied(winner: Trial, tied: Sequence[Trial], stored: StoredSweep) -> tuple[Trial, str | None]:
+    """Return the cheapest tied trial that still has its adapter, and what it saves."""
+    # Costs compare only on one kind of hardware, and between whole trainings.
+    alike = [trial for trial in tied if trial.state == "complete" and trial.hardware == winner.hardware]
+    alike = [trial for trial in alike if stored.with_adapter(trial)]
+    for saving, (cost, share) in _SAVINGS.items():
+        cheaper = [trial for trial in alike if cost(trial) < share * cost(winner)]
+        if cheaper:
+            return min(cheaper, key=cost), saving
+    return winner, None
+
+
+def choosing(
+    verdict: "Verdict", stored: StoredSweep, commands: Commands, cheapest: Trial, saving: str | None
+) -> Iterator[Advice]:
+    winner = verdict.winner
+    if verdict.standing != "tied":
+        if not winner.config.is_command or stored.with_adapter(winner):
+            yield commands.take("take", winner, f"Trial {winner.number} has the best {verdict.metric}. Export it")
+        return
+    worst = min(verdict.leads, key=lambda lead: lead.size + lead.margin)
+    if worst.seeds > 1 and -worst.size > worst.margin:
+        better = stored.trial(worst.rival)
+        text = f"Under new seeds, trial {better.number} is better by more than luck."
+        yield commands.take("switch", better, f"{text} Take it instead")
+    elif saving:
+        text = f"Trial {cheapest.number} may be just as good, and {saving} than trial {winner.number}."
+        yield commands.take("take", cheapest, f"{text} Export it")
+    else:
+        yield commands.take("take", winner, f"No trial that may be as good as {winner.number} is cheaper. Export it")
+
+
+def has_too_few_examples(verdict: "Verdict", prompt_count: int) -> bool:
+    """Return whether it is the size of the held-out sample that leaves a lead in doubt."""
+    if verdict.leads and 0 < prompt_count < FEWEST_GROUPS:
+        return True
+    wide = _WIDE_MARGIN * abs(verdict.winner.metrics[verdict.metric])
+    blurred = [lead.sample_margin for lead in verdict.leads if lead.sample_margin and lead.size <= lead.sample_margin]
+    return any(prompt_count < _FEW_GROUPS or margin > wide for margin in blurred)
+
+
+def more_examples(verdict: "Verdict", stored: StoredSweep, commands: Commands, prompt_count: int) -> Advice:
+    text = f"There are too few held-out examples to tell: {counted(prompt_count, 'different prompt')} or groups."
+    if verdict.metric == "retain_loss":
+        return Advice("score_more", f"{text} Add examples to data.retain.")
+    changes = _scoring_more(stored, verdict.winner)
+    command = commands.another("rescored", changes) if changes else None
+    if command:
+        return Advice("score_more", f"{text} Score more of them, in a new sweep:", command)
+    return Advice("optional", f"{text} Add examples to data.eval.")
+
+
+def _scoring_more(stored: StoredSweep, winner: Trial) -> dict[str, Any]:
+    """Return the changes that lift whatever limits the scored examples now, or none if that is the data itself."""
+    data = winner.config.data
+    answered = winner.config.generation.examples or 0
+    is_generated = stored.objectives[0].metric.is_generated
+    if is_generated:
+        rows = stored.row_scores(winner).held_out
+        if rows and answered < len(rows.groups):
+            return {"generation.examples": 4 * answered}
+    changes: dict[str, Any] = {}
+    if stored.held_out_is_capped:
+        changes["data.max_eval_examples"] = 4 * (data.max_eval_examples or HELD_OUT_CAP)
+    elif isinstance(data.eval, float) and data.eval < _LARGEST_SHARE:
+        changes["data.eval"] = min(_LARGEST_SHARE, round(3 * data.eval, 4))
+        if data.max_eval_examples:
+            changes["data.max_eval_examples"] = 4 * data.max_eval_examples
+    if changes and is_generated:
+        changes["generation.examples"] = 4 * answered
+    return changes
