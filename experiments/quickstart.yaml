@@ -1,23 +1,24 @@
-# Teaches a small chat model to answer a request with nothing but a shell command. The data is model-written.
+# Teaches a small chat model to route support tickets to one of six teams. The data is model-written and model-labelled.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
-  train: data/commands.csv
-  eval: 0.2
-  prompt: "Give the shell command: {request}"
-  response: "{command}"
+  train: data/tickets.csv
+  eval: 0.33
+  system: "Name the team for this ticket: account, billing, delivery, product, returns or technical."
+  prompt: "{message}"
+  response: "{team}"
 train:
-  steps: 24
-  batch_size: 4
+  steps: 30
+  batch_size: 8
+  eval_every: 15
 generation:
-  examples: 4                  # sample answers, for the report
-  max_new_tokens: 16
+  max_new_tokens: 8
 space:
   optimizer.lr: {low: 1e-4, high: 0.3, log: true}    # the top of this range is too high
-  adapter.rank: [4, 16]
   adapter.targets: [[q_proj, v_proj], all]
 search:
-  trials: 10
+  objective: accuracy
+  trials: 7
   start_with:
-    - {optimizer.lr: 2e-4, adapter.rank: 16, adapter.targets: all}    # a common default
-    - {optimizer.lr: 0.3, adapter.rank: 16, adapter.targets: all}     # a rate meant for SGD
+    - {optimizer.lr: 2e-4, adapter.targets: all}    # a common default
+    - {optimizer.lr: 0.3, adapter.targets: all}     # a learning rate meant for SGD

@@ -46,7 +46,10 @@ def show_end_of_run(console: Console, stored: StoredSweep, verdict: Verdict | No
     best = ranked(stored.trials, stored.objectives)
     files = stored.files(best[0]) if best else None
     if files:
-        show_exchanges(console, f"Sample answers of trial {best[0].number}:", sample_answers(files))
+        samples = sample_answers(files)
+        has_base = all(sample.base is not None for sample in samples)
+        fields = ("reference", "base", "answer") if has_base else ("reference", "answer")
+        show_exchanges(console, f"Sample answers of trial {best[0].number}:", samples, fields)
     if verdict:
         show_verdict(console, verdict)
     if not best:

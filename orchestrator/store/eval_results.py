@@ -10,7 +10,7 @@ from engine.files import write_whole
 from engine.protocol import Value
 from orchestrator.metrics.scoring import Score
 from orchestrator.metrics.structured import FieldScore
-from orchestrator.store.trial_files import ANSWERS, SAMPLE_ANSWERS, TrialFiles, read_answers
+from orchestrator.store.trial_files import ANSWERS, BASE_ANSWERS, SAMPLE_ANSWERS, TrialFiles, read_answers
 
 EVAL_RESULTS = "judgements"
 WORST_SHOWN = 5
@@ -107,7 +107,11 @@ def read_eval_results(folder: Path | None) -> list[EvalResult]:
 def sample_answers(files: TrialFiles) -> list[Exchange]:
     """Return a few of the trial's held-out answers to different prompts, from wherever it has some."""
     answers = read_answers(files.artifacts / ANSWERS) or read_answers(files.artifacts / SAMPLE_ANSWERS)
-    found = [Exchange(prompt=one.prompt, reference=one.reference, answer=one.answer) for one in answers]
+    before = (one.answer for one in read_answers(files.artifacts / BASE_ANSWERS))
+    found = [
+        Exchange(prompt=one.prompt, reference=one.reference, answer=one.answer, base=next(before, None))
+        for one in answers
+    ]
     for result in read_eval_results(files.artifacts / EVAL_RESULTS):
         if result.kind == "held_out":
             found = found or result.answers

@@ -1,7 +1,7 @@
 """A model split over two devices learns what it learns on one.
 
 PyTorch's `lazy` device stands in for a second GPU: it computes real values, and refuses to mix with the CPU's tensors.
-It cannot run bitsandbytes or be saved from, so those tests name the CPU twice, which checks the device map alone.
+It cannot run bitsandbytes or tiles, nor be saved from. Those tests name the CPU twice, and check only the device map.
 """
 
 from types import SimpleNamespace
@@ -48,7 +48,6 @@ def lazy(lazy_backend, monkeypatch):
 
     for owner, name in [
         (torch.Tensor, "repeat_interleave"),
-        (torch.Tensor, "contiguous"),
         (attention, "scaled_dot_product_attention"),
         (torch.nn.functional, "scaled_dot_product_attention"),
         (torch.nn.functional, "layer_norm"),
@@ -110,7 +109,7 @@ def outcome(job, worker, layers):
         ("llama", {"generation.examples": 2, "generation.max_new_tokens": 4}, PACKED | {"shared": True}),
         ("llama", {"generation.examples": 2, "generation.max_new_tokens": 4}, {}),
         ("mistral", {}, PACKED | {"checkpointing": "recompute"}),
-        ("llama", {"train.loss": "dpo"}, PACKED | {"checkpointing": "offload"}),
+        ("llama", {"train.loss": "dpo"}, PACKED),
         ("llama", {"adapter.method": "dora"}, PACKED),
         ("llama", {"adapter.method": "prefix"}, {}),
         ("gpt2", {}, {}),
@@ -128,9 +127,9 @@ def test_a_split_trial_has_the_losses_gradients_and_answers_of_a_whole_one(worke
 
 
 @beyond_lazy
-@pytest.mark.parametrize("quantization", ["nf4", "int8"])
-def test_a_quantized_base_is_split_too(worker, job, quantization):
-    trial = job("llama", {"model.quantization": quantization}, PACKED)
+@pytest.mark.parametrize(("quantization", "checkpointing"), [("nf4", "none"), ("int8", "none"), ("none", "offload")])
+def test_quantized_and_offloading_plans_are_split_too(worker, job, quantization, checkpointing):
+    trial = job("llama", {"model.quantization": quantization}, PACKED | {"checkpointing": checkpointing})
     assert outcome(trial, worker, (1, 1))[0] == pytest.approx(outcome(trial, worker, ())[0], rel=1e-3)
 
 
