@@ -6,7 +6,7 @@ from tests.support import ROOT
 
 
 def test_smollm2_learns_the_quickstart_task(sweeps, warm_pool):
-    pinned = {"optimizer.lr": 2e-3, "adapter.rank": 4, "adapter.targets": "all", "generation.examples": 0}
+    pinned = {"optimizer.lr": 2e-3, "adapter.rank": 4, "adapter.targets": "all", "search.objective": "eval_loss"}
     short = {"train.steps": 4, "train.batch_size": 2, "train.eval_every": 4, "data.max_eval_examples": 4}
     spec = finesweep.load_spec(ROOT / "experiments" / "quickstart.yaml", pinned | short)
     run_sweep(spec, sweeps.store, TerminalReporter(make_console()))

@@ -24,11 +24,11 @@ def test_a_preference_sweep_leads_with_the_winners_share_of_pairs():
     metrics = [LOSSES | {"preference_accuracy": share, "reward_margin": 1} for share in (0.625, 0.8125)]
     text = top("preference_accuracy", metrics)
     assert text.index("Trial 1 leads") < text.index("Prefers the better answer 81.2% chance is 50%")
-    assert text.index("Prefers the better answer") < text.index("Against the base model")
+    assert text.index("Prefers the better answer") < text.index("Loss on held-out examples")
     assert "Prefers" not in top("eval_loss", [LOSSES])
 
 
-def test_a_low_loss_does_not_hide_a_constant_answer_or_a_test_that_was_trained_on():
+def test_a_low_loss_does_not_hide_a_constant_answer():
     classes = Classification(
         labels=["no", "yes"], confusion=[[0, 1, 0], [0, 3, 0]], no_label=0, base_no_label=4, majority_label="yes"
     )
@@ -36,10 +36,9 @@ def test_a_low_loss_does_not_hide_a_constant_answer_or_a_test_that_was_trained_o
     constant, better = ({"accuracy": Score(adapter=own, base=0, majority=0.75)} for own in (0.75, 1))
     judgements = [
         EvalResult(kind="held_out", source="the held-out data", metrics=constant, **of),
-        EvalResult(kind="test", source="data.test", metrics=better, overlap=3, **of),
+        EvalResult(kind="test", source="data.test", metrics=better, **of),
     ]
     text = top("eval_loss", [LOSSES], judgements)
-    assert "accuracy 0.7500 base 0.0000, majority 0.7500" in text
+    assert "accuracy 0.7500 before tuning 0.0000, always the commonest label 0.7500" in text
     assert "On the held-out data: Trial 0 does not beat always answering 'yes' on accuracy." in text
-    assert "On the test data 1.0000 accuracy, base 0.0000, majority 0.7500" in text
-    assert "The prompts or groups of 3 examples in data.test were also trained on" in text
+    assert "On the test data 1.0000 accuracy, before tuning 0.0000, always the commonest label 0.7500" in text

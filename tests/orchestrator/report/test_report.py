@@ -216,7 +216,7 @@ def test_text_stays_text():
     ("trials", "part", "says"),
     [
         ([], "header", "No trial has started"),
-        ([trial(0, 3.0)], "header", "-25.0%"),
+        ([trial(0, 3.0)], "header", "25.0% lower"),
         ([trial(0, 3.0)], "importance", "No setting was swept"),
         ([trial(0), trial(1)], "header", "nothing is scored"),
         ([trial(n, None, {"seed": n}, "crash") for n in range(2)], "header", "No trial has completed"),
@@ -234,9 +234,9 @@ def test_a_small_or_unfinished_sweep_says_what_it_lacks(trials, part, says):
 def test_each_trial_is_set_against_its_own_base_and_a_pruned_one_never_leads():
     trials = [trial(0, 3.0), trial(1, 2.5, metrics={"base_eval_loss": 2.0}), trial(2, 1.0, state="pruned")]
     assert [row[:5] for row in Page(page_of(trials)).rows["ranking"][1:]] == [
-        ["1", "complete", "2.5000", "2.0000", "+25.0%"],
-        ["0", "complete", "3.0000", "4.0000", "-25.0%"],
-        ["2", "pruned", "1.0000", "4.0000", "-75.0%"],
+        ["1", "complete", "2.5000", "2.0000", "25.0% higher"],
+        ["0", "complete", "3.0000", "4.0000", "25.0% lower"],
+        ["2", "pruned", "1.0000", "4.0000", "75.0% lower"],
     ]
 
 

@@ -157,6 +157,8 @@ def test_leakage_is_said_before_the_verdict_and_a_test_set_is_known_as_used(swee
     sweeps.run(settings)
     output = command("best", "sweep")
     assert 0 <= output.index("Warning: The prompts or groups of 40 held-out examples") < output.index("Verdict")
+    sweeps.run(settings | {"data.eval": 0.2, "data.test": str(data)}, name="leaky")
+    assert "in data.test were also trained on" in finesweep.best("leaky")["warnings"][0]
     sweeps.run(settings | {"train.steps": 2}, name="sweep-longer")
     assert "also scored on a trial of the sweep sweep" in command("trials", "sweep-longer")
 
