@@ -72,14 +72,14 @@ def group_failures(trials: Sequence[Trial]) -> list[Group]:
 
 
 def remedy_among(trial: Trial, trials: Sequence[Trial]) -> str:
-    """Return a failed trial's remedy, corrected where lower learning rates have failed in the same way."""
+    """Return a failed trial's remedy, with the learning rate that the other trials speak for, or with none."""
     assert trial.failure
     alike = [other for other in trials if other.failure and other.failure.mode == trial.failure.mode]
     lowest = min(other.learning_rate for other in (trial, *alike))
     highest = max(other.learning_rate for other in (trial, *alike))
-    if trial.config.is_command or lowest == highest:
+    if trial.config.is_command:
         return trial.failure.remedy
-    ran = [other.learning_rate for other in trials if other.state in ("complete", "pruned")]
+    ran = [other.learning_rate for other in trials if other.state == "complete"]
     lower_to = None
     if ran and max(ran) < lowest:
         lower_to = max(ran)
