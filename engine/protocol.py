@@ -49,7 +49,7 @@ class Plan(Value):
     def __str__(self) -> str:
         parts = {
             f"micro-batch {self.micro_batch_size}": not self.pass_tokens,
-            f"passes of {self.pass_tokens or 0:,} tokens": self.pass_tokens,
+            f"micro-batches of {self.pass_tokens or 0:,} tokens": self.pass_tokens,
             "padded": not self.packed,
             "shared prompts": self.shared,
             "recompute": self.checkpointing == "recompute",

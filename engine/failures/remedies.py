@@ -8,7 +8,7 @@ from engine.failures.modes import Failure, Finding, Mode
 
 _LOWER_LEARNING_RATE = "lower `optimizer.lr`"
 _GENERAL: dict[Mode, str] = {
-    "oom_device": "Put fewer tokens in one pass: a smaller batch with gradient accumulation "
+    "oom_device": "Put fewer tokens in one micro-batch: a smaller batch with gradient accumulation "
     "(`execution.micro_batch_size`) or shorter examples (`data.cutoff_len`). Gradient checkpointing "
     "(`execution.checkpointing`) and a 4-bit base (`model.quantization`) save more.",
     "oom_host": "Free or add RAM, or need less of it: load the model in 16 bits (`model.precision`) or quantized "

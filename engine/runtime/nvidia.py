@@ -87,7 +87,7 @@ def _is_too_old(version: str, cuda: int) -> bool:
 def _what_to_install(card: Card) -> str:
     builds = [build for build, (low, high) in _BUILDS.items() if low <= (card.capability or low) <= high]
     if not builds:
-        return f"See {_INSTRUCTIONS} for whether any build supports this card"
+        return f"See {_INSTRUCTIONS} for whether any build supports this GPU"
     major, minor = next((build for build in builds if not _is_too_old(card.driver, build[0])), builds[0])
     wanted = [f"NVIDIA driver {_DRIVERS[major]} or newer"] * _is_too_old(card.driver, major)
     if torch.version.cuda != f"{major}.{minor}" or not wanted:
@@ -111,7 +111,7 @@ def _without_a_driver() -> list[str]:
     else:
         said = "no driver answers"
     return [
-        f"PyTorch cannot use this machine's NVIDIA card: {said}. Install NVIDIA's driver and restart the machine; "
+        f"PyTorch cannot use this machine's NVIDIA GPU: {said}. Install NVIDIA's driver and restart the machine; "
         "start a container with `--gpus all`"
         + ("" if torch.version.cuda else ". PyTorch must also be a build for CUDA")
     ]

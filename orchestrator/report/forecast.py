@@ -56,7 +56,7 @@ def _show_adapters(console: Console, estimates: list[dict[str, Any]]) -> None:
             "tokens": found["train_tokens"],
         }
         lines = "\n".join(f"  {label}: {', '.join(names)}" for label, names in parts.items() if names) or "  a prefix"
-        corner = f" in corner {number}" if len(estimates) > 1 else ""
+        corner = f" in configuration {number}" if len(estimates) > 1 else ""
         alike.setdefault(lines, []).append(f"{found['trained_parameters']:,} parameters{corner}")
     for lines, counts in alike.items():
         say(console, f"{'; '.join(counts)}\n{lines}")
@@ -73,7 +73,7 @@ def _show_memory(console: Console, device: dict[str, Any], estimates: list[dict[
         ]
         for number, found in enumerate(estimates, 1)
     ]
-    show_table(console, ["corner", "fits", *_PARTS, "longest sequence"], rows)
+    show_table(console, ["configuration", "fits", *_PARTS, "longest sequence"], rows)
     for number, found in enumerate(estimates, 1):
         extras = {"more for the graphs": found["graphs_gib"], "of host RAM": found["host_memory_gib"]}
         needs = "".join(f"; {format_bytes(size * GIB)} {what}" for what, size in extras.items() if size)

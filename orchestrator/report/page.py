@@ -118,7 +118,7 @@ def _ranking(trials: Sequence[Trial], objectives: Sequence[Objective], loss: str
         if name == loss:
             if not _shared_base(trials, loss):
                 columns["base"] = [format_score(loss, trial.metrics.get(f"base_{loss}")) for trial in trials]
-            columns["against base"] = [change(trial, loss) for trial in trials]
+            columns["loss against base"] = [change(trial, loss) for trial in trials]
     for key in _keys(trials):
         columns[key] = [short(trial.params[key]) if key in trial.params else "" for trial in trials]
     for name in metrics:

@@ -192,7 +192,7 @@ class _EngineRun(TrialRun):
         if choice.estimate.host > planner.device.host_memory:
             mode = "oom_host"
             needs = f"{format_bytes(choice.estimate.host)} of host RAM to offload to"
-        evidence = f"predicted, not run: even the leanest allowed plan ({choice.plan}) would need {needs}"
+        evidence = f"predicted, not run: even the most frugal plan ({choice.plan}) would need {needs}"
         return Finding(mode, evidence, memory_remedy(planner, False))
 
     def _begin_attempt(self, planner: Planner, choice: Choice) -> None:

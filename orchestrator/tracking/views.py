@@ -22,6 +22,7 @@ _WIDTHS = {
     f"tags.`{RANK_TAG}`": 100,
     f"tags.`{VERDICT_TAG}`": 200,
 }
+_MEASURED_BY_STEP = ("answers", "reported", "preferences")
 _TRIALS = "tags.`run.kind` = 'trial'"
 
 
@@ -36,16 +37,14 @@ def _view(name: str, columns: list[str], **state: Any) -> str:
     return json.dumps({"name": name, "createdAt": 0, "state": json.dumps(state)})
 
 
-def _charts(objectives: list[str], swept: Sequence[str]) -> dict[str, Any]:
+def _charts(objectives: list[str], followed: list[str], swept: Sequence[str]) -> dict[str, Any]:
     """The UI draws each metric that has no chart yet in the section `Model metrics`, which starts closed."""
 
     def chart(name: str, section: str, **fields: Any) -> dict[str, Any]:
         return {"uuid": name, "metricSectionId": section, "deleted": False, "isGenerated": False, **fields}
 
     line = {"type": "LINE", "xAxisKey": "step", "scaleType": "linear", "xAxisScaleType": "linear", "lineSmoothness": 0}
-    curves = ["eval_loss", "train_loss", "memory_gib"]
-    if "preference_accuracy" in objectives:
-        curves.insert(0, "preference_accuracy")
+    curves = list(dict.fromkeys([*followed, "eval_loss", "train_loss", "memory_gib"]))
     # On a linear scale, one trial that diverges flattens all the others.
     logarithmic = line | {"scaleType": "log"}
     charts = [chart(key, "curves", metricKey=key, **(logarithmic if "loss" in key else line)) for key in curves]
@@ -77,7 +76,8 @@ def view_tags(objectives: Sequence[Objective], swept: Sequence[str], ranked: boo
     columns = [metrics[0], *settings, *rest]
     if ranked:
         columns = [verdict, *columns, rank]
-    ranking = _view("Ranking", columns, runsHiddenMode="SHOW_ALL", **order, **_charts(names, swept))
+    followed = [metric_key(one.name) for one in objectives if one.metric.source in _MEASURED_BY_STEP]
+    ranking = _view("Ranking", columns, runsHiddenMode="SHOW_ALL", **order, **_charts(names, followed, swept))
     failures = _view(
         "Failures",
         [

@@ -9,7 +9,7 @@ from engine.failures.modes import Finding, Mode
 from engine.failures.remedies import is_too_high, remedy_for
 
 _MOST_CHANGES = 4
-_SHARD = "Use a smaller model (`model.name`) or a larger card, or shard the model over several with ZeRO-3 or FSDP."
+_SHARD = "Use a smaller model (`model.name`) or a larger GPU, or shard the model over several with ZeRO-3 or FSDP."
 
 
 def _fewer_tokens(settings: Settings) -> Iterator[str]:
@@ -33,15 +33,15 @@ def _device_memory(settings: Settings) -> Iterator[str]:
     if not settings.checkpoints and "evaluating" not in settings.facts:
         yield "Turn on gradient checkpointing (`execution.checkpointing`)."
     yield from _smaller_weights(settings)
-    yield "Use a smaller model (`model.name`) or a larger card." if "sharded" in settings.facts else _SHARD
+    yield "Use a smaller model (`model.name`) or a larger GPU." if "sharded" in settings.facts else _SHARD
 
 
 def _explained_memory(explanation: Explanation, settings: Settings) -> Iterator[str]:
     match explanation.cause:
         case "other processes":
-            yield "See what else is on the card with nvidia-smi. Stop it, or pick a free card (CUDA_VISIBLE_DEVICES)."
+            yield "See what else is on the GPU with nvidia-smi. Stop it, or pick a free GPU (CUDA_VISIBLE_DEVICES)."
         case "weights":
-            yield "The weights alone fill the card."
+            yield "The weights alone fill the GPU."
             yield from _smaller_weights(settings)
             yield _SHARD
         case "gathering":

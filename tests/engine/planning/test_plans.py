@@ -48,10 +48,10 @@ def test_each_oom_leads_to_a_leaner_plan_and_graphs_go_first(planner):
     assert plans_until_none_is_left(planner(), "oom") == [
         "micro-batch 4, graphs",
         "micro-batch 4",
-        "passes of 1,024 tokens",
-        "passes of 500 tokens",
-        "passes of 500 tokens, recompute",
-        "passes of 500 tokens, offload and tiles",
+        "micro-batches of 1,024 tokens",
+        "micro-batches of 500 tokens",
+        "micro-batches of 500 tokens, recompute",
+        "micro-batches of 500 tokens, offload and tiles",
     ]
 
 

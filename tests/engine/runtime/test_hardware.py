@@ -64,7 +64,7 @@ def machine(tmp_path, monkeypatch):
         (RTX_5090, {"cuda": "13.0", "driver": "570.1"}, "too old", "Install NVIDIA driver 580 or newer"),
         (V100, {"cuda": "13.0", "starts": True}, "no kernels for compute capability 7.0", "build for CUDA 12.6"),
         (RTX_5090, {"cuda": "12.6", "starts": True}, "no kernels for compute capability 12.0", "build for CUDA 13.0"),
-        (("Tesla K80", "3.7"), {"driver": "470.82"}, "built without CUDA", "whether any build supports this card"),
+        (("Tesla K80", "3.7"), {"driver": "470.82"}, "built without CUDA", "whether any build supports this GPU"),
         (T4, {"cuda": "13.0"}, "does not start (CUDA unknown error)", "install NVIDIA's driver again"),
     ],
 )

@@ -89,7 +89,12 @@ def test_the_seeds_margin_is_that_of_a_paired_t_test_on_the_new_seeds_alone():
     ("winner", "rival", "standing", "words"),
     [
         ([1.0, 1.0, 2.0, 3.0], [1.1, 1.1, 2.11, 3.09], "clear", "a gap of at most"),  # seen only by pairing
-        ([1.0, 1.0, 1.0, 1.0], [1.1, 1.1, 1.3, 1.02], "tied", "luck with the seeds"),  # ahead under every seed, yet unproven
+        (
+            [1.0, 1.0, 1.0, 1.0],
+            [1.1, 1.1, 1.3, 1.02],
+            "tied",
+            "luck with the seeds",
+        ),  # ahead under every seed, yet unproven
         ([1.0, 1.1, 2.11, 3.09], [1.1, 1.0, 2.0, 3.0], "tied", "Trial 1 is better"),
         ([1.0], [1.1], "unconfirmed", "trained only once"),
         ([1.0, 1.0], [1.1, 1.1], "unconfirmed", "trained only once"),
