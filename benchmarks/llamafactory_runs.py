@@ -5,14 +5,16 @@ It is handed tokenized examples, has checkpointing off and tracks nothing, all o
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import snapshot_download
+
 from benchmarks.materials import header, row, usage
-from engine.model.libraries import transformers
 from engine.units import GIB
 from orchestrator.spec.writing import dump_yaml
 
@@ -28,9 +30,11 @@ def _save_examples(folder: Path, job: dict[str, Any]) -> None:
 
 def save_in_fp32(folder: Path, model: str) -> None:
     """It trains in the checkpoint's own precision, and most CPUs only emulate bf16, many times as slowly."""
-
-    transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32").save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+    # The files are copied, since its transformers 4 cannot read a tokenizer or a config that 5 has saved.
+    original = model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
+    config = Path(shutil.copytree(original, folder)) / "config.json"
+    in_fp32 = json.loads(config.read_bytes()) | {"torch_dtype": "float32", "dtype": "float32"}
+    config.write_text(json.dumps(in_fp32), encoding="utf-8")
 
 
 def _train(program: Path, folder: Path, job: dict[str, Any], rank: int, lr: float) -> dict[str, float]:

@@ -219,9 +219,12 @@ def test_evaluating_the_held_out_file_gives_what_the_trial_scored(stored, tiny, 
         assert [e.answer for e in kinds.eval_results(kinds.winner())[0].answers] == [a.answer for a in ranked_by]
 
 
-def test_with_only_the_loss_the_worst_answers_are_those_of_the_hardest_rows(stored):
-    printed = command("evaluate", "sort", "--data", "test.csv", "--metric", "eval_loss").stdout
-    assert "prompt   Is 7 gggggg \n  right    b\n  adapter  g" in printed
+def test_with_only_the_loss_the_worst_answers_are_those_of_the_hardest_rows(stored, stock):
+    mislabelled = [(text, label) for (text, _), label in zip(colours(range(9)), "gbxryzbrw", strict=True)]
+    write_rows(Path("wrong.csv"), [("thing", "kind"), *mislabelled])
+    worst = finesweep.evaluate("sort", "wrong.csv", metrics=["eval_loss"])["worst"]
+    hardest = sorted(mislabelled, key=lambda row: -stock[0].loss([row]))[:5]
+    assert [(one["prompt"], one["reference"]) for one in worst] == [(PROMPT.format(t), label) for t, label in hardest]
 
 
 def test_evaluate_gives_the_preference_accuracy_that_training_did(stored, tiny):
@@ -351,4 +354,4 @@ def test_final_trains_the_winning_settings_on_everything_and_can_add_data(stored
     assert "f1" in next(found for found in final.eval_results(final.winner()) if found.kind == "test").metrics
     with pytest.raises(InputError, match="--restart"):
         command("final", "sort", "--set", "train.steps=1")
-    assert "Export the best adapter" in command("final", "sort", "--set", "train.steps=1", "--restart").stdout
+    assert "Export the adapter" in command("final", "sort", "--set", "train.steps=1", "--restart").stdout

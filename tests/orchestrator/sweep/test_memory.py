@@ -27,7 +27,11 @@ def limit(warm_pool):
 @pytest.fixture
 def optimist(monkeypatch):
     """A predictor that is badly wrong, so that memory really runs out."""
-    monkeypatch.setattr(plans, "predict", lambda *given: Estimate(1, 1, 1, activations=given[-1].tokens, loss=1))
+
+    def predict_each(config, facts, device, plan, size):
+        return [Estimate(1, 1, 1, activations=size.tokens, loss=1)]
+
+    monkeypatch.setattr(plans, "predict_each", predict_each)
 
 
 def test_a_trial_goes_on_with_a_leaner_plan_and_later_trials_start_there(sweeps, limit, optimist):

@@ -31,7 +31,7 @@ def test_a_sweep_is_recorded_under_the_public_names(sweeps):
         run = sweeps.mlflow.get_run(shown["run_id"])
         assert run.info.status == "FINISHED"
         assert run.info.run_name.startswith(f"{trial.number} lr=")
-        assert run.data.params.keys() == trial.config.flat().keys()
+        assert run.data.params.keys() == {key for key in trial.config.flat() if not key.startswith("command.")}
         assert float(run.data.params["optimizer.lr"]) == shown["params"]["optimizer.lr"]
         assert run.data.params["model.precision"] == "fp32"
         for name in ("eval_loss", "base_eval_loss", "peak_memory_gib", "tokens_per_second", "steps"):
