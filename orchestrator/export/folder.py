@@ -96,7 +96,7 @@ def write_and_verify(
         result = chosen.worker.ask(job.model_copy(update={"held_out": None}), protocol.Exported)
     scored = "the held-out data" if result.expected_loss is None else "the text saved with it"
     expected = _expected_loss(chosen, result)
-    check = f"Reloaded with peft, the adapter scores {result.loss:.4f} on {scored}; training recorded {expected:.4f}."
+    check = f"Reloaded with peft, the adapter's loss on {scored} is {result.loss:.4f}; training gave {expected:.4f}."
     if not _reproduces(chosen, result):
         raise FinesweepError(f"{check} Nothing was exported. Has the base model changed since the sweep?")
     notices.insert(0, Notice(check))

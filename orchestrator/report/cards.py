@@ -10,7 +10,7 @@ from orchestrator.spec.objectives import Objective, loss_metric
 from orchestrator.store.eval_results import EvalResult
 from orchestrator.store.records import Trial
 
-_RIVALS = {"base": "before tuning", "majority": "always the commonest label"}
+_RIVALS = {"base": "before tuning", "majority": "for guessing the commonest label"}
 
 
 class Card(NamedTuple):
@@ -35,7 +35,7 @@ def _loss(title: str, best: Trial, name: str) -> Iterator[Card]:
 
 
 def _beside(value: float | None, name: str, rival: str) -> list[str]:
-    return [] if value is None else [f"{_RIVALS[rival]} {format_score(name, value)}"]
+    return [] if value is None else [f"{format_score(name, value)} {_RIVALS[rival]}"]
 
 
 def _rivals(score: Score, name: str) -> list[str]:
@@ -49,12 +49,12 @@ def cards(
     loss = loss_metric(objectives)
     for name in (o.name for o in objectives if o.metric.source in ("answers", "reported") and o.name in metrics):
         rivals = [text for who in ("base", "majority") for text in _beside(metrics.get(f"{who}_{name}"), name, who)]
-        yield Card(name, format_score(name, metrics[name]), ", ".join(rivals))
+        yield Card(name, format_score(name, metrics[name]), "; ".join(rivals))
     # A classifier that was ranked by its loss.
     for scores in (result.metrics for result in eval_results if result.kind == "held_out"):
         score = scores.get("accuracy")
         if score and "accuracy" not in metrics:
-            yield Card("accuracy", format_score("accuracy", score.adapter), ", ".join(_rivals(score, "accuracy")))
+            yield Card("accuracy", format_score("accuracy", score.adapter), "; ".join(_rivals(score, "accuracy")))
     if "preference_accuracy" in metrics:
         yield Card("Prefers the better answer", f"{metrics['preference_accuracy']:.1%}", "chance is 50%")
     yield from _loss("Loss on held-out examples", best, loss)
@@ -71,7 +71,7 @@ def cards(
         else:
             name = next(iter(result.metrics))
         score = result.metrics[name]
-        yield Card("On the test data", format_score(name, score.adapter), ", ".join([name, *_rivals(score, name)]))
+        yield Card("On the test data", format_score(name, score.adapter), "; ".join([name, *_rivals(score, name)]))
     yield from _loss("Forgetting: loss on data.retain", best, "retain_loss")
     if objectives[0].name == "tokens_per_second":
         yield Card("Speed", format_score("tokens_per_second", metrics["tokens_per_second"]), "tokens a second")

@@ -73,9 +73,9 @@ def _verdict(score: Score, other: float | None, lead: Interval | None, rival: st
 
 def score_table(result: EvalResult) -> tuple[list[str], list[list[str]]]:
     with_majority = any(score.majority is not None for score in result.metrics.values())
-    headers = ["", "adapter", "95% interval", "base", "adapter − base"]
+    headers = ["", "adapter", "95% interval", "base", "change from base, 95%"]
     if with_majority:
-        headers.append("majority")
+        headers.append("commonest label")
     rows = []
     for name, score in result.metrics.items():
         row = [name, format_score(name, score.adapter), _span(score.interval)]
@@ -133,20 +133,23 @@ def class_table(classes: Classification) -> tuple[list[str], list[list[str]]]:
     names = [*(_shortened(label, 24) for label in classes.labels), "(no label)"]
     if len(classes.labels) <= _LABELS_IN_A_MATRIX:
         rows = [[name, *map(str, row)] for name, row in zip(names, classes.confusion, strict=False)]
-        return ["right \\ answered", *names], rows
+        return ["reference \\ answer", *names], rows
     cells = [(n, r, a) for r, row in enumerate(classes.confusion) for a, n in enumerate(row) if n and a != r]
     commonest = sorted(cells, key=lambda cell: -cell[0])[:_MISTAKES_LISTED]
-    return ["right", "answered", "times"], [[names[r], names[a], str(n)] for n, r, a in commonest]
+    return ["reference", "answer", "times"], [[names[r], names[a], str(n)] for n, r, a in commonest]
+
+
+def no_label_count(classes: Classification) -> str:
+    text = f"Answers that are no label: {classes.no_label:,}"
+    if classes.base_no_label is None:
+        return text
+    return f"{text} (the base model: {classes.base_no_label:,})"
 
 
 def _show_classes(console: Console, classes: Classification) -> None:
     say(console)
     show_table(console, *class_table(classes))
-    if classes.base_no_label is None:
-        base = ""
-    else:
-        base = f" (the base model: {classes.base_no_label:,})"
-    say(console, f"Answers that are no label: {classes.no_label:,}{base}")
+    say(console, no_label_count(classes))
 
 
 def show_exchanges(

@@ -50,8 +50,8 @@ class Contents:
     """The best trial's."""
 
 
-def _shared_base(trials: Sequence[Trial], loss: str) -> float | None:
-    bases = [base for trial in trials if math.isfinite(base := trial.metrics.get(f"base_{loss}", math.nan))]
+def _shared_base(trials: Sequence[Trial], metric: str) -> float | None:
+    bases = [base for trial in trials if math.isfinite(base := trial.metrics.get(f"base_{metric}", math.nan))]
     if bases and math.isclose(min(bases), max(bases), rel_tol=1e-4):
         return bases[0]
     return None
@@ -68,7 +68,7 @@ def _curves(contents: Contents, loss: str, colours: dict[int, str]) -> dict[str,
     metrics = distinct([*map(metric_key, followed), *metrics])
     for metric in metrics:
         for trial in chosen:
-            at_rungs = contents.curve(trial, f"rung_{metric}") if trial.state != "complete" else ()
+            at_rungs = contents.curve(trial, f"rung_{metric}")
             points = [point for point in sorted([*contents.curve(trial, metric), *at_rungs]) if math.isfinite(point[1])]
             if points:
                 base = trial.metrics.get(f"base_{metric}")
@@ -125,7 +125,8 @@ def _ranking(trials: Sequence[Trial], objectives: Sequence[Objective], loss: str
         columns.setdefault(header_of(name), [format_score(name, trial.metrics.get(name)) for trial in trials])
     rows = [[cells[at] for cells in columns.values()] for at in range(len(trials))]
     width = layout.width_needed(["trial", "outcome", *columns], [["start_with", "oom_device", *row] for row in rows])
-    return {"headers": list(columns), "rows": rows, "width": width, "shown": _ROWS_SHOWN}
+    base = {header_of(name): format_score(name, _shared_base(trials, name)) for name in metrics}
+    return {"headers": list(columns), "rows": rows, "base": base, "width": width, "shown": _ROWS_SHOWN}
 
 
 def _importance(trials: Sequence[Trial], objectives: Sequence[Objective]) -> dict[str, Any]:

@@ -100,7 +100,8 @@ def choosing(
         text = f"Trial {cheapest.number} may be just as good, and {saving} than trial {winner.number}."
         yield commands.take("take", cheapest, f"{text} Export it")
     else:
-        yield commands.take("take", winner, f"No trial that may be as good as {winner.number} is cheaper. Export it")
+        text = f"Trial {winner.number} scored best, and its close rivals save little time or memory."
+        yield commands.take("take", winner, f"{text} Export it")
 
 
 def has_too_few_examples(verdict: "Verdict", prompt_count: int) -> bool:
@@ -113,7 +114,8 @@ def has_too_few_examples(verdict: "Verdict", prompt_count: int) -> bool:
 
 
 def more_examples(verdict: "Verdict", stored: StoredSweep, commands: Commands, prompt_count: int) -> Advice:
-    text = f"There are too few held-out examples to tell: {counted(prompt_count, 'different prompt')} or groups."
+    sample = counted(prompt_count, "group" if verdict.winner.config.data.group_by else "different prompt")
+    text = f"There are too few held-out examples to tell: {sample}."
     if verdict.metric == "retain_loss":
         return Advice("score_more", f"{text} Add examples to data.retain.")
     changes = _scoring_more(stored, verdict.winner)

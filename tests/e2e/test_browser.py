@@ -166,6 +166,7 @@ def test_a_new_user_finds_the_best_trial_and_a_remedy_in_mlflow(store, page, ui,
     page.goto(link.partition("#")[0] + page.get_by_role("link", name="Read the report").get_attribute("href"))
     expect(page.frame_locator("iframe").get_by_text("What to do next")).to_be_visible()
     page.goto(link.partition("#")[0] + adapter)
+    page.reload()  # only the address's fragment has changed, so the report is still selected
     expect(page.get_by_text("adapter_config.json").first).to_be_visible()
     page.goto(link)
     expect(cell(0, "trial.verdict")).to_contain_text("★ winner")

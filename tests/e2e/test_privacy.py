@@ -90,11 +90,12 @@ def test_a_server_gets_the_sample_answers_that_the_spec_asks_for(sweeps, command
         next(sent.rglob(name)).unlink()  # the other tests look at the whole server
 
 
-def test_the_store_keeps_what_a_verdict_on_the_users_own_metric_needs(sweeps, private, server):
+def test_the_store_keeps_what_a_verdict_on_the_users_own_metric_needs(sweeps, command, private, server):
     (sweeps.folder / "lengths.py").write_text(METRIC)
-    space = {"space.optimizer.lr": [1e-2, 1e-3], "optimizer.lr": None, "search.sampler": "grid", "search.confirm": 2}
+    space = {"space.optimizer.lr": [1e-2, 1e-3], "optimizer.lr": None, "search.sampler": "grid"}
     search = {"tracking.uri": server[1], "search.pruner": "none", "search.objective": "lengths:length"}
     sweeps.run(private | space | search, name="own")
+    command("replay", "own.yaml", "--seeds", 2)
     (lead,) = finesweep.best("own", sweeps.store.root)["leads"]
     assert lead["seeds"] == 2 and lead["sample_margin"] is not None
     assert not leaks(files_at(server, "own"))

@@ -1,6 +1,7 @@
 """The command, stopped in every way."""
 
 import os
+import re
 import signal
 import subprocess
 
@@ -47,7 +48,7 @@ def test_a_sweep_survives_kill_and_sigterm_beside_another_on_the_same_store(swee
     undisturbed = sweeps.run(settings)
     printed, errors = process.communicate(timeout=120)
     assert (process.returncode, errors) == (0, "")
-    assert "finesweep export stopped --out adapter" in printed
+    assert re.search(r"finesweep export stopped --trial \d --out adapter", printed)
     check_store(store, "stopped", read_trials(store, "stopped"), undisturbed)
 
 

@@ -29,6 +29,7 @@ def steps():
 @needs_programs
 def test_the_tutorial_leads_from_a_file_to_a_served_model(tmp_path, warm_pool, monkeypatch):
     shape = {"vocab_size": 320, "bos_token_id": 1, "eos_token_id": 2, "hidden_size": 128, "head_dim": 32}
+    shape["initializer_range"] = 0.1  # with smaller weights in its frozen head, it never learns to end an answer
     tiny = str(save_sentencepiece_tokenizer(save_random_model(tmp_path / "tiny", **shape)))
     (tmp_path / "experiments").symlink_to(ROOT / "experiments")
     use_pool(monkeypatch, warm_pool)

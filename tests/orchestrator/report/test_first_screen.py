@@ -39,6 +39,6 @@ def test_a_low_loss_does_not_hide_a_constant_answer():
         EvalResult(kind="test", source="data.test", metrics=better, **of),
     ]
     text = top("eval_loss", [LOSSES], judgements)
-    assert "accuracy 0.7500 before tuning 0.0000, always the commonest label 0.7500" in text
+    assert "accuracy 0.7500 0.0000 before tuning; 0.7500 for guessing the commonest label" in text
     assert "On the held-out data: Trial 0 does not beat always answering 'yes' on accuracy." in text
-    assert "On the test data 1.0000 accuracy, before tuning 0.0000, always the commonest label 0.7500" in text
+    assert "On the test data 1.0000 accuracy; 0.0000 before tuning; 0.7500 for guessing the commonest label" in text

@@ -3,7 +3,6 @@
 import io
 import json
 import re
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -36,15 +35,7 @@ def meanwhile(sweeps):
         yield lambda function: pool.submit(when_training, function)
 
 
-@pytest.fixture
-def interruptible():
-    """A background job ignores SIGINT. The CLI and the API undo that, and an in-process sweep must too."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
-def test_stop_ends_the_run_as_ctrl_c_does(sweeps, meanwhile, interruptible):
+def test_stop_ends_the_run_as_ctrl_c_does(sweeps, meanwhile):
     stopped = meanwhile(lambda: finesweep.stop("sweep", sweeps.store.root))
     with pytest.raises(KeyboardInterrupt):
         sweeps.run({"train.steps": 100_000})
