@@ -79,7 +79,8 @@ SIGNATURES = (
     _row("environment", r"no socket interface found", r"unable to find address for: ", r"nccl.*no usable listening",
          remedy="The ranks found no network interface to talk on. Name one that `ip link` lists, as in "
                 "NCCL_SOCKET_IFNAME=lo on one machine, and the same in GLOO_SOCKET_IFNAME."),
-    _row("environment", r"weights only load failed", r"weightsunpickler error: unsupported global",
+    # A damaged file starts with the same line, and says "unsupported operand" further down.
+    _row("environment", r"weights only load failed", r"weightsunpickler error: unsupported global", weak=True,
          remedy="From PyTorch 2.6, torch.load defaults to weights_only=True, which refuses this file. Upgrade "
                 "transformers, or DeepSpeed if it is the caller. For a file that you trust, "
                 "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 loads it as before."),

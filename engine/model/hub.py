@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import _CACHED_NO_EXIST, constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     GatedRepoError,
     LocalEntryNotFoundError,
@@ -31,6 +31,10 @@ def find_file(model: ModelConfig, name: str) -> Path | None:
         return Path(hf_hub_download(model.name, name, revision=model.revision))
     except RemoteEntryNotFoundError:
         return None
+    except LocalEntryNotFoundError:
+        if try_to_load_from_cache(model.name, name, revision=model.revision) is _CACHED_NO_EXIST:
+            return None  # the Hub has said so before
+        raise
 
 
 def find_optional_file(model: ModelConfig, name: str) -> Path | None:

@@ -70,7 +70,7 @@ class Line:
 
     def __init__(self, accelerator, steps, scored):
         self.accelerator, self.last, self.scored, self.steps = accelerator, steps, scored, []
-        self.heartbeat = lambda *_: None
+        self.heartbeat = self.downloaded = lambda *_: None
 
     def enter(self, phase, step=0):
         if phase == "train":
