@@ -115,7 +115,7 @@ def assess(job: protocol.Assess, worker: WorkerCache) -> protocol.Assessed:
     model = load_adapter(base.model, Path(job.adapter))
     after, _ = work.score(model, base)
     if job.hardest:
-        questions += work.hardest_questions(after[:, GOOD], tokens[:, GOOD])
+        questions += work.hardest_questions(nats=-after[:, GOOD], tokens=tokens[:, GOOD])
     return protocol.Assessed(
         cutoff=work.cutoff,
         counts=examples.good().counts,
