@@ -30,7 +30,9 @@ class TerminalReporter(Reporter):
     def __init__(self, console: Console) -> None:
         super().__init__()
         self._is_notebook = getattr(console.file, "is_notebook", False)
-        self.is_live = console.is_terminal or self._is_notebook
+        # Jupyter and many CI systems set FORCE_COLOR, which Rich takes for a terminal. Neither can move the cursor.
+        self._has_bars = console.is_terminal and console.file.isatty()
+        self.is_live = self._has_bars or self._is_notebook
         self._console = console
         self._lock = threading.RLock()
         self._is_running = False
@@ -46,12 +48,12 @@ class TerminalReporter(Reporter):
             console=console,
             transient=True,
             refresh_per_second=4,
-            disable=not console.is_terminal,
+            disable=not self._has_bars,
         )
 
     def __enter__(self) -> Self:
         self._is_running = True
-        if self._console.is_terminal:
+        if self._has_bars:
             self._bars.start()
         else:
             threading.Thread(target=self._report_often, daemon=True).start()
@@ -62,7 +64,7 @@ class TerminalReporter(Reporter):
         with self._lock:
             self._is_running = False
             self._draw("")
-        if self._console.is_terminal:
+        if self._has_bars:
             self._bars.stop()
 
     def _report_often(self) -> None:

@@ -19,7 +19,7 @@ _PIPE_WIDTH = 400
 
 def make_console(stderr: bool = False) -> Console:
     console = Console(stderr=stderr, highlight=False, markup=False, emoji=False)
-    if not console.is_terminal and not console.is_jupyter:
+    if not console.file.isatty() and not console.is_jupyter:
         console.width = _PIPE_WIDTH
     return console
 

@@ -139,6 +139,7 @@ class Screen(io.StringIO):
 @pytest.mark.parametrize("is_notebook", [False, True])
 def test_a_quiet_job_says_where_it_is(is_notebook, monkeypatch):
     monkeypatch.setattr(reporting, "_LOG_SECONDS", 0.01)
+    monkeypatch.setenv("FORCE_COLOR", "1")  # as Jupyter's kernel and many CI systems do
     screen = Screen(is_notebook)
     with TerminalReporter(Console(file=screen, width=200)) as reporter:
         reporter.show_bar("trial", "Trial 0", "step 3 of 9, training loss 1.250")
