@@ -47,6 +47,7 @@ class Sampler:
         self._values_by_trial: dict[int, dict[str, Any]] = {}
         self._draws: dict[int, dict[str, Any]] = {}
         self._grid = self._space.grid()
+        self._present_values = spec.present_values()
 
     @cached_property
     def _warm_start(self) -> WarmStart:
@@ -194,7 +195,7 @@ class Sampler:
         draw = self._ask_random(0)
 
         def pick(dimension: Any) -> Any:
-            own = self._space.settings[dimension.key]
+            own = self._present_values[dimension.key]
             if dimension.contains(own):
                 return list(own) if isinstance(own, tuple) else own
             if self._spec.search.sampler == "grid":

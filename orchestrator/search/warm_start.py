@@ -102,7 +102,7 @@ class WarmStart:
 
     def _known(self) -> Params:
         """Return all layers at a high rank, the spec's own values for the rest, and the rate that goes with them."""
-        values = self._space.settings | _KNOWN
+        values = self._spec.present_values() | _KNOWN
         params = self._like(values)
         rates = self._learning_rates(params)
         if not rates:

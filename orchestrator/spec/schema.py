@@ -1,5 +1,6 @@
 """A spec: one trial's settings, plus what to vary and how to search."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema
 
+from engine.command.rendering import config_values
 from engine.config import Duration, LossName, Section, TrainConfig, TrialConfig
 from orchestrator.metrics.judge import JudgeConfig
 from orchestrator.spec.learning_rate import LEARNING_RATE, learning_rate_key
@@ -26,6 +28,16 @@ from orchestrator.spec.problems import shortened
 from orchestrator.spec.space import Space
 
 DEFAULT_TRIALS = 20
+
+
+def _value_in(tree: Any, path: list[str]) -> Any:
+    """A program's YAML config is read as text, so numbers and booleans are parsed here."""
+    for name in path:
+        tree = tree.get(name) if isinstance(tree, dict) else None
+    try:
+        return json.loads(tree)
+    except (TypeError, ValueError):
+        return tree
 
 
 def _folder_name(name: str) -> str:
@@ -134,6 +146,15 @@ class Spec(TrialConfig):
     @property
     def learning_rate_key(self) -> str:
         return learning_rate_key(self.space.settings) if self.is_command else LEARNING_RATE
+
+    def present_values(self) -> dict[str, Any]:
+        """Return the settings as they would be with no sweep. A command's are also in its own config file."""
+        values = dict(self.space.settings)
+        in_file = config_values(self.command.config)
+        for key in self.space.keys:
+            if key.startswith("args.") and values.get(key) is None:
+                values[key] = _value_in(in_file, key.split(".")[1:])
+        return values
 
     @property
     def modules(self) -> Path:

@@ -95,8 +95,7 @@ class CommandRunner:
 
     def usual_learning_rate(self, params: dict[str, Any]) -> float | None:
         """Return the one that the user trains with today."""
-        key = self.spec.learning_rate_key
-        given = self.spec.space.settings.get(key) or config_values(self.spec.command.config).get(key.partition(".")[2])
+        given = self.spec.present_values().get(self.spec.learning_rate_key)
         try:
             return float(given) if given else None
         except (TypeError, ValueError):

@@ -77,6 +77,16 @@ def test_a_program_with_no_trainer_is_ranked_stopped_replayed_and_exported(sweep
         sweeps.run(settings | {"args.steps": 8})
 
 
+def test_the_first_trial_has_the_values_of_the_users_own_config(sweeps, command):
+    (sweeps.folder / "own.yaml").write_text("learning_rate: 3e-4\nrank: 16\nscheduler: linear\nlora: {dora: true}\n")
+    space = {"learning_rate": {"low": 1e-5, "high": 1e-2, "log": True}, "rank": [4, 16]}
+    space |= {"scheduler": ["cosine", "linear"], "lora.dora": [False, True]}
+    settings = {"command.run": "train {config}", "command.config": "own.yaml"}
+    write_spec(sweeps.folder / "s.yaml", settings | {f"space.args.{name}": values for name, values in space.items()})
+    first = json.loads(command("plan", "s.yaml", "--json"))["params"]
+    assert first == {"args.learning_rate": 3e-4, "args.rank": 16, "args.scheduler": "linear", "args.lora.dora": True}
+
+
 def test_printed_losses_are_read(sweeps):
     (trial,) = sweeps.run(PLAIN | {"args.prints": True})
     assert (trial.metrics["eval_loss"], trial.metrics["steps"]) == (1.125, 8)
