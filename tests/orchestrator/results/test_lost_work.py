@@ -59,7 +59,7 @@ def test_clean_spares_an_adapter_that_another_sweep_continues(sweeps, command):
 
 def test_clean_keeps_tied_trials_and_the_advice_always_works(sweeps, command):
     def follow_the_choice():
-        (advice,) = (piece for piece in finesweep.best("sweep")["advice"] if "as good" in piece)
+        (advice,) = (piece for piece in finesweep.best("sweep")["advice"] if "close rivals" in piece)
         arguments = shlex.split(advice.partition(": finesweep ")[2])
         command(*arguments)
         return arguments[0]

@@ -101,7 +101,7 @@ def test_a_replay_lines_up_with_the_old_runs(release):
 
 def test_it_exports(release):
     printed = command("export", "old", "--out", "adapter", "--set", "model.name=./model")
-    assert f"scores {release['trials'][0]['metrics']['eval_loss']:.4f} on the held-out data" in printed
+    assert f"on the held-out data is {release['trials'][0]['metrics']['eval_loss']:.4f}" in printed
 
 
 def test_a_setting_that_is_added_counts_only_away_from_its_default(release, monkeypatch):
@@ -133,7 +133,7 @@ def test_a_file_that_is_read_differently_now_is_given_as_the_reason(release):
     assert_holds(json.loads(command("trials", "old", "--json")), release["trials"])
     command("report", "old", "--out", "report.html")
     printed = command("export", "old", "--out", "adapter", "--set", "model.name=./model")
-    assert f"scores {release['trials'][0]['metrics']['eval_loss']:.4f} on the held-out data" in printed
+    assert f"on the held-out data is {release['trials'][0]['metrics']['eval_loss']:.4f}" in printed
 
 
 @only_format_2
