@@ -243,7 +243,7 @@ class AdapterConfig(Section):
     init_from: str | None = None
     """A `peft` adapter folder to continue from. Its method, targets, rank and alpha are kept. Not PiSSA or OLoRA."""
     precision: Literal["fp32", "model"] = "fp32"
-    """Of the adapter's weights and optimizer state. `model` also means no loss scaling."""
+    """The precision of the adapter's weights and optimizer state. `model` also turns loss scaling off."""
 
     @model_validator(mode="after")
     def _one_alpha(self) -> Self:
@@ -304,7 +304,7 @@ class TrainConfig(Section):
     loss: LossName = "sft"
     """`sft` trains on the good answers. `dpo`, `orpo` and `simpo` need pairs; `kto` takes pairs or binary feedback."""
     beta: float = Field(0.1, gt=0)
-    """Of the preference losses: the scale of the rewards, and for `orpo` the weight of the odds ratio."""
+    """Scales the rewards of a preference loss. For `orpo`, it is the weight of the odds ratio."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

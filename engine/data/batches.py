@@ -47,7 +47,7 @@ class Batch:
     predicting: np.ndarray
     """Where, in the flattened rows, the next token is trained."""
     targets: np.ndarray
-    """Those next tokens; `IGNORED` for filler."""
+    """The token to predict at each place in `predicting`, or `IGNORED` for padding."""
     answers: np.ndarray
     """Which answer each target belongs to, as an index into the flattened `tokens`."""
     tokens: np.ndarray

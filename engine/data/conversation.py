@@ -42,7 +42,7 @@ class Conversation:
 
     @property
     def questions(self) -> list["Conversation"]:
-        """For each answer that has a prompt, the conversation up to that answer."""
+        """Return the conversation up to and including each answer that has a prompt."""
         return [Conversation(self.messages[: at + 1], self.tools) for at in self.answers if at]
 
     @property

@@ -17,7 +17,7 @@ from engine.errors import InputError
 class Layout:
     columns: Columns
     shapes: list[Shape]
-    """Those that fit, the likeliest first."""
+    """The shapes that fit these columns, with the likeliest first."""
     mark_names: list[str]
     """The columns that may judge the answer."""
     answer_name: str | None

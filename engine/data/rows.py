@@ -106,7 +106,7 @@ class Row:
         """Each completes "Kept 3 rows: ..."."""
         self.unread_in_turns: list[str] = []
         self.tools: list[dict[str, Any]] = []
-        """Those that a cell held beside its messages."""
+        """The tool definitions that were found in the same cell as the messages."""
         self._used: set[str | None] = set()
 
     def peek(self, name: str) -> Any:

@@ -48,7 +48,7 @@ class PreparedData(BaseModel):
     eval_count: int
     train_digest: str
     eval_digest: str
-    """With no held-out data, the digest of no content."""
+    """This is the digest of empty content when there is no held-out data."""
     digest: str
     skipped: dict[str, int]
     notices: list[str]

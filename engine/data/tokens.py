@@ -105,7 +105,7 @@ class Examples:
         self._rows = rows = tokens.rows if wanted.all() else tokens.rows[wanted]
         self._layout = lay_out(np.maximum(rows["length"], rows["rejected"]), rows["floor"], rows["plain"], cutoff)
         self.lengths = self._layout.lengths
-        """Of a pair, its longer side's."""
+        """Each example's length in tokens. A pair has the length of its longer side."""
         self.counts = Counts(
             examples=len(self), cut=self._layout.cut, skipped=self._layout.skipped, tokens=int(self.lengths.sum())
         )
@@ -130,7 +130,7 @@ class Examples:
 
     @property
     def conversations(self) -> np.ndarray:
-        """For each example, which of the file's conversations it comes from. Bad ones count down from -1, apart."""
+        """Return the number of each example's conversation. Bad answers are numbered separately, down from -1."""
         return self._rows["of"][self._layout.records]
 
     def answer_bytes(self, tokenizer: Any) -> int:

@@ -30,7 +30,7 @@ class Scorer:
         self.examples = examples
         self._reference: np.ndarray | None = None
         self.rows: ExampleScores | None = None
-        """Of the last model that was scored."""
+        """This is set anew each time that a model is scored."""
 
     def of(self, model: Any) -> dict[str, float]:
         self.rows = example_scores(self.examples, self._base, self._score(model), self._reference)
@@ -101,7 +101,7 @@ class Extras:
         self.base_scores: dict[str, float] = {}
         self.base_answers: list[Answer] = []
         self.retain_rows: ExampleScores | None = None
-        """Of the last model that was scored."""
+        """This is set anew each time that a model is scored."""
         if job.retain:
             self.base_scores = {"base_retain_loss": self._once("retain", job.retain, self.scores)["retain_loss"]}
         if job.base_answers and job.held_out:

@@ -72,6 +72,7 @@ class CommandRunner:
             raise InputError(f"command.folder: there is no folder {command.folder}")
         self.config_digest = config_file_digest(command.config)
         self.secrets = secrets_of(config)
+        self._present_values = self.spec.present_values()
         launch_of(config, Path(), port=0)  # refuses an argument that has no place in the config
 
     def _asked(self, params: Mapping[str, Any]) -> TrialConfig:
@@ -95,7 +96,7 @@ class CommandRunner:
 
     def usual_learning_rate(self, params: dict[str, Any]) -> float | None:
         """Return the one that the user trains with today."""
-        given = self.spec.present_values().get(self.spec.learning_rate_key)
+        given = self._present_values.get(self.spec.learning_rate_key)
         try:
             return float(given) if given else None
         except (TypeError, ValueError):

@@ -61,7 +61,7 @@ def nested_json(value: Any, what: str) -> Any:
 
 
 def read_json(path: Path, encoding: str, every_row: bool = False) -> Iterator[Record]:
-    """With `every_row`, each line of a JSON Lines file is one record, whatever is broken in it or in its neighbours."""
+    """Read a file's records. With `every_row`, each line of a JSON Lines file gives one, even a broken line."""
     if every_row and _is_json_lines(path, encoding):
         records = _line_records(path, encoding)
     else:

@@ -42,7 +42,7 @@ class Encoder:
         return next((lead for lead in ("", "\n") if decode(own + self.after(lead, after)) == decode(together)), None)
 
     def _short_ids(self, text: str) -> list[int]:
-        """For so little text, `transformers` takes several times as long as the tokenizer that it wraps."""
+        """Tokenize a short text with the backend directly, since `transformers`' wrapper is several times slower."""
         if not self._tokenizer.is_fast:
             return self.ids(text)
         return self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids

@@ -220,6 +220,8 @@ def test_evaluating_the_held_out_file_gives_what_the_trial_scored(stored, tiny, 
 
 
 def test_with_only_the_loss_the_worst_answers_are_those_of_the_hardest_rows(stored, stock):
+    printed = command("evaluate", "sort", "--data", "test.csv", "--metric", "eval_loss").stdout
+    assert "prompt   Is 7 gggggg \n  right    b\n  adapter  g" in printed
     mislabelled = [(text, label) for (text, _), label in zip(colours(range(9)), "gbxryzbrw", strict=True)]
     write_rows(Path("wrong.csv"), [("thing", "kind"), *mislabelled])
     worst = finesweep.evaluate("sort", "wrong.csv", metrics=["eval_loss"])["worst"]

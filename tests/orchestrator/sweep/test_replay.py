@@ -112,8 +112,8 @@ def test_a_killed_replay_is_closed_by_the_next_which_tests_the_lead_over_seeds(h
     ]
     losses = [trial.metrics["eval_loss"] for trial in replays[:3]]
     assert len(set(losses)) == 3 and f"{sum(losses) / 3:.4f}" in output
-    gap = rf"Trial {here.second.number} is [\d.]+ behind in eval_loss, over 3 seeds"
-    assert re.search(gap, output), output
+    gap = rf"Trial {here.second.number} is [\d.]+ behind in eval_loss, over 3 seeds\."
+    assert re.search(rf"{gap} That is more than luck with the seeds", output), output
     assert "with seed=2" in invoke("compare", "rates")
     changed = finesweep("replay", "rates", "--seeds", 2, "--set", "train.steps=2", *PATHS).stdout
     assert f"Trial {here.best.number} in these replays" in changed and "Verdict" not in changed
