@@ -94,7 +94,7 @@ def data(
     from engine.config import DataConfig, FileSource
     from engine.data.readers.records import Tally
     from engine.data.sources import read_sources
-    from orchestrator.sweep.rendered_data import model_named, rendered_lines
+    from orchestrator.runners.engine.rendered_data import model_named, rendered_lines
 
     source = FileSource(path=str(file), header=tuple(header) if header else None, sheet=sheet)
     config = DataConfig(train=source, prompt=prompt, response=response, system=system, encoding=encoding)
@@ -133,9 +133,9 @@ def plan(
     from orchestrator.report.forecast import show_command_plan, show_forecast
     from orchestrator.report.reporter import TerminalReporter
     from orchestrator.report.terminal import make_console
+    from orchestrator.runners.command.plan import plan_command
+    from orchestrator.runners.engine.plan import plan_sweep
     from orchestrator.store.store import Store
-    from orchestrator.sweep.command_plan import plan_command
-    from orchestrator.sweep.plan import plan_sweep
 
     loaded = as_spec(spec, overrides)
     if loaded.is_command:
@@ -162,7 +162,7 @@ def doctor(
     """Find out what this machine can train, by training a few steps. Raise if nothing works."""
     from orchestrator.report.reporter import TerminalReporter
     from orchestrator.report.terminal import make_console
-    from orchestrator.sweep.doctor import examine
+    from orchestrator.runners.engine.doctor import examine
 
     loaded = None if spec is None else as_spec(spec, overrides)
     found = examine(loaded, devices, TerminalReporter(make_console(stderr=not show)))

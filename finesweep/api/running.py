@@ -143,10 +143,10 @@ def replay(
     from orchestrator.report.views import show_replays, show_seeded_replays
     from orchestrator.results.commands import command_line
     from orchestrator.results.stored import StoredSweep
+    from orchestrator.runners.engine.reproduction import why_not_in_a_replay
     from orchestrator.spec.loading import read_changes
     from orchestrator.store.store import Store
     from orchestrator.sweep.replay import fresh_seeds, run_replays, select
-    from orchestrator.sweep.reproduction import why_not_in_a_replay
 
     changes = read_changes(overrides, why_not_in_a_replay)
     if seeds and "seed" in changes:

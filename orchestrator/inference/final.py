@@ -12,13 +12,13 @@ from engine.units import format_seconds
 from orchestrator.base.reporter import Reporter
 from orchestrator.inference.adapter import find_training_data
 from orchestrator.results.stored import FINAL_SUFFIX, StoredSweep
+from orchestrator.runners.engine.preflight import run_preflight
 from orchestrator.spec.loading import read_changes, read_spec
 from orchestrator.spec.overrides import Overrides
 from orchestrator.spec.paths import keeping_options
 from orchestrator.spec.schema import FinalOf, Origin, SearchConfig, Spec
 from orchestrator.spec.writing import dump_trial
 from orchestrator.store.records import Trial
-from orchestrator.sweep.preflight import run_preflight
 from orchestrator.workers.local_pool import temporary_pool
 
 _LENGTH_KEYS = {"train.steps", "train.epochs"}

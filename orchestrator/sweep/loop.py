@@ -6,8 +6,8 @@ from typing import Any
 
 from engine.facts import Device
 from orchestrator.base.reporter import Reporter
+from orchestrator.runners.interface import TrialRunner
 from orchestrator.store.records import Trial
-from orchestrator.sweep.runner import TrialRunner
 from orchestrator.sweep.scheduler import TrialScheduler
 from orchestrator.workers.interface import POLL_SECONDS, Pool, StoppedError, Worker, WorkerLostError
 

@@ -13,12 +13,12 @@ from typing import Literal
 
 from engine.files import write_whole
 from orchestrator.base.reporter import Reporter
+from orchestrator.report.progress import SweepProgress
 from orchestrator.results.stored import StoredSweep
+from orchestrator.runners.interface import Supervisor, TrialRunner
 from orchestrator.store.recorder import Recorder
 from orchestrator.store.records import Trial
 from orchestrator.store.trial_files import ANSWERS, TrialFiles, read_answers, write_answers
-from orchestrator.sweep.progress import SweepProgress
-from orchestrator.sweep.runner import Supervisor, TrialRunner
 from orchestrator.tracking.writer import Writer, writing
 from orchestrator.workers.interface import Worker
 

@@ -12,13 +12,13 @@ from orchestrator.results.evidence import Evidence
 from orchestrator.results.ranking import in_rank_order, leaders, ranked, ranked_seed_groups
 from orchestrator.results.significance import leads
 from orchestrator.results.stored import StoredSweep
+from orchestrator.runners.command.replay import command_replays
+from orchestrator.runners.engine.preflight import Preflight
+from orchestrator.runners.engine.reproduction import Reproduction
+from orchestrator.runners.engine.runner import EngineRunner
+from orchestrator.runners.interface import TrialRunner
 from orchestrator.store.records import Trial
-from orchestrator.sweep.command_replay import command_replays
-from orchestrator.sweep.engine_runner import EngineRunner
 from orchestrator.sweep.outbox import open_outbox
-from orchestrator.sweep.preflight import Preflight
-from orchestrator.sweep.reproduction import Reproduction
-from orchestrator.sweep.runner import TrialRunner
 from orchestrator.workers import local_pool
 from orchestrator.workers.interface import Pool, Worker
 

@@ -9,6 +9,9 @@ from engine.errors import InputError
 from engine.planning.plans import Planner
 from orchestrator.results.commands import Sequel
 from orchestrator.results.stored import StoredSweep
+from orchestrator.runners.command.runner import CommandRunner
+from orchestrator.runners.engine.fingerprint import TrainingCheck
+from orchestrator.runners.engine.preflight import Preflight, largest_sample
 from orchestrator.spec.schema import Spec
 from orchestrator.spec.space import corners
 from orchestrator.store import identity
@@ -16,9 +19,6 @@ from orchestrator.store.inputs import Inputs, inputs_in, use_of
 from orchestrator.store.ledger import copy_study, delete_study, read_trials
 from orchestrator.store.records import SweepInfo
 from orchestrator.store.store import FORMAT, HELD_OUT, Store
-from orchestrator.sweep.command_runner import CommandRunner
-from orchestrator.sweep.fingerprint import TrainingCheck
-from orchestrator.sweep.preflight import Preflight, largest_sample
 from orchestrator.tracking.connection import Tracking
 from orchestrator.tracking.experiments import rename_experiment
 from orchestrator.workers.interface import Worker

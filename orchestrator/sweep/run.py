@@ -9,6 +9,11 @@ from engine.errors import InputError
 from engine.facts import Device
 from orchestrator.base.reporter import Reporter
 from orchestrator.results.stored import StoredSweep
+from orchestrator.runners.command.runner import CommandRunner
+from orchestrator.runners.engine.final_evaluation import FinalEvaluation
+from orchestrator.runners.engine.preflight import Preflight, run_preflight
+from orchestrator.runners.engine.runner import EngineRunner
+from orchestrator.runners.interface import TrialRunner
 from orchestrator.search.warm_start import read_prior_sweeps
 from orchestrator.spec.objectives import load_metrics
 from orchestrator.spec.schema import Spec
@@ -16,14 +21,9 @@ from orchestrator.store.data_sets import find_commits, pinned
 from orchestrator.store.records import SweepInfo
 from orchestrator.store.store import Store
 from orchestrator.sweep.budget import refuse_too_few_trials
-from orchestrator.sweep.command_runner import CommandRunner
-from orchestrator.sweep.engine_runner import EngineRunner
-from orchestrator.sweep.final_evaluation import FinalEvaluation
 from orchestrator.sweep.loop import Loop
-from orchestrator.sweep.preflight import Preflight, run_preflight
 from orchestrator.sweep.replay import confirm
 from orchestrator.sweep.resume import create_or_resume, create_or_resume_command, set_aside
-from orchestrator.sweep.runner import TrialRunner
 from orchestrator.sweep.scheduler import TrialScheduler
 from orchestrator.sweep.steering import stoppable
 from orchestrator.tracking.connection import Tracking, default_uri

@@ -8,6 +8,8 @@ from engine.facts import Device
 from engine.failures.modes import Failure
 from engine.protocol import ContinueDecision
 from orchestrator.base.reporter import Reporter
+from orchestrator.report.progress import SweepProgress
+from orchestrator.runners.interface import Supervisor, TrialRunner
 from orchestrator.search.failures import is_futile
 from orchestrator.search.pruning import choose_pruner
 from orchestrator.search.rungs import SuccessiveHalving
@@ -22,8 +24,6 @@ from orchestrator.store.store import Store
 from orchestrator.store.trial_files import TrialFiles
 from orchestrator.sweep.budget import Budget
 from orchestrator.sweep.placement import Placement
-from orchestrator.sweep.progress import SweepProgress
-from orchestrator.sweep.runner import Supervisor, TrialRunner
 from orchestrator.sweep.steering import PREPARED_KEYS
 from orchestrator.tracking.writer import Writer
 from orchestrator.workers.interface import Worker

@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 
-from orchestrator.sweep.progress import SweepProgress
+from orchestrator.report.progress import SweepProgress
 
 TRAIN = [("Count to 3.", "1 2 3"), ("Count to 5, please.", "1 2 3 4 5"), ("Two?", "1 2"), ("And one?", "1")]
 # Its loss rises from the first step, also at rates so low that no processor's rounding changes the curve.

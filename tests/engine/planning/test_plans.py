@@ -12,7 +12,7 @@ from engine.planning.plans import Planner
 from engine.planning.predict import predict_each
 from engine.planning.workload import Passes, Workload
 from engine.units import GIB
-from orchestrator.sweep.plan import imagined_gpu
+from orchestrator.runners.engine.plan import imagined_gpu
 from tests.engine.plain import config_for
 
 

@@ -11,9 +11,9 @@ from engine.errors import FinesweepError, InputError
 from orchestrator.base.reporter import Reporter
 from orchestrator.results import comparison
 from orchestrator.results.stored import StoredSweep
+from orchestrator.runners.engine.fingerprint import TrainingCheck
+from orchestrator.runners.engine.preflight import run_preflight
 from orchestrator.spec.loading import load_spec
-from orchestrator.sweep.fingerprint import TrainingCheck
-from orchestrator.sweep.preflight import run_preflight
 
 SEARCH = {"space.optimizer.lr": {"low": 1e-3, "high": 1e-2}, "search.pruner": "none", "train.steps": 1}
 DATED = "{{ strftime_now('%d %b %Y') }}{% for message in messages %}{{ message['content'] }}<end>{% endfor %}"

@@ -8,10 +8,10 @@ from typer.testing import CliRunner
 import finesweep
 from engine.errors import InputError
 from finesweep.cli import app
+from orchestrator.report.progress import SweepProgress
 from orchestrator.store.ledger import read_trials
 from orchestrator.store.store import Store
 from orchestrator.sweep import budget
-from orchestrator.sweep.progress import SweepProgress
 from tests.orchestrator.clusters import Cluster
 from tests.orchestrator.trials import TRAIN, WORSENING, write_pairs
 from tests.support import COMMAND, write_spec

@@ -17,11 +17,11 @@ from orchestrator.report.ranking import show_ranking
 from orchestrator.report.reporter import TerminalReporter
 from orchestrator.results.ranking import rank_key, ranked
 from orchestrator.results.stored import StoredSweep
+from orchestrator.runners.engine.reproduction import Reproduction
 from orchestrator.search.rungs import SuccessiveHalving
 from orchestrator.spec.loading import read_spec
 from orchestrator.spec.objectives import Objective
 from orchestrator.store.records import Trial
-from orchestrator.sweep.reproduction import Reproduction
 from tests.orchestrator.trials import interrupt
 from tests.support import write_data
 

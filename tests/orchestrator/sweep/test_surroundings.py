@@ -11,8 +11,8 @@ from engine.config import DataConfig
 from engine.data.split import prepare, sampled
 from engine.errors import InputError, OutsideError
 from engine.failures.modes import outside_cause
+from orchestrator.report.progress import SweepProgress
 from orchestrator.store.ledger import read_trials
-from orchestrator.sweep.progress import SweepProgress
 from tests.support import write_data
 
 GRID = {"search.sampler": "grid", "search.pruner": "none"}

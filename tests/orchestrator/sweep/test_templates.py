@@ -15,7 +15,7 @@ from engine.model.libraries import transformers
 from engine.model.tiny import byte_tokenizer
 from finesweep.cli import app
 from orchestrator.results.stored import StoredSweep
-from orchestrator.sweep import preflight
+from orchestrator.runners.engine import preflight
 
 TURNS = "{% for m in messages %}{{ '<turn>' + m.role + '\\n' + m.content + '<end>' }}{% endfor %}"
 PROMPT = "{% if add_generation_prompt %}{{ '<turn>assistant\\n' }}THINK{% endif %}"

@@ -13,7 +13,7 @@ from engine.errors import OutsideError
 from engine.facts import Device
 from engine.failures.modes import Finding
 from engine.units import GIB
-from orchestrator.sweep.preflight import _common_precision
+from orchestrator.runners.engine.preflight import _common_precision
 from orchestrator.workers import local, local_pool
 from orchestrator.workers.local import LocalWorker
 

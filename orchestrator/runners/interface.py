@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 from engine.config import TrialConfig
 from engine.protocol import ContinueDecision
+from orchestrator.report.progress import SweepProgress
 from orchestrator.store.recorder import Recorder
 from orchestrator.store.records import Trial
-from orchestrator.sweep.progress import SweepProgress
 from orchestrator.workers.interface import Worker
 
 

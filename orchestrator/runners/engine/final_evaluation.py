@@ -18,6 +18,7 @@ from orchestrator.evaluation.samples import Sample, TrainOverlap, read_whole, so
 from orchestrator.metrics.scoring import are_labels, refuse_unfit_metrics
 from orchestrator.metrics.table import Metric
 from orchestrator.results.ranking import ranked
+from orchestrator.runners.engine.preflight import Preflight
 from orchestrator.store.eval_results import (
     EVAL_RESULTS,
     SAMPLES_SHOWN,
@@ -30,7 +31,6 @@ from orchestrator.store.eval_results import (
 from orchestrator.store.records import SweepInfo, Trial
 from orchestrator.store.store import Store
 from orchestrator.store.trial_files import ANSWERS, BASE_ANSWERS, SAMPLE_ANSWERS, TrialFiles, read_answers
-from orchestrator.sweep.preflight import Preflight
 from orchestrator.tracking.writer import Writer
 from orchestrator.workers.interface import Pool
 

@@ -11,10 +11,10 @@ from engine.failures.modes import Failure, Finding, Phase
 from engine.failures.remedies import remedy_for
 from engine.units import parse_seconds
 from orchestrator.results.failures import remedy_among
+from orchestrator.runners.interface import Supervisor
 from orchestrator.spec.secrets import without_secrets
 from orchestrator.store.recorder import Recorder
 from orchestrator.store.records import Trial
-from orchestrator.sweep.runner import Supervisor
 from orchestrator.workers.interface import Worker, WorkerLostError
 
 _LOSSES_BEFORE_CRASH = 3

@@ -9,6 +9,9 @@ from engine.errors import InputError
 from orchestrator.base.reporter import Reporter
 from orchestrator.results.commands import Commands
 from orchestrator.results.stored import StoredSweep
+from orchestrator.runners.command.runner import CommandRunner
+from orchestrator.runners.engine.preflight import run_preflight
+from orchestrator.runners.interface import TrialRunner
 from orchestrator.spec.command import command_conflicts, takes_seed
 from orchestrator.spec.schema import Spec
 from orchestrator.spec.secrets import MASK
@@ -16,9 +19,6 @@ from orchestrator.spec.space import Space
 from orchestrator.spec.writing import as_text
 from orchestrator.store.identity import learned_settings
 from orchestrator.store.records import Trial
-from orchestrator.sweep.command_runner import CommandRunner
-from orchestrator.sweep.preflight import run_preflight
-from orchestrator.sweep.runner import TrialRunner
 from orchestrator.workers.interface import Worker
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from engine.command.program import search_path
 from engine.command.rendering import launch_of
 from orchestrator.base.reporter import Reporter
+from orchestrator.runners.command.runner import CommandRunner
 from orchestrator.search.sampling import Sampler
 from orchestrator.search.warm_start import read_prior_sweeps
 from orchestrator.spec.dimensions import written
@@ -15,7 +16,6 @@ from orchestrator.spec.schema import Spec
 from orchestrator.spec.secrets import without_secrets
 from orchestrator.store.store import Store
 from orchestrator.store.trial_files import TrialFiles
-from orchestrator.sweep.command_runner import CommandRunner
 
 
 def plan_command(spec: Spec, store: Store, reporter: Reporter) -> dict[str, Any]:

@@ -10,16 +10,16 @@ from engine.config import Precision, Quantization, nest
 from engine.errors import InputError
 from engine.units import GIB
 from orchestrator.base.reporter import Reporter
+from orchestrator.report.progress import SweepProgress
+from orchestrator.runners.engine.preflight import run_preflight
+from orchestrator.runners.engine.runner import EngineRunner
+from orchestrator.runners.interface import Supervisor
 from orchestrator.spec.loading import read_spec
 from orchestrator.spec.schema import Spec
 from orchestrator.spec.space import corners, distinct
 from orchestrator.spec.writing import describe_params, dump_yaml
 from orchestrator.store.recorder import Recorder
 from orchestrator.store.records import Trial
-from orchestrator.sweep.engine_runner import EngineRunner
-from orchestrator.sweep.preflight import run_preflight
-from orchestrator.sweep.progress import SweepProgress
-from orchestrator.sweep.runner import Supervisor
 from orchestrator.workers.interface import Worker, WorkerLostError
 from orchestrator.workers.local import LocalWorker
 from orchestrator.workers.local_pool import temporary_pool

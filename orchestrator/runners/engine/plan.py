@@ -21,14 +21,14 @@ from engine.planning.workload import Pass, Workload
 from engine.protocol import Clock, Clocked, Inspected, Plan
 from engine.units import GIB, format_seconds, parse_bytes, parse_seconds
 from orchestrator.base.reporter import Reporter
+from orchestrator.runners.engine.final_evaluation import FinalEvaluation
+from orchestrator.runners.engine.preflight import Preflight, run_preflight
 from orchestrator.search.rungs import SuccessiveHalving
 from orchestrator.spec.dimensions import written
 from orchestrator.spec.objectives import checkpoint_metric, load_metrics
 from orchestrator.spec.schema import Spec
 from orchestrator.spec.space import MEMORY_KEYS, corners, distinct
 from orchestrator.store.store import Store
-from orchestrator.sweep.final_evaluation import FinalEvaluation
-from orchestrator.sweep.preflight import Preflight, run_preflight
 from orchestrator.workers.interface import Worker
 from orchestrator.workers.local_pool import temporary_pool
 

@@ -18,16 +18,16 @@ from engine.facts import Device
 from engine.failures.modes import Finding
 from engine.files import write_whole
 from orchestrator.base.reporter import Reporter
+from orchestrator.runners.command.effect import check_effect, observe
+from orchestrator.runners.engine.preflight import Preflight
+from orchestrator.runners.interface import Supervisor
+from orchestrator.runners.trial_run import TrialRun
 from orchestrator.spec.schema import Spec
 from orchestrator.spec.secrets import as_recorded, secrets_of, without_secrets
 from orchestrator.store.identity import config_digest
 from orchestrator.store.recorder import Recorder
 from orchestrator.store.records import Trial
 from orchestrator.store.trial_files import PROGRAM_LOG, SYSTEM_PROMPT
-from orchestrator.sweep.command_effect import check_effect, observe
-from orchestrator.sweep.preflight import Preflight
-from orchestrator.sweep.runner import Supervisor
-from orchestrator.sweep.trial_run import TrialRun
 from orchestrator.workers.interface import Worker
 
 _LOG_SECONDS = 2

@@ -16,6 +16,8 @@ from engine.errors import InputError
 from engine.files import file_digest
 from orchestrator.base.reporter import Reporter
 from orchestrator.results.stored import TRUST, StoredSweep
+from orchestrator.runners.engine.fingerprint import TrainingCheck
+from orchestrator.runners.engine.preflight import Preflight, cut_as_text, run_preflight
 from orchestrator.spec.paths import keeping_options
 from orchestrator.spec.schema import Spec
 from orchestrator.spec.settings import why_unsweepable
@@ -23,8 +25,6 @@ from orchestrator.spec.values import own_reasons
 from orchestrator.store.identity import DATA_LOCATION_KEYS, FOLDER_KEYS, config_digest, may_change, reading_hint
 from orchestrator.store.records import Trial
 from orchestrator.store.store import HELD_OUT
-from orchestrator.sweep.fingerprint import TrainingCheck
-from orchestrator.sweep.preflight import Preflight, cut_as_text, run_preflight
 from orchestrator.workers.interface import Worker
 
 _ELSEWHERE = "If the sweep's data lies elsewhere, pass --set data.train=PATH, and data.eval and data.test likewise"

@@ -22,10 +22,7 @@ from orchestrator.evaluation.grouping import Grouping
 from orchestrator.evaluation.samples import Sample, held_out_sample, read_retain, some_training_answers
 from orchestrator.metrics.scoring import refuse_unfit_metrics
 from orchestrator.metrics.table import Metric
-from orchestrator.spec.schema import Spec
-from orchestrator.store.identity import FOLDER_KEYS, config_digest, content_of, may_change
-from orchestrator.store.records import SweepInfo, Trial
-from orchestrator.sweep.checks import (
+from orchestrator.runners.engine.checks import (
     counted_for,
     other_template,
     refuse_other_tokens,
@@ -35,6 +32,9 @@ from orchestrator.sweep.checks import (
     saved_settings,
     unpaired_notices,
 )
+from orchestrator.spec.schema import Spec
+from orchestrator.store.identity import FOLDER_KEYS, config_digest, content_of, may_change
+from orchestrator.store.records import SweepInfo, Trial
 from orchestrator.workers.interface import Worker
 
 _DEFAULT_ANSWERS = 64

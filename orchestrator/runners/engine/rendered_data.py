@@ -7,10 +7,10 @@ from engine import protocol
 from engine.config import ModelConfig, nest
 from engine.data.conversation import Conversation
 from engine.errors import InputError
+from orchestrator.runners.engine.preflight import counted_remarks
 from orchestrator.spec.loading import read_changes
 from orchestrator.spec.overrides import Overrides
 from orchestrator.spec.paths import absolute
-from orchestrator.sweep.preflight import counted_remarks
 from orchestrator.workers.local_pool import temporary_pool
 
 _KEYS = (

@@ -22,6 +22,9 @@ from orchestrator.evaluation.grouping import row_scores
 from orchestrator.metrics.judge import JudgeError
 from orchestrator.metrics.scoring import MetricError, answer_metrics
 from orchestrator.metrics.table import Metric
+from orchestrator.runners.engine.preflight import Preflight
+from orchestrator.runners.interface import Supervisor
+from orchestrator.runners.trial_run import TrialRun
 from orchestrator.spec.learning_rate import known_learning_rate
 from orchestrator.spec.objectives import checkpoint_metric, monitor_metric
 from orchestrator.spec.secrets import without_secrets
@@ -36,9 +39,6 @@ from orchestrator.store.trial_files import (
     read_answers,
     read_row_scores,
 )
-from orchestrator.sweep.preflight import Preflight
-from orchestrator.sweep.runner import Supervisor
-from orchestrator.sweep.trial_run import TrialRun
 from orchestrator.workers.interface import Worker
 
 # Errors that one of our own optimisations could have caused.

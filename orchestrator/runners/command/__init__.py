@@ -1,0 +1,1 @@
+"""Trials that the user's own program trains."""

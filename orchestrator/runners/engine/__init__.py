@@ -1,0 +1,1 @@
+"""Trials that our own engine trains."""
