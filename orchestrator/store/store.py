@@ -16,8 +16,8 @@ from orchestrator.spec.problems import suggestion
 from orchestrator.store.databases import Schema, bring_up_to_date, revision_of
 from orchestrator.store.records import SweepInfo
 
-# Earlier formats are read as they are. An earlier release would misread this one's splits and adapters.
-FORMAT = 3
+# Earlier formats are read as they are. An earlier release would rank this one's scores beside its own, which differ.
+FORMAT = 4
 # MLflow writes absolute paths into these, and has no way to move them.
 _PATH_COLUMNS = (
     ("experiments", "artifact_location"),
