@@ -108,7 +108,9 @@ class Adviser:
         rival = "the base model" if metric.chance is None else "chance"
         base_loss = winner.metrics.get("base_eval_loss", math.inf)
         harmed = METRICS["eval_loss"].beats(base_loss, winner.metrics.get("eval_loss", 0))
-        key = winner.learning_rate_key
+        key = winner.key_of("learning_rate")
+        if not key or not winner.learning_rate:
+            return None
         rates = self._tried(key) or [winner.learning_rate]
         rate = _scaled(min(rates), 0.1) if harmed else _scaled(max(rates), 10)
         return Advice(
@@ -126,7 +128,7 @@ class Adviser:
         if (
             not value
             or any(type(one) not in (int, float) for one in tried)
-            or len(tried) < (2 if key == self._winner.learning_rate_key else 3)
+            or len(tried) < (2 if key == self._winner.key_of("learning_rate") else 3)
             or min(tried) < value < max(tried)
         ):
             return None

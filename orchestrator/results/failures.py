@@ -75,11 +75,11 @@ def remedy_among(trial: Trial, trials: Sequence[Trial]) -> str:
     """Return a failed trial's remedy, with the learning rate that the other trials speak for, or with none."""
     assert trial.failure
     alike = [other for other in trials if other.failure and other.failure.mode == trial.failure.mode]
-    lowest = min(other.learning_rate for other in (trial, *alike))
-    highest = max(other.learning_rate for other in (trial, *alike))
-    if trial.config.is_command:
+    if not trial.config.has_effect("optimizer.lr"):
         return trial.failure.remedy
-    ran = [other.learning_rate for other in trials if other.state == "complete"]
+    lowest = min(other.config.optimizer.lr for other in (trial, *alike))
+    highest = max(other.config.optimizer.lr for other in (trial, *alike))
+    ran = [other.config.optimizer.lr for other in trials if other.state == "complete"]
     lower_to = None
     if ran and max(ran) < lowest:
         lower_to = max(ran)

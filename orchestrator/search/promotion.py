@@ -18,7 +18,7 @@ class Entrant:
 
     index: int
     cost: float
-    learning_rate: float
+    learning_rate: float | None
     score: float | None = None
     """Its cost in the objective, where that is not `cost`. A trial that passed the rung unscored has none."""
 
@@ -71,14 +71,20 @@ def _boldest(contest: Contest) -> Entrant:
     lowest = contest.leader.cost
     highest = min(contest.cost_at(1 - _BOLD_LAG), lowest + _BOLD_LAG * abs(lowest))
     near = (entrant for entrant in contest.entrants if entrant.cost <= highest)
-    return max(near, key=lambda entrant: entrant.learning_rate)
+    return max(near, key=lambda entrant: entrant.learning_rate or 0)
+
+
+def _are_alike(one: float | None, other: float | None, apart: float) -> bool:
+    """Learning rates that are not known are taken to be equal."""
+    ratio = one / other if one and other else 1
+    return 1 / apart < ratio < apart
 
 
 def _close_at_other_learning_rates(contest: Contest, apart: float) -> list[Entrant]:
     """Return the best close entrant at each learning rate. The one that leads early often does not end best."""
     kept: list[Entrant] = []
     for entrant in contest.entrants:
-        is_alike = any(1 / apart < entrant.learning_rate / other.learning_rate < apart for other in kept)
+        is_alike = any(_are_alike(entrant.learning_rate, other.learning_rate, apart) for other in kept)
         if entrant.cost <= contest.cost_at(_CLOSE_GAIN) and not is_alike:
             kept.append(entrant)
     return kept

@@ -1,11 +1,7 @@
 """The learning rate to start from, before anything has been measured."""
 
-from collections.abc import Container
-
 from engine.config import TrialConfig
 
-LEARNING_RATE = "optimizer.lr"
-_ARGUMENTS = ("args.learning_rate", "args.learning-rate", "args.lr")
 ALPHA = 32
 # tinker-cookbook's rule is 5e-4 * (2000 / hidden size) ** p at alpha 32, with p from 0.08 to 0.78 by family.
 _RATE = 5e-4
@@ -14,11 +10,6 @@ _BY_WIDTH = 0.5
 # A run that is shorter than this wants a higher rate.
 _LONG = 500
 _BY_LENGTH = 1 / 3
-
-
-def learning_rate_key(keys: Container[str]) -> str:
-    """Return which of a command's keys is its learning rate."""
-    return next((key for key in _ARGUMENTS if key in keys), _ARGUMENTS[0])
 
 
 def usual_learning_rate(width: int, steps: int) -> float:

@@ -21,7 +21,7 @@ from pydantic.json_schema import SkipJsonSchema
 from engine.command.rendering import config_values
 from engine.config import Duration, LossName, Section, TrainConfig, TrialConfig
 from orchestrator.metrics.judge import JudgeConfig
-from orchestrator.spec.learning_rate import LEARNING_RATE, learning_rate_key
+from orchestrator.spec.hyperparameters import key_of
 from orchestrator.spec.objectives import Objective, Objectives
 from orchestrator.spec.paths import absolute
 from orchestrator.spec.problems import shortened
@@ -145,7 +145,8 @@ class Spec(TrialConfig):
 
     @property
     def learning_rate_key(self) -> str:
-        return learning_rate_key(self.space.settings) if self.is_command else LEARNING_RATE
+        """The key that holds the learning rate, or else the one that a command would most likely take it by."""
+        return key_of("learning_rate", filter(self.has_effect, self.space.settings)) or "args.learning_rate"
 
     def present_values(self) -> dict[str, Any]:
         """Return the settings as they would be with no sweep. A command's are also in its own config file."""

@@ -12,7 +12,7 @@ from engine.facts import Counts, Fingerprint
 from engine.failures.modes import Failure
 from engine.planning.plans import Attempt
 from orchestrator.metrics.judge import JudgeConfig
-from orchestrator.spec.learning_rate import LEARNING_RATE, learning_rate_key
+from orchestrator.spec.hyperparameters import ENGINE_KEYS, Hyperparameter, key_of
 from orchestrator.spec.objectives import Objective
 from orchestrator.spec.schema import FinalOf, Origin
 from orchestrator.store.states import FINISHED, State, Transition, next_state
@@ -136,6 +136,8 @@ class Trial(BaseModel):
     pauses: bool = True
     """It can resume, and that would be worth the start-up. Otherwise a rung stops it for good, or lets it go on."""
     observed: Observed | None = None
+    hyperparameters: dict[Hyperparameter, float] = {}
+    """What a program's config file or its Trainer showed of these. Read them through `value_of`."""
     counts: Counts | None = None
     attempts: list[Attempt] = Field(default_factory=list)
     losses_of_worker: int = 0
@@ -159,16 +161,27 @@ class Trial(BaseModel):
     def seed(self) -> int:
         return self.params.get("seed", self.config.seed)
 
-    @property
-    def learning_rate_key(self) -> str:
-        return learning_rate_key(self.config.flat()) if self.config.is_command else LEARNING_RATE
+    def key_of(self, hyperparameter: Hyperparameter) -> str | None:
+        """Return the key under which the trial's spec sets this, if it does."""
+        own = ENGINE_KEYS.get(hyperparameter)
+        if own and self.config.has_effect(own):
+            return own
+        return key_of(hyperparameter, [*self.params, *(f"args.{name}" for name in self.config.args)])
+
+    def value_of(self, hyperparameter: Hyperparameter) -> float | None:
+        """Return what the trial trains with, or None if that is not known."""
+        if hyperparameter in self.hyperparameters:
+            return self.hyperparameters[hyperparameter]
+        key = self.key_of(hyperparameter)
+        if not key:
+            return None
+        section, _, name = key.partition(".")
+        value = dict(getattr(self.config, section)).get(name)
+        return value if type(value) in (int, float) else None
 
     @property
-    def learning_rate(self) -> float:
-        if not self.config.is_command:
-            return self.config.optimizer.lr
-        value = self.config.flat().get(self.learning_rate_key)
-        return value if isinstance(value, int | float) and value > 0 else 1.0  # unknown, and so alike for all
+    def learning_rate(self) -> float | None:
+        return self.value_of("learning_rate") or None
 
     @property
     def finished(self) -> bool:
