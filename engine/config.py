@@ -426,13 +426,18 @@ class TrialConfig(Section):
     """The arguments of `command`, under the program's own names."""
 
     @property
-    def is_command(self) -> bool:
-        return self.command.run is not None
-
-    @property
     def names_model(self) -> bool:
         """Whether our engine can load its adapter. A command needs no `model` or `data`."""
-        return not self.is_command or self.model.name != UNNAMED
+        return self.command.run is None or self.model.name != UNNAMED
+
+    @property
+    def known_loss(self) -> LossName | None:
+        """The loss that it trains with, where the settings tell."""
+        return self.train.loss if self.has_effect("train.loss") else None
+
+    @property
+    def is_command(self) -> bool:
+        return self.command.run is not None
 
     @property
     def devices(self) -> int:
@@ -442,8 +447,8 @@ class TrialConfig(Section):
     def has_effect(self, key: str) -> bool:
         """Return whether this setting means anything for this kind of trial."""
         if key.startswith(("command.", "args.")):
-            return self.is_command
-        if not self.is_command or key in _SHARED_WITH_COMMANDS:
+            return self.command.run is not None
+        if self.command.run is None or key in _SHARED_WITH_COMMANDS:
             return True
         return self.names_model and key.startswith(("model.", "data.", "generation."))
 

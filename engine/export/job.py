@@ -31,7 +31,7 @@ def export(job: protocol.Export, worker: WorkerCache) -> protocol.Exported:
     saved = load_check_text(Path(job.adapter))
     # Where nothing was held out, the training data stands in for questions, and has no recorded loss.
     # Nor has the held-out data where another program trained the adapter, and scored it in its own way.
-    recorded = None if job.config.data.eval == "none" or job.config.is_command else job.held_out
+    recorded = None if job.config.data.eval == "none" or not job.config.known_loss else job.held_out
     examples: Examples | list[Example] = (
         Examples(worker.tokens(recorded, model_info), cutoff) if recorded else saved.examples
     )

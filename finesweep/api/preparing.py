@@ -130,28 +130,11 @@ def plan(
     show: bool = False,
 ) -> dict[str, Any]:
     """Check a spec and its data, and predict memory and time. This trains nothing, and needs no weights."""
-    from orchestrator.report.forecast import show_command_plan, show_forecast
-    from orchestrator.report.reporter import TerminalReporter
-    from orchestrator.report.terminal import make_console
-    from orchestrator.runners.command.plan import plan_command
-    from orchestrator.runners.engine.plan import plan_sweep
+    from orchestrator.runners.kinds import kind_of
     from orchestrator.store.store import Store
 
     loaded = as_spec(spec, overrides)
-    if loaded.is_command:
-        if memory:
-            raise InputError("--memory: a command's memory cannot be predicted")
-        planned = plan_command(loaded, Store(store), TerminalReporter(make_console(stderr=True)))
-        if show:
-            show_command_plan(make_console(), planned)
-        return planned
-    with TerminalReporter(make_console(stderr=True)) as reporter:
-        forecast, notices = plan_sweep(loaded, memory, device, Store(store), reporter)
-    if show:
-        show_forecast(make_console(), forecast, notices)
-    if not any(estimate["fits"] for estimate in forecast["estimates"]):
-        raise FinesweepError(f"no configuration fits on {forecast['device']['name']}").with_result(forecast)
-    return forecast
+    return kind_of(loaded).plan(loaded, Store(store), memory=memory, device=device, show=show)
 
 
 @takes_objects
@@ -163,8 +146,11 @@ def doctor(
     from orchestrator.report.reporter import TerminalReporter
     from orchestrator.report.terminal import make_console
     from orchestrator.runners.engine.doctor import examine
+    from orchestrator.runners.kinds import kind_of
 
     loaded = None if spec is None else as_spec(spec, overrides)
+    if loaded:
+        kind_of(loaded).refuse_unsupported("doctor")
     found = examine(loaded, devices, TerminalReporter(make_console(stderr=not show)))
     if not any(check["ok"] for check in found["checks"]):
         raise FinesweepError("nothing that was tried works here").with_result(found)

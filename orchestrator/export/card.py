@@ -13,6 +13,7 @@ from orchestrator.base.reporter import Notice
 from orchestrator.export import modelfile, snippets, vllm
 from orchestrator.export.llama_cpp import SERVER_OPTIONS
 from orchestrator.inference.adapter import OpenAdapter
+from orchestrator.runners.kinds import kind_of
 from orchestrator.spec.writing import dump_yaml
 from orchestrator.store.records import Trial
 
@@ -93,7 +94,7 @@ def _prompt_format(config: TrialConfig, result: Exported) -> list[str]:
 
 
 def _training(published: TrialConfig, trial: Trial) -> list[str]:
-    if published.is_command:
+    if not kind_of(published).has_portable_spec:
         return ["Another program trained it. Its swept arguments were:", _yaml(trial.params)]
     settings = published.model_dump(mode="json", include=_LEARNED, exclude_none=True)
     return [

@@ -15,9 +15,10 @@ from orchestrator.export.agreement import Agreement, compare
 from orchestrator.export.card import Contents, model_card, repository_name
 from orchestrator.export.handover import hand_over
 from orchestrator.export.llama_cpp import LlamaCpp
-from orchestrator.inference.adapter import OpenAdapter, choose_adapter, is_loadable, open_adapter, trial_with_adapter
+from orchestrator.inference.adapter import OpenAdapter, choose_adapter, open_adapter, trial_with_adapter
 from orchestrator.metrics.table import METRICS, Metric
 from orchestrator.results.stored import StoredSweep
+from orchestrator.runners.kinds import kind_of
 from orchestrator.spec.overrides import Overrides
 from orchestrator.spec.paths import without_folders
 from orchestrator.spec.writing import dump_trial
@@ -98,7 +99,7 @@ class _Draft:
             {key: without_folders(key, value, target) for key, value in config.flat().items()}
         )
         modules = Path(without_folders("search.modules", str(stored.folder / "module"), target)).parent
-        if not config.is_command:  # a command names local files in ways that we cannot find
+        if kind_of(config).has_portable_spec:
             spec = dump_trial(published, self.name, stored.objectives, modules)
             (self.files / "spec.yaml").write_text(spec, encoding="utf-8")
         if merged:
@@ -150,7 +151,7 @@ def export_trial(stored: StoredSweep, request: ExportRequest, reporter: Reporter
         raise InputError("--check-ollama needs --merged or --gguf, which write a Modelfile")
     trial = trial_with_adapter(stored, request.trial)
     is_plain = not (request.merged or kind or request.register)
-    if is_plain and not is_loadable(stored, trial):
+    if is_plain and kind_of(trial.config).why_not_loadable(stored, trial):
         return _handed_over(stored, trial, request, target, reporter)
     llama_cpp = LlamaCpp.find() if kind else None
     ollama_program = ollama.find() if request.check_ollama else None

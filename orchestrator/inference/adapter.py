@@ -21,12 +21,12 @@ from orchestrator.base.processes import removed_if_killed
 from orchestrator.base.reporter import Reporter
 from orchestrator.evaluation.assessment import TrialAdapter
 from orchestrator.results.stored import StoredSweep
+from orchestrator.runners.kinds import kind_of
 from orchestrator.spec.loading import read_changes
 from orchestrator.spec.overrides import Overrides
 from orchestrator.store.identity import config_digest, content_of, losses_agree
 from orchestrator.store.records import Trial
 from orchestrator.store.trial_files import SYSTEM_PROMPT
-from orchestrator.tracking.runs import has_artifact
 from orchestrator.workers.interface import OutOfMemoryError, WorkerLostError
 from orchestrator.workers.local_pool import temporary_pool
 
@@ -66,11 +66,9 @@ def choose_adapter(
 ) -> AdapterChoice:
     """Take the best trial, or the one with this number. `also` are further keys that the command lets a user set."""
     trial = trial_with_adapter(stored, number)
-    if not is_loadable(stored, trial):
-        raise InputError(
-            f"your own program trained {stored.name}. This needs its spec to have `model` and `data` too, and the "
-            "program to save a peft adapter of that model. `finesweep export` hands over what it wrote"
-        )
+    refusal = kind_of(trial.config).why_not_loadable(stored, trial)
+    if refusal:
+        raise InputError(refusal)
     notices = list(stored.notices)
     if trial.replay is not None:
         notices.append(
@@ -94,16 +92,6 @@ def choose_adapter(
     for notice in notices:
         reporter.notify(notice)
     return AdapterChoice(stored, trial, config, system_prompt or SystemPrompt(), notices)
-
-
-def is_loadable(stored: StoredSweep, trial: Trial) -> bool:
-    """Return whether our engine can load what this trial made."""
-    if not trial.config.is_command:
-        return True
-    files = stored.files(trial)
-    if files:
-        return (files.adapter / protocol.CHECK_FILE).exists()
-    return has_artifact(stored.tracking, trial.run_id or "", f"adapter/{protocol.CHECK_FILE}")
 
 
 def trial_with_adapter(stored: StoredSweep, number: int | None) -> Trial:

@@ -13,6 +13,7 @@ from orchestrator.base.reporter import Reporter
 from orchestrator.inference.adapter import find_training_data
 from orchestrator.results.stored import FINAL_SUFFIX, StoredSweep
 from orchestrator.runners.engine.preflight import run_preflight
+from orchestrator.runners.kinds import kind_of
 from orchestrator.spec.loading import read_changes, read_spec
 from orchestrator.spec.overrides import Overrides
 from orchestrator.spec.paths import keeping_options
@@ -34,10 +35,7 @@ _NOTHING_HELD_OUT = {
 
 def final_spec(stored: StoredSweep, number: int | None, overrides: Overrides, device: str, reporter: Reporter) -> Spec:
     trial = stored.chosen(number)
-    if trial.config.is_command:
-        raise InputError(
-            "`final` cannot tell your own program to train on more data; `replay --set args.NAME=VALUE` can"
-        )
+    kind_of(trial.config).refuse_unsupported("final")
     refusal = "`final` trains once, and searches nothing"
     given = read_changes(overrides, lambda key: refusal if key.startswith(("space.", "search.")) else None)
     if trial.state == "failed":

@@ -10,8 +10,8 @@ from typing import Any
 from engine.command.rendering import OUTPUT_ARGUMENT, config_values
 from engine.errors import InputError
 from orchestrator.init.draft import Draft
-from orchestrator.init.programs import LLAMA_FACTORY, PROGRAMS, TRAINER, Program, program_of_config
 from orchestrator.init.script import UNKNOWN, commands_of
+from orchestrator.runners.command.programs import LLAMA_FACTORY, PROGRAMS, TRAINER, Program, program_of_config
 from orchestrator.spec.paths import relative
 from orchestrator.spec.secrets import is_secret
 from orchestrator.spec.values import number_of

@@ -1,14 +1,22 @@
 """The interface between whatever schedules trials and whatever trains them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
 
 from engine.config import TrialConfig
-from engine.protocol import ContinueDecision
+from engine.protocol import ContinueDecision, DataFile
+from orchestrator.base.reporter import Reporter
+from orchestrator.metrics.table import Metric
 from orchestrator.report.progress import SweepProgress
+from orchestrator.results.stored import StoredSweep
+from orchestrator.spec.schema import Spec
 from orchestrator.store.recorder import Recorder
-from orchestrator.store.records import Trial
-from orchestrator.workers.interface import Worker
+from orchestrator.store.records import SweepInfo, Trial
+from orchestrator.store.store import Store
+from orchestrator.tracking.connection import Tracking
+from orchestrator.tracking.writer import Writer
+from orchestrator.workers.interface import Pool, Worker
 
 
 class Supervisor:
@@ -40,7 +48,7 @@ class Supervisor:
 
 
 class TrialRunner(Protocol):
-    """One way of training trials. `EngineRunner` trains them with our own engine."""
+    """Trains the trials of one open sweep, or one replay."""
 
     def configure(self, params: Mapping[str, Any]) -> TrialConfig:
         """Return all of the settings of a point in the space."""
@@ -56,3 +64,66 @@ class TrialRunner(Protocol):
 
     def run(self, trial: Trial, recorder: Recorder, worker: Worker, supervisor: Supervisor) -> None:
         """Take the trial to its end or its next rung, and leave its state and results in its record."""
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A sweep that is about to start or resume."""
+
+    spec: Spec
+    resumed: SweepInfo | None
+    store: Store
+    pool: Pool
+    tracking: Tracking
+    reporter: Reporter
+    commits: dict[str, str]
+    """See `SweepInfo.data_commits`."""
+    metrics: Sequence[Metric]
+    """The metrics that are scored on generated answers."""
+    hardware: str | None
+    samples: bool
+    """The winner answers a few held-out prompts even if no objective needs answers."""
+
+
+@dataclass(frozen=True)
+class OpenSweep:
+    info: SweepInfo
+    runner: TrialRunner
+    notices: Sequence[str]
+    held_out: DataFile | None = None
+    score_winner: Callable[[SweepInfo, Sequence[Trial], Store, Pool, Writer], None] | None = None
+
+
+@dataclass(frozen=True)
+class Replaying:
+    """Trials that are to run again with these changes: once, or under each of `seeds`."""
+
+    stored: StoredSweep
+    originals: Sequence[Trial]
+    changes: Mapping[str, Any]
+    seeds: Sequence[int]
+    worker: Worker
+    reporter: Reporter
+    hardware: str | None
+
+
+class TrialKind(Protocol):
+    """All that differs between our own engine and the user's own program. `kinds.py` chooses one."""
+
+    has_portable_spec: bool
+    """A trial's settings name every file that it reads, so an export can hold a spec that trains it again."""
+
+    def plan(self, spec: Spec, store: Store, *, memory: str | None, device: str, show: bool) -> dict[str, Any]:
+        """Check a spec, and return what `plan --json` prints."""
+
+    def open(self, opening: Opening) -> OpenSweep:
+        """Refuse a spec that cannot run, or whose trials could not be compared with the old ones. Store nothing."""
+
+    def replays(self, replaying: Replaying) -> list[tuple[Trial, TrialRunner]]:
+        """Return each replay with what runs it."""
+
+    def refuse_unsupported(self, command: Literal["doctor", "final"]) -> None:
+        """Say what to do instead, if this command cannot work on such trials."""
+
+    def why_not_loadable(self, stored: StoredSweep, trial: Trial) -> str | None:
+        """Return why our engine cannot evaluate or check what a complete trial made, if it cannot."""

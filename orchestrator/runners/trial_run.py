@@ -176,6 +176,9 @@ class TrialRun(ABC):
             trial.move("interrupt")
         self.progress.say(trial, f"{finding.evidence}; it will go on")
 
+    def remedy(self, finding: Finding) -> str:
+        return remedy_for(finding, self.config)
+
     def fail(self, finding: Finding, phase: Phase, step: int) -> None:
         trial = self.trial
         failure = Failure(
@@ -183,7 +186,7 @@ class TrialRun(ABC):
             phase=phase,
             step=step,
             evidence=without_secrets(finding.evidence),
-            remedy=remedy_for(finding, None if self.config.is_command else self.config),
+            remedy=self.remedy(finding),
             in_update=finding.in_update,
         )
         trial.metrics = {name: value for name, value in trial.metrics.items() if not name.startswith("eval_")}

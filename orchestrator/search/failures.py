@@ -54,7 +54,7 @@ def _is_commands_own(failures: Sequence[Failure]) -> bool:
 def is_futile(trials: Sequence[Trial], swept: Sequence[str]) -> bool:
     """Return whether these trials all failed for one reason that no swept setting affects."""
     failures = [trial.failure for trial in trials if trial.failure]
-    if failures and trials[0].config.is_command:
+    if failures and not trials[0].config.known_loss:
         return len(failures) == len(trials) and _is_commands_own(failures)
     if len(failures) < max(len(trials), _FEWEST_FAILURES) or len({(f.mode, f.phase) for f in failures}) > 1:
         return False

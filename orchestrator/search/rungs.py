@@ -68,9 +68,8 @@ def rungs_of(spec: Spec) -> list[Rung]:
     rungs: Sequence[Rung] = _RUNGS
     if first.metric.is_generated:
         rungs = _GENERATED_RUNGS
-    elif (
-        first.name not in get_args(MonitorMetric) and not spec.is_command
-    ):  # the loss says nothing about memory, speed or forgetting
+    elif spec.known_loss and first.name not in get_args(MonitorMetric):
+        # The loss says nothing about memory, speed or forgetting.
         rungs = [replace(rung, is_scored=True) for rung in _RUNGS]
     warmups = spec.space.extremes("optimizer.warmup")
     if "args.warmup_ratio" in spec.space.settings:
@@ -89,7 +88,7 @@ class SuccessiveHalving:
         self._objectives = spec.search.objectives
         self.objective = self._objectives[0]
         self._monitor = METRICS[monitor_metric(self._objectives, spec.losses)]
-        if spec.is_command:
+        if not spec.known_loss:
             self._monitor = self.objective.metric
         self.rungs = rungs_of(spec)
 

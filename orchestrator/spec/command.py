@@ -52,7 +52,7 @@ def command_conflicts(config: TrialConfig, given: Mapping[str, Any], space: Spac
     """Yield each key that cannot take effect, with the reason. `given` are the settings that the spec wrote."""
     varied = [*space.keys, *(key for entry in space.start_with for key in entry)]
     keys = [key for key in dict.fromkeys([*given, *varied]) if key.partition(".")[0] in TrialConfig.model_fields]
-    if not config.is_command:
+    if config.command.run is None:
         for key in keys:
             is_default = (key not in varied and not given[key]) or given.get(key) in ("auto", 1)
             if not config.has_effect(key) and not (is_default and not key.startswith("args.")):

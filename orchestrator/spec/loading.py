@@ -74,8 +74,8 @@ def _spec_of(root: Node, path: Path, start: Place, overrides: Overrides, problem
     changes = override_nodes(overrides, problems)
     nodes = {"name": node_of(path.stem.strip(), start)} | dotted(root, problems)
     pinned = _apply(changes, nodes)
-    is_command = "command.run" in nodes and not nodes["command.run"].is_null
-    if is_command:
+    has_command = "command.run" in nodes and not nodes["command.run"].is_null
+    if has_command:
         objective = nodes.get("search.objective") or node_of("eval_loss", start)
         nodes["search.objective"] = reported_objectives(objective, problems)
     read = _read(nodes, problems)
@@ -83,11 +83,11 @@ def _spec_of(root: Node, path: Path, start: Place, overrides: Overrides, problem
     if "model.name" not in nodes and "model.name" in read.cases:
         read.values["model.name"] = read.cases["model.name"][0][0].ends[0]
     for key, meaning in _REQUIRED.items():
-        if key not in read.values and not read.is_wrong(key) and not is_command:
+        if key not in read.values and not read.is_wrong(key) and not has_command:
             problems.add(start, key, f"missing; give {meaning}")
 
     values = {key: absolute(key, value, folder) for key, value in read.values.items()}
-    if is_command:
+    if has_command:
         values = dict.fromkeys(_REQUIRED, UNNAMED) | values
         values["command.folder"] = values.get("command.folder") or str(folder)
     entries = ({k: v for k, v in entry.items() if k not in pinned} for entry in values.get("search.start_with", ()))
@@ -103,7 +103,7 @@ def _spec_of(root: Node, path: Path, start: Place, overrides: Overrides, problem
             problems.add(Place(start.source), "", reason)
         problems.raise_any()
         raise
-    if is_command and spec.search.confirm and not takes_seed(spec):
+    if has_command and spec.search.confirm and not takes_seed(spec):
         problems.add(start, "search.confirm", "needs a seed to reach the program; put {seed} in command.run")
     for key, reason in command_conflicts(spec, read.values, space):
         problems.add(read.places.get(key) or read.places.get(f"space.{key}", start), key, reason)

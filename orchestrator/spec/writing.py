@@ -30,13 +30,13 @@ def dump_trial(
     """Defaults are written too, so that the trial stays the same when they change."""
     tree: dict[str, Any] = {"name": name}
     tree |= config.model_dump(mode="json", include=set(TrialConfig.model_fields), exclude_none=True)
-    if config.is_command:
+    if config.command.run:
         kept = {key: value for key, value in config.in_effect().items() if key != "command.config_digest"}
         tree = {"name": name} | nest({k: v for k, v in kept.items() if v is not None or k.startswith("args.")})
     else:
         del tree["command"]
     listed = [objective.model_dump(exclude_none=True) for objective in objectives]
-    if listed and (config.is_command or config.data.eval != "none"):
+    if listed and (config.command.run or config.data.eval != "none"):
         tree["search"] = {"objective": listed}
         if modules and any(":" in objective["name"] for objective in listed):
             tree["search"]["modules"] = str(modules)

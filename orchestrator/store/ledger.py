@@ -166,7 +166,7 @@ def _from_journal(files: TrialFiles, objectives: Sequence[Objective]) -> Trial |
     if not tags:
         return None
     trial = trial_of(tags)
-    if trial.config.is_command and objectives:
+    if objectives and not trial.config.known_loss:  # then the objective is the only curve that it is sure to have
         metric = objectives[0].metric
         trial.evaluations = {e.step: metric.cost(e.metrics[metric.name]) for e in events if metric.name in e.metrics}
         return trial

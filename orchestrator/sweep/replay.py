@@ -12,11 +12,8 @@ from orchestrator.results.evidence import Evidence
 from orchestrator.results.ranking import in_rank_order, leaders, ranked, ranked_seed_groups
 from orchestrator.results.significance import leads
 from orchestrator.results.stored import StoredSweep
-from orchestrator.runners.command.replay import command_replays
-from orchestrator.runners.engine.preflight import Preflight
-from orchestrator.runners.engine.reproduction import Reproduction
-from orchestrator.runners.engine.runner import EngineRunner
-from orchestrator.runners.interface import TrialRunner
+from orchestrator.runners.interface import Replaying, TrialRunner
+from orchestrator.runners.kinds import kind_of
 from orchestrator.store.records import Trial
 from orchestrator.sweep.outbox import open_outbox
 from orchestrator.workers import local_pool
@@ -56,33 +53,18 @@ def run_replays(
     ):
         for notice in stored.notices:
             reporter.notify(notice)
-        if originals[0].config.is_command:
-            replays = command_replays(stored, originals, changes, seeds, pool.first(), reporter, hardware)
-        else:
-            replays = _engine_replays(stored, originals, changes, seeds, pool.first(), reporter, hardware)
+        replaying = Replaying(
+            stored=stored,
+            originals=originals,
+            changes=changes,
+            seeds=seeds,
+            worker=pool.first(),
+            reporter=reporter,
+            hardware=hardware,
+        )
+        replays = kind_of(originals[0].config).replays(replaying)
         outbox.run(replays, [pool.first()], reporter)
     return [trial for trial, _ in replays]
-
-
-def _engine_replays(
-    stored: StoredSweep,
-    originals: Sequence[Trial],
-    changes: Mapping[str, Any],
-    seeds: Sequence[int],
-    worker: Worker,
-    reporter: Reporter,
-    hardware: str | None,
-) -> list[tuple[Trial, TrialRunner]]:
-    for key in changes:
-        if not originals[0].config.has_effect(key):
-            raise InputError(f"--set {key}: that is for a command, and finesweep's own engine trained this sweep")
-    metrics = stored.trusted_metrics(reporter.notify)
-    reproductions = [Reproduction(original, changes, stored, reporter) for original in originals]
-    replays: list[tuple[Trial, TrialRunner]] = []
-    for reproduction, preflight in _checked(reproductions, worker, reporter):
-        runner = EngineRunner(preflight, reporter, metrics=metrics, hardware=hardware)
-        replays += [(reproduction.trial(preflight, seed), runner) for seed in seeds or (None,)]
-    return replays
 
 
 @contextmanager
@@ -94,23 +76,6 @@ def _pool(stored: StoredSweep, device: str) -> Iterator[Pool]:
             yield pool
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _checked(
-    reproductions: Sequence[Reproduction], worker: Worker, reporter: Reporter
-) -> list[tuple[Reproduction, Preflight]]:
-    checked = []
-    for reproduction in reproductions:
-        try:
-            checked.append((reproduction, reproduction.check(worker)))
-        except InputError as error:
-            # Settings that failed in the sweep may be refused outright when they stand alone.
-            failure = reproduction.original.failure
-            is_hopeless = failure and failure.mode in ("bad_config", "bad_data")
-            if not is_hopeless or (not checked and reproduction is reproductions[-1]):
-                raise
-            reporter.say(f"Trial {reproduction.original.number} is left out: {error}", "warning")
-    return checked
 
 
 def fresh_seeds(trials: Sequence[Trial], how_many: int) -> list[int]:

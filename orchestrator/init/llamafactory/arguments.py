@@ -9,8 +9,8 @@ from typing import Any
 
 from engine.errors import InputError
 from orchestrator.init.llamafactory.keys import MODEL_KEYS, NOT_TRAINING, RENAMED
-from orchestrator.init.programs import LLAMA_FACTORY, program_of_config
 from orchestrator.init.script import UNKNOWN, Command, commands_of
+from orchestrator.runners.command.programs import LLAMA_FACTORY, program_of_config
 from orchestrator.spec.document import Node, parse, read_text
 from orchestrator.spec.problems import Place, Problems
 from orchestrator.spec.settings import Schema

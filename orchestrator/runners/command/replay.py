@@ -1,17 +1,14 @@
 """Replaying a command's trials. Anyone can write to a tracking server, so only the user's own command is ever run."""
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
 
 from engine.config import nest
 from engine.errors import InputError
-from orchestrator.base.reporter import Reporter
 from orchestrator.results.commands import Commands
 from orchestrator.results.stored import StoredSweep
 from orchestrator.runners.command.runner import CommandRunner
 from orchestrator.runners.engine.preflight import run_preflight
-from orchestrator.runners.interface import TrialRunner
+from orchestrator.runners.interface import Replaying, TrialRunner
 from orchestrator.spec.command import command_conflicts, takes_seed
 from orchestrator.spec.schema import Spec
 from orchestrator.spec.secrets import MASK
@@ -19,12 +16,11 @@ from orchestrator.spec.space import Space
 from orchestrator.spec.writing import as_text
 from orchestrator.store.identity import learned_settings
 from orchestrator.store.records import Trial
-from orchestrator.workers.interface import Worker
 
 
 def _own_spec(stored: StoredSweep, original: Trial) -> Spec:
     spec = Commands(stored).spec or stored.spec
-    if spec and spec.is_command:
+    if spec and spec.command.run:
         return spec
     recorded = original.config.flat()
     if stored.info and MASK not in json.dumps(recorded):
@@ -54,15 +50,13 @@ def _refuse_other_command(original: Trial, runner: CommandRunner, stored: Stored
         )
 
 
-def command_replays(
-    stored: StoredSweep,
-    originals: Sequence[Trial],
-    changes: Mapping[str, Any],
-    seeds: Sequence[int],
-    worker: Worker,
-    reporter: Reporter,
-    hardware: str | None,
-) -> list[tuple[Trial, TrialRunner]]:
+def command_replays(replaying: Replaying) -> list[tuple[Trial, TrialRunner]]:
+    stored = replaying.stored
+    originals = replaying.originals
+    changes = replaying.changes
+    seeds = replaying.seeds
+    reporter = replaying.reporter
+    hardware = replaying.hardware
     spec = _own_spec(stored, originals[0])
     changed = spec.with_values(changes)
     for key, reason in command_conflicts(changed, changes, Space()):
@@ -70,7 +64,7 @@ def command_replays(
             raise InputError(f"--set {key}: {reason}")
     if seeds and not takes_seed(changed):
         raise InputError("--seeds: a seed would never reach the program; put {seed} in command.run")
-    preflight = run_preflight(spec, worker, stored.store.cache, reporter) if spec.names_model else None
+    preflight = run_preflight(spec, replaying.worker, stored.store.cache, reporter) if spec.names_model else None
     runner = CommandRunner(spec, reporter, preflight, hardware)
     replays: list[tuple[Trial, TrialRunner]] = []
     for original in originals:

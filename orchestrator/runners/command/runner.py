@@ -16,6 +16,7 @@ from engine.config import TrialConfig
 from engine.errors import DiskFullError, FinesweepError, InputError, OutsideError
 from engine.facts import Device
 from engine.failures.modes import Finding
+from engine.failures.remedies import remedy_for
 from engine.files import write_whole
 from orchestrator.base.reporter import Reporter
 from orchestrator.runners.command.effect import check_effect, observe
@@ -369,6 +370,10 @@ class _CommandRun(TrialRun):
         else:
             self.trial.metrics = {name: value for name, value in self.trial.metrics.items() if name != self.metric.name}
             self.fail(finding, failed.phase, failed.step)
+
+    def remedy(self, finding: Finding) -> str:
+        """The engine's settings mean nothing to the program."""
+        return remedy_for(finding, None)
 
     def _is_environment(self, finding: Finding) -> bool:
         """Once other trials have trained, a swept choice, such as an optimizer, may be what needs the missing part."""

@@ -7,7 +7,6 @@ from typing import Any, get_args
 
 from engine import protocol
 from engine.config import Precision, Quantization, nest
-from engine.errors import InputError
 from engine.units import GIB
 from orchestrator.base.reporter import Reporter
 from orchestrator.report.progress import SweepProgress
@@ -69,8 +68,6 @@ def try_out(spec: Spec, steps: int | None, worker: Worker, folder: Path, cache: 
 
 def examine(spec: Spec | None, devices: Sequence[str], reporter: Reporter) -> dict[str, Any]:
     """Try the spec, or else a tiny model, on each device. Return what `doctor --json` prints."""
-    if spec and spec.is_command:
-        raise InputError("`doctor` tries finesweep's own engine. `finesweep plan` shows a command, and `run` tries it")
     found: dict[str, Any] = {"devices": [], "checks": []}
     with temporary_pool(devices) as (pool, folder):
         first = pool.first().ready()

@@ -1,0 +1,98 @@
+"""Planning, opening and replaying a sweep of the user's own program."""
+
+import uuid
+from typing import Any, Literal
+
+from engine.errors import InputError
+from engine.protocol import CHECK_FILE
+from orchestrator.report.forecast import show_command_plan
+from orchestrator.report.reporter import TerminalReporter
+from orchestrator.report.terminal import make_console
+from orchestrator.results.stored import StoredSweep
+from orchestrator.runners.command.plan import plan_command
+from orchestrator.runners.command.replay import command_replays
+from orchestrator.runners.command.runner import CommandRunner
+from orchestrator.runners.engine.final_evaluation import FinalEvaluation
+from orchestrator.runners.engine.opening import checked_preflight, sweep_info
+from orchestrator.runners.interface import Opening, OpenSweep, Replaying, TrialRunner
+from orchestrator.spec.schema import Spec
+from orchestrator.store import identity
+from orchestrator.store.ledger import read_trials
+from orchestrator.store.records import SweepInfo, Trial
+from orchestrator.store.store import FORMAT, Store
+from orchestrator.tracking.runs import has_artifact
+
+_UNSUPPORTED = {
+    "doctor": "`doctor` tries finesweep's own engine. `finesweep plan` shows a command, and `run` tries it",
+    "final": "`final` cannot tell your own program to train on more data; `replay --set args.NAME=VALUE` can",
+}
+
+
+class CommandKind:
+    has_portable_spec = False
+
+    def plan(self, spec: Spec, store: Store, *, memory: str | None, device: str, show: bool) -> dict[str, Any]:
+        if memory:
+            raise InputError("--memory: a command's memory cannot be predicted")
+        planned = plan_command(spec, store, TerminalReporter(make_console(stderr=True)))
+        if show:
+            show_command_plan(make_console(), planned)
+        return planned
+
+    def open(self, opening: Opening) -> OpenSweep:
+        spec = opening.spec
+        preflight = checked_preflight(opening) if spec.names_model else None
+        runner = CommandRunner(spec, opening.reporter, preflight, opening.hardware)
+        info = _info_of(runner, opening)
+        if opening.resumed:
+            _refuse_changes(opening.resumed, info, opening.store)
+        if not preflight:
+            return OpenSweep(info, runner, spec.notices)
+        final = FinalEvaluation(preflight, opening.metrics, opening.reporter, samples=opening.samples)
+        notices = [*spec.notices, *final.notices()]
+        return OpenSweep(info, runner, notices, held_out=preflight.held_out, score_winner=final.run)
+
+    def replays(self, replaying: Replaying) -> list[tuple[Trial, TrialRunner]]:
+        return command_replays(replaying)
+
+    def refuse_unsupported(self, command: Literal["doctor", "final"]) -> None:
+        raise InputError(_UNSUPPORTED[command])
+
+    def why_not_loadable(self, stored: StoredSweep, trial: Trial) -> str | None:
+        files = stored.files(trial)
+        if files and (files.adapter / CHECK_FILE).exists():
+            return None
+        if not files and has_artifact(stored.tracking, trial.run_id or "", f"adapter/{CHECK_FILE}"):
+            return None
+        return (
+            f"your own program trained {stored.name}. This needs its spec to have `model` and `data` too, and the "
+            "program to save a peft adapter of that model. `finesweep export` hands over what it wrote"
+        )
+
+
+def _info_of(runner: CommandRunner, opening: Opening) -> SweepInfo:
+    spec = opening.spec
+    settings = identity.learned_settings(runner.configure({}))
+    if runner.preflight:
+        info = sweep_info(runner.preflight, opening)
+        info.settings = settings | {"model.revision": info.settings["model.revision"]}
+        return info
+    return SweepInfo(
+        id=opening.resumed.id if opening.resumed else uuid.uuid4().hex,
+        name=spec.name,
+        objectives=spec.search.objectives,
+        settings=settings,
+        swept=list(spec.space.keys),
+        made_in_format=FORMAT,
+        origin=spec.origin,
+        tracking_uri=opening.tracking.address,
+        experiment=opening.tracking.experiment_name,
+    )
+
+
+def _refuse_changes(earlier: SweepInfo, info: SweepInfo, store: Store) -> None:
+    """A command may be corrected for as long as no trial has results."""
+    has_results = any(trial.rungs or trial.state in ("complete", "pruned") for trial in read_trials(store, info.name))
+    directions = [[objective.direction for objective in one.objectives] for one in (earlier, info)]
+    if has_results or "command.run" not in earlier.settings or directions[0] != directions[1]:
+        identity.refuse_changes(earlier, info)
