@@ -37,7 +37,7 @@ _IMPORTING = threading.Lock()
 
 
 def import_mlflow() -> Any:
-    """Take seconds, so only those who need it pay."""
+    """Import MLflow lazily, since the import takes seconds."""
     with _IMPORTING:
         for name, value in _CLIENT_SETTINGS.items():
             os.environ.setdefault(name, value)
@@ -99,14 +99,8 @@ class Tracking:
 
     @cached_property
     def client(self) -> Any:
-        mlflow = import_mlflow()
         uri = self.uri
-        # MLflow remembers where each run's files are by its id alone, which a copy of a store shares.
-        getattr(mlflow.tracking._tracking_service.utils, "_artifact_repos_cache", {}).clear()
-        client = mlflow.MlflowClient(uri, registry_uri=os.environ.get("MLFLOW_REGISTRY_URI") or uri)
-        if not self._uri:  # and it keeps connections to a file that may have been replaced since
-            client._tracking_client.store.engine.dispose()
-        return client
+        return import_mlflow().MlflowClient(uri, registry_uri=os.environ.get("MLFLOW_REGISTRY_URI") or uri)
 
     def find(self, sweep: str) -> Any:
         """Return the sweep's experiment, or None. A colleague knows only the sweep's name, which is in a tag."""
@@ -188,18 +182,15 @@ class Tracking:
     @contextmanager
     def errors(self) -> Iterator[None]:
         """Turn whatever the client, HTTP or a database driver raises into a message."""
-        # Parts of the client ignore its address for this one. `set_tracking_uri` would also reset the host's tracing.
-        settings = import_mlflow().tracking._tracking_service.utils
-        before = settings._tracking_uri
         try:
-            settings._tracking_uri = self.uri
+            # Parts of the client ignore its address for this one. `set_tracking_uri` would also export it, with its
+            # password, to every process that we start.
+            import_mlflow().tracking._tracking_service.utils._tracking_uri = self.uri
             yield
         except FinesweepError:
             raise
         except Exception as error:
             raise (InputError if is_refusal(error) else FinesweepError)(self.explain(error)) from None
-        finally:
-            settings._tracking_uri = before
 
 
 def default_uri(*preferred: str | None) -> str | None:
