@@ -6,9 +6,9 @@ import shutil
 import threading
 import uuid
 from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Literal
 
 from engine.files import write_whole
@@ -19,10 +19,47 @@ from orchestrator.runners.interface import Supervisor, TrialRunner
 from orchestrator.store.recorder import Recorder
 from orchestrator.store.records import Trial
 from orchestrator.store.trial_files import ANSWERS, TrialFiles, read_answers, write_answers
+from orchestrator.sweep.loop import WorkerLoop
 from orchestrator.tracking.writer import Writer, writing
 from orchestrator.workers.interface import Worker
 
 _RECORD = "trial.json"
+
+
+class _ReplayLoop(WorkerLoop):
+    """A list of replays, on a fixed set of workers. It also ends once all of those have left."""
+
+    def __init__(
+        self,
+        replays: Sequence[tuple[Trial, TrialRunner]],
+        workers: Sequence[Worker],
+        replay: Callable[[Trial, TrialRunner, Worker], None],
+    ) -> None:
+        super().__init__()
+        self._waiting = deque(replays)
+        self._workers = workers
+        self._replay = replay
+        self._running = 0
+        self._lock = threading.Lock()
+
+    def is_done(self) -> bool:
+        with self._lock:
+            can_start_more = self._waiting and not all(worker.gone for worker in self._workers)
+            return not (self._running or can_start_more)
+
+    def find_workers(self) -> Sequence[Worker]:
+        return self._workers
+
+    def work(self, worker: Worker) -> bool:
+        with self._lock:
+            if not self._waiting:
+                return False
+            trial, runner = self._waiting.popleft()
+            self._running += 1
+        self._replay(trial, runner, worker)
+        with self._lock:
+            self._running -= 1
+        return True
 
 
 class Outbox:
@@ -76,26 +113,7 @@ class Outbox:
         """Run the replays in their order, each on the next worker that is free."""
         progress = SweepProgress(reporter, self._stored.objectives, planned=len(replays))
         supervisor = Supervisor(progress, [trial for trial, _ in replays], planned=len(replays))
-        waiting = deque(replays)
-        stopping = threading.Event()
-
-        def serve(worker: Worker) -> None:
-            worker.stopping = stopping
-            while not stopping.is_set() and not worker.gone:
-                try:
-                    trial, runner = waiting.popleft()
-                except IndexError:
-                    return
-                self._replay(trial, runner, worker, supervisor)
-
-        with ThreadPoolExecutor(len(workers)) as threads:
-            try:
-                for served in as_completed(threads.submit(serve, worker) for worker in workers):
-                    served.result()
-            finally:
-                stopping.set()
-        for worker in workers:
-            worker.stopping = threading.Event()
+        _ReplayLoop(replays, workers, partial(self._replay, supervisor=supervisor)).run()
 
     def _replay(self, trial: Trial, runner: TrialRunner, worker: Worker, supervisor: Supervisor) -> None:
         stored = self._stored
