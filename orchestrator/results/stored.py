@@ -14,6 +14,7 @@ from engine.protocol import Answer
 from orchestrator.metrics.judge import JudgeConfig
 from orchestrator.metrics.table import Metric
 from orchestrator.results.ranking import ranked
+from orchestrator.results.sources import find_source
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.objectives import load_metrics
 from orchestrator.spec.schema import Spec
@@ -21,7 +22,6 @@ from orchestrator.spec.writing import short
 from orchestrator.store.data_sets import pinned
 from orchestrator.store.eval_results import EVAL_RESULTS, EvalResult, read_eval_results
 from orchestrator.store.identity import data_locations, may_change
-from orchestrator.store.ledger import read_trials
 from orchestrator.store.records import Trial
 from orchestrator.store.store import Store, size_of
 from orchestrator.store.trial_files import ANSWERS, ROW_SCORES, RowScores, TrialFiles, read_answers, read_row_scores
@@ -57,19 +57,11 @@ class StoredSweep:
         self.name = self.spec.name if self.spec else str(sweep)
         self.folder = self.spec.modules if self.spec else Path.cwd()
         """Where an objective's module is looked for."""
-        spec_uri = self.spec.tracking.uri if self.spec else None
-        self.info = None if tracking_uri else store.find(self.name)
-        experiment = self.spec.tracking.experiment if self.spec else None
-        if self.info:
-            experiment = self.info.experiment
-        self.tracking = Tracking(store, default_uri(tracking_uri, spec_uri), experiment)
-        if self.info and self.info.tracking_uri != self.tracking.address:
-            self.tracking = Tracking(store, self.info.tracking_uri, experiment)
-        if not self.info and not self.tracking.address:
-            self.info = store.info(self.name)
-        if not self.spec and self.info and self.info.modules and self.info.modules.is_dir():
-            self.folder = self.info.modules
-        found = self.info or runs.read_sweep_tag(self.tracking, self.name)
+        self.source = find_source(self.name, self.spec, store, tracking_uri)
+        self.tracking = self.source.tracking
+        if not self.spec and self.source.modules and self.source.modules.is_dir():
+            self.folder = self.source.modules
+        found = self.source.identity
         self.id = found.id
         self.objectives = found.objectives
         self.made_in_format = found.made_in_format
@@ -84,17 +76,14 @@ class StoredSweep:
 
     @cached_property
     def runs(self) -> list[tuple[str, Trial]]:
-        return runs.read_runs(self.tracking, self.name)
+        return self.source.runs
 
     @cached_property
     def trials(self) -> list[Trial]:
-        if self.info:
-            return read_trials(self.store, self.name)
-        own = (trial for sweep, trial in self.runs if sweep == self.id and trial.replay is None)
-        return sorted(own, key=lambda trial: trial.number)
+        return self.source.trials()
 
     def _neighbour(self, name: str) -> "StoredSweep":
-        return StoredSweep(name, self.store, None if self.info else self.tracking.uri)
+        return StoredSweep(name, self.store, None if self.source.is_local else self.tracking.uri)
 
     def parent(self) -> "StoredSweep | None":
         """Return the sweep that this one follows on from, unless that has been removed or is out of reach."""
@@ -103,10 +92,7 @@ class StoredSweep:
         return None
 
     def experiment_name(self) -> str:
-        if self.info:
-            return self.info.experiment or self.name
-        with self.tracking.errors():
-            return str(self.tracking.find(self.name).name)
+        return self.source.experiment_name()
 
     def not_in_mlflow(self, trials: Sequence[Trial] | None = None) -> str | None:
         """Return which of these finished trials, by default all, have no run there, and what to do about it."""
@@ -183,7 +169,7 @@ class StoredSweep:
 
     def refuse_unasked_code(self, trial: Trial, changed: Container[str]) -> None:
         """Settings that come from a server cannot grant trust on this machine."""
-        if trial.config.model.trust_remote_code and not self.info and TRUST not in changed:
+        if trial.config.model.trust_remote_code and not self.source.is_local and TRUST not in changed:
             raise InputError(
                 f"trial {trial.number} lets {trial.config.model.name} run its own Python code on this machine. "
                 f"If you trust that model, pass --set {TRUST}=true"
@@ -191,10 +177,10 @@ class StoredSweep:
 
     @property
     def judge(self) -> JudgeConfig:
-        """The spec's, or the last run's. A tracking server is never asked where to send data and a key."""
+        """The spec's, or the last run's."""
         if self.spec and self.spec.judge.url:
             return self.spec.judge
-        return self.info.judge if self.info else JudgeConfig()
+        return self.source.judge
 
     def trusted_metrics(self, notify: Callable[[str], None], judge: JudgeConfig | None = None) -> list[Metric]:
         """Return its metrics on answers. Anyone can name a function on a server, so only this machine counts."""
@@ -205,7 +191,7 @@ class StoredSweep:
             reason = None
             if objective.metric.needs == "judge" and not judge.url:
                 reason = "its judge is not kept on a server"
-            elif not (objective.is_built_in or objective.name in named_here or self.info):
+            elif not (objective.is_built_in or objective.name in named_here or self.source.is_local):
                 reason = "a function that only the server names is not imported"
             else:
                 try:
@@ -221,13 +207,11 @@ class StoredSweep:
     def locations(self) -> dict[str, Any]:
         """Return the data's latest known paths, which a trial's own settings may be older than."""
         if self.spec:
-            return data_locations(pinned(self.spec, self.info.data_commits if self.info else {}))
-        return self.info.locations if self.info else {}
+            return data_locations(pinned(self.spec, self.source.data_commits))
+        return self.source.locations
 
     def files(self, trial: Trial) -> TrialFiles | None:
-        if self.info and trial.replay is None:
-            return TrialFiles(self.store.trial(self.name, trial.number))
-        return None
+        return self.source.files(trial)
 
     def artifact(self, trial: Trial, name: str, downloads: Path) -> Path | None:
         files = self.files(trial)

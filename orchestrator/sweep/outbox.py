@@ -93,7 +93,7 @@ class Outbox:
         """The verdict resamples them for a user's own metric, and a server may not have been given them."""
         answers = files.artifacts / ANSWERS
         run_id = files.cursor().run_id
-        if self._stored.info and self._stored.tracking.address and run_id and answers.exists():
+        if self._stored.source.is_local and self._stored.tracking.address and run_id and answers.exists():
             kept = self._stored.replay_answers(run_id)
             kept.parent.mkdir(parents=True, exist_ok=True)
             write_answers(kept, read_answers(answers))
