@@ -1,5 +1,6 @@
 """Writing a stored sweep's report to a file, and attaching it to the sweep in MLflow."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from engine.errors import FinesweepError, InputError
@@ -9,7 +10,7 @@ from orchestrator.report.layout import SIGNATURE, without_links
 from orchestrator.report.ranking import summary
 from orchestrator.results.failures import remedy_among
 from orchestrator.results.ranking import in_rank_order, ranked
-from orchestrator.results.stored import StoredSweep
+from orchestrator.results.stored import SharedSweep, StoredSweep
 from orchestrator.results.verdict import Verdict, verdict_of
 from orchestrator.spec.space import distinct
 from orchestrator.spec.writing import describe_params
@@ -42,6 +43,19 @@ def _prepare(out: Path) -> None:
         raise InputError(f"--out: cannot write {out}: {error.strerror}") from error
 
 
+def _for_mlflow(stored: StoredSweep, verdict: Verdict | None) -> tuple[StoredSweep, Verdict | None]:
+    """Return the sweep and its verdict as its MLflow may have them. The store's own has everything."""
+    if not stored.tracking.address:
+        return stored, verdict
+    shared = SharedSweep(stored)
+    if not verdict:
+        return shared, None
+    verdict = verdict_of(shared)
+    # A command repeats the `--set` options of the user's last run.
+    advice = [replace(one, text=f"{one.text.rstrip(':.')}.", command=None) for one in verdict.advice]
+    return shared, replace(verdict, advice=advice)
+
+
 def _attach(stored: StoredSweep, verdict: Verdict | None) -> Trial | None:
     """Attach the report to the best trial that MLflow has, and return that trial."""
     present = {run.run_id for _, run in stored.runs}  # a run may not have been sent yet, or someone may have deleted it
@@ -50,7 +64,7 @@ def _attach(stored: StoredSweep, verdict: Verdict | None) -> Trial | None:
     if not holder or not holder.run_id:
         return None
     before = report_holder(stored.tracking, stored.name)
-    page = _page(stored, verdict, stored.runs, for_server=bool(stored.tracking.address))
+    page = _page(stored, verdict, stored.runs)
     attach_report(stored.tracking, holder.run_id, without_links(page))
     if before and before in present and before != holder.run_id:
         delete_artifact(stored.tracking, before, REPORT)
@@ -126,6 +140,7 @@ def write_report(stored: StoredSweep, out: Path, reporter: Reporter) -> None:
     if runs is None:
         return
     try:
+        stored, verdict = _for_mlflow(stored, verdict)
         holder = _attach(stored, verdict)
         if not holder:
             reporter.notify("it is not attached to the sweep, which has no run in MLflow yet.")
@@ -137,18 +152,14 @@ def write_report(stored: StoredSweep, out: Path, reporter: Reporter) -> None:
         reporter.notify(f"the sweep in MLflow could not be brought up to date. {error}")
 
 
-def _page(
-    stored: StoredSweep, verdict: Verdict | None, runs: list[tuple[str, Trial]] | None, for_server: bool = False
-) -> str:
+def _page(stored: StoredSweep, verdict: Verdict | None, runs: list[tuple[str, Trial]] | None) -> str:
     from orchestrator.report.page import Contents, render  # loads matplotlib, which takes a second
 
     answers, eval_results = (
         (stored.answers(verdict.winner), stored.eval_results(verdict.winner)) if verdict else ([], [])
     )
-    if for_server:
-        eval_results = [result.without_text() for result in eval_results]
-        if verdict and not verdict.winner.shares_answers:
-            answers = []
+    if isinstance(stored, SharedSweep) and verdict and not verdict.winner.shares_answers:
+        answers = []
     return render(
         Contents(
             name=stored.name,
@@ -169,10 +180,12 @@ def publish_verdict(stored: StoredSweep, reporter: Reporter) -> Verdict | None:
         return None
     verdict = verdict_of(stored)
     try:
+        published, published_verdict = _for_mlflow(stored, verdict)
+        assert published_verdict
         try:
-            _attach(stored, verdict)
+            _attach(published, published_verdict)
         finally:  # a server may take tags and no files
-            _announce(stored, verdict)
+            _announce(published, published_verdict)
     except FinesweepError as error:
         reporter.notify(f"the sweep in MLflow could not be brought up to date. {error}")
     return verdict

@@ -27,6 +27,7 @@ from orchestrator.store.store import Store, size_of
 from orchestrator.store.trial_files import ANSWERS, ROW_SCORES, RowScores, TrialFiles, read_answers, read_row_scores
 from orchestrator.tracking import runs
 from orchestrator.tracking.connection import Tracking, default_uri
+from orchestrator.tracking.sharing import shared_result, shared_trial
 
 TRUST = "model.trust_remote_code"
 FINAL_SUFFIX = "-final"
@@ -267,6 +268,33 @@ class StoredSweep:
         if trial.finished:
             return [(step, value) for step, value in points if step <= trial.metrics.get("steps", 0)]
         return points
+
+
+class SharedSweep(StoredSweep):
+    """A sweep as a tracking server may know it. What is written for a server is made from this."""
+
+    def __init__(self, stored: StoredSweep) -> None:
+        # What its cached properties have found is not taken over.
+        vars(self).update({name: value for name, value in vars(stored).items() if not hasattr(StoredSweep, name)})
+        self._whole = stored
+
+    @cached_property
+    def runs(self) -> list[tuple[str, Trial]]:
+        return [(sweep, shared_trial(run)) for sweep, run in self._whole.runs]
+
+    @cached_property
+    def trials(self) -> list[Trial]:
+        return [shared_trial(trial) for trial in self._whole.trials]
+
+    def _neighbour(self, name: str) -> StoredSweep:
+        return SharedSweep(self._whole._neighbour(name))
+
+    def trusted_metrics(self, notify: Callable[[str], None], judge: JudgeConfig | None = None) -> list[Metric]:
+        """The reason why one cannot be loaded is left out, since it quotes an exception of the user's code."""
+        return self._whole.trusted_metrics(lambda _: notify("An objective could not be loaded to test it"), judge)
+
+    def eval_results(self, trial: Trial) -> list[EvalResult]:
+        return [shared_result(result) for result in self._whole.eval_results(trial)]
 
 
 def list_sweeps(store: Store, tracking_uri: str | None) -> list[dict[str, Any]]:

@@ -38,6 +38,17 @@ def _failure_note(failure: Failure) -> str:
     return f"{where}: {markdown(failure.evidence)}\n\n**Remedy:** {remedy}"
 
 
+def outcome_tags(trial: Trial) -> dict[str, str]:
+    """Return why the trial ended early, if it did."""
+    if trial.failure:
+        tags = {f"failure.{key}": as_text(value) for key, value in trial.failure.model_dump().items()}
+        return tags | {"mlflow.note.content": _failure_note(trial.failure)}
+    if trial.state == "pruned":  # MLflow has no such status, and shows the run as finished
+        step = trial.metrics.get("steps", 0)
+        return {"mlflow.note.content": f"**Pruned** at step {step:.0f}: it trailed other trials, or was stopped."}
+    return {}
+
+
 def run_name(trial: Trial, keys: Sequence[str] = ()) -> str:
     """Return the trial's number and its settings, with `keys` first, since MLflow's table cuts names short."""
     changed = (trial.replay or {}) | trial.params | (trial.replay or {})
@@ -48,7 +59,7 @@ def run_name(trial: Trial, keys: Sequence[str] = ()) -> str:
     return " ".join([number, *values])[:_RUN_NAME_CHARACTERS]
 
 
-def _settings_tags(trial: Trial) -> dict[str, str]:
+def settings_tags(trial: Trial) -> dict[str, str]:
     """Params are cut short and lose their types, so readers take the settings from here."""
     settings = json.dumps(trial.config.flat())
     pieces = [settings[start : start + _TAG_CHARACTERS] for start in range(0, len(settings), _TAG_CHARACTERS)]
@@ -95,7 +106,7 @@ class Recorder:
             "failure.mode": "none",
             "data.digest": trial.data_digest,
         }
-        tags |= _settings_tags(trial)
+        tags |= settings_tags(trial)
         if trial.draw is not None:
             tags["trial.draw"] = str(trial.draw)
         if trial.added:
@@ -126,7 +137,7 @@ class Recorder:
 
     def record_settings(self, trial: Trial) -> None:
         """Record that the settings have changed since `begin`. MLflow's params cannot, and keep the first ones."""
-        tags = _settings_tags(trial)
+        tags = settings_tags(trial)
         self.tag(tags | {f"trial.config.{len(tags) - 1}": " "})  # the old ones may have had a piece more
 
     def record_rungs(self, trial: Trial) -> None:
@@ -163,17 +174,11 @@ class Recorder:
             metrics = {metric_key(name): value for name, value in trial.metrics.items()}
         if trial.finished or trial.state == "paused":
             tags["trial.metrics"] = as_text(trial.metrics)
-        failure = trial.failure
-        if failure:
+        if trial.failure:
             # MLflow sorts by a metric's last value, and NaN comes last in both directions.
             # So does no value, which its parallel coordinates cope with better.
             metrics |= {name: math.nan for name in OBJECTIVES if name in self._last_steps and name not in RESOURCES}
-            tags |= {f"failure.{key}": as_text(value) for key, value in failure.model_dump().items()}
-            tags["mlflow.note.content"] = _failure_note(failure)
-        elif trial.state == "pruned":  # MLflow has no such status, and shows the run as finished
-            tags["mlflow.note.content"] = (
-                f"**Pruned** at step {trial.metrics.get('steps', 0):.0f}: it trailed other trials, or was stopped."
-            )
+        tags |= outcome_tags(trial)
         if (self.files.artifacts / ANSWERS).exists():
             tags["mlflow.loggedArtifacts"] = as_text([{"path": ANSWERS, "type": "table"}])
         # One step past the curves, so that the result, not the last evaluation, is what MLflow shows and sorts by.

@@ -10,6 +10,7 @@ from orchestrator.store.records import Trial
 
 FINGERPRINT = "trial.fingerprint"
 SHARES_ANSWERS = "trial.shares_answers"
+WITHHELD_DIGEST = "config.withheld_digest"
 
 
 def _joined(tags: dict[str, str], key: str) -> Any:
@@ -27,12 +28,14 @@ def trial_of(tags: dict[str, str], run_id: str | None = None) -> Trial:
     if "data.examples" in tags:
         counts = Counts.model_validate({name: tags[f"data.{name}"] for name in Counts.model_fields})
     config = TrialConfig.model_validate(nest(_joined(tags, "trial.config")))
+    withheld_digest = tags.get(WITHHELD_DIGEST, "none")
     return Trial(
         number=tags["trial.number"],
         state=tags["trial.state"],
         params=json.loads(tags["trial.params"]),
         config=config,
         config_digest=tags["config.digest"],
+        withheld_digest=None if withheld_digest == "none" else withheld_digest,
         data_digest=tags["data.digest"],
         fingerprint=json.loads(tags.get(FINGERPRINT, "null")),
         counts=counts,

@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 from orchestrator.store.records import Trial
 from orchestrator.tracking.connection import Tracking, import_mlflow
+from orchestrator.tracking.sharing import shared_export
 
 
 def _write_flavour(
@@ -46,8 +47,12 @@ def register_version(
     artifact = f"exports/{key}"
     with tracking.errors(), TemporaryDirectory() as scratch:
         client = tracking.client
-        for file in files:
-            client.log_artifact(trial.run_id, str(folder / file), (artifact / file.parent).as_posix())
+        if tracking.address:
+            with shared_export(trial, folder, files) as copy:
+                client.log_artifacts(trial.run_id, str(copy), artifact)
+        else:
+            for file in files:
+                client.log_artifact(trial.run_id, str(folder / file), (artifact / file.parent).as_posix())
         loader = Path(scratch, f"finesweep_model_{key}.py")  # its own name, since one process may load several versions
         loader.write_text(loader_source, encoding="utf-8")
         _write_flavour(Path(scratch, "flavour"), loader, requirements, max_new_tokens, columns)

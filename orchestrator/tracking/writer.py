@@ -18,7 +18,7 @@ from orchestrator.store.journal import Event
 from orchestrator.store.trial_files import Cursor, TrialFiles
 from orchestrator.tracking.connection import NAME_TAG, Tracking, import_mlflow, is_refusal, is_rejection
 from orchestrator.tracking.runs import SWEEP_TAG, active_runs
-from orchestrator.tracking.sharing import shared_copy, shares_answers
+from orchestrator.tracking.sharing import shared_copy, shared_event
 
 _PAUSE_SECONDS = 2.0
 _EVENTS_A_BATCH = 150
@@ -182,7 +182,10 @@ class Writer:
         while not self._abandoned.is_set() and (
             batch := list(islice(files.journal.events(cursor.offset), _EVENTS_A_BATCH))
         ):
-            events = [event for event, _ in batch]
+            if self._tracking.address:
+                events = [shared_event(event, files, end) for event, end in batch]
+            else:
+                events = [event for event, _ in batch]
             cursor.run_id = cursor.run_id or self._run(events[0])
             last = next((event for event in reversed(events) if event.status), None)
             if last and last.status != "RUNNING":  # first, so that a run that says it is complete has its adapter
@@ -190,9 +193,6 @@ class Writer:
             else:
                 for folder in {event.folder for event in events if event.folder}:
                     cursor.artifacts_owed |= not self._upload(files, cursor.run_id, folder)
-            if self._tracking.address and not shares_answers(files):
-                for event in events:
-                    event.tags.pop("mlflow.loggedArtifacts", None)  # it names the table of answers
             self._log(cursor.run_id, events, last)
             # A crash before this line sends the batch again, and MLflow drops the exact repeats.
             cursor.offset = batch[-1][1]
@@ -213,10 +213,14 @@ class Writer:
         client = self._tracking.client
         entities = import_mlflow().entities
         tags = {key: value for event in events for key, value in event.tags.items()}
+        params = {key: value for event in events for key, value in event.params.items()}
+        if params:  # MLflow refuses to change a param, and an earlier release may have sent one that is now withheld
+            present = client.get_run(run_id).data.params
+            params = {key: value for key, value in params.items() if key not in present}
         client.log_batch(
             run_id,
             [entities.Metric(key, value, e.time, e.step) for e in events for key, value in e.metrics.items()],
-            [entities.Param(key, value) for event in events for key, value in _storable(event.params).items()],
+            [entities.Param(key, value) for key, value in _storable(params).items()],
             [entities.RunTag(key, value) for key, value in _storable(tags).items()],
         )
         if last and last.status == "RUNNING":

@@ -247,9 +247,14 @@ def test_a_trial_reads_back_whole_and_once_though_it_is_sent_twice(tracking, col
     journal.files.move_cursor(Cursor())  # as after a crash before the cursor was saved
     read = send(tracking, "contract", journal)
     assert (read.state, read.config, read.metrics) == ("failed", trial.config, trial.metrics)
-    assert read.failure == trial.failure.model_copy(update={"evidence": r"a\x00b"})
+    assert (read.failure.mode, read.failure.phase, read.failure.step) == ("nonfinite", "train", 3)
     assert tracking.client.get_run(read.run_id).info.status == "FAILED"
-    assert runs.download(tracking, read.run_id, "log.txt", colleague).read_text() == "the log"
+    log = runs.download(tracking, read.run_id, "log.txt", colleague)
+    if tracking.address:
+        assert log is None and "only in the store" in read.failure.evidence
+    else:
+        assert log.read_text() == "the log"
+        assert read.failure == trial.failure.model_copy(update={"evidence": r"a\x00b"})
 
 
 def test_an_answer_that_is_lost_doubles_nothing(server, colleague, monkeypatch):

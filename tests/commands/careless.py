@@ -1,0 +1,22 @@
+"""A program with no library that quotes its data, its arguments and its environment wherever it can."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+words = sys.argv[1:]
+learning_rate = float(words[words.index("--lr") + 1])
+row = Path("rows.txt").read_text().strip()
+print("running on", os.environ.get("DEVICE"), "with 1 process:", words, flush=True)
+if learning_rate > 1:
+    raise ValueError(f"cannot read the row {row!r} from {os.environ['WAREHOUSE']}")
+
+output = Path(os.environ["FINESWEEP_OUTPUT"])
+settings = {"peft_type": "LORA", "r": 4, "target_modules": ["q_proj"], "argv": words, "example": row}
+(output / "adapter_config.json").write_text(json.dumps(settings | {"base_model_name_or_path": os.environ["WAREHOUSE"]}))
+for name in ("adapter_predictions.json", "training_args.bin"):
+    (output / name).write_text(json.dumps([row, words]))
+with open(os.environ["FINESWEEP_METRICS"], "a") as file:
+    for step in range(1, 5):
+        print(json.dumps({"step": step, "loss": learning_rate / step, "eval_loss": 1 + learning_rate}), file=file)
