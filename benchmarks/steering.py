@@ -6,15 +6,16 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.materials import header, row
-from engine.failures.modes import Failure, Mode
-from orchestrator.search.sampling import Sampler
-from orchestrator.spec.learning_rate import known_learning_rate
+from benchmarks.simulation import simulate
+from engine.config import TrialConfig
 from orchestrator.spec.loading import read_spec
 from orchestrator.store.records import Trial
 
 _SPEC = """
 model: {name: any/model}
 data: {train: any.csv}
+train: {steps: 500}
+search: {pruner: none}
 space:
   optimizer.lr: {low: 1e-5, high: 1e-1, log: true}
   optimizer.eps: {low: 1e-8, high: 1e-3, log: true}
@@ -24,42 +25,21 @@ space:
 """
 
 
-def _end(trial: Trial, chance: random.Random) -> None:
-    """Return out of memory when long and large, NaN at a high rate. The best loss lies close to both."""
-    config = trial.config
+def _loss(config: TrialConfig, step: int) -> float:
+    """A trial fails when it is long and large, or at a high learning rate. The best loss lies close to both."""
     lr = config.optimizer.lr
     rank = config.adapter.rank
     length = config.data.cutoff_len
     if lr > 1e-2 or length * rank > 36_000:
-        mode: Mode = "nonfinite" if lr > 1e-2 else "oom_device"
-        trial.state = "failed"
-        trial.failure = Failure(mode=mode, phase="train", step=1, evidence="", remedy="")
-    else:
-        loss = 0.1 * math.log10(lr / 3e-3) ** 2 + 0.4 / rank + 20 / length + 0.03 * (config.adapter.targets != "all")
-        trial.state = "complete"
-        trial.metrics = {"eval_loss": 1 + loss + chance.gauss(0, 0.005)}
+        return math.nan
+    loss = 0.1 * math.log10(lr / 3e-3) ** 2 + 0.4 / rank + 20 / length + 0.03 * (config.adapter.targets != "all")
+    luck = random.Random(f"{config.seed} {lr} {rank} {length} {config.optimizer.eps}").gauss(0, 0.005)
+    return 1 + loss + luck
 
 
-def simulate(sampler_name: str, seed: int, count: int = 40) -> list[Trial]:
-    spec = read_spec(
-        _SPEC, Path("steering.yaml"), {"seed": seed, "search.sampler": sampler_name, "search.trials": count}
-    )
-    sampler = Sampler(spec, lambda params: known_learning_rate(spec.trial(params), 2000, 500))
-    chance = random.Random(seed)
-    trials: list[Trial] = []
-    while len(trials) < count and (proposal := sampler.propose(trials, {})):
-        config = spec.trial(proposal.params)
-        trial = Trial(
-            number=len(trials),
-            params=proposal.params,
-            draw=proposal.draw,
-            config=config,
-            config_digest="",
-            data_digest="",
-        )
-        _end(trial, chance)
-        trials.append(trial)
-    return trials
+def sweep(sampler: str, seed: int, count: int = 40) -> list[Trial]:
+    changes = {"seed": seed, "search.sampler": sampler, "search.trials": count}
+    return simulate(read_spec(_SPEC, Path("steering.yaml"), changes), _loss)
 
 
 def failed_share(trials: list[Trial]) -> float:
@@ -69,7 +49,7 @@ def failed_share(trials: list[Trial]) -> float:
 def main() -> None:
     header("Sampler", "Failed, of 40 trials", "Of the last 20", "Range over ten seeds", "Best loss")
     for name in ("random", "tpe"):
-        sweeps = [simulate(name, seed) for seed in range(10)]
+        sweeps = [sweep(name, seed) for seed in range(10)]
         late = [failed_share(trials[20:]) for trials in sweeps]
         best = fmean(min(t.metrics.get("eval_loss", math.inf) for t in trials) for trials in sweeps)
         overall = fmean(map(failed_share, sweeps))

@@ -45,15 +45,18 @@ class SweepProgress:
         self,
         reporter: Reporter,
         objectives: Sequence[Objective],
-        planned: int,
+        planned: int | None,
         trainings: float | None = None,
         earlier: Sequence[Trial] = (),
     ) -> None:
-        """`trainings` is how many whole trainings the planned trials should take, which is fewer if they pause."""
+        """`trainings` is how many whole trainings the planned trials should take, which is fewer if they pause.
+
+        `planned` is None for a search that stops by itself, and `trainings` is then an estimate.
+        """
         self._reporter = reporter
         self._objectives = objectives
         self._planned = planned
-        self._trainings = trainings or planned
+        self._trainings = trainings or planned or 1
         self._ended = sum(trial.finished for trial in earlier)
         self._paused = {id(trial) for trial in earlier if trial.state == "paused"}
         self._shares = {id(trial): self._share(trial) for trial in earlier}
@@ -62,14 +65,14 @@ class SweepProgress:
         self._began = time.monotonic()
         self._show_sweep()
 
-    def replan(self, planned: int, trainings: float) -> None:
+    def replan(self, planned: int | None, trainings: float) -> None:
         self._planned = planned
         self._trainings = trainings
         self._show_sweep()
 
     def _share(self, trial: Trial) -> float:
         """Return how much of the expected work this trial has done."""
-        if trial.finished and self._trainings >= self._planned:
+        if trial.finished and self._planned is not None and self._trainings >= self._planned:
             return 1
         return trial.share_done
 
@@ -79,17 +82,20 @@ class SweepProgress:
     def _time_left(self) -> str:
         done = self._done()
         timed = done - self._done_before
-        if timed < _LEAST_TIMED or done >= self._trainings or self._ended >= self._planned:
+        if self._planned is None or timed < _LEAST_TIMED or done >= self._trainings or self._ended >= self._planned:
             return ""
         pace = (time.monotonic() - self._began) / timed
         return f", about {format_seconds(pace * (self._trainings - done))} left"
 
     def _count(self) -> str:
         paused = f", {len(self._paused)} paused" if self._paused else ""
+        if self._planned is None:
+            return f"{counted(self._ended, 'trial')} done{paused}"
         return f"{self._ended} of {max(self._planned, self._ended)} trials done{paused}{self._time_left()}"
 
     def _show_sweep(self) -> None:
-        self._reporter.show_bar("sweep", "Sweep", self._count(), self._done(), self._trainings)
+        total = None if self._planned is None else self._trainings
+        self._reporter.show_bar("sweep", "Sweep", self._count(), self._done(), total)
 
     def say(self, trial: Trial, text: str, tone: Tone = "plain") -> None:
         self._reporter.say(f"Trial {trial.number}: {text}", tone)

@@ -50,13 +50,13 @@ def _folder_name(name: str) -> str:
 
 class SearchConfig(Section):
     trials: PositiveInt | None = None
-    """The total, across resumes. The default is a grid's size, else 20."""
+    """The total, across resumes. Without it `tpe` stops by itself, `grid` runs every point, and `random` runs 20."""
     time: Duration | None = None
-    """The time budget of the sweep, such as `2h`."""
+    """A ceiling on the sweep's time, such as `2h`."""
     sampler: Literal["tpe", "random", "grid"] = "tpe"
-    """`tpe` starts from known settings and learns from results. No sampler runs a point twice."""
+    """`tpe` brackets the learning rate, screens the other settings, and then uses TPE. No point runs twice."""
     pruner: Literal["auto", "none", "median", "halving", "hyperband"] = "auto"
-    """`auto` pauses trials at rungs and promotes the best. There is no pruning with several objectives."""
+    """`auto` screens all but the learning rate in short runs. There is no pruning with several objectives."""
     objective: Objectives = "eval_loss"
     """What ranks the trials: by default `preference_accuracy` under a preference loss. A list gives a Pareto front."""
     modules: str | None = None
@@ -169,13 +169,29 @@ class Spec(TrialConfig):
         return (self.space.size or 0) + sum(not self.space.on_grid(entry) for entry in self.search.start_with)
 
     @property
+    def stops_by_itself(self) -> bool:
+        """Whether the search decides how many trials there are."""
+        return self.search.sampler == "tpe" and not self.search.trials and bool(set(self.space.keys) - {"seed"})
+
+    @property
     def trial_count(self) -> int:
-        """The most trials that the search may start."""
+        """The most trials that the search may start, unless it stops by itself."""
         if self.space and self.search.sampler != "grid":
             return self.search.trials or DEFAULT_TRIALS
         return min(self.search.trials or self._points, self._points)
 
     @property
     def expected_trials(self) -> int:
-        """The trials of a new sweep, which never runs a point twice."""
-        return self.trial_count if self.space.size is None else min(self.trial_count, self._points)
+        """The trials of a new sweep, which never runs a point twice. If it stops by itself, this is an estimate."""
+        count = self.trial_count
+        if self.stops_by_itself:
+            screened = (case for case in self.space.dimensions if case.key not in ("seed", self.learning_rate_key))
+            screens = sum(case.size - 1 if case.size and case.size <= 4 else 3 for case in screened)
+            bracket = 4 if self.learning_rate_key in self.space.keys else 1
+            count = (len(self.search.start_with) + bracket + screens) * self.seed_count
+        return count if self.space.size is None else min(count, self._points)
+
+    @property
+    def seed_count(self) -> int:
+        """How many seeds each configuration runs under."""
+        return max((len(case.choices or ()) for case in self.space.cases("seed")), default=0) or 1

@@ -109,6 +109,8 @@ class Recorder:
         tags |= settings_tags(trial)
         if trial.draw is not None:
             tags["trial.draw"] = str(trial.draw)
+        if trial.runs_whole:
+            tags["trial.runs_whole"] = "true"
         if trial.added:
             tags["trial.added"] = "true"
         if trial.retry_of is not None:

@@ -73,6 +73,8 @@ class SweepInfo(BaseModel):
     """The sweep that this one follows on from."""
     never_started: int = 0
     """The planned trials that the last run left out, since its time was up or it stopped early."""
+    stop_reason: str = ""
+    """Why a search with no `search.trials` ended, and what it did not try."""
     seconds: float = 0.0
 
     @property
@@ -120,6 +122,8 @@ class Trial(BaseModel):
     replay_of: str | None = None
     """For a replay: the original's `config_digest`."""
 
+    runs_whole: bool = False
+    """No rung stops it, since the search needs its final score."""
     draw: int | None = None
     """Which of the seeded random points this is."""
     total_steps: int = 0

@@ -51,6 +51,7 @@ def trial_of(tags: dict[str, str], run_id: str | None = None) -> Trial:
         rungs=json.loads(tags.get("trial.rungs", "{}")),
         rung_scores=json.loads(tags.get("trial.rung_scores", "{}")),
         promoted_at=tags.get("trial.promoted_at", 0),
+        runs_whole="trial.runs_whole" in tags,
         draw=tags.get("trial.draw"),
         retry_of=tags.get("trial.retry_of"),
         replay=json.loads(tags.get("replay.changes", "null")),

@@ -7,13 +7,12 @@ from typing import Any
 from engine.facts import Device
 from engine.failures.modes import Failure
 from engine.protocol import ContinueDecision
+from engine.units import counted
 from orchestrator.base.reporter import Reporter
 from orchestrator.report.progress import SweepProgress
 from orchestrator.runners.interface import Supervisor, TrialRunner
 from orchestrator.search.failures import is_futile
-from orchestrator.search.pruning import choose_pruner
-from orchestrator.search.rungs import SuccessiveHalving
-from orchestrator.search.sampling import Sampler
+from orchestrator.search.policy import Search
 from orchestrator.search.warm_start import PriorSweeps
 from orchestrator.spec.schema import Spec
 from orchestrator.store.ledger import Ledger
@@ -63,12 +62,9 @@ class TrialScheduler(Supervisor):
             lost = len(self._ledger.rebuilt)
             reporter.say(f"{store.optuna_db.name} had lost {lost} of the trials; their journals have them")
 
-        self._sampler = Sampler(spec, runner.usual_learning_rate, prior)
-        self._halving = SuccessiveHalving(spec)
-        self._pruner = choose_pruner(spec)
+        self._search = Search(spec, runner.usual_learning_rate, prior)
         self._placement = Placement()
-        self._budget = Budget(spec, self.trials, self._sampler, info.seconds, reporter.say)
-        self._budget.reserved_seconds = self._halving.seconds_owed(self.trials)
+        self._budget = Budget(spec, self.trials, self._search, info.seconds, reporter.say)
 
         self._queue: list[Trial] = []
         """The trials that are to go on as soon as a worker is free. One at a rung joins it when it is promoted."""
@@ -78,12 +74,14 @@ class TrialScheduler(Supervisor):
         """The trials on workers that `finesweep stop` has named."""
         self._ended_in_this_run: list[Trial] = []
         self._promoted_with_budget: bool | None = None
-        """Whether budget was left when promotions were last sought. None if a trial has come back since."""
+        """Whether budget was left when promotions were last sought in vain. None if a trial has come back since."""
+        self._awaits_results = False
+        """The search has nothing to propose until a trial comes back."""
         for trial in self.trials:
             self._take_over(trial)
         if retry_failed:
             self._retry_failed()
-        super().__init__(self._announce(), self.trials, self._budget.planned)
+        super().__init__(self._announce(), self.trials, self._expected())
 
     def _take_over(self, trial: Trial) -> None:
         """Take up a trial of an earlier run. We own the sweep, so if it is unfinished, it was interrupted or paused."""
@@ -128,18 +126,34 @@ class TrialScheduler(Supervisor):
         planned = self._budget.planned
         ended = sum(trial.finished for trial in self.trials)
         verb = "Resuming" if self.trials else "Starting"
-        self._reporter.say(f"{verb} {self._info.name}: {ended} of {planned} trials done", "heading")
-        return SweepProgress(self._reporter, self._info.objectives, planned, self._halving.work(planned), self.trials)
+        if planned is None:
+            done = f"{counted(ended, 'trial')} done, and " if self.trials else ""
+            self._reporter.say(f"{verb} {self._info.name}: {done}the search stops by itself", "heading")
+        else:
+            self._reporter.say(f"{verb} {self._info.name}: {ended} of {planned} trials done", "heading")
+        trainings = self._search.rungs.work(self._expected())
+        return SweepProgress(self._reporter, self._info.objectives, planned, trainings, self.trials)
+
+    def _expected(self) -> int:
+        """Return the number of trials that the sweep will have, or an estimate of it."""
+        if not self._budget.is_open:
+            return len(self.trials)
+        planned = self._budget.planned
+        return max(self._spec.expected_trials, len(self.trials) + 1) if planned is None else planned
 
     def is_done(self) -> bool:
         with self._lock:
             self._take_requests()
+            if self._on_workers or self._queue:
+                return False
             self._promote()
-            return not self._budget.is_left() and not self._on_workers and all(trial.finished for trial in self.trials)
+            return not self._budget.is_left() and all(trial.finished for trial in self.trials)
 
     def close(self) -> None:
-        """Record how many of the planned trials the run left out."""
-        self._info.never_started = max(0, self._budget.planned - len(self.trials))
+        """Record why the run ended, or how many of the planned trials it left out."""
+        planned = self._budget.planned
+        self._info.never_started = max(0, (planned or 0) - len(self.trials))
+        self._info.stop_reason = self._budget.why_closed if planned is None else ""
         self._store.save(self._info)
 
     def _take_requests(self) -> None:
@@ -157,7 +171,7 @@ class TrialScheduler(Supervisor):
             if key.startswith(PREPARED_KEYS) and not any(case.contains(value) for case in space.cases(key)):
                 self._reporter.say(f"An added trial is dropped, since its {key} has left the space", "warning")
                 return
-        params = self._sampler.complete(settings)
+        params = self._search.sampler.complete(settings)
         same = [trial for trial in self.trials if trial.params == params and trial.state not in ("failed", "pruned")]
         if same:
             self._reporter.say(f"No trial is added, since trial {same[0].number} has these settings")
@@ -185,41 +199,51 @@ class TrialScheduler(Supervisor):
         return trial.number in self._to_prune
 
     def _replan(self) -> None:
-        self.planned = self._budget.planned if self._budget.is_left() else len(self.trials)
-        self.progress.replan(self.planned, self._halving.work(self.planned))
+        self.planned = self._expected()
+        is_unknown = self._spec.stops_by_itself and self._budget.is_open
+        self.progress.replan(None if is_unknown else self.planned, self._search.rungs.work(self.planned))
 
     def take(self, device: Device, devices: Sequence[Device | None], previous: dict[str, Any]) -> Trial | None:
         """Return the next trial for one of these devices, which last ran the params `previous`."""
         with self._lock:
-            self._promote()
+            if not self._queue:
+                self._promote()
             trial = self._take_queued(device, devices) or self._take_new(len(devices), previous)
             if trial:
                 self._on_workers.add(trial.number)
             return trial
 
     def _promote(self) -> None:
-        """Queue the paused trials that are due, and prune the rest once nothing else is left to do."""
+        """Queue the paused trials that are due. Once nothing else is left to do, end the search and prune the rest."""
+        search = self._search
+        is_idle = not self._on_workers
         has_budget = self._budget.is_left()
         if has_budget == self._promoted_with_budget:
             return
-        self._promoted_with_budget = has_budget
-        self._replan()
-        for trial in self._halving.promotions(self.trials, more_to_come=has_budget):
+        # A promoted trial has done a part of its training, and the budget keeps a whole one back for it.
+        due = search.promotions(self.trials, more_to_come=has_budget, has_time=self._budget.has_time(0.5))
+        for trial in due:
             if trial.number not in self._on_workers:  # its worker may still be saving it
                 trial.promoted_at = max(trial.rungs)
                 self._ledger.save(trial)
                 self._recorder(trial).record_rungs(trial)
                 self._queue.append(trial)
+        if self._queue:
+            return
+        if is_idle and has_budget and search.is_settled(self.trials):
+            self._budget.close(search.conclusion(self.trials))
+            has_budget = False
+        self._promoted_with_budget = has_budget
+        self._replan()
 
-        is_over = not has_budget and not self._queue and not self._on_workers
-        contenders = self._halving.contenders(self.trials)
+        contenders = search.promotion.contenders(self.trials)
         for trial in self.trials:
             if not trial.at_rung or trial.number in self._on_workers:
                 continue
-            if is_over:
+            if is_idle and not has_budget:
                 trial.move("prune")
                 self.record(trial, self._recorder(trial))
-            elif trial.number not in contenders and self._halving.rungs:
+            elif trial.number not in contenders:
                 TrialFiles(self._store.trial(self._info.name, trial.number)).drop_checkpoint()
 
     def _take_queued(self, device: Device, devices: Sequence[Device | None]) -> Trial | None:
@@ -236,22 +260,26 @@ class TrialScheduler(Supervisor):
 
     def _take_new(self, devices: int, previous: dict[str, Any]) -> Trial | None:
         # A small device must not spend the whole budget on trials for others, before the sampler has any result.
-        if not self._budget.is_left() or len(self._queue) >= devices:
+        if self._awaits_results or not self._budget.is_left() or len(self._queue) >= devices:
             return None
-        proposal = self._sampler.propose(self.trials, previous)
+        proposal = self._search.propose(self.trials, previous)
+        if not proposal and self._spec.stops_by_itself and (self._on_workers or self._queue):
+            self._awaits_results = True
+            return None
         if not proposal:
             is_early = self._spec.space and self._spec.search.sampler != "grid"
             self._budget.close(
                 "Every point of the space has been tried, so no new trial will start" if is_early else None
             )
             return None
-        needed = self._sampler.trials_needed(proposal, self.trials)
+        needed = self._search.trials_needed(proposal, self.trials)
         if not self._budget.has_room(needed):
             lack = f"search.trials leaves no room for the {needed} seeds of the next configuration"
             self._budget.close(f"{lack}, so it is not started")
             return None
         trial = self._runner.new_trial(len(self.trials), proposal.params, self._runner.configure(proposal.params))
         trial.start_with = proposal.start_with
+        trial.runs_whole = proposal.runs_whole
         trial.draw = proposal.draw
         self._ledger.add(trial)
         return trial
@@ -288,10 +316,10 @@ class TrialScheduler(Supervisor):
                 trial.move("interrupt")
             self._settle(trial, recorder)
             self._on_workers.remove(trial.number)
-            self._budget.reserved_seconds = self._halving.seconds_owed(self.trials) / max(1, len(devices))
 
     def _settle(self, trial: Trial, recorder: Recorder) -> None:
         self._promoted_with_budget = None
+        self._awaits_results = False
         if trial.at_rung:  # its worker may have left there
             trial.move("pause")
         self.record(trial, recorder)
@@ -321,19 +349,13 @@ class TrialScheduler(Supervisor):
             self._ledger.save(trial)
 
     def rungs_ahead(self, trial: Trial) -> list[float]:
-        return self._halving.ahead(trial)
+        with self._lock:
+            return self._search.rungs.ahead(trial, self.trials)
 
     def scored_rungs(self) -> list[float]:
-        return [rung.share for rung in self._halving.rungs if rung.is_scored]
+        with self._lock:
+            return [rung.share for rung in self._search.rungs.of(self.trials) if rung.is_scored]
 
     def decide(self, trial: Trial) -> ContinueDecision:
         with self._lock:
-            if trial.at_rung:
-                has_place = trial.number in self._halving.contenders(self.trials)
-                if trial.pauses:
-                    return ContinueDecision(go_on=False, save=has_place)
-                if has_place:
-                    trial.promoted_at = max(trial.rungs)
-                return ContinueDecision(go_on=has_place)
-            is_pruned = self._pruner is not None and self._pruner(trial, self.trials)
-            return ContinueDecision(go_on=not is_pruned)
+            return self._search.promotion.decide(trial, self.trials)

@@ -35,7 +35,7 @@ _PLAIN_TAG = re.compile(
     r"run\.(key|kind)|sweep\.id|config\.digest|replay\.of|hardware(\.\w+)?|version\..+|execution\.\w+|"
     r"data\.(digest|examples|cut|skipped|tokens)|failure\.(mode|phase|step|predicted)|"
     r"trial\.(number|state|start_with|shares_answers|draw|added|retry_of|total_steps|fingerprint|metrics|"
-    r"rungs|rung_scores|promoted_at)"
+    r"rungs|rung_scores|promoted_at|runs_whole)"
 )
 # Tags that hold the user's text. They are written again, from the shared form of the trial.
 _REWRITTEN_TAG = re.compile(

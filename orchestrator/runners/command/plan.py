@@ -9,7 +9,7 @@ from engine.command.program import search_path
 from engine.command.rendering import launch_of
 from orchestrator.base.reporter import Reporter
 from orchestrator.runners.command.runner import CommandRunner
-from orchestrator.search.sampling import Sampler
+from orchestrator.search.policy import Search
 from orchestrator.search.warm_start import read_prior_sweeps
 from orchestrator.spec.dimensions import written
 from orchestrator.spec.schema import Spec
@@ -20,7 +20,7 @@ from orchestrator.store.trial_files import TrialFiles
 
 def plan_command(spec: Spec, store: Store, reporter: Reporter) -> dict[str, Any]:
     runner = CommandRunner(spec, reporter)
-    proposal = Sampler(spec, runner.usual_learning_rate, read_prior_sweeps(spec, store)).propose([], {})
+    proposal = Search(spec, runner.usual_learning_rate, read_prior_sweeps(spec, store)).propose([], {})
     params = proposal.params if proposal else {}
     trial = runner.new_trial(0, params, runner.configure(params))
     launch = launch_of(runner.live_config(trial), TrialFiles(store.trial(spec.name, 0)).program_files, port="PORT")

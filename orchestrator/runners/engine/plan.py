@@ -23,7 +23,7 @@ from engine.units import GIB, format_seconds, parse_bytes, parse_seconds
 from orchestrator.base.reporter import Reporter
 from orchestrator.runners.engine.final_evaluation import FinalEvaluation
 from orchestrator.runners.engine.preflight import Preflight, run_preflight
-from orchestrator.search.rungs import SuccessiveHalving
+from orchestrator.search.rungs import Rungs
 from orchestrator.spec.dimensions import written
 from orchestrator.spec.objectives import checkpoint_metric, load_metrics
 from orchestrator.spec.schema import Spec
@@ -175,7 +175,7 @@ def _tokens(preflight: Preflight) -> dict[str, int]:
 def _time(preflight: Preflight, device: Device, speed: Speed) -> dict[str, float]:
     """Return the seconds on one device, at the mean of the corners. A trial that pauses is evaluated for that too."""
     spec = preflight.spec
-    halving = SuccessiveHalving(preflight.spec)
+    rungs = Rungs(preflight.spec)
     planned = [_planned(preflight, device, p) for p in _spread(corners(spec.space, (*MEMORY_KEYS, *_LENGTH_KEYS)))]
     times = [predict_time(planner.work, device, choice.plan, speed(planner.work)) for planner, choice in planned]
     trial = fmean(found.trial for found in times)
@@ -184,10 +184,10 @@ def _time(preflight: Preflight, device: Device, speed: Speed) -> dict[str, float
             generations = len(planner.work.config.train.generation_steps(planner.work.steps))
             trial += (generations - 1) * found.answering / len(times)
     evaluation = fmean(found.evaluation for found in times)
-    evaluations = 1 + spec.expected_trials if halving.rungs else 1
+    evaluations = 1 + spec.expected_trials if rungs else 1
     return {
         "trial_seconds": trial,
-        "sweep_seconds": halving.work(spec.expected_trials) * trial + evaluations * evaluation,
+        "sweep_seconds": rungs.work(spec.expected_trials) * trial + evaluations * evaluation,
     }
 
 

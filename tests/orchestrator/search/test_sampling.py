@@ -1,6 +1,6 @@
 """Sampling, failure patterns and objectives, which need no worker."""
 
-from benchmarks.steering import failed_share, simulate
+from benchmarks.steering import failed_share, sweep
 from engine.failures.modes import Failure
 from orchestrator.results.failures import group_failures
 from orchestrator.search.failures import is_futile
@@ -15,7 +15,7 @@ def trial(number=0, params=(), mode=None, settings=(), **fields):
 
 
 def test_the_sampler_steers_away_from_failures():
-    informed, blind = ([t for seed in (0, 1, 2) for t in simulate(name, seed, 30)[15:]] for name in ("tpe", "random"))
+    informed, blind = ([t for seed in (0, 1, 2) for t in sweep(name, seed, 30)[15:]] for name in ("tpe", "random"))
     assert failed_share(informed) < 0.6 * failed_share(blind)
 
 

@@ -1,0 +1,73 @@
+"""The words with which a search that stops by itself says why, and what it did not try."""
+
+from collections.abc import Sequence
+
+from orchestrator.search.bracketing import DOWN, UP, Bracket
+from orchestrator.search.points import Points
+from orchestrator.search.standing import Configuration
+from orchestrator.spec.space import among, distinct
+from orchestrator.spec.writing import short
+
+_MOST_NAMED = 4
+
+
+def _listed(values: Sequence[object]) -> str:
+    more = f" and {len(values) - _MOST_NAMED} more" if len(values) > _MOST_NAMED else ""
+    return ", ".join(map(short, values[:_MOST_NAMED])) + more
+
+
+def _about_learning_rate(bracket: Bracket, key: str) -> str:
+    best = f"{key} {short(bracket.learning_rate)}"
+    lower = bracket.neighbour(DOWN)
+    higher = bracket.neighbour(UP)
+    if lower and higher:
+        return f"{best} was not beaten by {short(lower)} or {short(higher)}"
+    if lower:
+        return f"{best} did best, at the top of its range"
+    if higher:
+        return f"{best} did best, at the bottom of its range"
+    return f"{best} has no neighbour in its range"
+
+
+def _not_tried(runs: Sequence[Configuration], points: Points) -> tuple[list[str], list[str]]:
+    """Return the values that had only short runs, and those that had none."""
+    only_short = []
+    never = []
+    for key in points.space.keys:
+        if key == "seed":
+            continue
+        tried = distinct(run.params[key] for run in runs if key in run.params)
+        in_whole_runs = [run.params[key] for run in runs if key in run.params and run.is_whole]
+        screened = [value for value in tried if not among(value, in_whole_runs)]
+        if screened and key != points.key:
+            only_short.append(f"{key} {_listed(screened)}")
+        cases = points.space.cases(key)
+        choices = distinct(choice for case in cases for choice in case.choices or () if not among(choice, tried))
+        if choices:
+            never.append(f"{key} {_listed(choices)}")
+        elif any(not case.choices and (case.size is None or case.size > len(tried)) for case in cases):
+            never.append(f"other values of {key}")
+    return only_short, never
+
+
+def conclusion(
+    best: Configuration | None, bracket: Bracket | None, runs: Sequence[Configuration], points: Points
+) -> str:
+    if not best:
+        return f"The search stopped, since none of its {len(runs)} configurations completed."
+    others = set(points.space.keys) - {"seed"}
+    reasons = []
+    if bracket:
+        reasons.append(_about_learning_rate(bracket, points.key))
+        others.remove(points.key)
+    if others:
+        reasons.append(f"no {'other ' if bracket else 'change of one '}setting promises more than the noise")
+    sentences = [f"The search is done: {', and '.join(reasons)}."]
+    only_short, never = _not_tried(runs, points)
+    if len(others) + bool(bracket) > 1 and len(runs) != points.space.size:
+        never.append("most combinations of settings")
+    if only_short:
+        sentences.append(f"Tried only in short runs: {'; '.join(only_short)}.")
+    if never:
+        sentences.append(f"Not tried: {'; '.join(never)}. Set search.trials to search on.")
+    return " ".join(sentences)
