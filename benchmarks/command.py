@@ -81,15 +81,14 @@ def _compare_sweeps(program: str, folder: Path, config: dict[str, Any], command:
     space = {
         "space.args.learning_rate": {"low": _RATES[0], "high": _RATES[1], "log": True},
         "space.args.lora_rank": _RANKS,
-        "search.trials": _TRIALS,
     }
-    trials, seconds = sweep(folder, "paused", command | space)
+    trials, seconds = sweep(folder, "ours", command | space)
     best = min(trial.metrics["eval_loss"] for trial in trials if trial.state == "complete")
     header("", "Time", "Steps", "Best `eval_loss`")
     row("finesweep", f"{seconds:.0f} s", f"{sum(trial.metrics['steps'] for trial in trials):.0f}", f"{best:.4f}")
     their_seconds, their_best = _optuna(program, folder, config)
     row("Optuna", f"{their_seconds:.0f} s", _TRIALS * config["max_steps"], f"{their_best:.4f}")
-    print(f"\n{their_seconds / seconds:.2f} times as fast, with a best loss {best / their_best - 1:+.2%} from Optuna's")
+    print(f"\n{seconds / their_seconds:.2f} of Optuna's time, with a best loss {best / their_best - 1:+.2%} from its")
 
 
 def _compare_watching(program: str, folder: Path, config: dict[str, Any], command: dict[str, Any]) -> None:

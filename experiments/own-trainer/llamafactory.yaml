@@ -6,5 +6,4 @@ space:
   args.learning_rate: {low: 1e-4, high: 1e-2, log: true}
   args.lora_rank: [4, 16]
 search:
-  trials: 8
   objective: eval_loss

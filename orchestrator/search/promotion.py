@@ -40,7 +40,8 @@ class Promotion:
     def decide(self, trial: Trial, trials: Sequence[Trial]) -> ContinueDecision:
         """Say whether a trial goes on from its latest evaluation, and promote it if that is at a rung."""
         if not trial.at_rung:
-            is_pruned = self._pruner is not None and self._pruner(trial, trials)
+            # Trials are compared at equal shares of their length, so one of unknown length cannot be.
+            is_pruned = self._pruner is not None and trial.total_steps > 0 and self._pruner(trial, trials)
             return ContinueDecision(go_on=not is_pruned or is_warming_up(trial, max(trial.evaluations, default=0)))
         group = next(group for group in seed_groups(trials) if trial in group)
         if self._is_owed(trial, group):

@@ -11,7 +11,6 @@ import numpy as np
 
 from engine.scores import rung_step
 from orchestrator.results.ranking import RankKey, SeedGroup, point, rank_key, seed_groups
-from orchestrator.spec.hyperparameters import hyperparameter_of
 from orchestrator.spec.objectives import Objective
 from orchestrator.spec.schema import Spec
 from orchestrator.spec.space import Space
@@ -56,15 +55,6 @@ def best_by(trial: Trial, share: float, is_scored: bool = False) -> float | None
     lowest = np.minimum.accumulate([measured[known] for known in steps])
     # A learning curve is nearly straight against the logarithm of the step.
     return float(np.interp(math.log(step), np.log(steps), lowest))
-
-
-def expected_steps(trial: Trial, trials: Sequence[Trial]) -> int:
-    """Return the length of a trial whose program does not state it, or 0 if no other trial is known to be as long."""
-    complete = [other for other in trials if other.state == "complete"]
-    for other in reversed(complete):
-        if all(map(hyperparameter_of, differing(trial.params, other.params))):
-            return other.total_steps
-    return 0
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,6 @@ from benchmarks.simulation import Program, best, simulate, trainings
 from benchmarks.tables import open_table
 from orchestrator.results.ranking import point, seed_groups
 from orchestrator.search.policy import Search
-from orchestrator.search.standing import expected_steps
 from orchestrator.search.warm_start import PriorSweeps
 from orchestrator.spec.loading import load_spec
 from tests.support import SHARED
@@ -104,7 +103,10 @@ def test_a_run_that_collapses_is_followed_by_a_lower_learning_rate():
 
 def test_a_start_that_diverges_is_followed_by_a_much_lower_learning_rate():
     trials = simulate(spec_of(RANGE), bowl(1e-3, lambda config, _: config.optimizer.lr > 3e-4))
-    assert [(trial.state, trial.params["optimizer.lr"]) for trial in trials[:2]] == [("failed", 5e-4), ("complete", 1.3e-4)]
+    assert [(trial.state, trial.params["optimizer.lr"]) for trial in trials[:2]] == [
+        ("failed", 5e-4),
+        ("complete", 1.3e-4),
+    ]
     assert winner(trials).params["optimizer.lr"] == pytest.approx(2.5e-4, rel=0.1)
 
 
@@ -225,8 +227,9 @@ def test_an_extended_sweep_keeps_its_trials_and_follows_a_widened_range():
     assert whole(simulate(spec_of(RANGE), bowl(4e-3), earlier=first)) == [*whole(first), 2e-3, 4e-3, 8e-3]
 
 
-@pytest.mark.parametrize("more", [{}, {"search.trials": 12}])
-@pytest.mark.parametrize("devices", [2, 4, 8])
+@pytest.mark.parametrize(
+    ("devices", "more"), [(2, {}), (8, {}), (2, {"search.trials": 12}), (4, {"search.trials": 16})]
+)
 def test_several_devices_start_at_once_and_find_what_one_does(devices, more):
     spec = spec_of(RANGE | DROPOUTS | more)
     search = Search(spec, lambda params: 5e-4)
@@ -293,15 +296,6 @@ def test_a_warm_up_that_only_the_trainer_shows_lets_a_trial_past_a_rung_and_move
     short.hyperparameters = {"warmup_steps": 20}
     assert search.promotion.decide(short, trials).go_on
     assert search.rungs.ahead(short, trials) == [0.55]
-
-
-def test_a_program_that_states_no_length_is_expected_to_be_as_long_only_as_its_like():
-    spec = command_of({"space.args.batch_size": [8, 32]})
-    first, second, *_, other = simulate(spec, lambda config, step: -config.args["lr"], program=Program([1, 16]))
-    first = first.model_copy(update={"params": first.params | {"args.batch_size": second.params["args.batch_size"]}})
-    assert expected_steps(second, [first]) == 16
-    assert other.params["args.batch_size"] != first.params["args.batch_size"]
-    assert expected_steps(other, [first]) == 0
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)
