@@ -3,7 +3,7 @@
     python tests/releases/make_store.py COMMIT tests/releases/format-N.tar.xz
 
 It drives the release through its command alone, and imports nothing of today's code. What the release's commands
-printed is kept in `printed/`. Format 1 had only the sweep `old`, without pausing.
+printed is kept in `printed/`. Format 1 had only the sweep `old`, without pausing. Commands came with format 3.
 """
 
 import json
@@ -48,6 +48,22 @@ data: {train: folder, eval: folder/dev.jsonl}
 train: {steps: 4, batch_size: 2}
 """,
 }
+COMMAND_SPECS = {
+    # A script with a Trainer and an adapter. The spec also names its model and data.
+    "trainer": """\
+command: {run: "python train.py {args}", env: {NOTE: a value}}
+model: {name: ./model}
+data: {train: data.jsonl}
+args: {model: ./model, max_steps: 8, eval_strategy: epoch, use_cpu: true, report_to: none, output_dir: "{output}"}
+space: {args.learning_rate: [0.01, 0.001, 0.03]}
+search: {sampler: grid, trials: 2, pruner: none, objective: eval_loss}
+""",
+    "plain": """\
+command: {run: "python plain.py {args}"}
+space: {args.lr: [0.1, 0.3, 0.2]}
+search: {sampler: grid, trials: 2, pruner: none, objective: eval_loss}
+""",
+}
 MODEL = (
     "from pathlib import Path; from engine.model.tiny import save_random_model; "
     "save_random_model(Path('model'), hidden_size=16, intermediate_size=32, head_dim=4)"
@@ -74,7 +90,8 @@ def main(commit, archive):
         code.mkdir()
         (work / "printed").mkdir(parents=True)
         subprocess.run(["tar", "-x", "-C", code], input=subprocess.check_output(["git", "archive", commit]), check=True)
-        options = {"cwd": work, "env": os.environ | {"PYTHONPATH": str(code), "OMP_NUM_THREADS": "1"}}
+        path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+        options = {"cwd": work, "env": os.environ | {"PYTHONPATH": str(code), "OMP_NUM_THREADS": "1", "PATH": path}}
         package = "finesweep" if (code / "finesweep" / "__main__.py").exists() else "orchestrator"
         command = [sys.executable, "-P", "-m", package]
 
@@ -92,6 +109,12 @@ def main(commit, archive):
 
         for sweep in ("old", "pairs", "folder"):
             run("run", f"{sweep}.yaml", "--hardware", "first")
+        commands = COMMAND_SPECS if (code / "tests" / "commands").exists() else {}
+        for sweep, spec in commands.items():
+            shutil.copytree(code / "tests" / "commands", work, dirs_exist_ok=True)
+            (work / f"{sweep}.yaml").write_text(spec)
+            run("run", f"{sweep}.yaml", "--hardware", "first")
+            keep(f"best-{sweep}", "best", sweep)
         run("replay", "old", "--hardware", "second")
         run("final", "old")
 
@@ -104,7 +127,7 @@ def main(commit, archive):
         running.terminate()
         running.wait()
 
-        for sweep in (*SPECS, "old-final"):
+        for sweep in (*SPECS, *commands, "old-final"):
             keep(f"trials-{sweep}", "trials", sweep)
         keep("compare", "compare", "old")
         keep("best", "best", "old")
