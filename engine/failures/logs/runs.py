@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from engine.failures.logs.advice import advise
 from engine.failures.logs.curves import LoggedRun
 from engine.failures.logs.loss_lines import LossLine
 from engine.failures.logs.memory import explain
 from engine.failures.logs.settings import Settings
 from engine.failures.modes import OUT_OF_MEMORY, Finding, Mode
+from engine.failures.remedies import advise
 from engine.failures.signatures import ErrorWatch, raising_library
 
 _STEP = re.compile(r"\W{0,9}(?:global[_ ])?(?:step|iter(?:ation)?)\W{1,4}(\d{1,12})\b", re.IGNORECASE)
