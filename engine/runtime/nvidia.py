@@ -2,19 +2,18 @@
 
 import os
 import re
-import shutil
-import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+
+from engine.runtime import smi
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA = "0x10de"
 _AMD = "0x1002"
 # Display controllers, and accelerators such as the MI300.
 _GPU_CLASSES = ("0x03", "0x12")
-_SMI_SECONDS = 30
 _INSTRUCTIONS = "https://pytorch.org/get-started/locally/"
 _AMD_UNUSED = (
     "This machine has an AMD GPU that PyTorch cannot use, so trials run on the CPU. PyTorch's build for ROCm may "
@@ -34,32 +33,16 @@ class Card(NamedTuple):
     """Old drivers do not say."""
 
 
-def smi(*arguments: str) -> tuple[bool, str]:
-    program = shutil.which("nvidia-smi")
-    if not program:
-        return False, ""
-    try:
-        done = subprocess.run([program, *arguments], capture_output=True, text=True, timeout=_SMI_SECONDS)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return False, str(error)
-    return done.returncode == 0, (done.stdout or done.stderr).strip()
-
-
-def _query(field: str) -> list[str]:
-    worked, printed = smi(f"--query-gpu={field}", "--format=csv,noheader")
-    return printed.splitlines() if worked else []
-
-
 def driver() -> str:
-    return next(iter(_query("driver_version")), "")
+    return smi.of_first_gpu("driver_version")
 
 
 def _first_card() -> Card | None:
-    names = _query("name")
-    if not names:
+    name = smi.of_first_gpu("name")
+    if not name:
         return None
-    capability = re.fullmatch(r"\d+\.\d+", next(iter(_query("compute_cap")), ""))
-    return Card(names[0], driver(), float(capability[0]) if capability else None)
+    capability = re.fullmatch(r"\d+\.\d+", smi.of_first_gpu("compute_cap"))
+    return Card(name, driver(), float(capability[0]) if capability else None)
 
 
 def _has_kernels(index: int) -> bool:
@@ -105,9 +88,9 @@ def _is_on_the_bus(vendor: str) -> bool:
 def _without_a_driver() -> list[str]:
     if not _is_on_the_bus(_NVIDIA):
         return [_AMD_UNUSED] if _is_on_the_bus(_AMD) else []
-    worked, printed = smi("-L")
-    if printed and not worked:
-        said = f"nvidia-smi says: {printed.splitlines()[0].rstrip('.')}"
+    complaint = smi.complaint()
+    if complaint:
+        said = f"nvidia-smi says: {complaint}"
     else:
         said = "no driver answers"
     return [

@@ -6,7 +6,7 @@ from pathlib import PurePath
 import torch
 
 from engine.planning.sizes import CUDA_CONTEXT_BYTES
-from engine.runtime import nvidia
+from engine.runtime import smi
 from engine.units import GIB, format_bytes
 
 # Up to this much is a desktop or an idle process, which the allowance for our own CUDA context covers.
@@ -19,20 +19,18 @@ def _rounded(taken: int) -> int:
     return 0 if taken <= _IDLE_BYTES else -(-taken // GIB) * GIB
 
 
-def _rows(query: str, index: int) -> list[list[str]]:
-    """Return `nvidia-smi`'s rows for one GPU. It numbers them otherwise than PyTorch, so they are matched by UUID."""
-    worked, printed = nvidia.smi(query, "--format=csv,noheader,nounits")
+def _rows_of(index: int, rows: list[list[str]]) -> list[list[str]]:
+    """Return one GPU's rows, less the UUID that leads them. `nvidia-smi` numbers GPUs otherwise than PyTorch."""
     uuid = str(torch.cuda.get_device_properties(index).uuid)
-    rows = ([cell.strip() for cell in line.split(",")] for line in printed.splitlines() if worked)
-    return [cells[1:] for cells in rows if cells[0].endswith(uuid)]
+    return [row[1:] for row in rows if row[0].endswith(uuid)]
 
 
 def taken_before_use(index: int) -> int:
     """Return what is held of a GPU that this process has not used. Asking PyTorch would take memory there."""
-    rows = _rows("--query-gpu=uuid,memory.used", index)
-    if not rows or not rows[0][0].isdigit():
+    rows = _rows_of(index, smi.query("gpu", "uuid", "memory.used"))
+    if not rows:
         return 0
-    return _rounded(int(rows[0][0]) * 2**20)
+    return _rounded(smi.mib_to_bytes(rows[0][0]) or 0)
 
 
 def taken_now(gpu: torch.device) -> int:
@@ -44,10 +42,10 @@ def taken_now(gpu: torch.device) -> int:
 
 def holders(index: int) -> list[str]:
     """Name the largest other processes on a GPU. Inside a container, the driver may name none."""
-    rows = _rows("--query-compute-apps=gpu_uuid,pid,used_memory,process_name", index)
-    others = [row for row in rows if len(row) >= 3 and row[1].isdigit() and row[0] != str(os.getpid())]
-    others.sort(key=lambda row: -int(row[1]))
-    return [
-        f"{PurePath(name).name}, pid {pid}, {format_bytes(int(size) * 2**20)}"
-        for pid, size, name, *_ in others[:_MOST_NAMED]
-    ]
+    others = []
+    for pid, mib, name in _rows_of(index, smi.query("compute-apps", "gpu_uuid", "pid", "used_memory", "process_name")):
+        size = smi.mib_to_bytes(mib)
+        if size is not None and pid != str(os.getpid()):
+            others.append((size, f"{PurePath(name).name}, pid {pid}, {format_bytes(size)}"))
+    others.sort(key=lambda other: -other[0])
+    return [description for _, description in others[:_MOST_NAMED]]

@@ -2,13 +2,12 @@
 
 import os
 import platform
-import shutil
-import subprocess
 from dataclasses import dataclass
 from typing import Literal
 
 import psutil
 
+from engine.runtime import smi
 from engine.units import GIB
 
 
@@ -31,21 +30,12 @@ def this_machine() -> Machine:
 
 
 def _gpus() -> list[Machine]:
-    program = shutil.which("nvidia-smi")
-    if not program:
-        return []
-    query = [program, "--query-gpu=index,uuid,memory.total,name", "--format=csv,noheader,nounits"]
-    try:
-        listing = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     wanted = [name.strip() for name in (visible or "").split(",") if name.strip()]
     gpus = []
-    for index, uuid, mib, name in (line.split(", ", 3) for line in listing.splitlines() if line.count(", ") >= 3):
+    for index, uuid, mib, name in smi.query("gpu", "index", "uuid", "memory.total", "name"):
         if visible is None or any(index == one or uuid.startswith(one) or one.startswith("MIG") for one in wanted):
             # A GPU that shares the host's memory reports none of its own.
-            gpus.append(
-                Machine("cuda", name, int(mib) / 1024 if mib.isdigit() else psutil.virtual_memory().total / GIB)
-            )
+            memory = smi.mib_to_bytes(mib) or psutil.virtual_memory().total
+            gpus.append(Machine("cuda", name, memory / GIB))
     return gpus
