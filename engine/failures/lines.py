@@ -20,6 +20,7 @@ _BEFORE = re.compile(
 _FLAT_EXCEPTION = re.compile(r"\s(?=[\w.]{0,120}(?:Error|Exception)(?::\s|$)|KeyboardInterrupt$)")
 # A notebook names the exception above its traceback too, without the message.
 _NOTEBOOK_TITLE = re.compile(r"\b\w{1,60} {2,80}(?=Traceback \(most)")
+_MEMORY_TITLE = re.compile(r"(?:OutOfMemory|ResourceExhausted)Error:? {0,80}Traceback")
 TITLE_ONLY = "a notebook's traceback of running out of device memory"
 _FRAME_START = re.compile(r'\s*File \\?"')
 
@@ -54,8 +55,8 @@ def split_line(line: str) -> Iterator[str]:
     # A traceback inside JSON has its line ends escaped. Elsewhere `\n` may be part of a Windows path.
     for piece in re.split(r"\r|(?<!\\)\\n", line) if "last):\\n" in line else line.split("\r"):
         piece = _PREFIX.sub("", piece)
-        if "  Traceback (most" in piece:
-            if piece.startswith("OutOfMemoryError"):  # the paste may end before the message
+        if "Traceback (most" in piece:
+            if _MEMORY_TITLE.match(piece):  # the paste may end before the message
                 yield TITLE_ONLY
             piece = _NOTEBOOK_TITLE.sub("", piece)
         cuts = {found.end() for found in _AFTER.finditer(piece)}

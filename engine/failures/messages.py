@@ -19,14 +19,22 @@ class Signature:
     """Searched for in the innermost frames, for a message that says too little alone."""
     guess: bool
     """Worth telling the reader of a log, but too unsure to stop a sweep on."""
+    signal: bool
+    """A notice that the run is being ended. Launchers print it as a warning, and any error says more."""
 
 
 def _row(
-    mode: Mode, *patterns: str, remedy: str = "", weak: bool = False, within: str = "", guess: bool = False
+    mode: Mode,
+    *patterns: str,
+    remedy: str = "",
+    weak: bool = False,
+    within: str = "",
+    guess: bool = False,
+    signal: bool = False,
 ) -> Signature:
     # A bounded gap keeps the search linear in a very long line.
     pattern = re.compile("|".join(patterns).replace(".*", ".{0,200}"))
-    return Signature(mode, pattern, remedy, weak, re.compile(within), guess)
+    return Signature(mode, pattern, remedy, weak, re.compile(within), guess or signal, signal)
 
 
 _DTYPE = r"(?:c10::|torch\.|torch\.cuda\.)?(?:half|b?float(?:16|32|64)?|double|long|int\d*|char|byte|bf16|fp16|fp32)"
@@ -35,9 +43,46 @@ _OUT_OF_RANGE = (
     "A token id, label or position is outside the model's tables. Use the model's own tokenizer, resize the "
     "embeddings after adding tokens, and keep examples within the context length (`data.cutoff_len`)."
 )
+TOO_LONG = (
+    "An example is longer than the limit. Raise the limit (`data.cutoff_len`), or truncate or leave out such examples "
+    "(truncation_strategy in ms-swift)."
+)
+REWRITTEN_SOURCE = (
+    "A library that rewrites others' source, such as Unsloth, was written for another version of them. Upgrade it and "
+    "unsloth_zoo, or install the versions that it pins, and delete unsloth_compiled_cache."
+)
+_HANG_UP = (
+    "The terminal closed, and its hang-up ended the ranks; torchrun does not survive that even under nohup. Start it "
+    "in tmux or screen, or with setsid."
+)
+_STOPPED = (
+    "The run was stopped from outside: by a person, a scheduler, or the loss of its container or machine. Find the "
+    "sender in the scheduler's or the system's log, and resume from the last checkpoint."
+)
+UNREACHABLE = (
+    "The ranks cannot reach each other. Name an interface that all the machines share in NCCL_SOCKET_IFNAME and "
+    "GLOO_SOCKET_IFNAME, check MASTER_ADDR and the firewall, and try NCCL_IB_DISABLE=1. NCCL_DEBUG=INFO shows which "
+    "interface was chosen."
+)
+# A collective library raises one general error for many causes, and prints the cause on a line of its own.
+COLLECTIVE_ERROR = re.compile(
+    r"[nr]ccl ?(?:unhandledcuda|system|internal|remote)?error|nccl failure|distbackenderror|error: .{0,80}\bgloo\b"
+)
+# A connection that is reset or closed is left out, since that is how the death of a peer looks.
+NETWORK_FAULT = re.compile(
+    r"no route to host|(?:network|host) is (?:unreachable|down)|connect to \S+ (?:failed|returned)|connectfullmesh"
+    r"|socket\w{0,20}connect\w{0,20}: |socket creation failed|call to (?:connect|bind|ibv_\w+) (?:failed|returned)"
+    r"|got completion (?:from peer|with error)|no (?:\w+ ){0,2}interface (?:was )?found|could not find .{0,20}interface"
+    r"|getaddrinfo failed|name or service not known|failure in name resolution|network \w+ not found"
+    r"|failed to initialize any net plugin|gloo.{0,120}connect.{0,60}(?:refused|timed out|timeout)"
+)
 _LIBRARY = (
     "torch|transformers|peft|trl|accelerate|datasets|bitsandbytes|deepspeed|huggingface_hub|tokenizers|numpy|pyarrow"
     "|triton|xformers|flash_attn"
+)
+_LOADS_MODEL = (
+    r"(?:modeling_utils|tokenization_\w+|torch[/\\]serialization)\.py.*(?:load|__init__)"
+    r"|[/\\](?:gguf|safetensors)[/\\]"
 )
 _ENDS_IN_LIBRARY = r"(?:site|dist)-packages[/\\].*(?:\n(?!.*(?:\.py\b|Cell In)).*)*\Z"
 
@@ -63,6 +108,8 @@ SIGNATURES = (
          r"no executable batch size found", r"modules are dispatched on the cpu or the disk",
          r"no available memory for the cache blocks", r"failed to cuda (?:calloc|malloc)",
          r"commandbuffercallbackerroroutofmemory", r"trying to offload the whole model to the disk",
+         r"error: .*(?:insufficient|not enough|no or negligible) (?:gpu|device|video|cuda) memory",
+         r"command buffer.*insufficient memory", r"free memory on device .* is less than",
          r"\[(?:malloc_or_wait|metal::malloc)\] (?:unable|attempting) to allocate"),
     _row("bad_model", r"error while deserializing header", r"pytorchstreamreader failed (?:reading|locating)",
          r"invalid load key, ", r"unsupported operand \d+$", r"pickle data was truncated",
@@ -72,7 +119,11 @@ SIGNATURES = (
          r"could not parse modelproto", r"config file at .* is not a valid json file"),
     _row("bad_model", r"^oserror: \[errno 22\]", r"^eoferror",
          within=r"torch[/\\](?:serialization|_weights_only_unpickler)\.py"),
+    _row("bad_model", r"badzipfile", r"eof while parsing", r"expected value at line \d+ column", r"invalid magic",
+         r"magic (?:number|invalid)", r"error: .*\b(?:corrupt(?:ed)?|malformed)\b", within=_LOADS_MODEL, weak=True),
     _row("environment", r"address already in use", r"\beaddrinuse\b", r"server socket has failed to (?:listen|bind)",
+         r"only one usage of each socket address",
+         r"error: .*\bport\b.*(?:already in use|already allocated|another process is)",
          remedy="Another process holds the port, often a run that is still going or was left behind. Stop it, or "
                 "choose a free port: --master_port for torchrun and deepspeed, --main_process_port for accelerate, "
                 "or MASTER_PORT."),
@@ -80,34 +131,35 @@ SIGNATURES = (
          remedy="The ranks found no network interface to talk on. Name one that `ip link` lists, as in "
                 "NCCL_SOCKET_IFNAME=lo on one machine, and the same in GLOO_SOCKET_IFNAME."),
     # A damaged file starts with the same line, and says "unsupported operand" further down.
-    _row("environment", r"weights only load failed", r"weightsunpickler error: unsupported global", weak=True,
+    _row("environment", r"weights only load failed", r"error: unsupported global",
+         r"error: .*cannot use \W*weights_only=true", weak=True,
          remedy="From PyTorch 2.6, torch.load defaults to weights_only=True, which refuses this file. Upgrade "
                 "transformers, or DeepSpeed if it is the caller. For a file that you trust, "
                 "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 loads it as before."),
-    _row("environment", r"no_sync context manager is incompatible",
+    _row("environment", r"no_sync context manager is incompatible", r"inside no_sync context manager",
          remedy="This deepspeed is newer than the installed transformers or accelerate expects. Upgrade those two, or "
                 "install deepspeed 0.15.4."),
     _row("environment", r"^nameerror: name '\w+' is not defined", within=r'File "<string>"|unsloth_compiled_cache',
-         remedy="A library that rewrites others' source, such as Unsloth, was written for another version of them. "
-                "Upgrade it and unsloth_zoo, or install the versions that it pins, and delete unsloth_compiled_cache."),
+         remedy=REWRITTEN_SOURCE),
     _row("unsupported", r"support faster communication broadband", r"peer access is not supported between",
+         r"peer mapping resources exhausted", r"cudaerror(?:peeraccessunsupported|toomanypeers)",
          remedy="These GPUs cannot reach each other's memory. Set NCCL_P2P_DISABLE=1 and NCCL_IB_DISABLE=1."),
     _row("bad_config", r"recomputed values for the following tensors have different",
-         r"a different number of tensors was saved during the original forward",
+         r"a different number of tensors was saved during the original forward", r"\bcheckpointerror: ",
+         r"checkpointing is (?:not |in)compatible with \.grad\(\)",
          remedy="Gradient checkpointing ran a layer again and got other tensors, as happens under ZeRO-3 with frozen "
                 "weights. Switch use_reentrant in gradient_checkpointing_kwargs: ZeRO-3 needs true."),
-    _row("dtype_mismatch", r"cannot flatten integer dtype tensors",
+    _row("dtype_mismatch", r"cannot flatten integer dtype tensors", r"integer parameters are unsupported",
+         r"uniform .*dtype but got .*int8",
          remedy="FSDP shards only floating-point weights. Use a 4-bit base with bnb_4bit_quant_storage set to the "
                 "model's own type, or no quantization. An 8-bit base cannot be sharded."),
-    _row("bad_data", r"maxlengtherror", r"length of row.*larger than the max_length",
-         remedy="An example is longer than the limit. Raise max_length, or set truncation_strategy to delete."),
-    _row("crash", r"signalexception: .*got signal: 1\b", r"closing signal sighup",
-         remedy="The terminal closed, and its hang-up ended the ranks; torchrun does not survive that even under "
-                "nohup. Start it in tmux or screen, or with setsid."),
+    _row("bad_data", r"maxlengtherror", r"length of row.*larger than the max_length", remedy=TOO_LONG),
+    _row("crash", r"signalexception: .*got signal: 1\b", r"closing signal sighup", remedy=_HANG_UP),
     _row("environment", r"error building extension", r"ninja: build stopped", r"ninja is required",
          r"error\b.*unable to jit load", r"\bld: cannot find -l", r"cuda_home (?:does not exist|environment variable)",
          r"fatal error: \S+\.h(?:pp)?: no such file", r"failed to find c compiler", r"invalidcxxcompiler",
          r"(?:error|exception): .*(?:installed|detected) cuda version .* (?:does not match|mismatches)",
+         r"cppcompileerror", r"compiler: \S+ is not found",
          r"unsupported gnu version", r"no such file or directory: '\S*nvcc'",
          r"torch_extensions\S*\.so: cannot open shared object", r"calledprocesserror: command '\['\S*(?:gcc|ninja)'",
          remedy="A native extension did not build; the compiler's first error says what it lacks. Install a compiler, "
@@ -165,7 +217,7 @@ SIGNATURES = (
          r"input type \(.*\) and (?:weight|bias) type \(.*\) should be the same",
          r"flash_?attention only supports? fp16 and bf16", r"source and destination dtypes match",
          r"result type \w+ can't be cast to", r"expected (?:\w+ )?dtype .* but (?:got|found)", r"mixed dtype \(cpu\)",
-         r"flatten tensors with uniform dtype", r"expected (?:object of|tensor for argument .*) scalar type",
+         r"uniform .*dtype but got", r"expected (?:object of|tensor for argument .*) scalar type",
          r"only tensors of floating point .*dtype can require gradients", r"expected attn_mask dtype",
          r"invalid dtype for bias", r"output tensor must have the same type", r"both operands must be same dtype",
          rf"{_DTYPE} != {_DTYPE}", r"attempting to assign a gradient with dtype",
@@ -240,6 +292,7 @@ SIGNATURES = (
          r"is not a valid \w+, please select one of", r"must be (?:evenly )?divisible by"),
     _row("environment", r"\b(?:import|modulenotfound)error: ", r"error: failed to import ",
          r"(?:error|exception): .*(?:undefined symbol|cannot open shared object file|dll load failed)",
+         r"error: dlopen\(.*(?:symbol not found|library not loaded)",
          r"version `glibc(?:xx)?_[\d.]+' not found", r"numpy\.dtype size changed", r"error: numpy is not available",
          r"operator torchvision::nms does not exist", r"descriptors cannot (?:not )?be created directly",
          rf"attributeerror: (?:partially initialized )?module '(?:{_LIBRARY})\b\S*' has no attribute"),
@@ -272,6 +325,9 @@ SIGNATURES = (
          remedy="The process was killed from outside, which nearly always means that RAM ran out; `dmesg` or the "
                 "scheduler's report confirms it. Free or add RAM, or load a smaller model (`model.name`) or fewer "
                 "copies."),
+    _row("crash", r"signalexception: .*got signal: 15\b", r"failed \(exitcode: -15\)",
+         r"exits with return code = -15\b", r"\*\*\* (?:job|step) \S+ on \S+ cancelled at",
+         remedy=_STOPPED, weak=True, guess=True),
     _row("bad_data", r"device-side assert triggered", remedy=_OUT_OF_RANGE, weak=True),
     _row("bad_data", r"size of tensor a \(\d+\) must match the size of tensor b",
          r"expanded size of the tensor \(\d+\) must match", r"jsondecodeerror", r"unicodedecodeerror",
@@ -298,5 +354,16 @@ SIGNATURES = (
          r"validation errors? for \w*(?:config|arguments)",
          r"valueerror: .*(?:incompatible with|not compatible with|mutually exclusive|cannot be used (?:together|with))",
          weak=True),
+    _row("crash", r"received (?:1|signals\.sighup) death signal", r"(?:closing signal|received) sighup",
+         r"^hangup(?:: 1)?$", r"\d hangup(?:  |$)", remedy=_HANG_UP, signal=True),
+    _row("crash", r"received \S+ death signal", r"(?:received|caught) (?:signal:? )?(?:signals\.)?sigterm",
+         r"sigterm received", r"^terminated(?:: 15)?$", r"(?:\d|\]\+ ) terminated(?:  |$)", r"^zsh: terminated",
+         r"tasks? [\d,-]+: terminated", remedy=_STOPPED, signal=True),
+    _row("crash", r"sending process \d+ closing signal", r"killing subprocess \d+",
+         r"terminating process \d+ via signal", r"forcefully terminating all other processes",
+         r"unable to shutdown process \d+",
+         remedy="The launcher ended its workers: either one of them died, or the launcher was itself told to stop. "
+                "Read each rank's own output (torchrun's --tee 3), and look in `dmesg` for a lack of RAM.",
+         signal=True),
 )
 # fmt: on

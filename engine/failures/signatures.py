@@ -6,7 +6,7 @@ from collections import deque
 from enum import IntEnum
 
 from engine.failures.lines import TITLE_ONLY, split_line
-from engine.failures.messages import SIGNATURES
+from engine.failures.messages import COLLECTIVE_ERROR, NETWORK_FAULT, SIGNATURES, UNREACHABLE
 from engine.failures.modes import OUT_OF_MEMORY, Finding
 
 _INSTALLED = re.compile(r"(?:site|dist)-packages[/\\]+(\w{1,60})")
@@ -17,10 +17,13 @@ _PROVIDER = re.compile(
 _COMPILED = re.compile(r"(\w{1,60})(?:\.[\w-]{1,60})?\.(?:so|pyd)\b[.\d]{0,20}: undefined symbol")
 
 
+def innermost_frame(frames: str) -> str:
+    return next((line for line in reversed(frames.splitlines()) if _FRAME.match(line)), "")
+
+
 def raising_library(frames: str) -> str | None:
     """Return the installed package that the innermost frame lies in, if it lies in one."""
-    innermost = [line for line in frames.splitlines() if _FRAME.match(line)][-1:]
-    return next(iter(_INSTALLED.findall("".join(innermost))), None)
+    return next(iter(_INSTALLED.findall(innermost_frame(frames))), None)
 
 
 def explain_libraries(message: str, frames: str) -> str:
@@ -98,6 +101,8 @@ _ECHO = re.compile(
     r"|communicator was aborted|ncclremoteerror|terminate called|error: caught \w+ in |kernel (?:has )?died"
     r"|terminating (?:due to|with) uncaught"
 )
+# torchrun's closing list also holds the ranks that it killed itself.
+_EXIT_LIST = re.compile(r"(?:exitcode|traceback) *:")
 _FAILED = re.compile(
     r"^(?:\S+: )?(?:(?:runtime )?error|fatal)\b|\[(?:error|fatal|critical)\]|\b(?:error|fatal|critical) [-|] "
 )
@@ -105,6 +110,7 @@ _FRAME = re.compile(r'\s*(?:File [\\"]*\S.{0,300}(?:line |:)\d+|Cell In|<ipython
 _SOURCE = re.compile(r"\s+\S|-*> *\d+ |\d+ ")
 _IMPORT_ERROR = re.compile(r"(?:Import|ModuleNotFound)Error")
 _LIBRARY_FUNCTION = re.compile(r"(?:site|dist)-packages.{1,300}, in \w")
+_PACKAGE_IMPORT = re.compile(r"(?:site|dist)-packages.{1,300}__init__\.py.{0,30} in <module>")
 _INTRODUCES_CAUGHT = re.compile(r"exception in thread|\bwarn(?:ing)?\b.{0,300}(?:error|exception|failed|not available)")
 _HARMLESS = ("Exception ignored", "--- Logging error ---")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
@@ -114,9 +120,10 @@ class _Rank(IntEnum):
     """How much an error says. The earliest of the highest rank is the cause."""
 
     NOTHING = 0
-    ECHO = 1
-    WEAK = 2
-    FIRM = 3
+    SIGNAL = 1
+    ECHO = 2
+    WEAK = 3
+    FIRM = 4
 
 
 class ErrorWatch:
@@ -129,7 +136,12 @@ class ErrorWatch:
         """The line that the finding was read from."""
         self.frames = ""
         """The innermost frames of the finding's traceback."""
+        self.while_importing = False
+        """The finding's traceback passes through the import of an installed package."""
         self._rank = _Rank.NOTHING
+        self._importing = False
+        self._network_fault = ""
+        self._is_collective_error = False
         self._frames: deque[str] = deque(maxlen=4)
         self.in_traceback = False
         self._harmless = False
@@ -138,6 +150,11 @@ class ErrorWatch:
         self._just_raised = False
         self.uncaught = False
         """A traceback has ended, with no sign that the program caught its exception."""
+
+    @property
+    def is_only_a_signal(self) -> bool:
+        """The run was ended, and no error says why."""
+        return self._rank == _Rank.SIGNAL
 
     def add(self, line: str) -> None:
         if any(marker in line for marker in _HARMLESS):
@@ -151,12 +168,14 @@ class ErrorWatch:
             self.in_traceback = True
             self._frames.clear()
             self._outermost = ""
+            self._importing = False
             self._handled = self._handled or bool(_WARNING.search(line))
             if not self._harmless:
                 self._offer(Finding("unknown", "A traceback that ends before its message."), _Rank.NOTHING)
         elif _FRAME.match(line):
             self.in_traceback = True
             self._frames.append(line[:_EVIDENCE_CHARS])
+            self._importing |= bool(_PACKAGE_IMPORT.search(line))
             if self._outermost == "":
                 self._outermost = line
         elif self.in_traceback and _SOURCE.match(line) and not _EXCEPTION.match(line.lstrip()):
@@ -172,6 +191,8 @@ class ErrorWatch:
         self._rank = _Rank.NOTHING
         self.in_traceback = self._harmless = self._handled = self.uncaught = False
         self._outermost = None
+        self._importing = self._is_collective_error = False
+        self._network_fault = ""
         self._frames.clear()
 
     def _read_message(self, line: str) -> None:
@@ -196,10 +217,22 @@ class ErrorWatch:
             self._handled = not raised and bool(goes_on or _INTRODUCES_CAUGHT.search(lower))
         self._just_raised = raised
         bare_exception = exception is not None and exception.start() == 0
-        if not bare_exception and (_WARNING.search(line) or goes_on):
-            return
+        is_warning = not bare_exception and bool(goes_on or _WARNING.search(line))
+        if not goes_on and NETWORK_FAULT.search(lower):
+            self._network_fault = _quote(line, 0)
+        self._match(line, raised=raised, is_warning=is_warning, optional_import=optional_import)
+        if self._network_fault and self._is_collective_error and self.finding and self.finding.mode != "environment":
+            evidence = self.finding.evidence
+            if self._network_fault not in evidence:
+                evidence = f"{evidence} Its cause: {self._network_fault}"
+            self.finding = Finding("environment", evidence, UNREACHABLE)
+
+    def _match(self, line: str, *, raised: bool, is_warning: bool, optional_import: bool) -> None:
+        lower = line.lower()
         frames = "\n".join(self._frames)
         for signature in self._signatures:
+            if is_warning and not signature.signal:
+                continue
             found = signature.pattern.search(lower)
             if found and signature.within.search(frames):
                 evidence = _quote(line, found.start())
@@ -207,12 +240,16 @@ class ErrorWatch:
                     evidence = describe_allocation(line) or evidence
                 remedy = signature.remedy
                 rank = _Rank.WEAK if signature.weak else _Rank.FIRM
+                if signature.signal and not raised:
+                    rank = _Rank.SIGNAL
                 if signature.mode == "environment":
                     remedy = remedy or explain_libraries(line, frames)
                     if optional_import:
                         rank = _Rank.ECHO
                 self._offer(Finding(signature.mode, evidence, remedy), rank, line)
                 return
+        if is_warning:
+            return
         if _ECHO.search(lower) or (not raised and _FAILED.search(lower)):
             self._offer(Finding("unknown", _quote(line, 0)), _Rank.ECHO)
         elif raised:
@@ -220,9 +257,14 @@ class ErrorWatch:
             self._offer(Finding("unknown", _quote(line, 0)), _Rank.WEAK)
 
     def _offer(self, finding: Finding, rank: _Rank, message: str = "") -> None:
-        if self.finding is None or rank > self._rank:
+        # A rank that was killed explains the collective that failed on the others, whichever is printed first.
+        explains = self._is_collective_error and finding.mode == "oom_host" and not _EXIT_LIST.match(message)
+        if self.finding is None or rank > self._rank or explains:
             self.message = message
             self.finding, self._rank, self.frames = finding, rank, "\n".join(self._frames)
+            self.while_importing = self._importing
+            is_general = rank < _Rank.FIRM and finding.mode in ("crash", "unknown")
+            self._is_collective_error = is_general and bool(COLLECTIVE_ERROR.search(finding.evidence.lower()))
 
 
 def _quote(line: str, position: int) -> str:

@@ -34,7 +34,7 @@ def state(losses, indent):
 
 FORMATS = {
     "trainer": trainer,
-    "quoted numbers": rows("{{'loss': '{1}', 'learning_rate': '2e-04', 'epoch': '0.{0}'}}\n"),
+    "quoted numbers": rows("{{'loss': '{1}', 'learning_rate': '2e-04', 'epoch': '0.{0:02}'}}\n"),
     "llamafactory": rows('{{"current_steps": {0}, "loss": {1}, "eval_loss": null}}\n'),
     "state": lambda losses: state(losses, 2),
     "state on one line": lambda losses: state(losses, None),

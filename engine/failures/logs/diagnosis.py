@@ -1,7 +1,7 @@
 """Divides anyone's training log into runs, and names the first cause of failure in each."""
 
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -10,7 +10,6 @@ from engine.failures.lines import read_lines
 from engine.failures.logs.loss_lines import LossLine, LossLineReader, is_bar
 from engine.failures.logs.runs import Position, PositionReader, Run, RunDiagnosis
 from engine.failures.logs.settings import Settings
-from engine.failures.modes import Finding
 
 _OVERFLOW = re.compile(
     r"(?i)overflow.{0,120}(?:reducing to|loss scale to:?) (\d{1,20}(?:\.\d{1,40})?(?:e[-+]?\d{1,3})?)"
@@ -21,7 +20,10 @@ _LAUNCH = re.compile(
     r"|(?:llamafactory-cli|axolotl) train|swift (?:sft|rlhf|pt) )"
 )
 _STARTED = "***** Running training"
-_FINISHED = re.compile(r"Training (?:completed|complete|finished)\b|\*{5} train metrics")
+_FINISHED = re.compile(
+    r"Training (?:[Cc]ompleted?|[Ff]inished)\b|Finished [Tt]raining(?! (?:epoch|step))|\*{5} train metrics"
+    r"|`Trainer\.fit` stopped: `max_"
+)
 _RECAP = re.compile(r"wandb:|\s*train_loss\s+=|.{0,200}\b(?:[Ff]inal|[Aa]verage|[Mm]ean)\b")
 _TRAINING = re.compile(r"(?i)trainable param|\bepoch\W{0,3}\d|saving model checkpoint")
 _ALARM = re.compile(r"Error|Exception|ERROR|Killed|Traceback")
@@ -34,15 +36,15 @@ _NO_TRAINING = RunDiagnosis(
 
 @dataclass(frozen=True)
 class Diagnosis(RunDiagnosis):
-    """The first failure's verdict, or the last run's if none failed."""
+    """The first failure's verdict, or the last run's if none failed.
 
-    runs: tuple[RunDiagnosis, ...]
-    error: Finding | None = None
-    """The last failure, for a caller that knows that the program has failed."""
+    Its `error` is the last failure, for a caller that knows that the program has failed.
+    """
+
+    runs: tuple[RunDiagnosis, ...] = ()
 
     def public(self) -> dict[str, Any]:
-        """Return it as `diagnose --json` prints it."""
-        return {name: value for name, value in asdict(self).items() if name != "error"}
+        return super().public() | {"runs": tuple(run.public() for run in self.runs)}
 
     def __str__(self) -> str:
         lines = [f"mode:     {self.mode}", f"evidence: {self.evidence}", f"remedy:   {self.remedy}"]
@@ -122,7 +124,7 @@ class _Log:
     def diagnoses(self) -> tuple[RunDiagnosis, ...]:
         self._run.settings = self._run.settings.over(self._run.later_settings)
         last = self._run.diagnosis()
-        return (*self._diagnoses, _NO_TRAINING if last.mode == "none" and not self._training else last)
+        return (*self._diagnoses, last if last.error or self._training else _NO_TRAINING)
 
 
 def diagnose(stream: TextIO, known: Settings | None = None) -> Diagnosis:
@@ -131,9 +133,10 @@ def diagnose(stream: TextIO, known: Settings | None = None) -> Diagnosis:
     for number, line in read_lines(stream):
         log.add(number, line)
     runs = log.diagnoses()
-    lead = next((run for run in runs if run.mode != "none"), runs[-1])
-    errors = [Finding(run.mode, run.evidence, run.remedy) for run in runs if run.mode != "none" and run != _NO_TRAINING]
-    return Diagnosis(lead.mode, lead.evidence, lead.remedy, runs, errors[-1] if errors else None)
+    failed = [run for run in runs if run.error]
+    if not failed:
+        return Diagnosis(runs[-1].mode, runs[-1].evidence, runs[-1].remedy, runs=runs)
+    return Diagnosis(failed[0].mode, failed[0].evidence, failed[0].remedy, error=failed[-1].error, runs=runs)
 
 
 def diagnose_file(log: str | Path) -> Diagnosis:

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from engine.failures.logs.curves import LoggedRun
+from engine.failures.logs.libraries import guess_from_library
 from engine.failures.logs.loss_lines import LossLine
 from engine.failures.logs.memory import explain
 from engine.failures.logs.settings import Settings
@@ -89,7 +90,7 @@ class Progress:
 _ENTRIES_TO_RECOVER = 2
 _DEATH = re.compile(
     r"\bKilled\b|core dumped|Segmentation fault|\bSIG(?:KILL|SEGV|BUS)\b|(?:return |exit)code\W{1,5}-\d"
-    r"|Watchdog caught|DUE TO TIME LIMIT"
+    r"|Watchdog caught|DUE TO TIME LIMIT|\bTerminated\b|death signal"
 )
 _NO_LABELS = re.compile(r"will be ignored in loss calculation|[Aa]ll (?:the )?labels .{0,40}-100")
 
@@ -99,6 +100,12 @@ class RunDiagnosis:
     mode: Mode | Literal["none"]
     evidence: str
     remedy: str
+    error: Finding | None = None
+    """The failure, for a caller that acts on it. None if the log shows none, even where the mode is `unknown`."""
+
+    def public(self) -> dict[str, Any]:
+        """Return it as `diagnose --json` prints it."""
+        return {"mode": self.mode, "evidence": self.evidence, "remedy": self.remedy}
 
 
 class Run:
@@ -142,7 +149,19 @@ class Run:
         if self._errors.finding is not earlier:
             self._entries_since_error = 0
             if earlier is None:
-                self._before_error = self.curve.failure() or (self.curve.suspicion() if self.finished else None)
+                self._before_error = self._curve_failure_so_far()
+
+    def _curve_failure_so_far(self) -> Finding | None:
+        self._note_loss_scaler()
+        finding = self.curve.failure() or (self.curve.suspicion() if self.finished else None)
+        # An optimizer allocates its state at the first step that is not skipped, and often fails there.
+        if finding and finding.mode == "no_gradient" and self.curve.may_be_settling and not self._no_labels:
+            return None
+        return finding
+
+    def _note_loss_scaler(self) -> None:
+        facts = self.settings.facts
+        self.curve.scales_loss |= "deepspeed" in facts and ("fp16" in facts or "bf16" not in facts)
 
     def add_entry(self, number: int, entry: LossLine, position: Position) -> None:
         self.curve.add(entry, number)
@@ -161,23 +180,53 @@ class Run:
         self.finished = True
 
     def diagnosis(self) -> RunDiagnosis:
-        finding = self._first_cause()
+        self._note_loss_scaler()
+        cause = self._first_cause()
+        was_stopped = self._errors.is_only_a_signal or bool(cause and "KeyboardInterrupt" in cause.evidence)
+        hint = self.curve.hint() if was_stopped or not cause else None
+        finding = hint or cause
         if not finding:
-            last = self._last_loss
-            if last is None:
-                loss = "The log has no losses to check."
-            else:
-                loss = f"The last loss is {last:g}."
-            return RunDiagnosis("none", f"No lasting failure. {loss}", "Nothing to change.")
+            return self._without_failure()
+        is_unknown = finding.mode == "unknown"
+        if is_unknown:
+            finding = guess_from_library(finding, self._errors.frames, self._errors.while_importing) or finding
         explanation = None
         if finding.mode in OUT_OF_MEMORY:
             explanation = explain(
                 self._errors.message, self._errors.frames, self.settings, finding.mode == "oom_device"
             )
         evidence = f"{finding.evidence} {explanation.text}" if explanation else finding.evidence
-        if finding.mode == "unknown":
+        if is_unknown:
             evidence = " ".join([evidence, *self._circumstances()])
-        return RunDiagnosis(finding.mode, evidence, advise(finding, self.settings, explanation))
+        remedy = advise(finding, self.settings, explanation)
+        # A live trial takes no guess: a broken installation stops a whole sweep, and an exit status outweighs a hint.
+        is_guess = hint or (is_unknown and finding.mode == "environment")
+        error = Finding("unknown" if is_guess else finding.mode, evidence, remedy)
+        return RunDiagnosis(finding.mode, evidence, remedy, error)
+
+    def _without_failure(self) -> RunDiagnosis:
+        """Call the run healthy only if it finished or its curve is sound."""
+        if self._last_loss is None:
+            loss = "The log has no losses to check."
+        else:
+            loss = f"The last loss is {self._last_loss:g}."
+        if self.curve.is_sound(self.finished):
+            remedy = "Nothing to change."
+            if not self.finished:
+                remedy = "Nothing to change so far. The log does not show that the run finished."
+            return RunDiagnosis("none", f"No lasting failure. {loss}", remedy)
+        if self.finished:
+            return RunDiagnosis(
+                "unknown",
+                f"The log does not show that the run was healthy: it finished, but its loss rose. {loss}",
+                "Compare the evaluation loss with the base model's before you use the result.",
+            )
+        return RunDiagnosis(
+            "unknown",
+            f"The log does not show whether the run is healthy: it has no error, no end and no sound curve. {loss}",
+            "Pass the run's whole output, standard error included, once it has logged more losses. If it hangs, "
+            "`py-spy dump` shows where. If it is gone, `dmesg` or the scheduler's report says what ended it.",
+        )
 
     def _circumstances(self) -> Iterator[str]:
         """Yield what a search for an unknown error, or a report of it, needs."""
@@ -189,7 +238,7 @@ class Run:
 
     def _first_cause(self) -> Finding | None:
         error = self._errors.finding
-        if error and error.mode != "unknown":
+        if error and error.mode != "unknown" and not self._errors.is_only_a_signal:
             if self._before_error and self._before_error.mode != error.mode:
                 finding = self._before_error
             else:

@@ -48,7 +48,7 @@ LOGS = {
     "policy loss": ("none", trainer([0.3, 0.0, 0.0, 0.0], [0.5, 0.4, 0.6, 0.3], reward=0.5)),
     "no labels": ("bad_data", "UserWarning: This instance will be ignored in loss calculation.\n" + trainer([0.0] * 4)),
     "NaN evaluation": ("nonfinite", HEALTHY + "{'eval_loss': 'nan'}\n" + HEALTHY),
-    "two runs": ("none", trainer([0.3, 0.2, 0.2]) + "***** Running training *****\n" + trainer([6.0, 6.1, 5.9, 6.0])),
+    "two runs": ("none", trainer([0.3, 0.2, 0.2]) + "***** Running training *****\n" + trainer([6.0, 6.1, 5.6, 5.2])),
     "survived error": ("none", HEALTHY + traceback(OOM.format(2)) + HEALTHY),
     "error at exit": ("none", HEALTHY + "Exception ignored in: <function close>\n" + traceback("OSError: closed")),
     "import notice": ("oom_device", "libbitsandbytes_cpu.so: undefined symbol: cadam32bit\n" + OOM.format(2)),
