@@ -11,6 +11,9 @@ from engine.failures.modes import Failure, Finding, Mode
 
 _MOST_CHANGES_IN_LOG = 4
 _LOWER_LEARNING_RATE = "lower `optimizer.lr`"
+_BREAKS_DOWN = "training breaks down at such a learning rate."
+# An absurd learning rate explains these by itself. After any other mode, the mode's own advice follows.
+_CURVE_MODES: tuple[Mode, ...] = ("nonfinite", "loss_collapse", "divergence", "no_gradient")
 _SHARD = "Use a smaller model (`model.name`) or a larger GPU, or shard the model over several with ZeRO-3 or FSDP."
 
 
@@ -85,6 +88,15 @@ def is_too_high(learning_rate: float, optimizer: str = "adamw", all_weights: boo
     return learning_rate > (1e-3 if all_weights else 1e-2)
 
 
+def _is_absurd(learning_rate: float, optimizer: str) -> bool:
+    """Return whether no model trains at this. Adam moves each weight by about the learning rate at every step."""
+    return learning_rate >= (100 if optimizer == "sgd" else 1)
+
+
+def _usual_learning_rate(optimizer: str) -> float:
+    return 0.1 if optimizer == "sgd" else 2e-4
+
+
 def _lower_learning_rate(config: TrialConfig, to: float) -> str:
     return f"{_LOWER_LEARNING_RATE} (now {config.optimizer.lr:g}) to {to:.2g} or so"
 
@@ -154,7 +166,7 @@ def _numerics(config: TrialConfig, evidence: str) -> Iterator[str]:
 
 def _numerics_in_log(settings: Settings) -> Iterator[str]:
     steps = _gentler_steps_in_log(settings)
-    if is_too_high(settings.value("optimizer.lr") or 0, all_weights="all weights" in settings.facts):
+    if is_too_high(settings.learning_rate, all_weights="all weights" in settings.facts):
         yield next(steps)
     yield from _wider_range_in_log(settings)
     yield "Check that truncation leaves every example some labels (`data.cutoff_len`)."
@@ -170,6 +182,9 @@ def _collapse_in_log(settings: Settings) -> Iterator[str]:
 
 
 def _gradient(config: TrialConfig, evidence: str) -> Iterator[str]:
+    # Large steps saturate the activations, and no gradient passes those.
+    if is_too_high(config.optimizer.lr, config.optimizer.name):
+        yield _lower_learning_rate(config, config.optimizer.lr / 10)
     if config.model.precision == "fp16":
         yield from _wider_range(config)
     if config.adapter.kind.adapts_layers and config.adapter.targets != "all":
@@ -346,13 +361,21 @@ _REMEDIES: dict[Mode, _Remedy] = {
 
 
 def remedy_for(finding: Finding, config: TrialConfig | None) -> str:
-    """Return the finding's own remedy; else the likeliest changes to this trial; else its mode's general advice."""
-    if finding.remedy:
-        return finding.remedy
+    """Return the finding's own remedy; else the likeliest changes to this trial; else its mode's general advice.
+
+    An absurd learning rate comes before any of them.
+    """
     remedy = _REMEDIES[finding.mode]
-    if config is None or remedy.for_trial is None:
-        return remedy.general
-    return _first_two(remedy.for_trial(config, finding.evidence.lower()))
+    if config is None:
+        return finding.remedy or remedy.general
+    if remedy.for_trial and not finding.remedy:
+        advice = _first_two(remedy.for_trial(config, finding.evidence.lower()))
+    else:
+        advice = finding.remedy or remedy.general
+    if _is_absurd(config.optimizer.lr, config.optimizer.name):
+        change = _lower_learning_rate(config, _usual_learning_rate(config.optimizer.name))
+        return _learning_rate_first(change, finding.mode, advice)
+    return advice
 
 
 def advise(finding: Finding, settings: Settings, explanation: Explanation | None = None) -> str:
@@ -364,7 +387,20 @@ def advise(finding: Finding, settings: Settings, explanation: Explanation | None
         advice = " ".join(islice(remedy.for_log(settings), _MOST_CHANGES_IN_LOG))
     else:
         advice = finding.remedy or remedy.general
+    optimizer = "sgd" if "sgd" in settings.facts else "adamw"
+    if "own step size" not in settings.facts and _is_absurd(settings.learning_rate, optimizer):
+        usual = _usual_learning_rate(optimizer)
+        change = f"lower the learning rate (`optimizer.lr`) from {settings.learning_rate:g} to {usual:g} or so"
+        advice = _learning_rate_first(change, finding.mode, advice)
     return respell(advice, settings)
+
+
+def _learning_rate_first(change: str, mode: Mode, advice: str) -> str:
+    """Lead the advice with this change, in place of any such lead that it already has."""
+    lead = f"{change[0].upper()}{change[1:]}: {_BREAKS_DOWN}"
+    if mode in _CURVE_MODES:
+        return lead
+    return f"{lead} {advice.rpartition(_BREAKS_DOWN)[2].lstrip()}"
 
 
 def _first_two(changes: Iterable[str]) -> str:
@@ -373,7 +409,15 @@ def _first_two(changes: Iterable[str]) -> str:
 
 
 def with_other_learning_rate(failure: Failure, config: TrialConfig, lower_to: float | None) -> str:
-    """Return the remedy with another learning rate to go down to, or with None, without that suggestion."""
+    """Return the remedy with another learning rate to go down to, or with None, without that suggestion.
+
+    An absurd learning rate is named whatever the other trials say.
+    """
+    optimizer = config.optimizer
+    if _is_absurd(optimizer.lr, optimizer.name):
+        if not lower_to or is_too_high(lower_to, optimizer.name):
+            lower_to = _usual_learning_rate(optimizer.name)
+        return _learning_rate_first(_lower_learning_rate(config, lower_to), failure.mode, failure.remedy)
     for_trial = _REMEDIES[failure.mode].for_trial
     if for_trial is None or _LOWER_LEARNING_RATE not in failure.remedy.lower():
         return failure.remedy

@@ -108,6 +108,7 @@ class _Log:
             self._next_run()
         if line.lstrip().startswith("{'loss': ") and "'learning_rate'" in line:
             self._run.settings.facts.add("Trainer")
+        self._run.settings.add_entry(line)
         self._run.add_entry(number, entry, position)
 
     def _finish(self) -> None:

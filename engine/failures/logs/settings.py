@@ -33,6 +33,9 @@ _IS = r"""['"]?(?: {0,9}[:=,] {0,9}| {1,9})['"]?"""
 _MODEL = re.compile(
     rf"\b(?:_name_or_path|model_name_or_path|base_model|model_name|model_id){_IS}([\w./\\:~-]{{3,300}})"
 )
+_LOGGED_LEARNING_RATE = re.compile(
+    r"""\b(?:learning_rate|lr)['"]? ?[:=] {0,9}['"]?(\d{1,30}(?:\.\d{1,30})?(?:[eE][-+]?\d{1,2})?)(?![\w.])"""
+)
 _BATCH_NOTICE = re.compile(r"batch size per device = (\d{1,9})")  # Trainer's, and Unsloth's banner
 _VERSION = re.compile(
     r"(?<![\w/.-])(torch|pytorch|transformers|peft|trl|accelerate|deepspeed|bitsandbytes|unsloth|llamafactory|axolotl"
@@ -104,6 +107,9 @@ _FACTS = {
     "launcher": r"torchrun|accelerate launch|^deepspeed |distributed[/\\.](?:run|launch|elastic)",
     "evaluating": r"in (?:trainer\.)?(?:evaluation_loop|prediction_step)",
     "gathering": r"nested_concat|torch_pad_and_concatenate",
+    "sgd": r"\bsgd\b",
+    # These work out their own step size, and take a learning rate of 1.
+    "own step size": r"prodigy|d-?adapt|adadelta",
     "history": r'"log_history"',
 }
 _FACT_PATTERNS = {fact: re.compile(pattern) for fact, pattern in _FACTS.items()}
@@ -125,6 +131,7 @@ class Settings:
     facts: set[str] = field(default_factory=set)
     model: str = ""
     versions: dict[str, str] = field(default_factory=dict)
+    highest_logged_learning_rate: float = 0.0
     own_words: bool = False
     """The advice is for a `command`, to which finesweep's keys mean nothing."""
 
@@ -164,8 +171,20 @@ class Settings:
             facts=self.facts | other.facts,
             model=self.model or other.model,
             versions=other.versions | self.versions,
+            highest_logged_learning_rate=self.highest_logged_learning_rate or other.highest_logged_learning_rate,
             own_words=self.own_words or other.own_words,
         )
+
+    def add_entry(self, line: str) -> None:
+        """Read the schedule's present learning rate from a line with a loss."""
+        logged = _LOGGED_LEARNING_RATE.search(line)
+        if logged:
+            self.highest_logged_learning_rate = max(self.highest_logged_learning_rate, float(logged[1]))
+
+    @property
+    def learning_rate(self) -> float:
+        """The peak learning rate as far as the log shows it, or 0."""
+        return self.value("optimizer.lr") or self.highest_logged_learning_rate
 
     @property
     def tool(self) -> Tool | None:

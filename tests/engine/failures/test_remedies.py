@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from engine.failures.logs.settings import Settings
 from engine.failures.messages import SIGNATURES
-from engine.failures.modes import Finding, Mode
-from engine.failures.remedies import remedy_for
+from engine.failures.modes import Failure, Finding, Mode
+from engine.failures.remedies import advise, remedy_for, with_other_learning_rate
 from tests.engine.plain import BASE
 
 HALF = {"model.precision": "fp16", "adapter.precision": "model"}
@@ -79,3 +80,27 @@ def test_general_advice_names_real_keys():
 
 def test_a_findings_own_remedy_is_kept():
     assert remedy_for(Finding("crash", "", "Enlarge /dev/shm."), BASE) == "Enlarge /dev/shm."
+
+
+@pytest.mark.parametrize("mode", get_args(Mode))
+@pytest.mark.parametrize("own", ["", "Enlarge /dev/shm."])
+def test_an_absurd_learning_rate_is_named_first_whatever_the_mode(mode, own):
+    config = BASE.with_values(HALF | {"optimizer.lr": 1000})
+    text = remedy_for(Finding(mode, "", own), config)
+    assert text.startswith("Lower `optimizer.lr` (now 1000) to 0.0002 or so")
+    failure = Failure(mode=mode, phase="train", step=3, evidence="", remedy=text)
+    assert [with_other_learning_rate(failure, config, to) for to in (None, 100)] == [text, text]
+    assert with_other_learning_rate(failure, config, 0.003) == text.replace("0.0002", "0.003")
+
+    settings = Settings(own_words=True)
+    settings.add("--lr 1e3")
+    text = advise(Finding(mode, "", own), settings)
+    assert text.startswith("Lower the learning rate (`lr`, now 1000)")
+    assert advise(Finding(mode, "", text), settings) == text
+
+
+def test_other_advice_follows_only_where_the_learning_rate_may_not_explain_the_failure():
+    assert "adapter.method" not in remedy("no_gradient", {"optimizer.lr": 1000})
+    assert remedy("disk_full", {"optimizer.lr": 1000}).endswith(remedy("disk_full", {}))
+    assert remedy("no_gradient", {"optimizer.lr": 0.5}).startswith("Lower `optimizer.lr` (now 0.5)")
+    assert "optimizer.lr" not in remedy("no_gradient", {"optimizer.lr": 1, "optimizer.name": "sgd"})

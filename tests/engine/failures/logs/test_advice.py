@@ -120,3 +120,11 @@ def test_an_uncaught_native_allocation_failure_is_not_healthy():
     assert (
         read("Trainable parameters 2M\nlibc++abi: [malloc_or_wait] Unable to allocate 64 bytes.").mode == "oom_device"
     )
+
+
+@pytest.mark.parametrize(
+    ("head", "learning_rate", "is_named"), [("", 1000.0, True), ("", 2e-4, False), ("optimizer: prodigy\n", 1.0, False)]
+)
+def test_an_absurd_learning_rate_is_read_from_the_loss_lines(head, learning_rate, is_named):
+    verdict = read(head + trainer([9.0] * 9, [1.0] + [0.0] * 8, learning_rate=learning_rate))
+    assert (verdict.mode, verdict.remedy.startswith("Lower the learning rate")) == ("no_gradient", is_named)
