@@ -22,6 +22,7 @@ _FLAT_EXCEPTION = re.compile(r"\s(?=[\w.]{0,120}(?:Error|Exception)(?::\s|$)|Key
 _NOTEBOOK_TITLE = re.compile(r"\b\w{1,60} {2,80}(?=Traceback \(most)")
 _MEMORY_TITLE = re.compile(r"(?:OutOfMemory|ResourceExhausted)Error:? {0,80}Traceback")
 TITLE_ONLY = "a notebook's traceback of running out of device memory"
+_SIGNS_OF_PARTS = ("[", "]", "}", "\r", "\b", "File ", "Traceback", "last):", "During handling", "above exception")
 _FRAME_START = re.compile(r'\s*File \\?"')
 
 
@@ -51,7 +52,14 @@ def read_lines(stream: TextIO) -> Iterator[tuple[int, str]]:
 
 def split_line(line: str) -> Iterator[str]:
     """Yield the separate statements in a line, without colours and launchers' prefixes."""
-    line = _COLOUR.sub("", line.rstrip())
+    line = line.rstrip()
+    # Most lines are one plain statement: colours, bars and records all have a bracket, and tracebacks have these words.
+    if not any(sign in line for sign in _SIGNS_OF_PARTS):
+        line = _PREFIX.sub("", line)
+        if line:
+            yield line
+        return
+    line = _COLOUR.sub("", line)
     # A traceback inside JSON has its line ends escaped. Elsewhere `\n` may be part of a Windows path.
     for piece in re.split(r"\r|(?<!\\)\\n", line) if "last):\\n" in line else line.split("\r"):
         piece = _PREFIX.sub("", piece)

@@ -4,10 +4,12 @@ import re
 import signal
 from collections import deque
 from enum import IntEnum
+from functools import cache
 
 from engine.failures.lines import TITLE_ONLY, split_line
 from engine.failures.messages import COLLECTIVE_ERROR, NETWORK_FAULT, SIGNATURES, UNREACHABLE
 from engine.failures.modes import OUT_OF_MEMORY, Finding
+from engine.failures.sieve import sieve
 
 _INSTALLED = re.compile(r"(?:site|dist)-packages[/\\]+(\w{1,60})")
 _ABSENT_MODULE = re.compile(r"No module named '?(\w{1,60})(\.\w)?")
@@ -116,6 +118,22 @@ _HARMLESS = ("Exception ignored", "--- Logging error ---")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 
 
+_TRACEBACK = ("Traceback (most recent call last)", "Traceback (innermost last)")
+
+
+@cache
+def _signature_sieve() -> re.Pattern[str]:
+    return sieve(signature.pattern for signature in SIGNATURES)
+
+
+@cache
+def _line_sieve() -> re.Pattern[str]:
+    """Return the sieve for all that a line outside a traceback can mean. It takes a tenth of a second to build."""
+    markers = [re.compile(re.escape(marker)) for marker in (*_HARMLESS, *_CHAINED, *_TRACEBACK, TITLE_ONLY)]
+    signs = [_FRAME, _EXCEPTION, _HANDLED, _INTRODUCES_CAUGHT, _ECHO, _FAILED, NETWORK_FAULT]
+    return sieve([*markers, *signs, *(signature.pattern for signature in SIGNATURES)])
+
+
 class _Rank(IntEnum):
     """How much an error says. The earliest of the highest rank is the cause."""
 
@@ -157,14 +175,16 @@ class ErrorWatch:
         return self._rank == _Rank.SIGNAL
 
     def add(self, line: str) -> None:
-        if any(marker in line for marker in _HARMLESS):
+        if not self.in_traceback and not _line_sieve().search(line.lower()):
+            self._handled = self._just_raised = False
+        elif any(marker in line for marker in _HARMLESS):
             self._harmless = True
         elif line == TITLE_ONLY:
             self._offer(Finding("oom_device", "OutOfMemoryError, whose message is cut off."), _Rank.ECHO)
         elif any(marker in line for marker in _CHAINED):
             if self.finding and self.finding.mode == "unknown":
                 self._rank = _Rank.NOTHING  # The exception that wraps it may say more.
-        elif "Traceback (most recent call last)" in line or "Traceback (innermost last)" in line:
+        elif any(marker in line for marker in _TRACEBACK):
             self.in_traceback = True
             self._frames.clear()
             self._outermost = ""
@@ -230,7 +250,8 @@ class ErrorWatch:
     def _match(self, line: str, *, raised: bool, is_warning: bool, optional_import: bool) -> None:
         lower = line.lower()
         frames = "\n".join(self._frames)
-        for signature in self._signatures:
+        candidates = self._signatures if _signature_sieve().search(lower) else []
+        for signature in candidates:
             if is_warning and not signature.signal:
                 continue
             found = signature.pattern.search(lower)

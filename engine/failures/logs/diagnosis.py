@@ -10,6 +10,7 @@ from engine.failures.lines import read_lines
 from engine.failures.logs.loss_lines import LossLine, LossLineReader, is_bar
 from engine.failures.logs.runs import Position, PositionReader, Run, RunDiagnosis
 from engine.failures.logs.settings import Settings
+from engine.failures.sieve import sieve
 
 _OVERFLOW = re.compile(
     r"(?i)overflow.{0,120}(?:reducing to|loss scale to:?) (\d{1,20}(?:\.\d{1,40})?(?:e[-+]?\d{1,3})?)"
@@ -27,6 +28,9 @@ _FINISHED = re.compile(
 _RECAP = re.compile(r"wandb:|\s*train_loss\s+=|.{0,200}\b(?:[Ff]inal|[Aa]verage|[Mm]ean)\b")
 _TRAINING = re.compile(r"(?i)trainable param|\bepoch\W{0,3}\d|saving model checkpoint")
 _ALARM = re.compile(r"Error|Exception|ERROR|Killed|Traceback")
+_MILESTONE = sieve([_OVERFLOW, _LAUNCH, _FINISHED, _TRAINING, re.compile(re.escape(_STARTED))])
+# A script that counts its steps anew again and again reads as one run after another, without end.
+_MOST_RUNS = 1000
 _NO_TRAINING = RunDiagnosis(
     "unknown",
     "The text shows no error, and no sign of training.",
@@ -77,6 +81,8 @@ class _Log:
         # Nearly all of a long log is entries and bars, and the signatures are the slow part.
         if (entry or is_bar(line)) and not _ALARM.search(line):
             self._training |= line.lstrip()[:1].isdigit() or bool(_TRAINING.search(line))
+        elif not _MILESTONE.search(line.lower()) and not self._relaunched:
+            self._run.add_text(line)
         elif overflow := _OVERFLOW.search(line):
             self._training = True
             self._run.curve.add_overflow(float(overflow[1]))
@@ -118,7 +124,11 @@ class _Log:
         self._run.finish()
 
     def _next_run(self) -> None:
-        self._diagnoses.append(self._run.diagnosis())
+        diagnosis = self._run.diagnosis()
+        if len(self._diagnoses) < _MOST_RUNS:
+            self._diagnoses.append(diagnosis)
+        elif diagnosis.error:  # Beyond the limit, only the first failure and the latest are kept.
+            self._diagnoses[_MOST_RUNS + 1 :] = [diagnosis]
         self._run = Run(self._run.later_settings.over(self._known))
         self._relaunched = False
 

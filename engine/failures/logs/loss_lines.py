@@ -31,6 +31,7 @@ _TWO_WORDS = re.compile(
 )
 _HTML_CELL = re.compile(r"<t[dh](?: [^>]{0,80})?>([^<]{0,80})</t[dh]>")
 _MAX_COLUMNS = 64
+_SIGNS_OF_AN_ENTRY = ("loss", "norm", "train_runtime", '":', "':", "<t", "</tr>")
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class LossLine:
 
 
 def is_bar(line: str) -> bool:
-    return bool(_BAR.search(line))
+    return ("%|" in line or "it/s" in line or "s/it" in line) and bool(_BAR.search(line))
 
 
 class LossLineReader:
@@ -66,6 +67,8 @@ class LossLineReader:
 
     def add(self, line: str) -> LossLine | None:
         line = line.lower()
+        if not (self._columns or self._members or any(sign in line for sign in _SIGNS_OF_AN_ENTRY)):
+            return None
         if _JSON_MEMBER.match(line) and not line.rstrip(", ").endswith("}"):
             self._members = [*self._members[-_MAX_COLUMNS:], line]
             return None

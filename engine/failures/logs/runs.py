@@ -42,8 +42,7 @@ class PositionReader:
         self._step: float | None = None
 
     def add_text(self, line: str) -> None:
-        epoch = _EPOCH.search(line)
-        if epoch:
+        if "epoch" in line.lower() and (epoch := _EPOCH.search(line)):
             self._epoch = float(epoch[1])
         step = _STEP.match(line)
         if step:

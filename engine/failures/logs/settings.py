@@ -2,7 +2,10 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Literal
+
+from engine.failures.sieve import sieve
 
 Tool = Literal["LLaMA-Factory", "Axolotl", "Trainer"]
 
@@ -118,6 +121,11 @@ _NOT_A_SETTING = re.compile(r"^\s*#|(?:error|exception): |\b(?:please|consider|t
 _TOOLS: tuple[Tool, ...] = ("LLaMA-Factory", "Axolotl", "Trainer")
 
 
+@cache
+def _setting_sieve() -> re.Pattern[str]:
+    return sieve([_VERSION, _MODEL, _BATCH_NOTICE, _PAIR, *_FACT_PATTERNS.values()])
+
+
 @dataclass(frozen=True)
 class Number:
     name: str | None
@@ -137,6 +145,8 @@ class Settings:
 
     def add(self, line: str) -> None:
         line = line.lower()
+        if not _setting_sieve().search(line):
+            return
         for library, version in _VERSION.findall(line):
             self.versions.setdefault(library, version)
         if _NOT_A_SETTING.search(line):

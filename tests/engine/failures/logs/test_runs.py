@@ -86,3 +86,9 @@ def test_the_logs_that_are_named_after_their_mode():
     paths = sorted((SHARED / "cases/logs").glob("*.log"))
     assert paths
     assert [read(path.read_text("utf-8")).mode for path in paths] == [path.name.partition("-")[0] for path in paths]
+
+
+def test_endless_runs_are_not_all_kept():
+    log = steps(1, 2) * 1100 + steps(1, 2) + FATAL + (steps(1, 2) + traceback("KeyError: 'text'")) * 50 + steps(1, 2, 3)
+    verdict = read(log)
+    assert (verdict.mode, verdict.error.mode, len(verdict.runs)) == ("oom_device", "bad_data", 1003)
