@@ -12,6 +12,8 @@ from engine.failures.modes import OUT_OF_MEMORY, Finding
 from engine.failures.sieve import sieve
 
 _INSTALLED = re.compile(r"(?:site|dist)-packages[/\\]+(\w{1,60})")
+# These trainers are usually run from a clone.
+_CLONED = re.compile(r"(?:src|ms-swift)[/\\]+(axolotl|llamafactory|llmtuner|swift)[/\\]")
 _ABSENT_MODULE = re.compile(r"No module named '?(\w{1,60})(\.\w)?")
 _PROVIDER = re.compile(
     r"cannot import name '\w+' from (?:partially initialized module )?'(\w+)|module '(\w+)\S* has no"
@@ -19,13 +21,16 @@ _PROVIDER = re.compile(
 _COMPILED = re.compile(r"(\w{1,60})(?:\.[\w-]{1,60})?\.(?:so|pyd)\b[.\d]{0,20}: undefined symbol")
 
 
-def innermost_frame(frames: str) -> str:
-    return next((line for line in reversed(frames.splitlines()) if _FRAME.match(line)), "")
+def raising_code(frames: str) -> str:
+    """Return the innermost frame from its library's folder on, or nothing if it lies in no library."""
+    innermost = next((line for line in reversed(frames.splitlines()) if _FRAME.match(line)), "")
+    found = _INSTALLED.search(innermost) or _CLONED.search(innermost)
+    return innermost[found.start(1) :] if found else ""
 
 
 def raising_library(frames: str) -> str | None:
-    """Return the installed package that the innermost frame lies in, if it lies in one."""
-    return next(iter(_INSTALLED.findall(innermost_frame(frames))), None)
+    """Return the library that the innermost frame lies in, if it lies in one."""
+    return re.split(r"\W", raising_code(frames))[0] or None
 
 
 def explain_libraries(message: str, frames: str) -> str:

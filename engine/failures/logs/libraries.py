@@ -4,7 +4,7 @@ import re
 
 from engine.failures.messages import REWRITTEN_SOURCE, TOO_LONG
 from engine.failures.modes import Finding
-from engine.failures.signatures import innermost_frame, raising_library
+from engine.failures.signatures import raising_code, raising_library
 
 _TRAINERS = {"axolotl", "llamafactory", "llmtuner", "openrlhf", "swift", "torchtune", "trl", "verl", "xtuner"}
 _REWRITERS = {"unsloth", "unsloth_zoo"}
@@ -28,8 +28,7 @@ def guess_from_library(error: Finding, frames: str, while_importing: bool) -> Fi
     if not library:
         return None
     message = error.evidence.lower()
-    # The folders above the library are the user's, and may be named anything.
-    code = innermost_frame(frames).rpartition("-packages")[2].lower()
+    code = raising_code(frames).lower()
     is_trainer = library in _TRAINERS | _REWRITERS
     if not while_importing and _LENGTH.search(message) and _EXCESS.search(message):
         return Finding("bad_data", error.evidence, TOO_LONG)

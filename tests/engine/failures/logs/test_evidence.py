@@ -69,6 +69,10 @@ ORDER = {
     "an error in fp16's first steps": ("unknown", trainer([2.0, 2.0], [NAN] * 2) + traceback("ValueError: no")),
     "a library refuses a setting": ("unknown", raised("ValueError: beta is -1", "trl/trainer/dpo_trainer.py:check")),
     "a library trips on a row": ("bad_data", raised("IndexError: list index", "llamafactory/data/converter.py:call")),
+    "in a clone": (
+        "environment",
+        traceback('  File "/data/LLaMA-Factory/src/llamafactory/model/patcher.py", line 8, in go\nKeyError: 3'),
+    ),
     "the user's own typo": ("unknown", raised("NameError: name 'modle' is not defined")),
 }
 
