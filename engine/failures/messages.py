@@ -313,7 +313,10 @@ SIGNATURES = (
          r"error: .*(?:dataset|train set) (?:is|will be) empty", r"not (?:to )?be a single sample in your",
          r"image features and image tokens do not match", r"error: .*could not find (?:response|instruction) key",
          r"error: .*longer than .*max(?:imum)?[ _]"),
-    _row("timeout", r"due to time limit", r"walltime .*exceeded", r"term_runlimit", r"deadlineexceeded"),
+    _row("timeout", r"due to time limit", r"walltime .*exceeded", r"term_runlimit",
+         remedy="The job reached its scheduler's time limit. Ask for more time (--time in Slurm), and resume from the "
+                "last checkpoint. If the output had stopped long before, the job hung there."),
+    _row("timeout", r"deadlineexceeded"),
     # These are often the effect of an error above.
     _row("timeout", r"collective operation time(?:d )?out", r"watchdog (?:got stuck|timeout)", r"socket timeout",
          r"timed out (?:waiting|initializing|after)", r"wait timeout after", r"rendezvoustimeout", r"monitoredbarrier",
@@ -358,7 +361,8 @@ SIGNATURES = (
          r"^hangup(?:: 1)?$", r"\d hangup(?:  |$)", remedy=_HANG_UP, signal=True),
     _row("crash", r"received \S+ death signal", r"(?:received|caught) (?:signal:? )?(?:signals\.)?sigterm",
          r"sigterm received", r"^terminated(?:: 15)?$", r"(?:\d|\]\+ ) terminated(?:  |$)", r"^zsh: terminated",
-         r"tasks? [\d,-]+: terminated", remedy=_STOPPED, signal=True),
+         r"tasks? [\d,-]+: terminated", r"(?:terminated by|exited on|forwarding) signal (?:15|sigterm)\b",
+         r"exit(?:ed)?(?: with)?(?: exit)? ?(?:code|status)\W{1,5}143\b", remedy=_STOPPED, signal=True),
     _row("crash", r"sending process \d+ closing signal", r"killing subprocess \d+",
          r"terminating process \d+ via signal", r"forcefully terminating all other processes",
          r"unable to shutdown process \d+",

@@ -75,7 +75,6 @@ class LoggedRun:
         loss = entry.loss
         norm = entry.grad_norm
         self._policy |= entry.policy
-        self._has_finished |= entry.summary
         if entry.eval_loss is not None:
             self._nan_eval.add(not math.isfinite(entry.eval_loss), where)
         if loss is not None and not math.isfinite(loss):
@@ -104,6 +103,9 @@ class LoggedRun:
             self._zero_norm.add(norm == 0, where, loss)
         position = step if self._by_step and step is not None else line_number
         self._finding = self._watch.add(position, None if self._policy else loss, norm)
+
+    def finish(self) -> None:
+        self._has_finished = True
 
     def add_overflow(self, scale: float) -> None:
         """Add a step that an fp16 scaler skipped, and the scale that it fell to."""
@@ -136,7 +138,7 @@ class LoggedRun:
     @property
     def may_be_settling(self) -> bool:
         """No step has had a gradient yet, and a loss scaler might still be skipping them all."""
-        return not self._had_gradient and not self._policy and self._step <= _MAX_OVERFLOWS
+        return not (self._had_gradient or self._policy or self._has_finished) and self._step <= _MAX_OVERFLOWS
 
     def _are_zero_norms_explained(self) -> bool:
         """Return whether a norm of 0 is only not measured, or marks the steps that a scaler skips."""

@@ -25,6 +25,10 @@ _FINISHED = re.compile(
     r"Training (?:[Cc]ompleted?|[Ff]inished)\b|Finished [Tt]raining(?! (?:epoch|step))|\*{5} train metrics"
     r"|`Trainer\.fit` stopped: `max_"
 )
+_PART_FINISHED = re.compile(
+    r"(?i)\bepoch\W{0,3}\d{1,9}\W{1,5}(?:training|finished)"
+    r"|(?:completed?|finished|training) (?:for|of) (?:epoch|step)\b"
+)
 _RECAP = re.compile(r"wandb:|\s*train_loss\s+=|.{0,200}\b(?:[Ff]inal|[Aa]verage|[Mm]ean)\b")
 _TRAINING = re.compile(r"(?i)trainable param|\bepoch\W{0,3}\d|saving model checkpoint")
 _ALARM = re.compile(r"Error|Exception|ERROR|Killed|Traceback")
@@ -86,7 +90,7 @@ class _Log:
         elif overflow := _OVERFLOW.search(line):
             self._training = True
             self._run.curve.add_overflow(float(overflow[1]))
-        elif _FINISHED.search(line):
+        elif _FINISHED.search(line) and not _PART_FINISHED.search(line):
             self._finish()
         else:
             self._add_text(line)

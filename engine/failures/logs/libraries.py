@@ -8,8 +8,11 @@ from engine.failures.signatures import raising_code, raising_library
 
 _TRAINERS = {"axolotl", "llamafactory", "llmtuner", "openrlhf", "swift", "torchtune", "trl", "verl", "xtuner"}
 _REWRITERS = {"unsloth", "unsloth_zoo"}
-_LENGTH = re.compile(r"max(?:imum)?[_ ]?(?:\w+[_ ])?len|cutoff_len|sequence_len|context (?:length|window)|truncat")
-_EXCESS = re.compile(r"exceed|longer|larger|greater|too long|too many|increas|\d ?> ?\d")
+_LENGTH = re.compile(
+    r"max(?:imum)?[_ ]?(?:\w+[_ ])?len|cutoff_len|sequence_len|context (?:length|window)|truncat"
+    r"|(?:input|prompt|sequence|sample|example)s? (?:is |are )?too long"
+)
+_EXCESS = re.compile(r"exceed|longer|larger|greater|more than|too long|too many|increas|\d ?> ?\d")
 _DATA_CODE = re.compile(r"[/\\](?:data|datasets?|templates?|prompt_strategies)[/\\.]|collat|preprocess|tokeniz|encode")
 _PATCHING_CODE = re.compile(r"patch|compiler")
 # No setting and no example makes a released library's own code invalid.

@@ -177,6 +177,7 @@ class Run:
         if not self.finished:
             self._errors.clear()
         self.finished = True
+        self.curve.finish()
 
     def diagnosis(self) -> RunDiagnosis:
         self._note_loss_scaler()

@@ -37,7 +37,8 @@ _MODEL = re.compile(
     rf"\b(?:_name_or_path|model_name_or_path|base_model|model_name|model_id){_IS}([\w./\\:~-]{{3,300}})"
 )
 _LOGGED_LEARNING_RATE = re.compile(
-    r"""\b(?:learning_rate|lr)['"]? ?[:=] {0,9}['"]?(\d{1,30}(?:\.\d{1,30})?(?:[eE][-+]?\d{1,2})?)(?![\w.])"""
+    r"""\b(?:learning[_ ]rate|lr)['"]?(?: ?[:=] {0,9}| {1,9})['"]?"""
+    r"(\d{1,30}(?:\.\d{1,30})?(?:e[-+]?\d{1,2})?)(?![\w./%])"
 )
 _BATCH_NOTICE = re.compile(r"batch size per device = (\d{1,9})")  # Trainer's, and Unsloth's banner
 _VERSION = re.compile(
@@ -187,7 +188,7 @@ class Settings:
 
     def add_entry(self, line: str) -> None:
         """Read the schedule's present learning rate from a line with a loss."""
-        logged = _LOGGED_LEARNING_RATE.search(line)
+        logged = _LOGGED_LEARNING_RATE.search(line.lower())
         if logged:
             self.highest_logged_learning_rate = max(self.highest_logged_learning_rate, float(logged[1]))
 

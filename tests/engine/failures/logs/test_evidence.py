@@ -116,3 +116,43 @@ def test_the_steps_that_deepspeed_skips_are_no_failure(start):
 def test_a_log_that_ends_while_deepspeed_skips_shows_nothing():
     assert [read(start).error for start in STARTS[:2]] == [None, None]
     assert read(STARTS[0]).mode == "unknown"
+
+
+@pytest.mark.parametrize("end", [SUMMARY, "Training completed.\n"])
+@pytest.mark.parametrize("start", STARTS, ids=["notices", "flags", "no sign"])
+def test_a_run_that_finishes_with_every_step_skipped_learned_nothing(start, end):
+    assert read(start + end).mode == "no_gradient"
+
+
+@pytest.mark.parametrize("line", ["Epoch 1: Training complete", "Training finished for epoch 2"])
+def test_the_end_of_an_epoch_is_not_the_end_of_the_run(line):
+    assert read(f"{line}\n").mode == "unknown"
+    assert len(read(f"{FALLING}{line}\n{trainer([1.4, 1.3])}").runs) == 1
+
+
+@pytest.mark.parametrize(
+    "line", ["Command terminated by signal 15", "trainer-1 exited with code 143", "mpirun: Forwarding signal 15 to job"]
+)
+def test_a_wrapper_reports_the_signal(line):
+    assert read(f"{FALLING}{line}\n").mode == "crash"
+
+
+def test_a_schedulers_time_limit_is_not_blamed_on_the_ranks():
+    verdict = read(f"{FALLING}slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 10:00:00 DUE TO TIME LIMIT ***\n")
+    assert verdict.mode == "timeout"
+    assert "--time" in verdict.remedy and "ddp_timeout" not in verdict.remedy
+
+
+@pytest.mark.parametrize("message", ["9120 tokens is more than sequence_len", "input too long: 5310"])
+def test_over_long_data_gets_its_own_remedy(message):
+    assert "longer than the limit" in read(raised(f"ValueError: {message}", "axolotl/utils/trainer.py:check")).remedy
+
+
+@pytest.mark.parametrize("field", ["lr {:.1e}", "| learning rate: {:.1E} |", "Learning Rate {:g},"])
+def test_an_absurd_learning_rate_is_read_however_it_is_logged(field):
+    def remedy(learning_rate):
+        line = f"grad_norm 0.0 {field.format(learning_rate)}\n"
+        return read("".join(f"step {step} loss {9 + step % 3 / 20} {line}" for step in range(30))).remedy
+
+    assert "from 1000 to" in remedy(1000)
+    assert "learning rate" not in remedy(1e-4)
