@@ -13,10 +13,10 @@ from engine.command.guardian import kill_writers_of, oom_kills
 from engine.command.program import METRICS_FILE, Program, Tail, environment_of, free_port
 from engine.command.rendering import OUTPUT, Launch, launch_of
 from engine.errors import InputError
-from engine.failures.logs.advice import advise
 from engine.failures.logs.diagnosis import diagnose
 from engine.failures.logs.settings import Settings
 from engine.failures.modes import Finding, TrialError
+from engine.failures.remedies import advise
 from engine.failures.signatures import match_signal
 from engine.files import remove
 from engine.runtime.cache import WorkerCache
