@@ -384,7 +384,9 @@ class CommandConfig(Section):
     booleans: Literal["values", "switches"] = "values"
     """How `{args}` writes true and false: as `--name true`, or as `--name` and nothing."""
     check_effect: bool = True
-    """Stop the sweep when a swept argument changes neither the Trainer's settings nor the losses."""
+    """Stop the sweep when a swept argument demonstrably does not reach the training."""
+    check_comparable: bool = True
+    """Stop the sweep when the program's files have been edited, or when a swept argument changes the loss's scale."""
 
     config_digest: SkipJsonSchema[str | None] = Field(None, repr=False)
     """Not a setting: what was in `config` when a trial ran."""

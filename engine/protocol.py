@@ -180,10 +180,19 @@ class RunCommand(Message):
     folder: str
     """Where the program's files go. The orchestrator has made it."""
     checkpoint: str | None = None
-    rungs: list[float] = []
+    is_watched: bool = False
+    """An earlier attempt has shown that the program uses a Trainer."""
     objective: str
-    expected_steps: int = 0
-    """An earlier trial's length, for a program that does not say its own."""
+    run_started: float
+    """A file from before this time is the user's, and no trial's."""
+
+
+class RungSteps(Message):
+    """The answer to `CommandStarted`."""
+
+    rungs: list[int]
+    last_step: int
+    """Where the program is expected to end, or 0."""
 
 
 class ScoreCheckText(Message):
@@ -295,18 +304,43 @@ class Started(Message):
     metrics: dict[str, float]
 
 
+class TrainingExample(Value):
+    """One of a program's training examples, as text with its special tokens."""
+
+    text: str
+    prompt: str | None = None
+    """The part before the first token that is trained on, where the example shows that."""
+
+
 class CommandStarted(Message):
+    """Sent once for each Trainer that the program runs, or at the first metrics of a program that has none."""
+
     steps: int
     """0 if that is not known."""
     first_step: int = 1
+    earlier_steps: int = 0
+    """The steps of the Trainers that the program has run before this one."""
     is_watched: bool = False
     """It uses `transformers.Trainer`."""
     can_resume: bool = False
     settings: dict[str, str] = {}
     """What the Trainer and its model really got."""
+    hyperparameters: dict[str, float] = {}
+    held_out_tokens: int = 0
+    """How many tokens of the first held-out examples a loss is taken on. 0 if that is not known."""
+    example: TrainingExample | None = None
     versions: dict[str, str] = {}
     startup_seconds: float = 0.0
-    notices: list[str] = []
+
+
+class Noticed(Message):
+    text: str
+
+
+class FileRead(Message):
+    """The program reads this file of the user's."""
+
+    path: str
 
 
 class Stepped(Message):
@@ -332,6 +366,10 @@ class Replied(Message):
 
 class Checkpointed(Message):
     path: str
+
+
+class CheckpointOutdated(Message):
+    """The program has done more since its last checkpoint than resuming from there would undo."""
 
 
 # From the worker, to end a job

@@ -10,15 +10,16 @@ from pathlib import Path
 from engine import protocol
 from engine.command.following import Follower, Stopped
 from engine.command.guardian import kill_writers_of, oom_kills
-from engine.command.program import METRICS_FILE, Program, Tail, environment_of, free_port
-from engine.command.rendering import OUTPUT, Launch, launch_of
+from engine.command.outputs import Outputs, checkpoints_in, step_of
+from engine.command.program import METRICS_FILE, Program, environment_of, free_port
+from engine.command.rendering import Launch, launch_of
+from engine.command.tails import MetricsTail, PrintedOutput, Tail
 from engine.errors import InputError
 from engine.failures.logs.diagnosis import diagnose
 from engine.failures.logs.settings import Settings
 from engine.failures.modes import Finding, TrialError
 from engine.failures.remedies import advise
 from engine.failures.signatures import match_signal
-from engine.files import remove
 from engine.runtime.cache import WorkerCache
 from engine.units import parse_seconds
 
@@ -26,9 +27,9 @@ _POLL_SECONDS = 0.05
 _MEASURE_SECONDS = 0.5
 # While it loads or saves, a busy program is not stalled. A rank that spins as it waits is busy too, hence the limit.
 _LONGEST_SILENT_WORK_SECONDS = 3600
-_KILLED = re.compile(r"(?i)sig(kill|term|hup)|killed|signal:? (9|15|1)\b|code\W{1,5}(-9|-15|137|143)\b")
-_MODEL_FILES = ("*.safetensors", "*model*.bin", "*.pt", "*.gguf")
-_TRAINING_STATE = ("optimizer*", "scheduler*", "scaler*", "rng_state*", "global_step*")
+_KILLED = re.compile(
+    r"(?i)sig(kill|term|hup)\b|killed|\bterminated$|death signal|signal:? (9|15|1)\b|code\W{1,5}(-9|-15|137|143)\b"
+)
 
 
 def run_command(job: protocol.RunCommand, worker: WorkerCache) -> protocol.Result:
@@ -41,29 +42,41 @@ class _Attempt:
         self.job = job
         self.worker = worker
         self.channel = worker.channel
-        self.output = Path(job.folder) / OUTPUT
+        self.outputs = Outputs(Path(job.folder))
+        self.folder = job.config.command.folder or "."
         self.watch = worker.output()
         self.watch.mkdir()
         self.log = self.watch / "log.txt"
-        self.follower = Follower(job, self.channel, self.watch)
+        self.printed = PrintedOutput(self.log)
+        self.follower = Follower(job, self.channel, self.watch, self.outputs)
         self.settings = Settings(own_words=True)
 
     def run(self) -> protocol.Result:
         job = self.job
         if not Path(job.folder).is_dir():
             raise InputError(f"the worker on {self.worker.device.host} does not see {job.folder}; share that folder")
-        port = free_port()
-        launch = launch_of(job.config, Path(job.folder), port)
-        self._prepare(launch)
-        env = environment_of(launch, self.output, self.watch, port, self._gpus())
-        kills = oom_kills()
         try:
-            with Program(launch.words, job.config.command.folder or ".", env, self.log) as program:
-                self._follow(program)
+            return self._run_program()
         except Stopped:
             return protocol.Trained(state="stopped", metrics=self._metrics())
         except TrialError as error:
             return self._failed(error.finding)
+        finally:
+            self.log.unlink(missing_ok=True)  # it may be very large
+
+    def _run_program(self) -> protocol.Result:
+        port = free_port()
+        launch = launch_of(self.job.config, self.outputs.folder, port)
+        self._prepare(launch)
+        env = environment_of(
+            launch, folder=self.folder, outputs=self.outputs, watch=self.watch, port=port, gpus=self._gpus()
+        )
+        kills = oom_kills()
+        try:
+            with Program(launch.words, self.folder, env, self.log) as program:
+                self._follow(program)
+        finally:
+            self.printed.flush()
         if program.error:
             remedy = "Correct `command.run`. A program in another environment needs its whole path."
             return self._failed(Finding("environment", program.error, remedy))
@@ -83,23 +96,28 @@ class _Attempt:
 
     def _prepare(self, launch: Launch) -> None:
         job = self.job
-        kill_writers_of(str(self.output))
+        outputs = self.outputs
+        kill_writers_of(str(outputs.output))
         checkpoint = Path(job.checkpoint) if job.checkpoint else None
         if checkpoint and (checkpoint / "trainer_state.json").exists():
-            for other in checkpoint.parent.glob("checkpoint-*"):  # a later one was cut short
-                if _step_of(other) > _step_of(checkpoint):
-                    shutil.rmtree(other)
+            for other in checkpoints_in(checkpoint.parent):
+                if other.step > (step_of(checkpoint) or 0):  # it was cut short
+                    shutil.rmtree(other.folder)
         else:
             checkpoint = None
-            shutil.rmtree(self.output, ignore_errors=True)
-            self.output.mkdir()
-        self.follower.checkpoint = checkpoint
+            if job.is_watched:  # any other program may resume by itself, from what it left there
+                shutil.rmtree(outputs.output, ignore_errors=True)
+                shutil.rmtree(outputs.copies, ignore_errors=True)
+        outputs.output.mkdir(exist_ok=True)
         if launch.config_path:
             launch.config_path.touch(mode=0o600)  # it may hold a token
             launch.config_path.write_text(launch.config_text or "", encoding="utf-8")
         orders = {
+            "folder": str(Path(self.folder).absolute()),
+            "own_folder": str(outputs.folder),
+            "copies": str(outputs.copies),
+            "run_started": job.run_started,
             "checkpoint": checkpoint and str(checkpoint),
-            "rungs": job.rungs,
             "needs_evaluation": job.objective.startswith("eval"),
             "save_seconds": parse_seconds(job.config.execution.save_every),
         }
@@ -111,11 +129,14 @@ class _Attempt:
 
     def _follow(self, program: Program) -> None:
         follower = self.follower
-        events, metrics, printed = (Tail(self.watch / name) for name in ("events.jsonl", METRICS_FILE, self.log.name))
+        printed = self.printed
+        events = Tail(self.watch / "events.jsonl")
+        metrics = MetricsTail(self.watch / METRICS_FILE)
         measured_at = cpu_seconds = 0.0
         silent_since = time.monotonic()
-        while not follower.has_ended:
-            time.sleep(_POLL_SECONDS)
+        while not follower.has_ended or printed.is_behind:
+            if not printed.is_behind:
+                time.sleep(_POLL_SECONDS)
             follower.has_ended = program.has_ended()
             now = time.monotonic()
             is_busy = False
@@ -127,8 +148,6 @@ class _Attempt:
                 cpu_seconds = seconds
             # Read first, so that the hook's word that it is watching comes before any loss that was printed after it.
             lines = printed.lines(follower.has_ended)
-            if lines:
-                print(*lines, sep="\n")
             for line in events.lines(is_last=False):
                 follower.add_event(line)
             for line in metrics.lines(follower.has_ended):
@@ -136,11 +155,11 @@ class _Attempt:
             for line in lines:
                 follower.add_printed_line(line)
 
-            if lines or follower.is_training:
+            if printed.has_grown or follower.is_training:
                 silent_since = now
             is_working = is_busy and not follower.is_training and now - silent_since < _LONGEST_SILENT_WORK_SECONDS
             # While a Trainer trains, only its steps count: other ranks may print on while one is stuck.
-            if is_working or (lines and not (follower.is_watched and follower.is_training)):
+            if is_working or (printed.has_grown and not (follower.is_watched and follower.is_training)):
                 self.channel.heartbeat()
 
     def _metrics(self) -> dict[str, float]:
@@ -157,7 +176,7 @@ class _Attempt:
         )
 
     def _diagnosed(self, status: int, ran_out_of_memory: bool) -> protocol.Failed:
-        with self.log.open(encoding="utf-8", errors="replace", newline="\n") as log:
+        with self.printed.kept.open(encoding="utf-8", errors="replace", newline="\n") as log:
             found = diagnose(log, self.settings).error
         is_killed = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP) or status in (137, 143)
         if is_killed or (found and found.mode in ("oom_host", "crash", "unknown") and _KILLED.search(found.evidence)):
@@ -167,42 +186,27 @@ class _Attempt:
         if not found or found.mode == "unknown":
             found = match_signal(-status) or found
         if not found:
-            last = Tail(self.log).lines(is_last=True)[-1:]
-            evidence = "; its last line: ".join([f"the program exited with status {status}", *last])[:400]
-            found = Finding("unknown", evidence, "Read program.log in the trial's artifacts.")
+            evidence = f"the program exited with status {status}"
+            if self.printed.last_line:
+                evidence += f"; its last line: {self.printed.last_line}"
+            found = Finding("unknown", evidence[:400], "Read program.log in the trial's artifacts.")
         return self._failed(found)
 
     def _finished(self) -> protocol.Result:
         follower = self.follower
-        end = follower.end or {}
-        if (follower.step < follower.last_step and not end.get("may_stop_early")) or (follower.is_watched and not end):
+        ending = follower.ending
+        # A Trainer that ends its loop early was told to, by one of the program's own callbacks.
+        if not ending and (follower.is_watched or follower.step < follower.last_step):
             evidence = f"the program exited with status 0 at step {follower.step} of {follower.last_step}"
             remedy = "Find in program.log what ended it. Some programs exit with 0 after an error or an interrupt."
             return self._failed(Finding("crash", evidence, remedy))
-        metrics = self._metrics() | follower.final_metrics
-        if end.get("best"):
-            metrics["best_step"] = _step_of(Path(end["best"]))
-        return protocol.Trained(state="complete", metrics=metrics, adapter=str(self._result()))
-
-    def _result(self) -> Path:
-        """Return the folder with the trained weights, and nothing that only resuming needs."""
-        end = self.follower.end
-        if not end:
-            return self.output
-        folder = Path(end["output"])
-        saved = (path for pattern in _MODEL_FILES for path in folder.rglob(pattern))
-        has_model = any(not path.relative_to(folder).parts[0].startswith("checkpoint-") for path in saved)
-        last = folder / f"checkpoint-{end['step']}"
-        kept = Path(end["best"]) if end["best"] else last
-        if not has_model and kept.is_dir():  # the program saves nothing but checkpoints
-            for path in (path for pattern in _TRAINING_STATE for path in kept.glob(pattern)):
-                remove(path)
-            return kept
-        for checkpoint in folder.glob("checkpoint-*"):
-            shutil.rmtree(checkpoint, ignore_errors=True)
-        return folder
-
-
-def _step_of(checkpoint: Path) -> int:
-    step = checkpoint.name.removeprefix("checkpoint-")
-    return int(step) if step.isdecimal() else 0
+        follower.refuse_if_unsound()
+        metrics = self._metrics()
+        if not ending:
+            return protocol.Trained(state="complete", metrics=metrics, adapter=str(self.outputs.collect_plain()))
+        result = self.outputs.collect_trainers(ending)
+        if result.step == ending.final_step:
+            metrics |= follower.final_metrics
+        if result.step != ending.step or ending.has_loaded_best:
+            metrics["best_step"] = follower.earlier_steps + result.step
+        return protocol.Trained(state="complete", metrics=metrics, adapter=str(result.folder))

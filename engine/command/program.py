@@ -1,6 +1,5 @@
-"""The user's program as a running process: its environment, what it writes, and what it uses."""
+"""The user's program as a running process: its environment, and what it uses."""
 
-import codecs
 import json
 import os
 import socket
@@ -15,13 +14,14 @@ import psutil
 
 from engine import AS_INHERITED, QUIET
 from engine.command.guardian import OUTPUT_VARIABLE, kill_writers_of
+from engine.command.outputs import Outputs
 from engine.command.rendering import Launch
 
 METRICS_FILE = "metrics.jsonl"
 _HOOK = Path(__file__).with_name("hook")
-# The Trainer's own MLflow callback would write into the sweep's store, or end one of its runs.
-_OTHERS_QUIET = {"AXOLOTL_DO_NOT_TRACK": "1", "DISABLE_MLFLOW_INTEGRATION": "TRUE", "PYTHONUNBUFFERED": "1"}
-_LONGEST_LINE = 2**16
+_OTHERS_QUIET = {"AXOLOTL_DO_NOT_TRACK": "1", "PYTHONUNBUFFERED": "1"}
+# With these, the program's own MLflow callback would write into the sweep's experiment, or end one of its runs.
+_OUR_MLFLOW = ("MLFLOW_RUN_ID", "MLFLOW_PARENT_RUN_ID", "MLFLOW_EXPERIMENT_ID", "MLFLOW_EXPERIMENT_NAME")
 
 
 def free_port() -> int:
@@ -29,51 +29,36 @@ def free_port() -> int:
         return listener.getsockname()[1]
 
 
-def search_path(own_env: Mapping[str, str]) -> str:
-    """Return the program's PATH. It ends with our own folder, whose environment may not have been activated."""
-    path = own_env.get("PATH") or os.environ.get("PATH", os.defpath)
-    return os.pathsep.join([path, os.path.dirname(sys.executable)])
+def search_path(launch: Launch, folder: str) -> str:
+    """Return the program's PATH, as if the environment that it lives in had been activated."""
+    path = launch.env.get("PATH") or os.environ.get("PATH", os.defpath)
+    home = Path(os.path.abspath(os.path.join(folder, launch.words[0]))).parent
+    is_environment = (home.parent / "pyvenv.cfg").exists() or (home.parent / "conda-meta").exists()
+    if os.sep in launch.words[0] and is_environment:
+        return os.pathsep.join([str(home), path])
+    return os.pathsep.join([path, os.path.dirname(sys.executable)])  # a bare name may be installed beside us
 
 
-def environment_of(launch: Launch, output: Path, watch: Path, port: int, gpus: list[int]) -> dict[str, str]:
+def environment_of(
+    launch: Launch, *, folder: str, outputs: Outputs, watch: Path, port: int, gpus: list[int]
+) -> dict[str, str]:
     """Return the user's own environment, without what was set for our engine."""
     restored = dict(os.environ) | json.loads(os.environ.get(AS_INHERITED, "{}"))
-    unwanted = (AS_INHERITED, "MLFLOW_RUN_ID", "USE_HUB_KERNELS")
+    unwanted = (AS_INHERITED, "USE_HUB_KERNELS", *_OUR_MLFLOW)
     env = {name: value for name, value in restored.items() if value is not None and name not in unwanted}
     env |= {name: value for name, value in QUIET.items() if name not in unwanted} | _OTHERS_QUIET
+    env |= {"MLFLOW_TRACKING_URI": (outputs.copies / "mlflow").as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
     visible = env.get("CUDA_VISIBLE_DEVICES", "").split(",")
     env["CUDA_VISIBLE_DEVICES"] = ",".join(visible[index] if any(visible) else str(index) for index in gpus)
     env["MASTER_PORT"] = env["PET_MASTER_PORT"] = str(port)  # the latter is torchrun's default
     env |= launch.env
-    env["PATH"] = search_path(launch.env)
+    env["PATH"] = search_path(launch, folder)
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_HOOK), env.get("PYTHONPATH")]))
     return env | {
-        OUTPUT_VARIABLE: str(output),
+        OUTPUT_VARIABLE: str(outputs.output),
         "FINESWEEP_WATCH": str(watch),
         "FINESWEEP_METRICS": str(watch / METRICS_FILE),
     }
-
-
-class Tail:
-    """Reads the lines of a file as it grows. A carriage return ends one too, as in a progress bar."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._offset = 0
-        self._rest = ""
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-
-    def lines(self, is_last: bool) -> list[str]:
-        with suppress(FileNotFoundError), self._path.open("rb") as file:
-            file.seek(self._offset)
-            content = file.read()
-            self._offset += len(content)
-            self._rest += self._decoder.decode(content)
-        *lines, self._rest = self._rest.replace("\r", "\n").split("\n")
-        if is_last or len(self._rest) > _LONGEST_LINE:
-            lines.append(self._rest)
-            self._rest = ""
-        return [line for line in lines if line.strip()]
 
 
 class Program:

@@ -4,6 +4,8 @@ import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from engine.command.outputs import weights_in
+from engine.errors import FinesweepError
 from orchestrator.base.processes import removed_if_killed
 from orchestrator.export import folder
 from orchestrator.export.card import SIGNATURE
@@ -11,6 +13,17 @@ from orchestrator.metrics.table import format_score
 from orchestrator.results.stored import StoredSweep
 from orchestrator.spec.writing import dump_yaml
 from orchestrator.store.records import Trial
+
+
+def _refuse_without_weights(trial: Trial, files: Path) -> None:
+    """A program with no Trainer may save in any format, so whatever it wrote counts."""
+    had_trainer = trial.observed and trial.observed.others
+    if any(weights_in(files)) or (not had_trainer and any(path.is_file() for path in files.rglob("*"))):
+        return
+    raise FinesweepError(
+        f"trial {trial.number} has no weights, so nothing was exported. Have the program save them, as "
+        "`trainer.save_model()` does, or write them to {output}. Then run the sweep again with --restart"
+    )
 
 
 def hand_over(stored: StoredSweep, trial: Trial, target: Path) -> None:
@@ -21,6 +34,7 @@ def hand_over(stored: StoredSweep, trial: Trial, target: Path) -> None:
         # The Trainer's pickled arguments would carry a Hub token along.
         ignored = shutil.ignore_patterns("training_args.bin")
         files = shutil.copytree(stored.adapter(trial, scratch), scratch / "files", ignore=ignored)
+        _refuse_without_weights(trial, files)
         scores = {one.name: format_score(one.name, trial.metrics.get(one.name)) for one in stored.objectives}
         summary = dump_yaml({"trial": trial.number, **trial.params, **scores})
         with (files / "README.md").open("a", encoding="utf-8") as card:

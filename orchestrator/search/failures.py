@@ -43,7 +43,7 @@ def _causes(failure: Failure) -> tuple[str, ...]:
 
 def _is_commands_own(failures: Sequence[Failure]) -> bool:
     """Nothing is known about a command's arguments, so only the very same error shows that they are not the cause."""
-    if (failures[0].mode, failures[0].phase) == ("bad_config", "save"):  # it ran to its end, and reported no objective
+    if failures[0].mode == "bad_config" and failures[0].phase in ("eval", "save"):  # it reports no objective
         return True
     is_one_error = len({(failure.mode, failure.evidence) for failure in failures}) == 1
     return (

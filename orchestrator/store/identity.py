@@ -22,6 +22,7 @@ _INCIDENTAL_KEYS = (
     "command.folder",
     "command.env",
     "command.check_effect",
+    "command.check_comparable",
 )
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".jinja", ".model", ".txt", ".py", ".tiktoken")
 # Format 1 hashed these whatever their values. Any other setting counts only away from its default, so that adding

@@ -92,6 +92,10 @@ class Observed(BaseModel):
     """By swept key, where the Trainer has a setting of that name."""
     others: str = ""
     """A digest of all the rest."""
+    trainers: int = 1
+    """How many Trainers the program has run, one after another."""
+    held_out_tokens: int = 0
+    """How many tokens of the first held-out examples its loss is taken on. 0 if that is not known."""
 
 
 class Trial(BaseModel):

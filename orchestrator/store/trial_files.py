@@ -42,6 +42,11 @@ class TrialFiles:
         self.checkpoint = folder / "checkpoint.pt"
         """For a command, it holds only the path of a checkpoint in `program_files`."""
         self.program_files = folder / "program"
+        self.written = folder / "written"
+        """What a command wrote besides its weights. It stays in the store."""
+        self.inputs = folder / "inputs.json"
+        """Digests of the files that a command read."""
+        self.training_example = folder / "training_example.json"
         self.artifacts = folder / "artifacts"
         self.adapter = self.artifacts / "adapter"
 

@@ -5,6 +5,8 @@ import sys
 import time
 from dataclasses import dataclass
 
+os.environ["HF_HUB_OFFLINE"] = "1"  # on some processors, importing bitsandbytes asks the Hub for a kernel
+
 import peft
 import torch
 import transformers

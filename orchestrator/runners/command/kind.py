@@ -9,6 +9,7 @@ from orchestrator.report.forecast import show_command_plan
 from orchestrator.report.reporter import TerminalReporter
 from orchestrator.report.terminal import make_console
 from orchestrator.results.stored import StoredSweep
+from orchestrator.runners.command.comparability import check_space, edits_since, has_results
 from orchestrator.runners.command.plan import plan_command
 from orchestrator.runners.command.replay import command_replays
 from orchestrator.runners.command.runner import CommandRunner
@@ -20,12 +21,17 @@ from orchestrator.store import identity
 from orchestrator.store.ledger import read_trials
 from orchestrator.store.records import SweepInfo, Trial
 from orchestrator.store.store import FORMAT, Store
+from orchestrator.store.trial_files import TrialFiles
 from orchestrator.tracking.runs import has_artifact
 
 _UNSUPPORTED = {
     "doctor": "`doctor` tries finesweep's own engine. `finesweep plan` shows a command, and `run` tries it",
     "final": "`final` cannot tell your own program to train on more data; `replay --set args.NAME=VALUE` can",
 }
+_UNRECORDED = (
+    "An earlier release ran this sweep's first trials, and did not record the program's files. If you have edited "
+    "the program, its data or command.env since, pass --restart"
+)
 
 
 class CommandKind:
@@ -41,15 +47,16 @@ class CommandKind:
 
     def open(self, opening: Opening) -> OpenSweep:
         spec = opening.spec
+        notices = [*spec.notices, *check_space(spec)]
         preflight = checked_preflight(opening) if spec.names_model else None
         runner = CommandRunner(spec, opening.reporter, preflight, opening.hardware)
         info = _info_of(runner, opening)
         if opening.resumed:
-            _refuse_changes(opening.resumed, info, opening.store)
+            notices += _refuse_changes(opening.resumed, info, opening)
         if not preflight:
-            return OpenSweep(info, runner, spec.notices)
+            return OpenSweep(info, runner, notices)
         final = FinalEvaluation(preflight, opening.metrics, opening.reporter, samples=opening.samples)
-        notices = [*spec.notices, *final.notices()]
+        notices += final.notices()
         return OpenSweep(info, runner, notices, held_out=preflight.held_out, score_winner=final.run)
 
     def replays(self, replaying: Replaying) -> list[tuple[Trial, TrialRunner]]:
@@ -90,9 +97,16 @@ def _info_of(runner: CommandRunner, opening: Opening) -> SweepInfo:
     )
 
 
-def _refuse_changes(earlier: SweepInfo, info: SweepInfo, store: Store) -> None:
-    """A command may be corrected for as long as no trial has results."""
-    has_results = any(trial.rungs or trial.state in ("complete", "pruned") for trial in read_trials(store, info.name))
+def _refuse_changes(earlier: SweepInfo, info: SweepInfo, opening: Opening) -> list[str]:
+    """A command may be corrected for as long as no trial has results. Return notices of what cannot be checked."""
+    ranked = list(filter(has_results, read_trials(opening.store, info.name)))
     directions = [[objective.direction for objective in one.objectives] for one in (earlier, info)]
-    if has_results or "command.run" not in earlier.settings or directions[0] != directions[1]:
+    if ranked or "command.run" not in earlier.settings or directions[0] != directions[1]:
         identity.refuse_changes(earlier, info)
+    trials_folder = opening.store.trial(info.name, 0).parent
+    edits = edits_since(opening.spec, ranked, trials_folder)
+    if edits:
+        raise identity.incomparable(earlier, [edits])
+    if any(not TrialFiles(trials_folder / str(trial.number)).inputs.exists() for trial in ranked):
+        return [_UNRECORDED]
+    return []

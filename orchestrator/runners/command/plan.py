@@ -8,6 +8,7 @@ from typing import Any
 from engine.command.program import search_path
 from engine.command.rendering import launch_of
 from orchestrator.base.reporter import Reporter
+from orchestrator.runners.command.comparability import check_space
 from orchestrator.runners.command.runner import CommandRunner
 from orchestrator.search.sampling import Sampler
 from orchestrator.search.warm_start import read_prior_sweeps
@@ -30,8 +31,8 @@ def plan_command(spec: Spec, store: Store, reporter: Reporter) -> dict[str, Any]
 
     folder = Path(spec.command.folder or "")
     program = launch.words[0]
-    warnings = []
-    if not shutil.which(folder / program if "/" in program else program, path=search_path(launch.env)):
+    warnings = check_space(spec)
+    if not shutil.which(folder / program if "/" in program else program, path=search_path(launch, str(folder))):
         warnings.append(f"{program} is not found on this machine")
     return {
         "name": spec.name,

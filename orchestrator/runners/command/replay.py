@@ -6,6 +6,7 @@ from engine.config import nest
 from engine.errors import InputError
 from orchestrator.results.commands import Commands
 from orchestrator.results.stored import StoredSweep
+from orchestrator.runners.command.comparability import edits_since
 from orchestrator.runners.command.runner import CommandRunner
 from orchestrator.runners.engine.preflight import run_preflight
 from orchestrator.runners.interface import Replaying, TrialRunner
@@ -69,6 +70,11 @@ def command_replays(replaying: Replaying) -> list[tuple[Trial, TrialRunner]]:
     replays: list[tuple[Trial, TrialRunner]] = []
     for original in originals:
         _refuse_other_command(original, runner, stored)
+        files = stored.files(original)
+        if files and changed.command.check_comparable:
+            edits = edits_since(spec, [original], files.folder.parent)
+            if edits:
+                raise InputError(f"trial {original.number} cannot be replayed, since {edits}")
         for seeded in [{"seed": seed} for seed in seeds] or [{}]:
             own = CommandRunner(spec, reporter, preflight, hardware, changes={**changes, **seeded})
             replay = own.new_trial(original.number, original.params, own.configure(original.params))

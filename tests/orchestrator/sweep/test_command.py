@@ -170,7 +170,7 @@ def test_a_trainer_pauses_survives_a_kill_and_ends_with_the_unbroken_loss(sweeps
         stepped(progress, trial, step, loss)
 
     monkeypatch.setattr(SweepProgress, "stepped", kill_once)
-    monkeypatch.setattr("orchestrator.runners.command.runner._CommandRun._is_worth_pausing", lambda *_: True)
+    monkeypatch.setattr("orchestrator.runners.command.run.CommandRun._is_worth_pausing", lambda *_: True)
     slow = {"args.note": marker, "args.sleep": 0.1, "execution.save_every": 0.01}
     winner, other = sweeps.run(settings | GRID | slow | {"space.args.learning_rate": [0.01, 1e-6]})
     assert "Trial 0 paused at step 2" in sweeps.output and "Trial 0 paused at step 6" in sweeps.output
@@ -203,7 +203,7 @@ def test_an_argument_that_the_program_ignores_stops_the_sweep(sweeps, trainer):
 
 
 def test_two_ranks_pause_together_and_a_stuck_one_is_a_timeout(sweeps, trainer, monkeypatch):
-    monkeypatch.setattr("orchestrator.runners.command.runner._CommandRun._is_worth_pausing", lambda *_: True)
+    monkeypatch.setattr("orchestrator.runners.command.run.CommandRun._is_worth_pausing", lambda *_: True)
     marker = uuid.uuid4().hex
     settings = trainer | GRID | {"command.run": [*TORCHRUN, *trainer["command.run"][1:]], "args.note": marker}
     settings |= {
