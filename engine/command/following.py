@@ -176,7 +176,9 @@ class Follower:
         if step is None or step < self.step:  # many scripts count anew in each epoch
             step = self.step + ("train_loss" in metrics or not self._guard.has_steps)
         self.step = step
-        training = {name: metrics.pop(name) for name in ("train_loss", "grad_norm", "lr") if name in metrics}
+        training: dict[str, float] = {
+            name: metrics.pop(name) for name in ("train_loss", "grad_norm", "lr") if name in metrics
+        }
         if "train_loss" in training:
             self._on_step(step, training)
         if metrics:

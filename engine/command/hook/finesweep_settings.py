@@ -78,7 +78,7 @@ def held_out_tokens(trainer: Any) -> int:
             for name in (name for name in example if name.endswith("input_ids")):
                 labels = example.get(name.replace("input_ids", "labels"))
                 mask = example.get(name.replace("input_ids", "attention_mask"))
-                if hasattr(labels, "__len__") and getattr(labels, "ndim", 1):
+                if hasattr(labels, "__len__") and getattr(labels, "ndim", None) != 0:
                     count += sum(1 for label in labels if label != _IGNORED_LABEL)
                 else:
                     count += len(example[name]) if mask is None else int(sum(mask))
@@ -99,8 +99,7 @@ def training_example(trainer: Any) -> dict[str, str | None] | None:
     else:
         is_trained = [bool(one) for one in example.get("completion_mask", example.get("assistant_masks", ()))]
     start = is_trained.index(True) if True in is_trained else 0
-    collator = trainer.data_collator
-    tokenizer = trainer.processing_class or getattr(collator, "tokenizer", None)
+    tokenizer = trainer.processing_class or trainer.data_collator.tokenizer
     return {"text": tokenizer.decode(tokens), "prompt": tokenizer.decode(tokens[:start]) if start else None}
 
 

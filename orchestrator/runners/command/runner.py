@@ -33,7 +33,7 @@ def config_file_digest(path: str | None) -> str | None:
 
 
 def _flat(tree: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in tree.items():
         if isinstance(value, dict):
             flat |= _flat(value, f"{prefix}{name}.")
