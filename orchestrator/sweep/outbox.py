@@ -86,6 +86,7 @@ class Outbox:
         for files in list(self._ended):
             if not self._writer.holds(files):
                 self._keep_answers(files)
+                self._keep_logs(files)
                 shutil.rmtree(files.folder)
                 self._ended.remove(files)
 
@@ -97,6 +98,16 @@ class Outbox:
             kept = self._stored.replay_answers(run_id)
             kept.parent.mkdir(parents=True, exist_ok=True)
             write_answers(kept, read_answers(answers))
+
+    def _keep_logs(self, files: TrialFiles) -> None:
+        """A server gets no log and no evidence of a failure, so these are the only copies."""
+        run_id = files.cursor().run_id
+        if not (self._stored.tracking.address and run_id):
+            return
+        kept = self._folder / "logs" / run_id
+        for log in (*files.artifacts.glob("*.txt"), *files.artifacts.glob("*.log")):
+            kept.mkdir(parents=True, exist_ok=True)
+            log.replace(kept / log.name)
 
     def take_over(self) -> None:
         """Send what is here. We hold the lock, so it was left by a replay that is gone."""

@@ -6,7 +6,7 @@ The store keeps the whole record, and it is filtered on its way out. That also c
 import builtins
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,12 +23,18 @@ from engine.protocol import CHECK_FILE
 from orchestrator.spec.secrets import holds_secret
 from orchestrator.spec.writing import as_text, dump_yaml
 from orchestrator.store.eval_results import EVAL_RESULTS, EvalResult, read_eval_results
-from orchestrator.store.journal import Event
+from orchestrator.store.journal import Event, metric_key
 from orchestrator.store.recorder import outcome_tags, run_name, settings_tags
 from orchestrator.store.records import Trial
 from orchestrator.store.tags import WITHHELD_DIGEST, trial_of
 from orchestrator.store.trial_files import ANSWERS, BASE_ANSWERS, ROW_SCORES, SYSTEM_PROMPT, TrialFiles
-from orchestrator.tracking.withholding import shared_params, shared_settings, shared_value, withheld_digest
+from orchestrator.tracking.withholding import (
+    shared_metrics,
+    shared_params,
+    shared_settings,
+    shared_value,
+    withheld_digest,
+)
 
 # Tags that hold only numbers, digests, our own words, or facts about the machine.
 _PLAIN_TAG = re.compile(
@@ -110,8 +116,27 @@ def _tags_until(files: TrialFiles, offset: int | None = None) -> dict[str, str]:
     return {key: text for event in events for key, text in event.tags.items()}
 
 
-def shared_event(event: Event, files: TrialFiles, end: int) -> Event:
-    """Return what a server gets of the event that ends at this offset of the trial's journal."""
+def shared_events(batch: Sequence[tuple[Event, int]], files: TrialFiles) -> list[Event]:
+    """Return what a server gets of these events, which come with the offsets where they end in the trial's journal."""
+    events = [_shared_event(event, files, end) for event, end in batch]
+    path = files.artifacts / _SPEC
+    spec = yaml.safe_load(path.read_bytes()) if path.is_file() else {}
+    if "command" not in spec:  # no program has named a metric
+        return events
+    names = [objective["name"] for objective in spec.get("search", {}).get("objective", ())]
+    return [_with_shared_metrics(event, {*names, *map(metric_key, names)}) for event in events]
+
+
+def _with_shared_metrics(event: Event, objectives: Collection[str]) -> Event:
+    if event.folder == EVAL_RESULTS:  # finesweep scored and named these itself
+        return event
+    tags = dict(event.tags)
+    if "trial.metrics" in tags:
+        tags["trial.metrics"] = as_text(shared_metrics(json.loads(tags["trial.metrics"]), objectives))
+    return event.model_copy(update={"tags": tags, "metrics": shared_metrics(event.metrics, objectives)})
+
+
+def _shared_event(event: Event, files: TrialFiles, end: int) -> Event:
     tags = {key: text for key, text in event.tags.items() if _PLAIN_TAG.fullmatch(key)}
     tags |= {key: _shared_attempt(text) for key, text in event.tags.items() if re.fullmatch(r"attempt\.\d+", key)}
     params = {}
@@ -203,6 +228,8 @@ def _adapter_config(path: Path) -> dict[str, Any]:
     shared = {}
     for key, value in settings.items():
         is_plain = shared_value({key: value}) == {key: value} and not holds_secret(key, value)
+        if isinstance(value, dict) and not key.endswith("_config"):  # its keys may be classes, as in `label2id`
+            is_plain = False
         if is_plain or key in _BASE_KEYS or _PEFT_NAMES.fullmatch(key):
             shared[key] = value
     return shared

@@ -1,4 +1,4 @@
-"""Which words of a command, and which values of its `args`, are known to be safe for a tracking server.
+"""Which words of a command, values of its `args` and names of its metrics are known to be safe for a tracking server.
 
 Any other text may be a token or a piece of the user's data, whatever it is called.
 """
@@ -6,12 +6,12 @@ Any other text may be a token or a piece of the user's data, whatever it is call
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from engine.command.rendering import PLACEHOLDER, words_of
 from engine.config import CommandConfig, TrialConfig
-from orchestrator.spec.secrets import MASK, NUMBER, masked_settings
+from orchestrator.spec.secrets import MASK, NUMBER, is_secret, masked_settings
 
 WITHHELD = "<withheld>"
 _NAME = re.compile(r"[A-Za-z_][\w.-]{0,63}", re.ASCII)
@@ -27,10 +27,31 @@ _VOCABULARY = re.compile(
     r"bash|sh|uv|run|train|launch|torchrun|torch\.distributed\.run|accelerate|deepspeed|trl|axolotl|swift|tune|"
     r"llamafactory-cli"
 )
+_LONG_INTEGER = re.compile(r"\d{6,}")
+# The query of a signed URL is its password, under names that differ from one service to the next.
+_QUERY = re.compile(rf"(://[^\s?]*\?)(?!{WITHHELD})(\S+)")
+# What finesweep, transformers, TRL and their like build the names of metrics from.
+_METRIC_WORD = re.compile(
+    r"(base|rung|best|train|training|eval|val|valid|validation|test|dev|predict|loss|losses|nll|ppl|perplexity|lr|"
+    r"learning|rate|grad|norm|scale|epoch|epochs|step|steps|global|time|runtime|seconds?|elapsed|speed|iter|per|sec|s|"
+    r"samples?|examples|tokens?|num|input|seen|total|trainable|flos|flops|gpu|peak|memory|gib|gb|active|allocated|"
+    r"reserved|device|model|preparation|mean|std|min|max|avg|average|median|macro|micro|weighted|balanced|acc|"
+    r"accuracy|accuracies|precision|recall|f|auc|roc|mcc|matthews|pearson|spearman|correlation|exact|match|em|bleu|"
+    r"rouge(l|lsum)?|l|meteor|chrf|wer|cer|mse|rmse|mae|r|ndcg|mrr|map|top|pass|at|k|score|error|bits|byte|entropy|kl|"
+    r"aux|sft|odds|log|rewards?|margins?|chosen|rejected|logps|logits|policy|value|advantages?|clip|clipped|ratio|"
+    r"region|low|high|frac|zero|completions?|terminated|length|len|gen|format)?\d{0,3}"
+)
+
+
+def _may_be_a_code(text: str) -> bool:
+    """A PIN or an account's number is a long integer. As a setting, one is nearly always round, or a power of two."""
+    return bool(_LONG_INTEGER.fullmatch(text)) and not text.endswith("000") and int(text).bit_count() > 1
 
 
 def _is_safe(text: str) -> bool:
-    return text in ("", MASK) or any(pattern.fullmatch(text) for pattern in (NUMBER, PLACEHOLDER, _VOCABULARY))
+    if NUMBER.fullmatch(text):
+        return not _may_be_a_code(text)
+    return text in ("", MASK) or any(pattern.fullmatch(text) for pattern in (PLACEHOLDER, _VOCABULARY))
 
 
 def shared_value(value: Any) -> Any:
@@ -47,12 +68,14 @@ def shared_value(value: Any) -> Any:
 def _shared_words(words: list[str]) -> list[str]:
     shared = []
     has_program = False
-    for word in words:
+    for before, word in zip(["", *words], words, strict=False):
         name, equals, value = word.partition("=")
         is_program = not has_program and _PROGRAM.fullmatch(word)
         if is_program:
             has_program = word.endswith((".py", ".sh"))  # what follows a script is its own business
-        if is_program or _is_safe(word) or _FLAG.fullmatch(word):
+        if _FLAG.fullmatch(before) and is_secret(before) and word.startswith("-"):
+            shared.append(WITHHELD)  # it looks like the next flag, but a password may begin with dashes too
+        elif is_program or _is_safe(word) or _FLAG.fullmatch(word):
             shared.append(word)
         elif equals and _FLAG.fullmatch(name):
             shared.append(f"{name}={shared_value(value)}")
@@ -64,8 +87,30 @@ def _shared_words(words: list[str]) -> list[str]:
 
 
 def shared_params(params: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a trial's swept values. They are the sweep's result, so only secrets in them are masked."""
-    return masked_settings(params, swept=params)
+    """Return a trial's swept values. They are the sweep's result, so only secrets and URLs' queries are left out."""
+    masked = masked_settings(params, swept=params)
+    return {key: _without_queries(value) if key.startswith("args.") else value for key, value in masked.items()}
+
+
+def _without_queries(value: Any) -> Any:
+    """A digest takes the query's place, so that two swept URLs still differ."""
+    if isinstance(value, list):
+        return [_without_queries(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _without_queries(item) for key, item in value.items()}
+    if isinstance(value, str):
+        return _QUERY.sub(lambda found: f"{found[1]}{WITHHELD}{_digest(found[2])[:6]}", value)
+    return value
+
+
+def shared_metrics(metrics: Mapping[str, float], objectives: Collection[str]) -> dict[str, float]:
+    """Return a program's objectives, and its metrics with common names. Other names may come from its data."""
+    asked = {prefix + name for name in objectives for prefix in ("", "base_", "rung_")}
+    return {
+        name: value
+        for name, value in metrics.items()
+        if name in asked or all(map(_METRIC_WORD.fullmatch, re.split(r"[-_/.@() ]", name.lower())))
+    }
 
 
 def shared_settings(settings: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,4 +134,8 @@ def withheld_digest(config: TrialConfig, params: Mapping[str, Any]) -> str | Non
     withheld = {key: value for key, value in recorded.items() if value != shared[key]}
     if not withheld:
         return None
-    return hashlib.sha256(json.dumps(withheld, sort_keys=True).encode()).hexdigest()[:16]
+    return _digest(withheld)
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

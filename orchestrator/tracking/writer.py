@@ -18,7 +18,7 @@ from orchestrator.store.journal import Event
 from orchestrator.store.trial_files import Cursor, TrialFiles
 from orchestrator.tracking.connection import NAME_TAG, Tracking, import_mlflow, is_refusal, is_rejection
 from orchestrator.tracking.runs import SWEEP_TAG, active_runs
-from orchestrator.tracking.sharing import shared_copy, shared_event
+from orchestrator.tracking.sharing import shared_copy, shared_events
 
 _PAUSE_SECONDS = 2.0
 _EVENTS_A_BATCH = 150
@@ -183,7 +183,7 @@ class Writer:
             batch := list(islice(files.journal.events(cursor.offset), _EVENTS_A_BATCH))
         ):
             if self._tracking.address:
-                events = [shared_event(event, files, end) for event, end in batch]
+                events = shared_events(batch, files)
             else:
                 events = [event for event, _ in batch]
             cursor.run_id = cursor.run_id or self._run(events[0])

@@ -12,7 +12,7 @@ from huggingface_hub.utils import filter_repo_objects
 
 import finesweep
 from engine.config import TrialConfig, nest
-from engine.errors import InputError
+from engine.errors import FinesweepError, InputError
 from engine.failures.modes import Failure
 from engine.model.tiny import byte_tokenizer
 from orchestrator.results.stored import StoredSweep
@@ -166,6 +166,21 @@ def test_a_server_gets_only_the_safe_parts_of_a_command(sweeps, command, careles
     own_token = {"args.openaiApiKey": f"{SECRET}-colleague"}
     finesweep.replay(write_spec(Path("careless.yaml"), settings | own_token), hardware="theirs", **elsewhere)
     assert len(finesweep.compare("careless", **elsewhere)[0]["hardware"]) == 2
+    assert holding(server[0], SECRET) == []
+
+
+def test_a_server_gets_the_objective_and_common_metrics_of_a_program(sweeps, command, careless, server):
+    space = {"space.args.lr": [0.1, 2], "space.args.source": [f"https://files.invalid/a.csv?sig={SECRET}"]}
+    objective = {"search.objective": {"name": "house_style", "direction": "maximize"}}
+    here, _ = sweeps.run(careless | space | objective | {"tracking.uri": server[1]}, name="named")
+    there = StoredSweep("named", Store("empty"), server[1])
+    assert here.metrics.keys() - there.trial(0).metrics.keys() == {f"eval_f1_{SECRET}-row"}
+    assert there.curve(there.trial(0), "house_style") == [(step, 3) for step in range(1, 5)]
+
+    # The store keeps a replay's logs, since the server has none.
+    with pytest.raises(FinesweepError, match="no replay completed"):
+        command("replay", "named.yaml", "--failed")
+    assert holding(sweeps.store.replays("named"), f"{SECRET}-row") == ["log.txt", "program.log"]
     assert holding(server[0], SECRET) == []
 
 
