@@ -14,7 +14,6 @@ from orchestrator.export.gguf import TYPES
 from orchestrator.export.snippets import made_up_question
 from orchestrator.inference.adapter import OpenAdapter, find_training_data, has_its_own_base
 from orchestrator.results.stored import StoredSweep
-from orchestrator.store.store import HELD_OUT
 
 _NOT_SCORED_AGAIN = "the held-out data no longer gives the loss that it gave, since it now becomes other tokens."
 # An earlier export's files that would be loaded in place of the new ones. Whatever else the user keeps there stays.
@@ -37,8 +36,8 @@ def refuse_overwriting(out: Path, force: bool) -> None:
 
 
 def _held_out(stored: StoredSweep) -> protocol.DataFile | None:
-    path = stored.store.sweep(stored.name) / HELD_OUT
-    if not stored.info or not path.exists():
+    path = stored.source.held_out()
+    if not path:
         return None
     return protocol.DataFile(path=str(path), digest=file_digest(path))
 

@@ -115,7 +115,7 @@ def trial_with_adapter(stored: StoredSweep, number: int | None) -> Trial:
 
 
 def _no_adapter(stored: StoredSweep, trial: Trial) -> FinesweepError:
-    if not stored.info or trial.state != "complete":
+    if not stored.source.is_local or trial.state != "complete":
         stored.runs  # noqa: B018  (if MLflow is out of reach, that is the cause to give)
     remedy = f"`finesweep replay` with --trial {trial.number} trains one, which this command then uses"
     if trial.state == "complete":
@@ -160,16 +160,16 @@ def has_its_own_base(choice: AdapterChoice) -> bool:
 def _is_the_same_base(choice: AdapterChoice) -> bool:
     """Go by the Hub id or the folder's content. Return False if those cannot tell, as for a copy of a Hub model."""
     trial = choice.trial
-    info = choice.stored.info
+    fixed = choice.stored.source.fixed_settings
     name = choice.config.model.name
     if has_its_own_base(choice):
         return True
-    if not (os.path.isabs(name) and os.path.isabs(trial.config.model.name)):
+    if trial.withheld_digest or not (os.path.isabs(name) and os.path.isabs(trial.config.model.name)):
         return False
     if trial.config.adapter.init_from:  # the digest covers that folder too, which is no longer needed
-        if not info or "model.name" in info.swept:
+        if "model.name" not in fixed:
             return False
-        if content_of(name) == info.settings["model.name"]:
+        if content_of(name) == fixed["model.name"]:
             return True
     raise _another_base(
         choice,
@@ -194,10 +194,7 @@ def find_training_data(
     stored: StoredSweep, trial: Trial, places: Sequence[dict[str, Any]], scratch: Path, reporter: Reporter
 ) -> PreparedData | None:
     """Return its data, if one of these changes to the trial's paths leads to it."""
-    if stored.info and os.access(stored.store.root, os.W_OK):
-        cache = stored.store.cache
-    else:
-        cache = scratch / "cache"
+    cache = stored.source.cache() or scratch / "cache"
     reading = partial(reporter.count, "Reading")
     for data in (trial.config.with_values(place).data for place in places):
         for keep_bad in (False, True):  # which depended on the sweep's other trials too

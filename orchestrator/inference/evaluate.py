@@ -32,9 +32,7 @@ from orchestrator.spec.values import own_reasons
 from orchestrator.store.eval_results import EvalResult, keep_eval_result
 from orchestrator.store.identity import FOLDER_KEYS, config_digest
 from orchestrator.store.records import Trial
-from orchestrator.store.store import HELD_OUT
 from orchestrator.store.trial_files import Cursor, TrialFiles
-from orchestrator.tracking.runs import experiment_tags
 from orchestrator.tracking.writer import Writer
 
 Metrics = str | MetricFunction | Sequence[str | MetricFunction] | Mapping[str, MetricFunction]
@@ -138,10 +136,7 @@ def _file(choice: AdapterChoice, data: FileSource, wanted: MetricSet, scratch: P
 
 def _held_out(choice: AdapterChoice, trained: PreparedData | None, wanted: MetricSet) -> Sample:
     stored = choice.stored
-    kept = stored.store.sweep(stored.name) / HELD_OUT
-    path = trained.eval if trained else None
-    if stored.info and kept.exists():
-        path = kept
+    path = stored.source.held_out() or (trained.eval if trained else None)
     if not path:
         why = "it held nothing out" if choice.config.data.eval == "none" else "its data is not here as it was"
         raise InputError(f"there is no held-out data of {stored.name} to score, since {why}. Give --data FILE")
@@ -245,7 +240,7 @@ def _keep(stored: StoredSweep, trial: Trial, result: EvalResult, scratch: Path, 
         reporter.say(f"The result could not be kept: {error}", "warning")
         return
     reporter.status("Writing to MLflow")
-    writer = Writer(stored.tracking, stored.name, experiment_tags(stored.info) if stored.info else {}, lambda _: None)
+    writer = Writer(stored.tracking, stored.name, stored.source.experiment_tags(), lambda _: None)
     writer.finish(files)
     if not writer.close(0):
         cause = f"{stored.tracking.explain(writer.error)} " if writer.error else ""

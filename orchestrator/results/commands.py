@@ -60,8 +60,8 @@ class Commands:
     def __init__(self, stored: StoredSweep) -> None:
         self._stored = stored
         self._store = _near(stored.store.root)
-        self._server = _flagged("--tracking", [] if stored.info else [stored.tracking.address])
-        self._origin = stored.info.origin if stored.info else None
+        self._server = _flagged("--tracking", [stored.source.server] if stored.source.server else [])
+        self._origin = stored.source.origin
         if self._origin and not self._origin.file and stored.spec:
             self._origin = stored.spec.origin
 
@@ -95,7 +95,7 @@ class Commands:
 
     def extend(self, changes: Mapping[str, Any], more: int) -> str | None:
         """Resume the sweep with budget for more trials."""
-        if not (self.spec and (info := self._stored.info)):
+        if not self.spec:
             return None
         search = self.spec.search
         budget = dict[str, Any]()
@@ -103,7 +103,7 @@ class Commands:
         if search.sampler != "grid" or search.trials:
             budget["search.trials"] = searched + more
         if search.time:
-            budget["search.time"] = f"{info.seconds * (1 + 2 * more / searched) + 60:.0f}s"
+            budget["search.time"] = f"{self._stored.source.seconds * (1 + 2 * more / searched) + 60:.0f}s"
         return self.run({**changes, **budget})
 
     def another(self, suffix: Sequel, changes: Mapping[str, Any]) -> str | None:

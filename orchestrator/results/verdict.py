@@ -171,8 +171,8 @@ def _caveats(
 ) -> Iterator[str]:
     if not all(trial.finished for trial in stored.trials):
         yield "Some trials have not ended, so this may change."
-    if stored.info and stored.info.never_started:
-        left = counted(stored.info.never_started, "planned trial")
+    if stored.source.never_started:
+        left = counted(stored.source.never_started, "planned trial")
         yield f"{left} never started, since search.time was used up or the sweep stopped early."
     if not verdict.leads:
         yield "No other configuration has run to its end, so there is nothing to compare it with."

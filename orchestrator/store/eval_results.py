@@ -75,10 +75,6 @@ class EvalResult(Value):
         values["no_label"] = self.classification.no_label if self.classification else None
         return {prefix + name: value for name, value in values.items() if value is not None}
 
-    def without_text(self) -> "EvalResult":
-        """Return the scores alone. Prompts, answers and the names of classes and fields are the user's data."""
-        return self.model_copy(update={"classification": None, "fields": [], "worst": [], "answers": []})
-
     def public(self) -> dict[str, Any]:
         """Return it as `evaluate --json` prints it."""
         return self.model_dump(mode="json", exclude={"kind", "answers"})

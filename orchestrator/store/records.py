@@ -100,6 +100,8 @@ class Trial(BaseModel):
     params: dict[str, Any]
     config: TrialConfig
     config_digest: str
+    withheld_digest: str | None = None
+    """For a trial as a tracking server has it: a digest of the settings that were withheld, if any were."""
     data_digest: str
     fingerprint: Fingerprint | None = None
     """None until it has started, and before format 3."""

@@ -13,6 +13,7 @@ from orchestrator.runners.command.runner import CommandRunner
 from orchestrator.runners.engine.fingerprint import TrainingCheck
 from orchestrator.runners.engine.preflight import Preflight, largest_sample
 from orchestrator.spec.schema import Spec
+from orchestrator.spec.secrets import masked_settings
 from orchestrator.spec.space import corners
 from orchestrator.store import identity
 from orchestrator.store.inputs import Inputs, inputs_in, use_of
@@ -108,6 +109,7 @@ def create_or_resume_command(
             experiment=tracking.experiment_name,
         )
     if earlier:
+        earlier.settings = masked_settings(earlier.settings, earlier.swept)  # an earlier release knew fewer secrets
         has_results = any(
             trial.rungs or trial.state in ("complete", "pruned") for trial in read_trials(store, spec.name)
         )

@@ -101,7 +101,7 @@ def _read_settings(stored: StoredSweep, overrides: Overrides) -> dict[str, Any]:
 
 
 def add_trial(stored: StoredSweep, overrides: Overrides, reporter: Reporter) -> dict[str, Any]:
-    if not stored.info:
+    if not stored.source.is_local:
         raise InputError(f"{stored.name!r} is not in this store; add to it where it runs")
     settings = _read_settings(stored, overrides)
     Requests(stored.store, stored.name).put(TrialRequest(sweep_id=stored.id, add=settings))

@@ -14,11 +14,12 @@ from orchestrator.runners.engine.preflight import run_preflight
 from orchestrator.runners.interface import TrialRunner
 from orchestrator.spec.command import command_conflicts, takes_seed
 from orchestrator.spec.schema import Spec
-from orchestrator.spec.secrets import MASK
+from orchestrator.spec.secrets import MASK, as_first_recorded
 from orchestrator.spec.space import Space
 from orchestrator.spec.writing import as_text
 from orchestrator.store.identity import learned_settings
 from orchestrator.store.records import Trial
+from orchestrator.tracking.withholding import WITHHELD, shared_settings, withheld_digest
 from orchestrator.workers.interface import Worker
 
 
@@ -27,9 +28,13 @@ def _own_spec(stored: StoredSweep, original: Trial) -> Spec:
     if spec and spec.is_command:
         return spec
     recorded = original.config.flat()
-    if stored.info and MASK not in json.dumps(recorded):
+    if stored.source.is_local and MASK not in json.dumps(recorded):
         return Spec.model_validate(nest(recorded) | {"search": {"objective": stored.objectives}})
-    why = "its secrets and its environment are not stored" if stored.info else "a command from a server is never run"
+    why = (
+        "its secrets and its environment are not stored"
+        if stored.source.is_local
+        else "a command from a server is never run"
+    )
     raise InputError(f"{stored.name} runs a command, and {why}. Give your spec file as SWEEP")
 
 
@@ -37,16 +42,21 @@ def _refuse_other_command(original: Trial, runner: CommandRunner, stored: Stored
     for key, value in original.params.items():
         space = runner.spec.space
         is_offered = any(case.contains(value) for case in space.cases(key))
-        if not (stored.info or is_offered or any(entry.get(key) == value for entry in space.start_with)):
+        if not (stored.source.is_local or is_offered or any(entry.get(key) == value for entry in space.start_with)):
             raise InputError(
                 f"trial {original.number} has {key} {as_text(value)[:100]}, which is not in your spec's space. "
                 "Arguments from a server are run only if it is"
             )
     before = learned_settings(original.config)
-    now = learned_settings(runner.configure(original.params))
+    config = as_first_recorded(runner.configure(original.params), original.config, swept=original.params)
+    now = learned_settings(config)
+    if original.withheld_digest:
+        now = shared_settings(now, original.params)
     differing = [
         key for key in before | now if key.startswith(("command.", "args.")) and before.get(key) != now.get(key)
     ]
+    if not differing and original.withheld_digest not in (None, withheld_digest(config, original.params)):
+        differing = [f"one of {', '.join(key for key in now if WITHHELD in as_text(now[key]))}"]
     if differing:
         raise InputError(
             f"trial {original.number} cannot be replayed, since your spec differs from what it ran in "
@@ -77,7 +87,8 @@ def command_replays(
         _refuse_other_command(original, runner, stored)
         for seeded in [{"seed": seed} for seed in seeds] or [{}]:
             own = CommandRunner(spec, reporter, preflight, hardware, changes={**changes, **seeded})
-            replay = own.new_trial(original.number, original.params, own.configure(original.params))
+            config = as_first_recorded(own.configure(original.params), original.config, swept=original.params)
+            replay = own.new_trial(original.number, original.params, config)
             now = replay.config.flat()
             before = original.config.flat()
             replay.replay = {key: now[key] for key in changes if now[key] != before.get(key)} | seeded

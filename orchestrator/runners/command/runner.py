@@ -23,7 +23,7 @@ from orchestrator.runners.engine.preflight import Preflight
 from orchestrator.runners.interface import Supervisor
 from orchestrator.runners.trial_run import TrialRun
 from orchestrator.spec.schema import Spec
-from orchestrator.spec.secrets import as_recorded, secrets_of, without_secrets
+from orchestrator.spec.secrets import as_first_recorded, as_recorded, secrets_of, without_secrets
 from orchestrator.store.identity import config_digest
 from orchestrator.store.recorder import Recorder
 from orchestrator.store.records import Trial
@@ -81,7 +81,7 @@ class CommandRunner:
     def configure(self, params: Mapping[str, Any]) -> TrialConfig:
         """Return the settings as they are recorded, which is without their secrets."""
         config = self._asked(params).with_values({"command.config_digest": self.config_digest})
-        return as_recorded(self.preflight.resolve(config) if self.preflight else config)
+        return as_recorded(self.preflight.resolve(config) if self.preflight else config, swept=params)
 
     def live_config(self, trial: Trial) -> TrialConfig:
         """Return what the program gets. Its command always comes from the user's own spec, and never from a record."""
@@ -92,7 +92,7 @@ class CommandRunner:
         return config
 
     def current_config(self, trial: Trial) -> TrialConfig | None:
-        return self.configure(trial.params)
+        return as_first_recorded(self.configure(trial.params), trial.config, swept=trial.params)
 
     def usual_learning_rate(self, params: dict[str, Any]) -> float | None:
         """Return the one that the user trains with today."""
@@ -355,7 +355,8 @@ class _CommandRun(TrialRun):
             )
 
     def _recover(self, failed: protocol.Failed) -> None:
-        finding = Finding(failed.finding.mode, self._masked(failed.finding.evidence), failed.finding.remedy)
+        found = failed.finding
+        finding = Finding(found.mode, self._masked(found.evidence), self._masked(found.remedy))
         if finding.mode == "disk_full":
             raise DiskFullError(finding.evidence)
         if failed.cause == "input":

@@ -114,9 +114,9 @@ def test_a_setting_that_is_added_counts_only_away_from_its_default(release, monk
     same, other = (later.model_validate(config.nest(settings | {"train.novelty": value})) for value in (7, 8))
     assert identity.config_digest(same, old.data_digest) == old.config_digest
     assert identity.config_digest(other, old.data_digest) != old.config_digest
-    changed = stored.info.model_copy(update={"settings": identity.learned_settings(other)})
+    changed = stored.source.identity.model_copy(update={"settings": identity.learned_settings(other)})
     with pytest.raises(InputError, match=r"train\.novelty: 7 before, 8 now"):
-        identity.refuse_changes(stored.info, changed)
+        identity.refuse_changes(stored.source.identity, changed)
 
 
 @only_format_1
@@ -194,4 +194,4 @@ def test_its_examples_do_not_follow_its_adapters_to_a_server(release):
     stored = StoredSweep("old", Store("mlruns"))
     with shared_copy(stored.files(stored.winner())) as copy:
         sent = {path.name for path in copy.rglob("*.*")}
-    assert sent == {"adapter_config.json", "adapter_model.safetensors", "log.txt", "row_scores.json", "spec.yaml"}
+    assert sent == {"adapter_config.json", "adapter_model.safetensors", "row_scores.json", "spec.yaml"}
