@@ -17,6 +17,7 @@ from orchestrator.runners.engine.final_evaluation import FinalEvaluation
 from orchestrator.runners.engine.opening import checked_preflight, sweep_info
 from orchestrator.runners.interface import Opening, OpenSweep, Replaying, TrialRunner
 from orchestrator.spec.schema import Spec
+from orchestrator.spec.secrets import masked_settings
 from orchestrator.store import identity
 from orchestrator.store.ledger import read_trials
 from orchestrator.store.records import SweepInfo, Trial
@@ -99,6 +100,7 @@ def _info_of(runner: CommandRunner, opening: Opening) -> SweepInfo:
 
 def _refuse_changes(earlier: SweepInfo, info: SweepInfo, opening: Opening) -> list[str]:
     """A command may be corrected for as long as no trial has results. Return notices of what cannot be checked."""
+    earlier.settings = masked_settings(earlier.settings, earlier.swept)  # an earlier release knew fewer secrets
     ranked = list(filter(has_results, read_trials(opening.store, info.name)))
     directions = [[objective.direction for objective in one.objectives] for one in (earlier, info)]
     if ranked or "command.run" not in earlier.settings or directions[0] != directions[1]:

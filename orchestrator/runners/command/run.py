@@ -317,7 +317,8 @@ class CommandRun(TrialRun):
             )
 
     def _recover(self, failed: protocol.Failed) -> None:
-        finding = Finding(failed.finding.mode, self._masked(failed.finding.evidence), failed.finding.remedy)
+        found = failed.finding
+        finding = Finding(found.mode, self._masked(found.evidence), self._masked(found.remedy))
         if finding.mode == "disk_full":
             raise DiskFullError(finding.evidence)
         if failed.cause == "input":

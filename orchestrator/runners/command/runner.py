@@ -18,7 +18,7 @@ from orchestrator.runners.engine.preflight import Preflight
 from orchestrator.runners.interface import Supervisor
 from orchestrator.spec.hyperparameters import PROGRAM_NAMES, Hyperparameter, key_of
 from orchestrator.spec.schema import Spec
-from orchestrator.spec.secrets import as_recorded, secrets_of
+from orchestrator.spec.secrets import as_first_recorded, as_recorded, secrets_of
 from orchestrator.store.identity import config_digest
 from orchestrator.store.recorder import Recorder
 from orchestrator.store.records import Trial
@@ -82,7 +82,7 @@ class CommandRunner:
     def configure(self, params: Mapping[str, Any]) -> TrialConfig:
         """Return the settings as they are recorded, which is without their secrets."""
         config = self._asked(params).with_values({"command.config_digest": self.config_digest})
-        return as_recorded(self.preflight.resolve(config) if self.preflight else config)
+        return as_recorded(self.preflight.resolve(config) if self.preflight else config, swept=params)
 
     def live_config(self, trial: Trial) -> TrialConfig:
         """Return what the program gets. Its command always comes from the user's own spec, and never from a record."""
@@ -93,7 +93,7 @@ class CommandRunner:
         return config
 
     def current_config(self, trial: Trial) -> TrialConfig | None:
-        return self.configure(trial.params)
+        return as_first_recorded(self.configure(trial.params), trial.config, swept=trial.params)
 
     def usual_learning_rate(self, params: dict[str, Any]) -> float | None:
         """Return the one that the user trains with today."""
