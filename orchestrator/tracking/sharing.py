@@ -13,12 +13,11 @@ from tempfile import TemporaryDirectory
 from typing import Any, get_args
 
 import yaml
-from engine.failures.logs.advice import advise
 
 from engine.config import TrialConfig, nest
 from engine.failures.logs.settings import Settings
 from engine.failures.modes import Failure, Finding, Mode, Phase
-from engine.failures.remedies import remedy_for
+from engine.failures.remedies import advise, remedy_for
 from engine.protocol import CHECK_FILE
 from orchestrator.spec.secrets import holds_secret
 from orchestrator.spec.writing import as_text, dump_yaml

@@ -21,9 +21,11 @@ ARCHIVES = ROOT / "tests" / "releases"
 MOVED = ("--set", "model.name=./model")
 only_format_1 = pytest.mark.parametrize("release", [1], indirect=True)
 only_format_2 = pytest.mark.parametrize("release", [2], indirect=True)
+only_format_3 = pytest.mark.parametrize("release", [3], indirect=True)
+from_format_2 = pytest.mark.parametrize("release", [2, 3], indirect=True)
 
 
-@pytest.fixture(params=[1, 2], ids="format {}".format)
+@pytest.fixture(params=[1, 2, 3], ids="format {}".format)
 def release(request, tmp_path, warm_pool, monkeypatch):
     """Works in a copy of the release's folder, and gives what its commands printed there."""
     with tarfile.open(ARCHIVES / f"format-{request.param}.tar.xz") as archive:
@@ -136,7 +138,7 @@ def test_a_file_that_is_read_differently_now_is_given_as_the_reason(release):
     assert f"on the held-out data is {release['trials'][0]['metrics']['eval_loss']:.4f}" in printed
 
 
-@only_format_2
+@from_format_2
 def test_its_other_sweeps_open_whole(release):
     assert [trial["state"] for trial in release["trials-paused"]] == ["paused"] * 3 + ["interrupted"]
     for name in ("paused", "pairs", "folder", "old-final"):
@@ -149,7 +151,7 @@ def test_its_other_sweeps_open_whole(release):
         command("export", name, "--out", f"{name}-out", *MOVED)
 
 
-@only_format_2
+@from_format_2
 def test_its_paused_trials_end_as_unbroken_ones_and_its_preference_sweep_goes_on(release):
     for now, unbroken in zip(finesweep.run("paused.yaml"), release["unbroken"], strict=True):
         assert now["state"] == unbroken["state"]
@@ -195,3 +197,17 @@ def test_its_examples_do_not_follow_its_adapters_to_a_server(release):
     with shared_copy(stored.files(stored.winner())) as copy:
         sent = {path.name for path in copy.rglob("*.*")}
     assert sent == {"adapter_config.json", "adapter_model.safetensors", "row_scores.json", "spec.yaml"}
+
+
+@only_format_3
+def test_its_commands_sweeps_open_export_and_go_on(release):
+    for name in ("trainer", "plain"):
+        assert_holds(json.loads(command("trials", name, "--json")), release[f"trials-{name}"])
+        assert finesweep.best(name)["trial"] == release[f"best-{name}"]["trial"]
+        command("report", name, "--out", "report.html")
+    command("export", "plain", "--out", "plain-out")
+    assert "Reloaded with peft" in command("export", "trainer", "--out", "trainer-out", *MOVED)
+    assert "did not record the program's files" in command("run", "plain.yaml", "--set", "search.trials=3")
+    *old, new = finesweep.trials("plain")
+    assert_holds(old, release["trials-plain"])
+    assert new["state"] == "complete"
