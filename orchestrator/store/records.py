@@ -94,6 +94,10 @@ class Observed(BaseModel):
     """By swept key, where the Trainer has a setting of that name."""
     others: str = ""
     """A digest of all the rest."""
+    trainers: int = 1
+    """How many Trainers the program has run, one after another."""
+    held_out_tokens: int = 0
+    """How many tokens of the first held-out examples its loss is taken on. 0 if that is not known."""
 
 
 class Trial(BaseModel):
@@ -102,6 +106,8 @@ class Trial(BaseModel):
     params: dict[str, Any]
     config: TrialConfig
     config_digest: str
+    withheld_digest: str | None = None
+    """For a trial as a tracking server has it: a digest of the settings that were withheld, if any were."""
     data_digest: str
     fingerprint: Fingerprint | None = None
     """None until it has started, and before format 3."""

@@ -1,7 +1,7 @@
 """Divides anyone's training log into runs, and names the first cause of failure in each."""
 
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -10,7 +10,7 @@ from engine.failures.lines import read_lines
 from engine.failures.logs.loss_lines import LossLine, LossLineReader, is_bar
 from engine.failures.logs.runs import Position, PositionReader, Run, RunDiagnosis
 from engine.failures.logs.settings import Settings
-from engine.failures.modes import Finding
+from engine.failures.sieve import sieve
 
 _OVERFLOW = re.compile(
     r"(?i)overflow.{0,120}(?:reducing to|loss scale to:?) (\d{1,20}(?:\.\d{1,40})?(?:e[-+]?\d{1,3})?)"
@@ -21,10 +21,20 @@ _LAUNCH = re.compile(
     r"|(?:llamafactory-cli|axolotl) train|swift (?:sft|rlhf|pt) )"
 )
 _STARTED = "***** Running training"
-_FINISHED = re.compile(r"Training (?:completed|complete|finished)\b|\*{5} train metrics")
+_FINISHED = re.compile(
+    r"Training (?:[Cc]ompleted?|[Ff]inished)\b|Finished [Tt]raining(?! (?:epoch|step))|\*{5} train metrics"
+    r"|`Trainer\.fit` stopped: `max_"
+)
+_PART_FINISHED = re.compile(
+    r"(?i)\bepoch\W{0,3}\d{1,9}\W{1,5}(?:training|finished)"
+    r"|(?:completed?|finished|training) (?:for|of) (?:epoch|step)\b"
+)
 _RECAP = re.compile(r"wandb:|\s*train_loss\s+=|.{0,200}\b(?:[Ff]inal|[Aa]verage|[Mm]ean)\b")
 _TRAINING = re.compile(r"(?i)trainable param|\bepoch\W{0,3}\d|saving model checkpoint")
 _ALARM = re.compile(r"Error|Exception|ERROR|Killed|Traceback")
+_MILESTONE = sieve([_OVERFLOW, _LAUNCH, _FINISHED, _TRAINING, re.compile(re.escape(_STARTED))])
+# A script that counts its steps anew again and again reads as one run after another, without end.
+_MOST_RUNS = 1000
 _NO_TRAINING = RunDiagnosis(
     "unknown",
     "The text shows no error, and no sign of training.",
@@ -34,15 +44,15 @@ _NO_TRAINING = RunDiagnosis(
 
 @dataclass(frozen=True)
 class Diagnosis(RunDiagnosis):
-    """The first failure's verdict, or the last run's if none failed."""
+    """The first failure's verdict, or the last run's if none failed.
 
-    runs: tuple[RunDiagnosis, ...]
-    error: Finding | None = None
-    """The last failure, for a caller that knows that the program has failed."""
+    Its `error` is the last failure, for a caller that knows that the program has failed.
+    """
+
+    runs: tuple[RunDiagnosis, ...] = ()
 
     def public(self) -> dict[str, Any]:
-        """Return it as `diagnose --json` prints it."""
-        return {name: value for name, value in asdict(self).items() if name != "error"}
+        return super().public() | {"runs": tuple(run.public() for run in self.runs)}
 
     def __str__(self) -> str:
         lines = [f"mode:     {self.mode}", f"evidence: {self.evidence}", f"remedy:   {self.remedy}"]
@@ -75,10 +85,12 @@ class _Log:
         # Nearly all of a long log is entries and bars, and the signatures are the slow part.
         if (entry or is_bar(line)) and not _ALARM.search(line):
             self._training |= line.lstrip()[:1].isdigit() or bool(_TRAINING.search(line))
+        elif not _MILESTONE.search(line.lower()) and not self._relaunched:
+            self._run.add_text(line)
         elif overflow := _OVERFLOW.search(line):
             self._training = True
             self._run.curve.add_overflow(float(overflow[1]))
-        elif _FINISHED.search(line):
+        elif _FINISHED.search(line) and not _PART_FINISHED.search(line):
             self._finish()
         else:
             self._add_text(line)
@@ -106,6 +118,7 @@ class _Log:
             self._next_run()
         if line.lstrip().startswith("{'loss': ") and "'learning_rate'" in line:
             self._run.settings.facts.add("Trainer")
+        self._run.settings.add_entry(line)
         self._run.add_entry(number, entry, position)
 
     def _finish(self) -> None:
@@ -115,14 +128,18 @@ class _Log:
         self._run.finish()
 
     def _next_run(self) -> None:
-        self._diagnoses.append(self._run.diagnosis())
+        diagnosis = self._run.diagnosis()
+        if len(self._diagnoses) < _MOST_RUNS:
+            self._diagnoses.append(diagnosis)
+        elif diagnosis.error:  # Beyond the limit, only the first failure and the latest are kept.
+            self._diagnoses[_MOST_RUNS + 1 :] = [diagnosis]
         self._run = Run(self._run.later_settings.over(self._known))
         self._relaunched = False
 
     def diagnoses(self) -> tuple[RunDiagnosis, ...]:
         self._run.settings = self._run.settings.over(self._run.later_settings)
         last = self._run.diagnosis()
-        return (*self._diagnoses, _NO_TRAINING if last.mode == "none" and not self._training else last)
+        return (*self._diagnoses, last if last.error or self._training else _NO_TRAINING)
 
 
 def diagnose(stream: TextIO, known: Settings | None = None) -> Diagnosis:
@@ -131,9 +148,10 @@ def diagnose(stream: TextIO, known: Settings | None = None) -> Diagnosis:
     for number, line in read_lines(stream):
         log.add(number, line)
     runs = log.diagnoses()
-    lead = next((run for run in runs if run.mode != "none"), runs[-1])
-    errors = [Finding(run.mode, run.evidence, run.remedy) for run in runs if run.mode != "none" and run != _NO_TRAINING]
-    return Diagnosis(lead.mode, lead.evidence, lead.remedy, runs, errors[-1] if errors else None)
+    failed = [run for run in runs if run.error]
+    if not failed:
+        return Diagnosis(runs[-1].mode, runs[-1].evidence, runs[-1].remedy, runs=runs)
+    return Diagnosis(failed[0].mode, failed[0].evidence, failed[0].remedy, error=failed[-1].error, runs=runs)
 
 
 def diagnose_file(log: str | Path) -> Diagnosis:
