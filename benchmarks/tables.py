@@ -157,7 +157,10 @@ class LongTable(Table):
 
     def _sweep_program(self, space: dict[str, Any], changes: dict[str, Any], start_factor: float) -> list[Trial]:
         direction = "maximize" if self.is_maximized else "minimize"
-        settings = {"command.run": "train {args}", "search.objective": {"name": self.objective, "direction": direction}}
+        settings: dict[str, Any] = {
+            "command.run": "train {args}",
+            "search.objective": {"name": self.objective, "direction": direction},
+        }
         key = key_of("learning_rate", self._keys)
         if key:
             low, high = space[key][0], space[key][-1]

@@ -91,7 +91,7 @@ class Bracket:
         return any("best_step" in trial.metrics for trial in self.centre.trials)
 
     def _sides(self) -> tuple[int, int]:
-        """Return the likelier side first. That is the lower one if the run lost what it had gained, as in a collapse."""
+        """Return the likelier side first. That is the lower one if the run lost its gains, as in a collapse."""
         if self.centre.is_complete and not self._keeps_best_step() and self._fall() > _FAR * self._noise():
             return DOWN, UP
         return UP, DOWN
@@ -139,7 +139,7 @@ class Bracket:
         return noise_of(self.centre.costs(self._objective))
 
     def _is_flat(self) -> bool:
-        """Return whether the runs say nothing yet: none is worse than the noise, and they are two or have not learned."""
+        """Return whether the runs are all equal within the noise, and are only two or have learned nothing."""
         if len(self._ended) < 2 or not self.centre.is_complete:
             return False
         noise = self._noise()

@@ -8,7 +8,7 @@ from orchestrator.search.guide import Guide
 from orchestrator.search.points import Points
 from orchestrator.search.pruning import choose_pruner
 from orchestrator.search.rungs import Rungs, is_warming_up
-from orchestrator.search.standing import Configuration, Standings, lead
+from orchestrator.search.standing import Configuration, Params, Standings, lead
 from orchestrator.spec.schema import Spec
 from orchestrator.store.records import Trial
 
@@ -22,6 +22,10 @@ def _make_whole(trials: list[Trial]) -> list[Trial]:
     for trial in trials:
         trial.runs_whole = True
     return trials
+
+
+def _stands_in(run: Configuration, params: Params, points: Points) -> bool:
+    return not points.changed(run.params, params) and points.share_learning_rate(run.params, params)
 
 
 def _lacks_rival(runs: Sequence[Configuration]) -> bool:
@@ -107,13 +111,19 @@ class Promotion:
         """Return the paused trials of the one configuration that most deserves a free device now, if any does."""
         runs = self._standings.configurations(trials)
         waiting = [run for run in runs if run.paused and not run.is_moving]
-        best = self._guide.best(runs)
         if not waiting:
             return []
-        needed = {point(params, ["seed"]) for bracket in self._guide.brackets(runs) for params in bracket.needed()}
-        for run in waiting:
-            if point(run.params, ["seed"]) in needed:
-                return _make_whole(run.paused)
+        if not any(run.is_sound for run in runs):  # there is no whole run to judge the others by
+            return _make_whole(waiting[0].paused)
+        points = self._points
+        for params in (params for bracket in self._guide.brackets(runs) for params in bracket.needed()):
+            # Once no new trial can start, a like learning rate has to do.
+            is_taken = any(run.is_whole and _stands_in(run, params, points) for run in runs)
+            for run in waiting:
+                is_it = point(run.params, ["seed"]) == point(params, ["seed"])
+                if is_it or (not more_to_come and not is_taken and _stands_in(run, params, points)):
+                    return _make_whole(run.paused)
+        best = self._guide.best(runs)
         if not best or (more_to_come and self._guide.next(runs, self._standings.seen(trials))):
             return []
         if more_to_come:

@@ -46,10 +46,14 @@ class PriorSweeps:
 
 
 def starting_points(spec: Spec, points: Points, prior: PriorSweeps) -> list[Params]:
-    """Return the favourites of earlier sweeps, or else all layers at a high LoRA rank with the spec's other values."""
+    """Return the favourites of earlier sweeps, or else the spec's own values, with known good ones for the rest."""
     if prior.favourites:
         return [points.like(spec.present_values() | values) for values in prior.favourites]
-    return [points.with_usual_learning_rate(points.like(spec.present_values() | _KNOWN))]
+    stated = {f"adapter.{name}" for name in spec.adapter.model_fields_set}
+    start = points.like(spec.present_values() | {key: value for key, value in _KNOWN.items() if key not in stated})
+    if "lr" in spec.optimizer.model_fields_set:
+        return [start]
+    return [points.with_usual_learning_rate(start)]
 
 
 def read_prior_sweeps(spec: Spec, store: Store) -> PriorSweeps:

@@ -80,6 +80,11 @@ def test_the_learning_rate_that_leads_early_has_no_say(early, more):
     assert 1 / 1.5 < winner(trials).params["optimizer.lr"] / 1e-3 < 1.5
 
 
+def test_the_specs_own_values_are_the_start():
+    first = simulate(spec_of(RANGE | RANKS | {"optimizer.lr": 1.25e-4, "adapter.rank": 16}), bowl(1e-4))[0]
+    assert first.params == {"adapter.rank": 16, "optimizer.lr": 1.25e-4}
+
+
 def test_a_sharp_optimum_between_two_runs_gets_one_more():
     trials = simulate(spec_of(RANGE), lambda config, step: 1 + 0.2 * math.log(config.optimizer.lr / 6.8e-4) ** 2)
     assert whole(trials) == [5e-4, 1e-3, 2.5e-4, 7.1e-4]
@@ -217,6 +222,16 @@ def test_a_stated_count_is_spent_near_the_winner_and_mostly_on_short_runs(space)
     assert [trial.params for trial in trials[: len(alone)]] == [trial.params for trial in alone]
     assert steps(trials) == {800: 4, 50: 12}
     assert all(5e-4 <= trial.params["optimizer.lr"] <= 2e-3 for trial in trials)
+
+
+@pytest.mark.parametrize("more", [{}, {"search.trials": 4}])
+def test_trials_that_an_earlier_release_paused_at_its_own_rung_are_taken_up(more):
+    listed = {"space.optimizer.lr": [5e-4, 1.3e-3, 3.2e-3, 8e-3], "search.sampler": "grid", "search.pruner": "none"}
+    paused = {"state": "paused", "rungs": {100: 2.0}, "evaluations": {}, "metrics": {"steps": 100}}
+    earlier = [trial.model_copy(update=paused, deep=True) for trial in simulate(spec_of(listed), bowl(1e-3))]
+    trials = simulate(spec_of(RANGE | more), bowl(1.1e-3), earlier=earlier)
+    assert [trials[0].state, trials[3].state] == ["complete", "pruned"]
+    assert 1e-3 <= winner(trials).params["optimizer.lr"] <= 1.3e-3
 
 
 def test_an_extended_sweep_keeps_its_trials_and_follows_a_widened_range():

@@ -101,9 +101,9 @@ def test_a_requirement_that_is_not_one_is_refused(text):
 
 def test_counts_and_times_are_those_of_the_points_that_there_are(sweeps, command):
     settings = {"space.optimizer.lr": [1e-3, 1e-2], "optimizer.lr": None, "train.steps": 16}
-    sweeps.run(settings)
-    assert re.search(r"\[0 of 2 trials done, 1 paused", sweeps.output) and "of 20" not in sweeps.output
-    assert sweeps.output.rstrip().endswith("[2 of 2 trials done]")
+    sweeps.run(settings | {"search.trials": 20})
+    assert "[1 of 2 trials done" in sweeps.output and "of 20" not in sweeps.output
+    assert "[2 of 2 trials done]" in sweeps.output
     assert all(re.match(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d ", line) for line in sweeps.output.splitlines())
     assert finesweep.plan("sweep.yaml")["space"]["trials"] == 2
 

@@ -118,8 +118,9 @@ def test_moved_data_and_new_limits_resume(sweeps, data):
 
 @pytest.mark.parametrize("pruner", ["auto", "median", "halving"])
 def test_a_hopeless_trial_is_pruned_unless_it_is_a_known_setting(sweeps, pruner):
-    known = [{"optimizer.lr": lr} for lr in (0.01, 0.02, 0.015, 1e-7)]
-    settings = {"space.optimizer.lr": {"low": 1e-7, "high": 1e-6}, "train.steps": 8, "search.start_with": known}
+    known = [{"adapter.alpha": alpha} for alpha in (16, 32, 24, 1e-3)]
+    settings = {"space.adapter.alpha": [1e-4, 16, 32, 24, 1e-3], "train.steps": 8, "search.start_with": known}
+    settings |= {"search.sampler": "grid"}
     trials = sweeps.run(settings | {"search.trials": 5, "search.pruner": pruner})
     assert [(trial.state, trial.start_with) for trial in trials] == [("complete", True)] * 4 + [("pruned", False)]
     assert trials[4].metrics["steps"] < 8
