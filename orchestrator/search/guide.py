@@ -57,7 +57,7 @@ class Guide:
         spare = [Proposal(params, runs_whole=True) for bracket in open_brackets for params in bracket.spare()]
         if not self._spec.stops_by_itself and self._spec.trial_count - started <= _KEPT_FOR_THE_BRACKET:
             yield from spare
-        yield from self._screens_left(runs)
+        yield from self._screens_left(runs, may_repeat=not open_brackets)
         yield from spare
 
     @cached_property
@@ -97,15 +97,18 @@ class Guide:
         """Return the runs that vary one setting of a whole run."""
         return {run for _, _, run in self._screening.runs(runs)} if self.is_on else set()
 
-    def _screens_left(self, runs: Sequence[Configuration]) -> Iterator[Proposal]:
-        """Yield the variations of the best run, but for values that showed no promise when they were screened."""
+    def _screens_left(self, runs: Sequence[Configuration], may_repeat: bool) -> Iterator[Proposal]:
+        """Yield the variations of the best run, but for values that showed no promise when they were screened.
+
+        One that did show promise against another run is screened again only with `may_repeat`.
+        """
         centre = self._centre(runs)
         if not centre or not centre.is_sound:
             return
         spent = {
             variation.change
             for reference, variation, run in self._screening.runs(runs)
-            if reference is centre or not self._has_shown_promise(run, reference)
+            if reference is centre or not may_repeat or not self._has_shown_promise(run, reference)
         }
         for variation in self._screening.variations(centre.params):
             if variation.change not in spent:

@@ -5,6 +5,7 @@ import math
 import random
 import sys
 from collections import Counter
+from copy import deepcopy
 from statistics import fmean
 
 import pytest
@@ -228,7 +229,7 @@ def test_a_stated_count_is_spent_near_the_winner_and_mostly_on_short_runs(space)
 def test_trials_that_an_earlier_release_paused_at_its_own_rung_are_taken_up(more):
     listed = {"space.optimizer.lr": [5e-4, 1.3e-3, 3.2e-3, 8e-3], "search.sampler": "grid", "search.pruner": "none"}
     paused = {"state": "paused", "rungs": {100: 2.0}, "evaluations": {}, "metrics": {"steps": 100}}
-    earlier = [trial.model_copy(update=paused, deep=True) for trial in simulate(spec_of(listed), bowl(1e-3))]
+    earlier = [trial.model_copy(update=deepcopy(paused)) for trial in simulate(spec_of(listed), bowl(1e-3))]
     trials = simulate(spec_of(RANGE | more), bowl(1.1e-3), earlier=earlier)
     assert [trials[0].state, trials[3].state] == ["complete", "pruned"]
     assert 1e-3 <= winner(trials).params["optimizer.lr"] <= 1.3e-3

@@ -164,7 +164,7 @@ def test_a_trainer_pauses_survives_a_kill_and_ends_with_the_unbroken_loss(sweeps
     killed = []
 
     def kill_once(progress, trial, step, loss):
-        if step == 12 and not killed:
+        if (trial.number, step) == (1, 12) and not killed:
             killed.extend(running(marker))
             killed[0].kill()
         stepped(progress, trial, step, loss)
@@ -172,11 +172,9 @@ def test_a_trainer_pauses_survives_a_kill_and_ends_with_the_unbroken_loss(sweeps
     monkeypatch.setattr(SweepProgress, "stepped", kill_once)
     monkeypatch.setattr("orchestrator.runners.command.run.CommandRun._is_worth_pausing", lambda *_: True)
     slow = {"args.note": marker, "args.sleep": 0.1, "execution.save_every": 0.01}
-    winner, other = sweeps.run(settings | GRID | slow | {"space.args.learning_rate": [0.01, 1e-6]})
-    assert "Trial 0 paused at step 2" in sweeps.output and "Trial 0 paused at step 6" in sweeps.output
-    assert (
-        "killed from outside" in sweeps.output and sweeps.output.count("Trial 0: continuing from its checkpoint") == 3
-    )
+    other, winner = sweeps.run(settings | GRID | slow | {"space.args.max_grad_norm": [1e-12, 1.0]})
+    assert "Trial 1 paused at step 2" in sweeps.output and "killed from outside" in sweeps.output
+    assert sweeps.output.count("Trial 1: continuing from its checkpoint") == 2
     assert winner.metrics["eval_loss"] == unbroken.metrics["eval_loss"] < other.metrics["eval_loss"]
     assert sweeps.curve(winner, "train_loss") == sweeps.curve(unbroken, "train_loss")
     assert winner.versions.keys() >= {"torch", "transformers", "peft"} and winner.metrics["peak_memory_gib"] > 0.1
