@@ -32,7 +32,7 @@ def f1(answers: Sequence[str], references: Sequence[str]) -> float:
 
 
 def json_f1(answers: Sequence[str], references: Sequence[str]) -> float:
-    """Return the micro-averaged F1 over the (path, value) leaves of the texts, parsed as JSON."""
+    """Return the micro-averaged F1 over the values in the fields of the texts, parsed as JSON."""
     return _score(METRICS["json_f1"], answers, references)
 
 

@@ -28,6 +28,7 @@ def evaluate(
     store: str | Path = "mlruns",
     *,
     metrics: "Metrics" = (),
+    minimize: str | Sequence[str] = (),
     require: str | Sequence[str] = (),
     sheet: str | None = None,
     top: int | None = None,
@@ -41,6 +42,7 @@ def evaluate(
 
     With `top`, score that many of the best adapters, and return a list in the order of the first metric.
     A metric is a name, or a function of (answers, references). A mapping gives names to functions.
+    `minimize` names those of your own for which lower is better.
     Raise if the adapter, or the best of them, misses a `require`, such as `f1>=0.8`.
     """
     from orchestrator.inference.evaluate import evaluate_trials
@@ -59,6 +61,7 @@ def evaluate(
             None if data is None else _source(data, sheet),
             reporter,
             metrics=metrics,
+            minimized=[minimize] if isinstance(minimize, str) else minimize,
             required=[requirement.metric for requirement in requirements],
             number=trial,
             top=top,

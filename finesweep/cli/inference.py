@@ -11,6 +11,7 @@ from finesweep.cli import options
 
 _DATA = "The file, folder or glob to score. The default is the held-out data."
 _METRIC = "Such as f1, rouge_l or module:function. The default is the sweep's objectives."
+_MINIMIZE = "Score this module:function, for which lower is better."
 
 
 def evaluate(
@@ -20,6 +21,7 @@ def evaluate(
         int | None, typer.Option(metavar="K", min=1, help="Score the best K adapters, and rank them.")
     ] = None,
     metric: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_METRIC)] = None,
+    minimize: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_MINIMIZE)] = None,
     require: options.Require = None,
     sheet: options.Sheet = None,
     trial: options.TrialNumber = None,
@@ -35,7 +37,8 @@ def evaluate(
         sweep,
         data,
         store,
-        metrics=metric or (),
+        metrics=list(dict.fromkeys([*(metric or ()), *(minimize or ())])),
+        minimize=minimize or (),
         require=require or (),
         sheet=sheet,
         top=top,

@@ -6,7 +6,6 @@ what it prints, and calls to the program's own metric functions, which then run 
 """
 
 import functools
-import inspect
 import io
 import os
 import pickle
@@ -25,6 +24,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from engine import QUIET
 from engine.errors import FinesweepError
+from orchestrator.base.functions import RemoteFunction, source_digest, takes_rows
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -74,25 +74,13 @@ def name_for(function: Callable[..., Any]) -> str:
     return f"__main__:{name}"
 
 
-def takes_rows(function: Callable[..., Any]) -> bool:
-    """Return whether a metric function has a third argument that it needs, or that it calls `rows`."""
-    if isinstance(function, _CallersFunction):
-        return function.takes_rows
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):  # some built-in functions have no signature
-        return False
-    if len(parameters) < 3 or parameters[2].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
-        return False
-    return parameters[2].name == "rows" or parameters[2].default is inspect.Parameter.empty
-
-
 @dataclass(frozen=True)
-class _CallersFunction:
+class _CallersFunction(RemoteFunction):
     """Stands for a function that cannot be sent to the child, such as a lambda or one from a notebook."""
 
     number: int
     takes_rows: bool
+    source_digest: str
     __name__: str
 
     def __call__(self, *arguments: Any) -> Any:
@@ -149,7 +137,7 @@ class _Child:
         if callable(value):
             self._functions.append(value)
             name = getattr(value, "__name__", type(value).__name__)
-            return _CallersFunction(len(self._functions) - 1, takes_rows(value), name)
+            return _CallersFunction(len(self._functions) - 1, takes_rows(value), source_digest(value), name)
         if isinstance(value, Mapping):
             return {key: self._packed(item) for key, item in value.items()}
         if isinstance(value, list | tuple):

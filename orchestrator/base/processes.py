@@ -63,9 +63,16 @@ def child_process(
             stderr=output,
             start_new_session=True,
         )
+    with ending_with_us(process):
+        yield process
+
+
+@contextmanager
+def ending_with_us(process: subprocess.Popen[bytes]) -> Iterator[None]:
+    """Afterwards stop a process that has its own session, with all that it has started."""
     with _watchdog(_STOP, process.pid):
         try:
-            yield process
+            yield
         finally:
             _stop_group(process)
 

@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from orchestrator.metrics import numbers, structured
+from orchestrator.metrics import calls, numbers, structured
+from orchestrator.metrics.json_facts import facts_in
+from orchestrator.metrics.json_values import NOT_JSON, parse_json
 from orchestrator.metrics.labels import look_like_labels
 from orchestrator.metrics.text import extract
 
@@ -16,7 +18,7 @@ _SHOWN_CHARACTERS = 80
 
 
 def _is_json(text: str) -> bool:
-    return isinstance(structured.parse_json(text), dict | list)
+    return isinstance(parse_json(text), dict | list)
 
 
 def _have_several_labels(references: Sequence[str]) -> bool:
@@ -33,7 +35,7 @@ def task_metric(references: Sequence[str]) -> str | None:
     """Return the metric for tool calls, JSON, numbers or several labels, if that is what they are."""
     if not references:
         return None
-    if any(map(structured.has_calls, references)):
+    if any(map(calls.has_calls, references)):
         return "tool_call_match"
     if all(map(_is_json, references)):
         return "json_f1"
@@ -70,7 +72,7 @@ def why_not_pattern(pattern: str, references: Sequence[str], trained: Sequence[s
 
 
 def why_not_json(references: Sequence[str], trained: Sequence[str]) -> str | None:
-    missed = _misses(references, lambda text: structured.parse_json(text) is not structured.NOT_JSON)
+    missed = _misses(references, lambda text: parse_json(text) is not NOT_JSON)
     return missed and f"there is no valid JSON in {missed}. Correct those rows, or choose another metric"
 
 
@@ -80,7 +82,7 @@ def why_not_numbers(references: Sequence[str], trained: Sequence[str]) -> str | 
 
 
 def why_not_calls(references: Sequence[str], trained: Sequence[str]) -> str | None:
-    if any(map(structured.has_calls, references)):
+    if any(map(calls.has_calls, references)):
         return None
     return f"none of the {len(references):,} references calls a tool"
 
@@ -92,7 +94,7 @@ def why_not_labels(references: Sequence[str], trained: Sequence[str]) -> str | N
     fitting = task_metric(texts)
     are_structures = fitting in ("tool_call_match", "multilabel_f1")
     if fitting == "json_f1":
-        are_structures = any(structured.leaves_of(text).total() > 1 for text in counts)
+        are_structures = any(len(list(facts_in(parse_json(text)))) > 1 for text in counts)
     rarely_repeat = len(texts) >= _ENOUGH_TO_REPEAT and 2 * sum(count == 1 for count in counts.values()) > len(texts)
     are_long = sum(len(text.split()) > _LONGEST_LABEL_WORDS for text in counts) > _MOST_SENTENCES
     if not (are_structures or rarely_repeat or are_long):

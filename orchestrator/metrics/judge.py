@@ -20,13 +20,17 @@ from engine.errors import FinesweepError, InputError
 from engine.files import write_whole
 from engine.protocol import Answer, Value
 from engine.units import parse_seconds
+from orchestrator.metrics import judge_replies
 
+_CACHE_VERSION = 2
 _TRIES = 4
 _FIRST_WAIT_SECONDS = 0.5
 _LONGEST_WAIT_SECONDS = 60
-# With more of the answers left out, two trials would no longer be scored on much the same examples.
+# With more of the answers ungraded, a score says more of the judge than of the trial.
 _MOST_FAILED = 0.2
-_WORTH_RETRYING = (408, 409, 425, 429)
+# A content filter replies 403 or 451 to a single request.
+_WORTH_RETRYING = (403, 408, 409, 425, 429, 451)
+_TOO_LONG_OR_MALFORMED = (400, 413, 422)
 _INSTRUCTIONS = """\
 You grade a language model's answer by these criteria:
 
@@ -102,38 +106,43 @@ class Judge:
         self._cache = cache / "judge"
         self._slots = threading.Semaphore(config.concurrency)
         self._constrains_replies = True
-        self._grades: dict[str, Grade | None] = {}
-        """By digest. None for an answer that could not be graded, so that all figures leave out the same ones."""
+        self._grades: dict[str, Grade | _Ungraded] = {}
+        """By digest. A failure is kept too, so that all figures agree on which answers have no grade."""
 
     def values(self, answers: Sequence[Answer]) -> list[list[float]]:
-        """Return each answer's score, and whether it has one."""
-        return [[grade.score, 1.0] if grade else [0.0, 0.0] for grade in self._grade_all(answers)]
+        """Return each answer's score, and 1 since it counts. Format 3 stored 0 there for an ungraded answer.
+
+        An ungraded answer scores 0, so that all trials are scored on the same rows, and none gains by a failure.
+        """
+        return [[grade.score if isinstance(grade, Grade) else 0.0, 1.0] for grade in self._grade_all(answers)]
 
     def failure_values(self, answers: Sequence[Answer]) -> list[list[float]]:
-        return [[float(grade is None)] for grade in self._grade_all(answers)]
+        return [[float(isinstance(grade, _Ungraded))] for grade in self._grade_all(answers)]
 
     def reason(self, answer: Answer) -> str | None:
         grade = self._grades.get(self._digest(answer))
+        if isinstance(grade, _Ungraded):
+            return f"The judge gave no grade, which counts as 0: {grade}"
         return grade.reason if grade else None
 
     def _digest(self, answer: Answer) -> str:
-        content = [_INSTRUCTIONS, self._config.model, self._config.criteria, _as_data(answer)]
+        content = [_CACHE_VERSION, _INSTRUCTIONS, self._config.model, self._config.criteria, _as_data(answer)]
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
-    def _grade_all(self, answers: Sequence[Answer]) -> list[Grade | None]:
+    def _grade_all(self, answers: Sequence[Answer]) -> list[Grade | _Ungraded]:
         digests = [self._digest(answer) for answer in answers]
         new = {digest: answer for digest, answer in zip(digests, answers, strict=True) if digest not in self._grades}
         failures: list[str] = []
         given_up = threading.Event()
 
-        def grade(digest: str) -> Grade | None:
+        def grade(digest: str) -> Grade | _Ungraded:
             try:
                 return self._grade(new[digest], digest, given_up)
             except _Ungraded as error:
                 failures.extend([str(error)] * digests.count(digest))
                 if len(failures) > _MOST_FAILED * len(answers):
                     given_up.set()
-                return None
+                return error
 
         with ThreadPoolExecutor(self._config.concurrency) as pool:
             try:
@@ -172,17 +181,17 @@ class Judge:
         plain = {"model": self._config.model, "messages": messages}
         is_constrained = self._constrains_replies
         response = self._post(plain | _constraints(key) if is_constrained else plain)
-        if response.status_code in (400, 422) and is_constrained:  # not every server takes a schema or a temperature
+        # Not every server takes a schema or a temperature.
+        if _status_of(response) in (400, 422) and is_constrained:
             response = self._post(plain)
-            self._constrains_replies = not response.ok
-        if response.status_code != 200:
+            self._constrains_replies = _status_of(response) != 200
+        if _status_of(response) != 200:
             raise self._refusal(response)
-        try:
-            reply = response.json()["choices"][0]["message"]["content"]
-            (grade,) = set(re.findall(rf'"{key}"\s*:\s*"?([1-5])(?:\.0)?(?![\d.])', reply))
-        except (ValueError, LookupError, TypeError):
-            raise _Ungraded("its reply held no grade", wait=0) from None
-        return Grade(score=(int(grade) - 1) / 4, reason=self._masked(_reason_in(reply)))
+        found = judge_replies.final_grade(_body_of(response), key)
+        if not found:
+            raise _Ungraded("its reply held no final grade", wait=0)
+        grade, reason = found
+        return Grade(score=(grade - 1) / 4, reason=self._masked(reason)[:1000])
 
     def _post(self, body: dict[str, Any]) -> requests.Response:
         name = self._config.api_key_env
@@ -199,14 +208,19 @@ class Judge:
             raise _Ungraded(f"it could not be reached ({type(error).__name__})") from None
 
     def _refusal(self, response: requests.Response) -> Exception:
-        status = response.status_code
-        why = f"it replied {status}: {' '.join(self._masked(response.text).split())[:200]}"
-        if status in (400, 413, 422):  # this one answer may be too long for it
-            return _Ungraded(why, wait=0)
-        if status < 500 and status not in _WORTH_RETRYING:
-            return self._error(f"refuses the request: {why}")
+        status = _status_of(response)
         asked = response.headers.get("Retry-After", "")
-        return _Ungraded(why, wait=float(asked) if asked.isdecimal() else None)
+        wait = float(asked) if asked.isdecimal() else None
+        what, text = str(status), response.text
+        if response.status_code == 200:
+            what, text = "with an error", judge_replies.error_message(_body_of(response))
+            wait = wait or None
+        why = f"it replied {what}: {' '.join(self._masked(text).split())[:200]}"
+        if response.status_code in _TOO_LONG_OR_MALFORMED:
+            return _Ungraded(why, wait=0)
+        if status < 500 and status not in (*_WORTH_RETRYING, *_TOO_LONG_OR_MALFORMED):
+            return self._error(f"refuses the request: {why}")
+        return _Ungraded(why, wait=wait)
 
     def _error(self, what: str) -> JudgeError:
         return JudgeError(f"the judge at {self._config.url} {what}")
@@ -235,8 +249,14 @@ def _constraints(key: str) -> dict[str, Any]:
     return {"temperature": 0, "response_format": reply_format}
 
 
-def _reason_in(reply: str) -> str:
-    found = re.search(r'"reason"\s*:\s*("(?:[^"\\]|\\.)*")', reply, re.DOTALL)
+def _body_of(response: requests.Response) -> Any:
     with suppress(ValueError):
-        reply = json.loads(found[1], strict=False) if found else reply
-    return reply.encode(errors="replace").decode()[:1000]
+        return response.json()
+    return None
+
+
+def _status_of(response: requests.Response) -> int:
+    """A gateway that has already sent 200 reports a failure in the body."""
+    if response.status_code != 200:
+        return response.status_code
+    return judge_replies.error_status(_body_of(response)) or 200

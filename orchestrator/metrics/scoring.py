@@ -16,6 +16,7 @@ from orchestrator.metrics.labels import commonest, look_like_labels
 from orchestrator.metrics.table import Direction, Metric
 
 _TRIED_ON = 64
+_TRIED_ON_A_JUDGE = 3
 
 
 class MetricError(FinesweepError):
@@ -33,6 +34,8 @@ class Score(Value):
     """The score of always giving the commonest label."""
     majority_difference_interval: Interval | None = None
     direction: Direction = "maximize"
+    is_own: bool = False
+    """It comes from a function of the user's, whatever its name."""
 
 
 def score_of(metric: Metric, answers: Sequence[Answer]) -> float:
@@ -104,7 +107,17 @@ def refuse_unfit_metrics(
         if metric.function:
             _try_function(metric, right[:_TRIED_ON], where)
         elif metric.needs == "judge":
-            score_of(metric, right[:1])
+            _try_judge(metric, right)
+
+
+def _try_judge(metric: Metric, right: Sequence[Answer]) -> None:
+    """Raise unless the judge grades one of a few answers. It may refuse any single one."""
+    *firsts, last = right[:_TRIED_ON_A_JUDGE]
+    for answer in firsts:
+        with suppress(JudgeError):
+            score_of(metric, [answer])
+            return
+    score_of(metric, [last])
 
 
 def _try_function(metric: Metric, right: Sequence[Answer], where: str) -> None:
@@ -130,6 +143,7 @@ def _score(metric: Metric, values: Mapping[str, float], draws: Mapping[str, np.n
         difference_interval=leads.get("base"),
         majority_difference_interval=leads.get("majority"),
         direction=metric.direction,
+        is_own=metric.function is not None,
     )
 
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from engine import scores
 from engine.protocol import Answer
 from engine.scores import ExampleScores, Statistic, Weights
-from orchestrator.base.hosting import takes_rows
-from orchestrator.metrics import fitting, labels, numbers, structured, text
+from orchestrator.base.functions import takes_rows
+from orchestrator.metrics import calls, fitting, labels, numbers, structured, text
 
 Direction = Literal["minimize", "maximize"]
 Source = Literal["held_out", "preferences", "retain", "answers", "resource", "reported"]
@@ -71,6 +71,8 @@ class Metric:
     """The score of a single answer that is right, though its text may differ from its reference."""
     luck: float = 0.0
     """How far luck alone may set a trial back at a rung."""
+    revision: str = ""
+    """Scores of different revisions never rank together. That of a user's function is a digest of its source."""
     header: str | None = None
     number_format: str = ".4f"
 
@@ -156,15 +158,23 @@ METRICS = {
             why_unfit=fitting.why_not_json,
             beside=("json_valid", "json_exact"),
             perfect=1,
+            revision="2",
         ),
         Metric("json_valid", of_answers=structured.json_valid_values, perfect=1),
-        Metric("json_exact", of_answers=structured.json_exact_values, why_unfit=fitting.why_not_json, perfect=1),
+        Metric(
+            "json_exact",
+            of_answers=structured.json_exact_values,
+            why_unfit=fitting.why_not_json,
+            perfect=1,
+            revision="2",
+        ),
         Metric(
             "numeric_match",
             of_answers=numbers.numeric_match_values,
             why_unfit=fitting.why_not_numbers,
             beside=("no_number",),
             perfect=1,
+            revision="2",
         ),
         Metric(
             "no_number",
@@ -176,26 +186,36 @@ METRICS = {
         ),
         Metric(
             "tool_call_match",
-            of_answers=structured.tool_call_values,
+            of_answers=calls.tool_call_values,
+            summarize=calls.share_of_calling_turns,
             why_unfit=fitting.why_not_calls,
             needs="tool_calls",
             beside=("tool_call_match_on_calls", "tool_name_match"),
             perfect=1,
+            revision="2",
         ),
         Metric(
             "tool_call_match_on_calls",
-            of_answers=structured.calling_turn_values,
+            of_answers=calls.calling_turn_values,
             summarize=mean_where_counted,
             needs="tool_calls",
             is_detail=True,
         ),
         Metric(
             "tool_name_match",
-            of_answers=partial(structured.tool_call_values, with_arguments=False),
+            of_answers=partial(calls.tool_call_values, with_arguments=False),
+            summarize=calls.share_of_calling_turns,
             needs="tool_calls",
             is_detail=True,
         ),
-        Metric("judge_score", summarize=mean_where_counted, needs="judge", beside=("judge_failures",), perfect=1),
+        Metric(
+            "judge_score",
+            summarize=mean_where_counted,
+            needs="judge",
+            beside=("judge_failures",),
+            perfect=1,
+            revision="2",
+        ),
         Metric("judge_failures", "minimize", summarize=total, needs="judge", is_detail=True, number_format=".0f"),
         Metric("rouge_l", of_answers=text.rouge_l_values),
         Metric("bleu", of_answers=text.bleu_values, summarize=text.corpus_bleu),

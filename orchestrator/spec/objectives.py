@@ -1,9 +1,6 @@
 """What ranks a sweep's trials: a metric, with the options that the spec gives it."""
 
-import importlib
-import importlib.util
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,6 +16,7 @@ from pydantic import (
 from engine.config import LossName, Section
 from engine.errors import InputError
 from engine.scores import MonitorMetric
+from orchestrator.base.functions import ImportedFunction, source_digest
 from orchestrator.base.hosting import callers_function
 from orchestrator.metrics.fitting import why_not_pattern
 from orchestrator.metrics.judge import Judge, JudgeConfig
@@ -128,7 +126,8 @@ def load_metrics(objectives: Sequence[Objective], folder: Path, judge: JudgeConf
     for objective in objectives:
         metric = objective.metric
         if not objective.is_built_in:
-            metric = replace(metric, function=_users_function(objective.name, folder))
+            function = _users_function(objective.name, folder)
+            metric = replace(metric, function=function, revision=source_digest(function))
         if metric.is_generated:
             metrics[metric.name] = metric
     for metric in list(metrics.values()):
@@ -141,32 +140,28 @@ def load_metrics(objectives: Sequence[Objective], folder: Path, judge: JudgeConf
     return list(metrics.values())
 
 
+def with_minimized(metrics: Sequence[Metric], names: Sequence[str]) -> list[Metric]:
+    """Return the metrics, of which the user's own with these names are better when lower."""
+    own = [metric.name for metric in metrics if metric.function]
+    for name in names:
+        if name not in own:
+            raise InputError(f"--minimize is for your own metrics, and {name} is not among those that are scored")
+    return [replace(metric, direction="minimize") if metric.name in names else metric for metric in metrics]
+
+
 def _users_function(name: str, folder: Path) -> MetricFunction:
+    """A module beside the spec comes first, and then one that the calling program has imported."""
     module_name, _, function_name = name.partition(":")
     file = folder.joinpath(*module_name.split(".")).with_suffix(".py")
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))  # last, so that its neighbours import without hiding ours
-    try:
-        # By path where it lies beside the spec, since it may well be called `engine` or `metrics`.
-        if (
-            module_name != "__main__"
-            and file.is_file()
-            and (found := importlib.util.spec_from_file_location(f"_objective_{module_name}", file))
-        ):
-            assert found.loader
-            module = sys.modules[found.name] = importlib.util.module_from_spec(found)
-            found.loader.exec_module(module)
-        elif function := callers_function(module_name, function_name):
+    if module_name == "__main__" or not file.is_file():
+        function = callers_function(module_name, function_name)
+        if function:
             return function
-        else:
-            module = importlib.import_module(module_name)
-        function = getattr(module, function_name)
+    if module_name == "__main__":
+        raise InputError(f"search.objective: {name} is a function of the program that ran the sweep")
+    try:
+        return ImportedFunction(name, folder)
     except Exception as error:
-        if module_name == "__main__":
-            raise InputError(f"search.objective: {name} is a function of the program that ran the sweep") from None
         raise InputError(
             f"search.objective: cannot load {name} from {folder}: {type(error).__name__}: {error}"
         ) from None
-    if not callable(function):
-        raise InputError(f"search.objective: {name} is not a function")
-    return function

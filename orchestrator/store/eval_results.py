@@ -10,6 +10,7 @@ from engine.files import write_whole
 from engine.protocol import Value
 from orchestrator.metrics.scoring import Score
 from orchestrator.metrics.structured import FieldScore
+from orchestrator.metrics.table import METRICS
 from orchestrator.store.trial_files import ANSWERS, BASE_ANSWERS, SAMPLE_ANSWERS, TrialFiles, read_answers
 
 EVAL_RESULTS = "judgements"
@@ -66,13 +67,16 @@ class EvalResult(Value):
     def flat_metrics(self) -> dict[str, float]:
         """Return the figures under names that no ranking column has."""
         prefix = f"evaluate/{self.key}/" if self.kind == "file" else f"{self.kind}/"
-        values: dict[str, float | None] = {}
-        for name, score in ((_plain(name), score) for name, score in self.metrics.items()):
-            low, high = score.interval or (None, None)
-            values |= {name: score.adapter, f"{name}_low": low, f"{name}_high": high}
-            values |= {f"base_{name}": score.base, f"majority_{name}": score.majority}
-        values |= {"examples": self.examples, "overlap": self.overlap}
+        values: dict[str, float | None] = {"examples": self.examples, "overlap": self.overlap}
         values["no_label"] = self.classification.no_label if self.classification else None
+        # An earlier result on this file may have had any of ours.
+        ours = {key for name in METRICS for key in _keys_of(name)}
+        for name, score in self.metrics.items():
+            key = _plain(name)
+            while score.is_own and not (ours | values.keys()).isdisjoint(_keys_of(key)):
+                key = f"own_{key}"
+            figures = (score.adapter, *(score.interval or (None, None)), score.base, score.majority)
+            values |= dict(zip(_keys_of(key), figures, strict=True))
         return {prefix + name: value for name, value in values.items() if value is not None}
 
     def without_text(self) -> "EvalResult":
@@ -82,6 +86,10 @@ class EvalResult(Value):
     def public(self) -> dict[str, Any]:
         """Return it as `evaluate --json` prints it."""
         return self.model_dump(mode="json", exclude={"kind", "answers"})
+
+
+def _keys_of(name: str) -> tuple[str, ...]:
+    return name, f"{name}_low", f"{name}_high", f"base_{name}", f"majority_{name}"
 
 
 def _plain(name: str) -> str:

@@ -1,6 +1,8 @@
 """A trial's journal, one event a line. MLflow is told from it, and a lost ledger is rebuilt from it."""
 
+import re
 import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,13 @@ class Event(Value):
 
 
 def metric_key(name: str) -> str:
-    return name.replace(":", ".")  # MLflow refuses a colon on some systems
+    """Return a key that MLflow takes. It refuses a whole batch for one that it does not."""
+    key = name.replace(":", ".")  # MLflow refuses a colon on some systems
+    is_path = all(part not in ("", ".") and not part.startswith("..") for part in key.split("/"))
+    if is_path and re.fullmatch(r"[/\w.\- ]{1,250}", key):
+        return key
+    plain = re.sub(r"[^\w-]+", "_", key)
+    return f"{plain[:200]}-{zlib.crc32(name.encode(errors='replace')):08x}"
 
 
 class Journal:

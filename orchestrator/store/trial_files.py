@@ -45,6 +45,10 @@ class TrialFiles:
         self.artifacts = folder / "artifacts"
         self.adapter = self.artifacts / "adapter"
 
+    def answers_at(self, step: int) -> Path:
+        """Return where the answers of an evaluation are kept. They are no artifact, and so are never shared."""
+        return self.folder / "evaluations" / f"{step}.json"
+
     def cursor(self) -> Cursor:
         path = self.folder / "sent.json"
         if path.exists():

@@ -25,6 +25,8 @@ class Dialect:
     start: str
     """A regular expression for where a turn's calls begin."""
     reader: Reader
+    closing: str = ""
+    """A regular expression for what has to follow the last `start`, where the template closes its calls."""
 
     def split(self, text: str, expected: Sequence[Call] = ()) -> tuple[str, list[Call] | None]:
         """Return the text before the calls, and the calls. These are None if one of them is malformed."""
@@ -35,6 +37,8 @@ class Dialect:
             calls = list(self.reader(text[start.start() :], expected))
         except (ValueError, RecursionError):
             calls = []
+        if not re.search(self.closing, re.split(self.start, text)[-1]):
+            calls = []
         return text[: start.start()], calls or None
 
 
@@ -44,22 +48,28 @@ def _call(name: Any, arguments: Any) -> Call:
     return {"name": name.strip(), "arguments": arguments}
 
 
-def _json_after(opening: str, text: str) -> Iterator[tuple[re.Match[str], Any]]:
+def _json_after(opening: str, text: str, closing: str = "") -> Iterator[tuple[re.Match[str], Any]]:
     """Yield each match of `opening` with the JSON value that follows it. A match inside such a value is only text."""
     pattern = re.compile(rf"(?:{opening})\s*")
     found = pattern.search(text)
     while found:
         value, end = _JSON.raw_decode(text, found.end())
+        if not text[end:].lstrip().startswith(closing):
+            raise ValueError("a call is not closed")
         yield found, value
         found = pattern.search(text, end)
 
 
-def _objects(opening: str, arguments_key: str, text: str, expected: Sequence[Call]) -> Iterator[Call]:
+def _objects(
+    opening: str, arguments_key: str, text: str, expected: Sequence[Call], closing: str = ""
+) -> Iterator[Call]:
     """Read calls that are JSON objects, each with its name."""
-    for _, value in _json_after(opening, text):
+    for _, value in _json_after(opening, text, closing):
         for one in value if isinstance(value, list) else [value]:
             if not isinstance(one, dict):
                 raise ValueError("a call is not an object")
+            if one.keys() - {"name", arguments_key, "id", "type"}:
+                raise ValueError("a call has its arguments under another key")
             yield _call(one.get("name"), one.get(arguments_key, {}))
 
 
@@ -144,7 +154,7 @@ def _gemma(text: str, expected: Sequence[Call]) -> Iterator[Call]:
         yield _call(name, json.loads("".join(pieces)))
 
 
-PLAIN = Dialect("<tool_call>", partial(_objects, "<tool_call>", "arguments"))
+PLAIN = Dialect("<tool_call>", partial(_objects, "<tool_call>", "arguments", closing="</tool_call>"))
 """How `answer_text` writes calls, as do Hermes and Qwen."""
 
 DIALECTS = (
@@ -166,6 +176,7 @@ DIALECTS = (
             r'<｜DSML｜ ?invoke name="([^"]+)">(.*?)</｜DSML｜ ?invoke>',
             r'<｜DSML｜ ?parameter name="([^"]+)" string="\w+">(.*?)</｜DSML｜ ?parameter>',
         ),
+        r"</｜DSML｜ ?\w*calls>",
     ),
     # Muse
     Dialect(
@@ -175,11 +186,13 @@ DIALECTS = (
             r'<atem:invoke name="([^"]+)">(.*?)</atem:invoke>',
             r'<atem:parameter name="([^"]+)">(.*?)</atem:parameter>',
         ),
+        r"</atem:invoke>\s*</atem:function_calls>",
     ),
     # Qwen3-Coder, Qwen3.5 and Nemotron
     Dialect(
         "<tool_call>",
         partial(_tagged, r"<function=([^>]+)>(.*?)</function>", r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>"),
+        r"</function>\s*</tool_call>",
     ),
     # GLM and Laguna
     Dialect(
@@ -189,10 +202,13 @@ DIALECTS = (
             r"<tool_call>([\w.-]+)(.*?)</tool_call>",
             r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>",
         ),
+        "</tool_call>",
     ),
     # LFM2 and OLMo 3
-    Dialect(r"<\|tool_call_start\|>|<function_calls>", partial(_pythonic, True)),
-    Dialect(r"<\|tool_call_start\|>", partial(_pythonic, False)),
+    Dialect(
+        r"<\|tool_call_start\|>|<function_calls>", partial(_pythonic, True), r"<\|tool_call_end\|>|</function_calls>"
+    ),
+    Dialect(r"<\|tool_call_start\|>", partial(_pythonic, False), r"<\|tool_call_end\|>"),
     # Gemma 4
-    Dialect(r"<\|tool_call>", _gemma),
+    Dialect(r"<\|tool_call>", _gemma, r"<tool_call\|>"),
 )

@@ -38,6 +38,7 @@ from orchestrator.store.trial_files import (
     SYSTEM_PROMPT,
     read_answers,
     read_row_scores,
+    write_answers,
 )
 from orchestrator.workers.interface import Worker
 
@@ -252,11 +253,19 @@ class _EngineRun(TrialRun):
         score = None
         if self.checkpoint_metric and self.checkpoint_metric.name in figures:
             score = self.checkpoint_metric.cost(figures[self.checkpoint_metric.name])
+            if any(metric.function for metric in self.runner.metrics):
+                self._keep_for_rescoring(event)
         elif event.scored_rung and not self.checkpoint_metric:
             objective = self.objectives[0].metric
             score = objective.cost((self.trial.metrics | event.metrics)[objective.name])
         loss = cost(event.metrics, monitor_metric(self.objectives, self.preflight.spec.losses))
         self.on_evaluation(event, loss, score=score, figures=figures)
+
+    def _keep_for_rescoring(self, event: protocol.Evaluated) -> None:
+        """Keep the answers, which show whether an edit of the user's function has changed this score."""
+        path = self.files.answers_at(event.step)
+        path.parent.mkdir(exist_ok=True)
+        write_answers(path, self._with_rows(event.answers))
 
     def _with_rows(self, answers: Sequence[protocol.Answer]) -> list[protocol.Answer]:
         return self.preflight.held_out_sample.with_rows(answers, self.runner.metrics)

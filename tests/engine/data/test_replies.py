@@ -101,6 +101,14 @@ def test_a_call_that_is_cut_off_is_neither_a_call_nor_plain_text(name):
     assert PLAIN.split(chat.replies.read(generated[: generated.index("007")], turn, has_tools=True))[1] is None
 
 
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "glm5", "gemma4", "lfm2_2_5", "olmo3_instruct"])
+def test_a_last_call_that_is_not_closed_is_malformed(name):
+    chat = chat_of(name)
+    for turn in (calling(("f", {"count": 1})), calling(("f", {"count": 1}), ("g", {}))):
+        unclosed = written(chat, turn)[1].removesuffix("<|tool_response>").rpartition("<")[0]
+        assert PLAIN.split(chat.replies.read(unclosed, turn, has_tools=True))[1] is None
+
+
 @given(st.lists(st.sampled_from([*"{}[]()=,\"'f1 ", "<tool_call>", "<|tool_call>call:", "<function_calls>"])))
 def test_no_text_makes_a_reader_raise(pieces):
     for dialect in DIALECTS:

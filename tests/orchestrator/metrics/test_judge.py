@@ -1,6 +1,8 @@
 """The judge, against a server that fails in every way, and against a real one."""
 
+import json
 import os
+import re
 import time
 
 import pytest
@@ -11,7 +13,7 @@ from engine.protocol import Answer
 from orchestrator.base.processes import private_server
 from orchestrator.export.llama_cpp import SERVER_OPTIONS, LlamaCpp
 from orchestrator.metrics.judge import JudgeConfig, JudgeError
-from orchestrator.metrics.scoring import answer_metrics
+from orchestrator.metrics.scoring import answer_metrics, refuse_unfit_metrics
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.objectives import Objective, load_metrics
 from tests.judges import FakeJudge
@@ -46,7 +48,9 @@ def test_verdicts_are_cached_by_content_and_requests_are_bounded(server, metrics
     assert len(server.requests) == 20
 
 
-@pytest.mark.parametrize("fault", [(429, "slow down"), (503, "busy"), "I like it.", (200, {"choices": []}), "slow"])
+@pytest.mark.parametrize(
+    "fault", [(403, "filtered"), (429, "slow down"), (503, "busy"), "I like it.", (200, {"choices": []}), "slow"]
+)
 def test_faults_are_retried_and_then_counted(server, metrics, fault):
     tries = {}
 
@@ -56,8 +60,85 @@ def test_faults_are_retried_and_then_counted(server, metrics, fault):
             return time.sleep(1.5) if fault == "slow" else fault
 
     server.fault = fail
-    assert answer_metrics(metrics(timeout=1.0, concurrency=10), RIGHT) == {"judge_score": 1, "judge_failures": 1}
+    assert answer_metrics(metrics(timeout=1.0, concurrency=10), RIGHT) == {"judge_score": 0.9, "judge_failures": 1}
     assert tries["0"] == 4
+
+
+def key_in(request):
+    return re.search(r"grade_\w+", request["messages"][0]["content"])[0]
+
+
+def test_a_trial_gains_nothing_by_answers_that_cannot_be_graded(server, metrics):
+    replies = {"garbage": "Hm.", "nearly": '{"KEY": 4}'}
+    server.fault = lambda request, data: replies.get(data["answer"], "").replace("KEY", key_in(request))
+    ungradable, nearly = ([*RIGHT[:9], RIGHT[9].model_copy(update={"answer": text})] for text in replies)
+    loaded = metrics()
+    assert [answer_metrics(loaded, answers)["judge_score"] for answers in (ungradable, nearly)] == [0.9, 0.975]
+    assert "no grade" in loaded[0].explain(ungradable[-1])
+
+
+def test_only_a_judge_that_refuses_every_answer_stops_a_sweep_from_starting(server, metrics):
+    server.fault = lambda *_: (403, "no access")
+    with pytest.raises(JudgeError, match=r"403.*no access"):
+        refuse_unfit_metrics(metrics(), RIGHT, (), "search.objective")
+    server.fault = lambda _, data: (403, "filtered") if data["answer"] == "0" else None
+    refuse_unfit_metrics(metrics(), RIGHT, (), "search.objective")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"error": {"message": "Overloaded", "code": 429}},
+        {"error": "Overloaded"},
+        {"choices": [{"error": {"message": "Overloaded"}, "message": {"content": ""}}]},
+    ],
+)
+def test_an_error_under_status_200_is_waited_out_and_shown(server, metrics, monkeypatch, body):
+    monkeypatch.setattr("orchestrator.metrics.judge._FIRST_WAIT_SECONDS", 0.02)
+    times = []
+    server.fault = lambda *_: times.append(time.monotonic()) or (200, body)
+    with pytest.raises(JudgeError, match="replied with an error: Overloaded"):
+        answer_metrics(metrics(), RIGHT[:1])
+    assert len(times) == 4 and times[-1] - times[0] >= 0.28
+
+
+def test_a_bad_key_under_status_200_is_not_tried_again(server, metrics):
+    server.fault = lambda *_: (200, {"error": {"message": "No such key", "code": 401}})
+    with pytest.raises(JudgeError, match=r"refuses the request.*No such key"):
+        answer_metrics(metrics(), RIGHT[:1])
+    assert len(server.requests) == 1
+
+
+DRAFT = '{"reason": "draft", "KEY": 1}'
+FINAL = '{"reason": "final", "KEY": 4}'
+
+
+@pytest.mark.parametrize(
+    ("content", "finish_reason", "is_graded"),
+    [
+        (f"<think>Maybe {DRAFT}</think>\n{FINAL}", "stop", True),
+        (f"Maybe {DRAFT}</think>```json\n{FINAL}\n```", "stop", True),
+        (f"First {DRAFT}, but on reflection {FINAL}", "stop", True),
+        (f"<|channel|>analysis<|message|>{DRAFT}<|end|><|channel|>final<|message|>{FINAL}", "stop", True),
+        ([{"type": "thinking", "text": DRAFT}, {"type": "text", "text": FINAL}], "stop", True),
+        ('{"KEY": 4, "reason": "final, with a stray </think> and <think>"}', "length", True),
+        (f"<think>Maybe {DRAFT}</think>I cannot say.", "stop", False),
+        (f"[THINK]Maybe {DRAFT}", "stop", False),
+        (f"Maybe {DRAFT}, but", "length", False),
+        (f'Maybe {DRAFT}. No: {{"KEY": 10}}', "stop", False),
+        (None, "length", False),
+    ],
+)
+def test_only_the_final_grade_counts(server, metrics, content, finish_reason, is_graded):
+    choice = json.dumps({"message": {"content": content, "reasoning_content": DRAFT}, "finish_reason": finish_reason})
+    server.fault = lambda request, _: (200, {"choices": [json.loads(choice.replace("KEY", key_in(request)))]})
+    loaded = metrics()
+    if is_graded:
+        assert answer_metrics(loaded, RIGHT[:1])["judge_score"] == 0.75
+        assert loaded[0].explain(RIGHT[0]).startswith("final")
+    else:
+        with pytest.raises(JudgeError, match="no final grade"):
+            answer_metrics(loaded, RIGHT[:1])
 
 
 def test_an_outage_gives_no_score_and_is_not_remembered(server, metrics):

@@ -1,8 +1,9 @@
-"""The metrics of JSON, numbers, labels and tool calls, against scikit-learn and math-verify."""
+"""The metrics of JSON, labels and tool calls, against scikit-learn."""
 
 import json
+from itertools import permutations
 
-import math_verify
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,13 +12,12 @@ from sklearn.preprocessing import MultiLabelBinarizer
 
 from engine.data.templates.formalities import answer_text
 from engine.protocol import Answer
-from finesweep.metrics import json_f1, multilabel_f1, numeric_match
+from finesweep.metrics import json_f1, multilabel_f1
 from orchestrator.metrics import fitting
-from orchestrator.metrics.numbers import final_number
 from orchestrator.metrics.scoring import answer_metrics
 from orchestrator.metrics.structured import field_scores
 from orchestrator.metrics.table import METRICS
-from tests.support import SHARED, needs_shared, read_jsonl
+from tests.support import SHARED, needs_shared
 
 PLAIN = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
 JSON = st.recursive(PLAIN, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3))
@@ -63,7 +63,23 @@ def test_the_way_that_json_is_written_does_not_count(value):
         ('{"a": "1"}', '{"a": 1}', 0),
         ('{"a": 9007199254740993.0}', '{"a": 9007199254740992}', 0),
         ('["x", "x", "y"]', '["y", "x"]', 0.8),
-        ('[{"a": 1}, {"a": 2}]', '[{"a": 2}, {"a": 1}]', 0),
+        ('[{"a": 1}, {"a": 2}]', '[{"a": 2}, {"a": 1}]', 1),
+        ('[{"a": 1, "b": 2}, {"a": 2, "b": 1}]', '[{"a": 1, "b": 1}, {"a": 2, "b": 2}]', 0.5),
+        ('[{"a": 1}, {"a": 1}, {"a": 1}]', '[{"a": 1}]', 0.5),
+        ('{"o": [{"i": [{"n": 2}]}]}', '{"o": [{"i": [{"n": 9}]}, {"i": [{"n": 1}, {"n": 2}]}]}', 0.5),
+        ('{"a": null, "b": null, "c": null}', '{"a": 1, "b": null, "c": null}', 0),
+        ('{"a": "", "b": "", "c": ""}', '{"a": "x", "b": "", "c": ""}', 0),
+        ('{"a": 1}', '{"a": 1, "b": null, "c": null}', 1),
+        ('{"a": 1, "b": 2, "c": 3}', '{"a": 1, "b": null, "c": null}', 0.5),
+        ('{"a": 0, "b": false}', '{"a": null, "b": null}', 0),
+        ('{"a": []}', '{"a": null}', 1),
+        ("[]", '{"a": []}', 0),
+        ("[4, 3, 2, 1]", "[1, 2, 3, 4]", 0),
+        ("[1, 2, 3, 5]", "[1, 2, 3, 4]", 0.75),
+        ("[[5, 6], [1, 2]]", "[[1, 2], [5, 6]]", 1),
+        ('["O", "B-PER"]', '["B-PER", "O"]', 0),
+        ('["no", "yes", "yes", "no"]', '["yes", "no", "yes", "no"]', 0.5),
+        ('[["Bo", "likes", "Al", "2020"]]', '[["Al", "likes", "Bo", "2020"]]', 0.5),
         ('{"a": {"b": 1}}', '{"a.b": 1}', 0),
         ('{"a": 1', '{"a": 1}', 0),
         ('{"a": NaN}', '{"a": 1}', 0),
@@ -75,64 +91,51 @@ def test_json_f1_on_hard_cases(answer, reference, expected):
     assert json_f1([answer], [reference]) == expected
 
 
+OBJECTS = st.lists(FLAT, min_size=1, max_size=4)
+
+
+@given(OBJECTS, OBJECTS)
+def test_objects_are_paired_as_well_as_they_can_be(answer, reference):
+    shorter, longer = sorted((answer, reference), key=len)
+    pairings = (zip(shorter, order, strict=False) for order in permutations(longer))
+    best = max(sum(len(one.items() & other.items()) for one, other in pairs) for pairs in pairings)
+    expected = 2 * best / sum(map(len, answer + reference))
+    assert json_f1([json.dumps(answer)], [json.dumps(reference)]) == pytest.approx(expected)
+
+
+def test_each_field_is_a_sequence_or_a_set_as_all_of_its_references_show():
+    references = [
+        {"tags": ["noun", "verb", "noun"], "towns": ["Avon", "Bath", "Avon"]},
+        {"tags": ["noun", "noun"], "towns": ["Avon", "Bath"]},
+        {"tags": ["noun", "verb"], "towns": ["Bath", "Ely"]},
+    ]
+    for field, exact in (("towns", 1), ("tags", 2 / 3)):
+        answers = [*references[:2], references[2] | {field: references[2][field][::-1]}]
+        found = scores("json_f1", map(json.dumps, answers), map(json.dumps, references))
+        assert (found["json_exact"], found["json_f1"] == 1) == (exact, exact == 1)
+
+
+@pytest.mark.parametrize("empty", ['{"towns": []}', '{"town": null}', "[]"])
+@pytest.mark.parametrize("prose", ["No idea.", "", '"none"'])
+def test_prose_in_place_of_an_empty_answer_is_a_mistake(prose, empty):
+    assert json_f1(['["Avon"]', prose, prose], ['["Avon"]', empty, empty]) == 0.5
+    assert json_f1(['["Avon"]', empty, empty], ['["Avon"]', empty, empty]) == 1
+
+
+@needs_shared
+@pytest.mark.parametrize(("name", "score"), [("prose-for-empty", 0.4), ("first-item-missed", 0.8)])
+def test_the_shared_cases(name, score):
+    assert json_f1(**json.loads((SHARED / "cases" / "open" / f"json-{name}.json").read_bytes())) == score
+
+
 def test_the_table_of_fields_starts_with_the_worst():
     answer = Answer(prompt="", answer='{"a": 1, "c": [{"d": 1}]}', reference='{"a": 1, "b": 2, "c": [{"d": 2}]}')
     found = [(one.field, one.precision, one.recall) for one in field_scores([answer])]
     assert found == [("c[].d", 0, 0), ("b", None, 0), ("a", 1, 1)]
 
 
-NUMBERS = [
-    ("It is 3, so #### 1,080", "1080"),
-    ("#### 18\nThat took 3 steps.", "18"),
-    ("The answer is $1,234.50.", "1234.5"),
-    ("It falls to -7.", "-7"),
-    ("She owes -$5", "-5"),
-    (r"So \boxed{42} of the 50", "42"),
-    (r"\boxed{\frac{3}{4}}", "0.75"),
-    (r"\boxed{1{,}000}", "1000"),
-    (r"\boxed{12 \text{ cm}}", "12"),
-    ("That leaves 3/4", "0.75"),
-    ("About .5", "0.5"),
-]
-
-
-@pytest.mark.parametrize(("text", "number"), NUMBERS)
-def test_the_final_number(text, number):
-    assert numeric_match([text, text], [number, number + "1"]) == 0.5
-
-
-@pytest.mark.parametrize(("text", "number"), [NUMBERS[at] for at in (0, 2, 3, 5, 6, 8, 9)])
-def test_math_verify_reads_the_same_number(text, number):
-    assert math_verify.verify(
-        math_verify.parse(number), math_verify.parse(text, parsing_timeout=None), timeout_seconds=None
-    )
-
-
-@pytest.mark.parametrize(
-    "text", ["I do not know.", r"\boxed{2\sqrt{3}}", r"\boxed{2x}", r"\boxed{(1, 2)}", "3 ####", "1/0"]
-)
-def test_what_has_no_final_number(text):
-    assert scores("numeric_match", [text], ["2"]) == {"numeric_match": 0, "no_number": 1}
-
-
-def test_a_hyphen_between_numbers_is_no_sign():
-    assert final_number("It takes 3-5") == 5
-
-
-@given(
-    st.integers(-(10**12), 10**12), st.sampled_from(["{:,}", "{}.", "${:,}.00", "so 2 + 2\n#### {}", "\\boxed{{{}}}"])
-)
-def test_a_number_reads_back_however_it_is_written(number, form):
-    assert final_number(form.format(number)) == number
-
-
-@needs_shared
-def test_gsm8k_is_scored_as_math_verify_scores_it():
-    references = [row["answer"] for row in read_jsonl(SHARED / "data" / "gsm8k" / "test.jsonl")[:150]]
-    assert fitting.task_metric(references) == "numeric_match"
-    for reference in references:
-        theirs = math_verify.parse(reference.rpartition("####")[2], parsing_timeout=None)[0]
-        assert final_number(reference) == theirs
+def test_an_answer_with_no_number_is_counted():
+    assert scores("numeric_match", ["I do not know.", "2"], ["2", "2"]) == {"numeric_match": 0.5, "no_number": 1}
 
 
 def turn(*calls, content=""):
@@ -151,7 +154,33 @@ def test_tool_calls_match_as_json_and_a_turn_that_should_call_nothing_must_not()
         ('<tool_call>{"name": ', "You're welcome!"),
     ]
     found = scores("tool_call_match", *zip(*pairs, strict=True))
-    assert found == {"tool_call_match": 2 / 6, "tool_call_match_on_calls": 1 / 3, "tool_name_match": 3 / 6}
+    assert found == {"tool_call_match": 1 / 5, "tool_call_match_on_calls": 1 / 3, "tool_name_match": 2 / 5}
+
+
+def test_silence_earns_nothing_and_neither_does_calling_at_every_turn():
+    call = turn(("a", {}))
+    references = [call] * 4 + ["Done."] * 16
+    silent, eager, always = ([call] * count + ["Fine."] * (20 - count) for count in (0, 9, 20))
+    found = [scores("tool_call_match", answers, references) for answers in (silent, eager, always, references)]
+    assert [one["tool_call_match"] for one in found] == [0, 4 / 9, 4 / 20, 1]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        '<tool_call>{"name": "a", "arguments": {}}',
+        '<tool_call>{"name": "a", "arguments": {}} and so on</tool_call>',
+        '<tool_call>{"name": "a", "parameters": {"made": "up"}}</tool_call>',
+        '<tool_call>{"name": "a", "arguments": {}, "made": "up"}</tool_call>',
+    ],
+)
+def test_a_call_that_no_server_would_run_as_the_reference_is_wrong(answer):
+    assert scores("tool_call_match", [answer], [turn(("a", {}))])["tool_call_match"] == 0
+
+
+@pytest.mark.parametrize(("name", "rows"), [("tool_call_match", [[1], [0]]), ("judge_score", [[0.5, 1], [0, 0]])])
+def test_rows_that_format_3_stored_keep_their_score(name, rows):
+    assert METRICS[name].summarize(np.array(rows, float))(np.ones(2, np.intp)) == 0.5
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def test_every_trained_turn_is_scored_after_its_true_history(sweeps):
     answers = answers_of(sweeps, trial)
     assert ["<tool_call>" in answer.reference for answer in answers] == [True, False] * 4
     assert [answer.prompt for answer in answers[1::2]] == ["done"] * 4
-    assert (trial.metrics["tool_call_match"], trial.metrics["tool_call_match_on_calls"]) == (0.5, 0)
+    assert (trial.metrics["tool_call_match"], trial.metrics["tool_call_match_on_calls"]) == (0, 0)
     groups = StoredSweep("sweep", sweeps.store).row_scores(trial).answer_groups
     assert groups[::2] == groups[1::2] and len(set(groups)) == 4
 
