@@ -13,8 +13,13 @@ from orchestrator.metrics.json_values import NOT_JSON, comparable, parse_json
 FieldPath = tuple[str | None, ...]
 """Keys from the top down. None stands for any place in a list."""
 
-# IOB tags and their variants, and the parts of speech of Universal Dependencies.
-_TAG = re.compile(r"O|[BIESLU][-_].+|ADJ|ADP|ADV|AUX|CCONJ|DET|INTJ|NOUN|NUM|PART|PRON|PROPN|PUNCT|SCONJ|SYM|VERB|X")
+# IOB tags and their variants, and the parts of speech of Universal Dependencies and of the Penn Treebank.
+_TAG = re.compile(
+    r"O|[BIESLU][-_].+|[BI]|ADJ|ADP|ADV|AUX|CCONJ|DET|INTJ|NOUN|NUM|PART|PRON|PROPN|PUNCT|SCONJ|SYM|VERB|X"
+    r"|NNP?S?|VB[DGNPZ]?|(JJ|RB)[RS]?|(PRP|WP)\$?|[PW]?DT|CC|CD|EX|FW|IN|LS|MD|POS|RP|TO|UH|WRB|[.,:]"
+)
+# With fewer lists, it may be chance that all of them ascend.
+_ENOUGH_TO_SHOW_SORTING = 5
 
 
 def facts_in(value: Any, path: FieldPath = ()) -> Iterator[FieldPath]:
@@ -44,9 +49,20 @@ def _plain_lists(value: Any, path: FieldPath) -> Iterator[tuple[FieldPath, list[
             yield from _plain_lists(item, (*path, None))
 
 
+def _are_sets_of_ids(lists: Sequence[list[Any]]) -> bool:
+    """Return whether lists of whole numbers are sorted sets. A box or a span may ascend too, but has one length."""
+    several = [one for one in lists if len(one) > 1]
+    lengths = {len(one) for one in lists if one}
+    if len(several) < _ENOUGH_TO_SHOW_SORTING or len(lengths) == 1:
+        return False
+    return all(None not in one and one == sorted(set(one)) for one in several)
+
+
 def _are_sequences(path: FieldPath, lists: Sequence[list[Any]]) -> bool:
     """Return whether order counts in a field's lists, as it does in all but a set of labels or names."""
     items = [item for one in lists for item in one if item is not None]
+    if all(type(item) is int for item in items) and _are_sets_of_ids(lists):
+        return False
     if not all(isinstance(item, str) for item in items):  # a box, a span or a series
         return True
     if all(map(_TAG.fullmatch, items)):

@@ -11,15 +11,19 @@ from orchestrator.metrics.notation import plain_notation
 Number = Fraction | float | str
 """A float is a constant such as π. Text is what has several parts and no one value: a time, a range or a sum."""
 
-_SCALES = (
-    {"hundred": 2, "thousand": 3, "lakh": 5, "million": 6, "crore": 7, "billion": 9, "bn": 9, "trillion": 12}
-    | {"k": 3, "m": 6, "b": 9}
-    | {"百": 2, "千": 3, "万": 4, "萬": 4, "亿": 8, "億": 8}
-)
-# 千米 and 千克 are units.
-_SCALE = (
-    r"(?: ?(?i:hundred|thousand|lakh|million|crore|billion|trillion|bn)s?\b|[kKMB]\b| ?[百千万萬亿億](?![米克瓦卡]))"
-)
+_SCALE_WORDS = {
+    "hundred": 2,
+    "thousand": 3,
+    "lakh": 5,
+    "million": 6,
+    "crore": 7,
+    "billion": 9,
+    "trillion": 12,
+    "quadrillion": 15,
+} | {"mn": 6, "mln": 6, "bn": 9, "bln": 9, "tn": 12}
+_SCALES = _SCALE_WORDS | {"k": 3, "m": 6, "b": 9} | {"百": 2, "千": 3, "万": 4, "萬": 4, "亿": 8, "億": 8}
+# 千米 and 千克 are units, and so is mN.
+_SCALE = rf"(?: ?(?!mN)(?i:{'|'.join(_SCALE_WORDS)})s?\b|[kKMB]\b| ?[百千万萬亿億](?![米克瓦卡]))"
 _DECIMAL = r"(?:(?:\d{1,3}(?:(?:,\d\d)*,\d{3}|[' _]\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3})?"
 _RATIONAL = re.compile(
     rf"(?P<sign>- ?)?(?:(?P<whole>\d+) (?:and )?)??(?P<top>{_DECIMAL})(?: ?/ ?(?P<bottom>-?{_DECIMAL}))?"

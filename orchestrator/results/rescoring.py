@@ -10,10 +10,19 @@ from orchestrator.metrics.scoring import MetricError, score_of
 from orchestrator.metrics.table import Metric
 from orchestrator.results.stored import StoredSweep
 from orchestrator.spec.objectives import checkpoint_metric
-from orchestrator.store.records import Trial
+from orchestrator.store.identity import incomparable
+from orchestrator.store.records import SweepInfo, Trial
+from orchestrator.store.store import Store
 from orchestrator.store.trial_files import read_answers
 
 _CALLS_TO_SHOW_NOISE = 3
+
+
+def refuse_other_scores(earlier: SweepInfo, store: Store, metrics: Sequence[Metric]) -> None:
+    """Refuse to resume a sweep whose trials these metrics would score differently."""
+    difference = scoring_difference(StoredSweep(earlier.name, store), metrics)
+    if difference:
+        raise incomparable(earlier, [difference])
 
 
 def scoring_difference(stored: StoredSweep, metrics: Sequence[Metric]) -> str | None:

@@ -77,6 +77,7 @@ def test_the_way_that_json_is_written_does_not_count(value):
         ("[4, 3, 2, 1]", "[1, 2, 3, 4]", 0),
         ("[1, 2, 3, 5]", "[1, 2, 3, 4]", 0.75),
         ("[[5, 6], [1, 2]]", "[[1, 2], [5, 6]]", 1),
+        ('["NN", "DT"]', '["DT", "NN"]', 0),
         ('["O", "B-PER"]', '["B-PER", "O"]', 0),
         ('["no", "yes", "yes", "no"]', '["yes", "no", "yes", "no"]', 0.5),
         ('[["Bo", "likes", "Al", "2020"]]', '[["Al", "likes", "Bo", "2020"]]', 0.5),
@@ -113,6 +114,15 @@ def test_each_field_is_a_sequence_or_a_set_as_all_of_its_references_show():
         answers = [*references[:2], references[2] | {field: references[2][field][::-1]}]
         found = scores("json_f1", map(json.dumps, answers), map(json.dumps, references))
         assert (found["json_exact"], found["json_f1"] == 1) == (exact, exact == 1)
+
+
+@pytest.mark.parametrize(
+    ("last", "is_set"), [([1, 2, 9], True), ([5], True), ([1, 9], False), ([9, 2, 1], False), ([1, 1, 2], False)]
+)
+def test_sorted_whole_numbers_of_varying_count_are_a_set_of_labels(last, is_set):
+    references = [*([start, start + 3] for start in range(5)), last]
+    answers = [*(one[::-1] for one in references[:-1]), last]
+    assert (json_f1([*map(json.dumps, answers)], [*map(json.dumps, references)]) == 1) == is_set
 
 
 @pytest.mark.parametrize("empty", ['{"towns": []}', '{"town": null}', "[]"])
