@@ -20,9 +20,27 @@ from orchestrator.base.functions import ImportedFunction, source_digest
 from orchestrator.base.hosting import callers_function
 from orchestrator.metrics.fitting import why_not_pattern
 from orchestrator.metrics.judge import Judge, JudgeConfig
-from orchestrator.metrics.table import METRICS, OBJECTIVES, Metric, MetricFunction, metric_named
+from orchestrator.metrics.table import METRICS, OBJECTIVES, Direction, Metric, MetricFunction, metric_named
 from orchestrator.metrics.text import exact_match_values
 from orchestrator.spec.problems import shortened, suggestion
+
+_DIRECTIONS: dict[Direction, str] = {
+    "minimize": "loss|perplexity|ppl|error|wer|cer|mse|rmse|mae",
+    "maximize": (
+        r"accuracy|accuracies|acc|f1|reward|precision|recall|auc|exact_match|bleu.*|rouge.*"
+        r"|n?dcg|mrr|map|hit_rate|(hits?|pass)(?=@|_at_)"
+    ),
+}
+# As in ndcg@10, map@0.5, recall_at_5, ndcg_cut_10 and map_50
+_CUTOFF = r"(@|_at_|_cut_|_)(k|\d[\d.:-]*)"
+
+
+def direction_of(name: str) -> Direction | None:
+    """Return the direction of a reported metric, where the end of its name makes that plain."""
+    for direction, endings in _DIRECTIONS.items():
+        if re.fullmatch(rf"(?i)(.*[_/ -])?({endings})({_CUTOFF})?", name):
+            return direction
+    return None
 
 
 def _objective_name(name: str) -> str:
