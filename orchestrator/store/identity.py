@@ -71,7 +71,8 @@ def _counts(key: str, value: Any) -> bool:
 
 def learned_settings(config: TrialConfig) -> dict[str, Any]:
     settings = {key: value for key, value in config.flat().items() if _counts(key, value)}
-    if config.is_command and config.devices > 1:  # a program's batch grows with its devices
+    # Where no setting of ours fixes the batch size, it grows with the devices.
+    if config.devices > 1 and not config.has_effect("train.batch_size"):
         settings["execution.devices_per_trial"] = config.devices
     template = config.model.chat_template
     if template:
