@@ -33,11 +33,11 @@ class Stopped(Exception):
 
 
 def _renamed(metrics: dict[str, Any]) -> dict[str, float]:
-    """Return the numbers, under names that MLflow takes."""
+    """Return the numbers, under the program's own names but for the few that we share."""
     return {
-        re.sub(r"[^\w./ -]|\.\.|^/|/$", "_", _OUR_NAMES.get(name, name))[:200]: float(value)
+        _OUR_NAMES.get(name, name): float(value)
         for name, value in metrics.items()
-        if type(value) in (int, float) and name and not _NOT_SCORES.fullmatch(name)
+        if type(value) in (int, float) and name and name.isprintable() and not _NOT_SCORES.fullmatch(name)
     }
 
 

@@ -26,7 +26,7 @@ from orchestrator.metrics.table import OBJECTIVES, Metric, MetricFunction, metri
 from orchestrator.results.ranking import in_rank_order
 from orchestrator.results.stored import StoredSweep
 from orchestrator.spec.loading import read_changes
-from orchestrator.spec.objectives import Objective, load_metrics
+from orchestrator.spec.objectives import Objective, load_metrics, with_minimized
 from orchestrator.spec.overrides import Overrides
 from orchestrator.spec.values import own_reasons
 from orchestrator.store.eval_results import EvalResult, keep_eval_result
@@ -59,6 +59,7 @@ def evaluate_trials(
     reporter: Reporter,
     *,
     metrics: Metrics,
+    minimized: Sequence[str] = (),
     required: Sequence[str],
     number: int | None,
     top: int | None,
@@ -71,6 +72,7 @@ def evaluate_trials(
     changes = read_changes(overrides, lambda _: None)
     judge = JudgeConfig.model_validate(stored.judge.model_dump() | nest(changes).get("judge", {}))
     wanted = _with_required(_wanted(stored, metrics, judge, reporter), required, stored, judge)
+    wanted = replace(wanted, on_answers=with_minimized(wanted.on_answers, minimized))
     for choice in choices:
         if wanted.preferences:
             _refuse_another_reference(choice.trial, choice.config)

@@ -24,7 +24,6 @@ from orchestrator.spec.objectives import Objective, loss_metric
 from orchestrator.spec.space import distinct
 from orchestrator.spec.writing import as_text, short
 from orchestrator.store.eval_results import EvalResult, Exchange
-from orchestrator.store.journal import metric_key
 from orchestrator.store.records import Trial
 
 _MOST_CURVES = 30
@@ -65,7 +64,7 @@ def _curves(contents: Contents, loss: str, colours: dict[int, str]) -> dict[str,
     panels: dict[str, list[tuple[Trial, charts.Curve]]] = {}
     metrics = ["preference_accuracy", loss, "train_loss"] if prefers else [loss, "train_loss"]
     followed = [one.name for one in contents.objectives if one.metric.source in ("answers", "reported")]
-    metrics = distinct([*map(metric_key, followed), *metrics])
+    metrics = distinct([*followed, *metrics])
     for metric in metrics:
         for trial in chosen:
             at_rungs = contents.curve(trial, f"rung_{metric}")

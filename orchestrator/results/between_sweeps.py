@@ -56,6 +56,8 @@ def _obstacle(first: StoredSweep, other: StoredSweep) -> str | None:
             return f"{stored.name} has no {objective.name}"
     if objective != other.objectives[0]:
         return f"{first.name} and {other.name} have different objectives"
+    if first.metric_revisions.get(objective.name) != other.metric_revisions.get(objective.name):
+        return f"{first.name} and {other.name} were scored by different versions of {objective.name}"
     if objective.metric.needs == "judge" and first.judge != other.judge:
         return f"{first.name} and {other.name} have different judges"
     if objective.metric.is_resource:

@@ -10,6 +10,7 @@ from engine.errors import FinesweepError
 from engine.scores import Statistic
 from orchestrator.metrics.table import Metric
 from orchestrator.results.ranking import ranked_seed_groups, seed_groups
+from orchestrator.results.rescoring import is_same_score
 from orchestrator.results.significance import Contender, Run
 from orchestrator.results.stored import StoredSweep
 from orchestrator.store.identity import may_change
@@ -105,7 +106,13 @@ class Evidence:
         answers = self._stored.answers(trial)
         if not answers or self._metric.needs == "judge" or (self._metric.takes_rows and answers[0].row is None):
             return None
-        return _forgiving(self._metric.statistic(answers))
+        statistic = _forgiving(self._metric.statistic(answers))
+        if not is_same_score(statistic(np.ones(len(answers), np.intp)), trial.metrics[self._metric.name]):
+            self._notify(
+                f"{self._metric.name} no longer gives the scores that rank these trials, so no lead is tested."
+            )
+            return None
+        return statistic
 
 
 def _forgiving(statistic: Statistic) -> Statistic:

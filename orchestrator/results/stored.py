@@ -21,6 +21,7 @@ from orchestrator.spec.writing import short
 from orchestrator.store.data_sets import pinned
 from orchestrator.store.eval_results import EVAL_RESULTS, EvalResult, read_eval_results
 from orchestrator.store.identity import data_locations, may_change
+from orchestrator.store.journal import metric_key
 from orchestrator.store.ledger import read_trials
 from orchestrator.store.records import Trial
 from orchestrator.store.store import Store, size_of
@@ -74,6 +75,7 @@ class StoredSweep:
         self.objectives = found.objectives
         self.made_in_format = found.made_in_format
         self.revisions = found.revisions
+        self.metric_revisions = found.metric_revisions
         self.held_out_digest = found.held_out_digest
         self.held_out_overlap = found.held_out_overlap
         self.held_out_is_capped = found.held_out_is_capped
@@ -275,6 +277,7 @@ class StoredSweep:
 
     def curve(self, trial: Trial, metric: str) -> list[tuple[int, float]]:
         """Return a metric by step, without the result that is logged after its last step."""
+        metric = metric_key(metric)
         files = self.files(trial)
         if files:
             events = (event for event, _ in files.journal.events() if not event.status)

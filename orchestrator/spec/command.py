@@ -6,27 +6,16 @@ from typing import Any
 
 from engine.command.rendering import OUTPUT_ARGUMENT, PLACEHOLDER, placeholders_of, words_of
 from engine.config import UNNAMED, TrialConfig
-from orchestrator.metrics.table import RESOURCES, Direction
+from orchestrator.metrics.table import RESOURCES
 from orchestrator.spec.document import Node, node_of
+from orchestrator.spec.objectives import direction_of
 from orchestrator.spec.problems import Problems, suggestion
 from orchestrator.spec.secrets import is_secret
 from orchestrator.spec.space import Space
 
-_DIRECTIONS: dict[Direction, str] = {
-    "minimize": "loss|perplexity|ppl|error|wer|cer|mse|rmse|mae",
-    "maximize": r"accuracy|accuracies|acc|f1|reward|precision|recall|auc|exact_match|bleu.*|rouge.*",
-}
 _SHELL_WORD = re.compile(r"\|\|?|&&?|;|\d?>>?.*|<")
 _SHELL_VARIABLE = re.compile(r"\$\{?[A-Za-z_(]")
 _PLACEHOLDERS = ("{args}", "{config}", "{output}", "{devices}", "{port}", "{seed}")
-
-
-def direction_of(name: str) -> Direction | None:
-    """Return the direction of a reported metric, where the end of its name makes that plain."""
-    for direction, endings in _DIRECTIONS.items():
-        if re.fullmatch(rf"(?i)(.*[_/ -])?({endings})", name):
-            return direction
-    return None
 
 
 def reported_objectives(given: Node, problems: Problems) -> Node:

@@ -60,6 +60,8 @@ class SweepInfo(BaseModel):
     """Its held-out share keeps only identical prompts together, as before format 3. See `prepare`."""
     execution: dict[str, Any] = {}
     """The one plan of a sweep whose objective is memory or speed."""
+    metric_revisions: dict[str, str] = {}
+    """The `Metric.revision` of each metric that has one."""
     judge: JudgeConfig = JudgeConfig()
     modules: Path | None = None
     """Where the last run looked for an objective's module."""

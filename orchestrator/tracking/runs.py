@@ -32,6 +32,7 @@ class SweepTag(BaseModel):
     held_out_digest: str | None = None
     held_out_overlap: int = 0
     held_out_is_capped: bool = False
+    metric_revisions: dict[str, str] = {}
     parent: str | None = None
     retain_digest: str | None = None
     revisions: dict[str, str | None] = {}

@@ -10,7 +10,6 @@ from safetensors import safe_open
 from engine import protocol
 from engine.config import TrialConfig
 from engine.errors import FinesweepError
-from orchestrator.metrics.scoring import score_of
 from orchestrator.results.stored import StoredSweep
 from orchestrator.store.identity import losses_agree
 from orchestrator.store.records import Trial
@@ -46,7 +45,7 @@ class TrainingCheck:
         return None
 
     def _other_score(self, trial: Trial, today: protocol.Fingerprinted) -> str | None:
-        """Return how the answers that ranked the trial would now be chosen, read or scored otherwise."""
+        """Return how the answers that ranked the trial would now be chosen or read otherwise."""
         scored = [one for one in self._stored.objectives if one.metric.is_generated and one.name in trial.metrics]
         if not scored or trial.state != "complete":
             return None
@@ -60,10 +59,6 @@ class TrainingCheck:
             return None
         if [answer.reference for answer in answers] != today.references:
             return f"other held-out turns are now scored: {len(answers):,} before, {len(today.references):,} now"
-        for metric in (objective.metric for objective in scored if objective.metric.of_answers):
-            now = score_of(metric, answers)
-            if not math.isclose(now, trial.metrics[metric.name], abs_tol=1e-9):
-                return f"its answers had {metric.name} {trial.metrics[metric.name]:.4f}, and now have {now:.4f}"
         return None
 
     def _today(self, config: TrialConfig, train: protocol.DataFile) -> protocol.Fingerprinted:

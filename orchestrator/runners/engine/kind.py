@@ -8,6 +8,7 @@ from orchestrator.base.reporter import Reporter
 from orchestrator.report.forecast import show_forecast
 from orchestrator.report.reporter import TerminalReporter
 from orchestrator.report.terminal import make_console
+from orchestrator.results.rescoring import refuse_other_scores, scoring_difference
 from orchestrator.results.stored import StoredSweep
 from orchestrator.runners.engine.final_evaluation import FinalEvaluation
 from orchestrator.runners.engine.opening import checked_preflight, one_plan, refuse_other_training, sweep_info
@@ -43,6 +44,7 @@ class EngineKind:
         if opening.resumed:
             identity.refuse_changes(opening.resumed, info)
             refuse_other_training(preflight, opening.resumed, opening.store, opening.pool.first())
+            refuse_other_scores(opening.resumed, opening.store, opening.metrics)
         else:
             info.execution = one_plan(preflight)
         runner = EngineRunner(
@@ -58,6 +60,9 @@ class EngineKind:
             if not replaying.originals[0].config.has_effect(key):
                 raise InputError(f"--set {key}: that is for a command, and finesweep's own engine trained this sweep")
         metrics = stored.trusted_metrics(reporter.notify)
+        difference = scoring_difference(stored, metrics)
+        if difference:
+            raise InputError(f"a replay could not be compared with the trials of {stored.name}, since {difference}")
         reproductions = [Reproduction(one, replaying.changes, stored, reporter) for one in replaying.originals]
         replays: list[tuple[Trial, TrialRunner]] = []
         for reproduction, preflight in _checked(reproductions, replaying.worker, reporter):

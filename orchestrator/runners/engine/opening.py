@@ -96,6 +96,7 @@ def sweep_info(preflight: Preflight, opening: Opening) -> SweepInfo:
         locations=identity.data_locations(spec),
         day=preflight.day,
         execution=earlier.execution if earlier else {},
+        metric_revisions={metric.name: metric.revision for metric in opening.metrics if metric.revision},
         judge=spec.judge,
         modules=spec.modules,
         origin=spec.origin,

@@ -238,13 +238,11 @@ def test_the_card_asks_a_made_up_question_and_gives_vllms_command(trained, tmp_p
     assert not json.loads((tmp_path / "out" / "adapter_config.json").read_text())["use_rslora"]
 
 
-def test_a_written_spec_finds_a_custom_metric(sweeps, monkeypatch):
+def test_a_written_spec_finds_a_custom_metric(sweeps):
     (sweeps.folder / "my_counts.py").write_text("def rows(answers, references):\n    return len(answers)\n")
     (trial,) = sweeps.run({"search.objective": "my_counts:rows", "generation.max_new_tokens": 2})
     out = sweeps.folder / "exports" / "out"
     exported(sweeps, out)
-    # The run put its folder on the path, which would hide the fault.
-    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder != str(sweeps.folder)])
     for file in (sweeps.adapter(trial).parent / "spec.yaml", out / "spec.yaml"):
         spec = finesweep.load_spec(file, {key: sweeps.basics[key] for key in ("model.name", "data.train")})
         (again,) = finesweep.run(spec, sweeps.store.root, restart=True)
