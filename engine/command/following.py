@@ -44,7 +44,7 @@ def _renamed(metrics: dict[str, float]) -> dict[str, float]:
     return {
         _OUR_NAMES.get(name, name)[:_LONGEST_NAME]: value
         for name, value in metrics.items()
-        if name and not _NOT_SCORES.fullmatch(name)
+        if name and name.isprintable() and not _NOT_SCORES.fullmatch(name)
     }
 
 
