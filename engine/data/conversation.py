@@ -32,6 +32,8 @@ class Conversation:
     """Its cell in the column `data.group_by`. Only the split needs it, so it is not stored."""
     record: dict[str, Any] = field(default_factory=dict, compare=False)
     """The row of the user's file that it was read from. That is not stored either."""
+    unread: list[str] = field(default_factory=list, compare=False)
+    """The filled columns of `record` that it leaves out."""
 
     @property
     def answers(self) -> list[int]:
@@ -62,7 +64,7 @@ class Conversation:
         return [self, replace(self, messages=[*self.messages[:-1], self.rejected], rejected=None, bad=True)]
 
     def to_json(self) -> str:
-        record = {key: value for key, value in vars(self).items() if value and key not in ("group", "record")}
+        record = {key: value for key, value in vars(self).items() if value and key not in ("group", "record", "unread")}
         return json.dumps(record, ensure_ascii=False)
 
 

@@ -80,7 +80,11 @@ class Converter:
             messages.pop()
         if not any(message["role"] == "user" and message["content"].strip() for message in messages):
             raise BadRecord("the prompt is empty")
-        return self._framed(messages, row, own=not {"prompt", "response"} <= self._templates.keys())
+        conversation = self._framed(messages, row, own=not {"prompt", "response"} <= self._templates.keys())
+        failed = row.error_read()
+        if failed:
+            raise BadRecord(f"the column {failed[:60]!r} has the spreadsheet error {row.values[failed]}")
+        return conversation
 
     def _convert(self, record: Record, file: WholeFile) -> Conversation | None:
         tally = self._tally
@@ -93,6 +97,10 @@ class Converter:
         conversation = self._conversation(row, layout, file) if record.values else None
         if conversation and not (conversation.plain or conversation.rejected):
             conversation = marked(conversation, row, layout.mark_names, file.are_marks, self._keep_bad)
+        failed = row.error_read()
+        if failed:
+            tally.skip(f"the column {failed[:60]!r} has the spreadsheet error {row.values[failed]}", where)
+            return None
         if conversation is None:
             shape = self._shape(row, layout)
             labelled = shape and shape.kind == "labelled"
@@ -112,6 +120,7 @@ class Converter:
         for key, value in row.unread():
             if not (isinstance(value, str) and value in texts):  # a copy of what was read
                 tally.unread(f"the column {key[:60]!r}", where)
+                conversation.unread.append(key)
             if not conversation.plain:
                 doubt = unheeded(key, value, layout.mark_names)
                 if doubt:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from engine.data.conversation import Conversation
-from engine.data.readers.records import BadRecord, fold, is_filled
+from engine.data.readers.records import BadRecord, ErrorValue, fold, is_filled
 from engine.data.rows import Row
 
 MARK_NAMES = ["label", "kto_tag", "thumbs", "thumb", "thumbs_up", "feedback", "rating", "vote", "liked", "helpful"]
@@ -56,6 +56,8 @@ def _is_plain(value: Any) -> bool:
 
 
 def _is_given(value: Any) -> bool:
+    if isinstance(value, ErrorValue):
+        return False
     return is_filled(value) and fold(str(value)) not in ("none", "null", "n/a", "na", "-")
 
 

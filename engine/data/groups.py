@@ -9,18 +9,23 @@ import json
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.data.conversation import Turn
+from engine.data.conversation import Conversation, Turn
 from engine.data.readers.records import fold
 from engine.units import counted
 
 Keys = NDArray[np.uint64]
 """Eight bytes for each example."""
+Mask = NDArray[np.bool_]
+Origins = NDArray[np.void]
+ORIGIN = np.dtype([("row", np.uint64), ("cell", np.uint64), ("column_and_cell", np.uint64)])
+"""What an example's record shows and its conversation does not. See `origin_of`."""
 
 HELD_OUT_CAP = 256
 USUAL_SHARE = 0.1
@@ -29,24 +34,36 @@ _FEW = 4
 
 @dataclass(frozen=True)
 class GroupedFile:
-    """A file of conversations, and the file with the key of each one's cell in `data.group_by`."""
+    """A file of conversations, and the file with each one's `ORIGIN`."""
 
     path: Path
-    cells: Path | None = None
+    origins: Path | None = None
+
+    def origin_keys(self) -> Origins:
+        if self.origins:
+            return np.fromfile(self.origins, ORIGIN)
+        return np.zeros(sum(1 for _ in lines_of(self.path)), ORIGIN)
 
     def cell_keys(self) -> Keys:
         """Return a key for each line, which is 0 where it has no cell."""
-        if self.cells:
-            return np.fromfile(self.cells, np.uint64)
-        return np.zeros(sum(1 for _ in _lines(self.path)), np.uint64)
+        return self.origin_keys()["cell"]
 
 
 def key_of(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 
-def cell_key(cell: str) -> int:
-    return key_of(f"cell\0{fold(cell)}") if cell else 0
+def origin_of(conversation: Conversation, group_by: str | None) -> tuple[int, int, int]:
+    """Return the keys of its whole record, of its cell in `group_by` or else 0, and of that cell in that column.
+
+    Running text is its own record.
+    """
+    record = conversation.record or {"text": conversation.messages[-1]["content"]}
+    row = key_of(ascii(sorted((name, str(value).strip()) for name, value in record.items())))
+    if not (group_by and conversation.group):
+        return row, 0, 0
+    cell = f"cell\0{fold(conversation.group)}"
+    return row, key_of(cell), key_of(f"{cell}\0{fold(group_by)}")
 
 
 def prompt_keys(messages: list[Turn], seed: int = 0, normalize: Callable[[str], str] = str.strip) -> Iterator[int]:
@@ -70,16 +87,18 @@ def prompt_keys(messages: list[Turn], seed: int = 0, normalize: Callable[[str], 
             yield key
 
 
+def folded_keys(messages: list[Turn], with_system: bool) -> Iterator[int]:
+    """Yield the `prompt_keys` that are equal for the same prompts."""
+    turns = [message for message in messages if with_system or message["role"] != "system"]
+    return prompt_keys(turns, normalize=fold)
+
+
 def same_prompts(files: Sequence[Path], share: float = USUAL_SHARE, with_system: bool = True) -> Keys:
     """Return a key for each line of these files, which is equal for the same prompt."""
-
-    def keys_of(messages: list[Turn]) -> Iterator[int]:
-        turns = [message for message in messages if with_system or message["role"] != "system"]
-        return prompt_keys(turns, normalize=fold)
-
+    keys_of = partial(folded_keys, with_system=with_system)
     openings = array("Q")
     goes_on = False
-    for line in chain.from_iterable(map(_lines, files)):
+    for line in chain.from_iterable(map(lines_of, files)):
         keys = keys_of(json.loads(line)["messages"])
         openings.append(next(keys))
         goes_on = goes_on or next(keys, None) is not None
@@ -101,7 +120,7 @@ def past_openings(
         return keys
     prompts = {}
     keys = keys.copy()
-    for row, line in enumerate(chain.from_iterable(map(_lines, files))):
+    for row, line in enumerate(chain.from_iterable(map(lines_of, files))):
         if crowded[row]:
             prompts[row] = array("Q", keys_of(json.loads(line)["messages"]))
     waiting = [(list(prompts), 0)]
@@ -140,11 +159,13 @@ def group_numbers(prompts: Keys, cells: Keys, share: float = USUAL_SHARE) -> NDA
 
 @dataclass(frozen=True)
 class Overlap:
-    """How many of a file's `total` examples are also in another: by their prompt, by their cell, and by either."""
+    """How many of a file's `total` examples were also trained on: by their prompt, by their cell, and in all."""
 
     total: int
     prompts: int
     cells: int
+    inherited: int
+    """The others that `adapter.init_from` was trained on."""
     either: int
 
     def notices(self, name: str, trained: str, group_by: str | None) -> list[str]:
@@ -154,25 +175,42 @@ class Overlap:
             facts.append(f"the prompt of {self.prompts:,} {of_all} is also trained on")
         if self.cells:
             facts.append(f"the {group_by!r} of {self.cells:,} {of_all} is in both")
-        return [f"{name} overlaps {trained}: {fact}, so its scores look better than they are" for fact in facts]
+        found = [f"{name} overlaps {trained}: {fact}, so its scores look better than they are" for fact in facts]
+        return found + self.inherited_notices(name)
+
+    def inherited_notices(self, name: str) -> list[str]:
+        if not self.inherited:
+            return []
+        return [
+            f"adapter.init_from was trained on {self.inherited:,} of {counted(self.total, 'example')} in {name}, "
+            "so its scores look better than they are"
+        ]
 
 
-def find_overlap(trained: GroupedFile, scored: GroupedFile, with_system: bool) -> Overlap:
-    """A system prompt that is the same in all of training tells no example from another: pass `with_system=False`."""
+def find_overlap(
+    trained: GroupedFile, scored: GroupedFile, with_system: bool, inherited: Mask | None = None
+) -> Overlap:
+    """A system prompt that is the same in all of training tells no example from another: pass `with_system=False`.
+
+    `inherited` marks the scored examples that `adapter.init_from` was trained on.
+    """
     trained_cells = trained.cell_keys()
     cells = scored.cell_keys()
     keys = same_prompts([trained.path, scored.path], with_system=with_system)
     trained_prompts, prompts = np.split(keys, [len(trained_cells)])
     by_prompt = np.isin(prompts, trained_prompts)
     by_cell = np.isin(cells, trained_cells) & (cells != 0)
+    own = by_prompt | by_cell
+    either = own if inherited is None else own | inherited
     return Overlap(
         total=len(cells),
         prompts=int(by_prompt.sum()),
         cells=int(by_cell.sum()),
-        either=int((by_prompt | by_cell).sum()),
+        inherited=int((either & ~own).sum()),
+        either=int(either.sum()),
     )
 
 
-def _lines(path: Path) -> Iterator[bytes]:
+def lines_of(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         yield from file

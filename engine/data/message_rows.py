@@ -8,7 +8,7 @@ from itertools import groupby
 
 from engine.data.layouts import Layouts
 from engine.data.readers.json_files import nested_json
-from engine.data.readers.records import BadRecord, Record, json_of, text_of
+from engine.data.readers.records import BadRecord, ErrorValue, Record, json_of, text_of
 from engine.data.rows import Row
 from engine.data.shapes import Shape
 from engine.errors import InputError
@@ -41,6 +41,9 @@ def _rows(records: Iterable[Record], layouts: Layouts, shape: Shape) -> Iterator
             conversation, role, content = (row.peek(name) for name in shape.needs)
             if not text_of(conversation).strip():
                 raise BadRecord(f"the message has no {shape.needs[0]}")
+            for cell in (conversation, role, content):
+                if isinstance(cell, ErrorValue):  # to skip it would leave a gap in a conversation
+                    raise BadRecord(f"the message has the spreadsheet error {cell}")
             order = row.first_filled(_ORDER_NAMES)
             turn = text_of(row.peek(order)).strip() if order else ""
             message = {"role": role, "content": text_of(content)}

@@ -11,18 +11,18 @@ from typing import Self
 import numpy as np
 
 from engine.config import DataConfig, share_key
-from engine.data.groups import same_prompts
+from engine.data.groups import ORIGIN, Mask, same_prompts
+from engine.data.other_files import read_alone
 from engine.data.split import (
     PreparedData,
+    SplitRules,
     joint_digest,
     prepare,
     publish,
-    publish_cells,
-    read_alone,
+    publish_origins,
     retain_config,
     sample_of,
 )
-from engine.data.spool import Mask
 from engine.errors import InputError
 from engine.units import counted
 
@@ -82,8 +82,9 @@ class Mix:
         total = own.train_count + sum(counts.values())
         with TemporaryDirectory(prefix="partial-", dir=own.train.parent) as scratch, own.train.open("rb") as lines:
             path, digest = publish(chain(lines, *added), Path(scratch))
-            cells = publish_cells(np.pad(own.training.cell_keys(), (0, total - own.train_count)), Path(scratch))
-        changes = {"train": path, "train_cells": cells, "train_count": total, "train_digest": digest}
+            unknown = np.zeros(total - own.train_count, ORIGIN)
+            origins = publish_origins(np.concatenate([own.training.origin_keys(), unknown]), Path(scratch))
+        changes = {"train": path, "train_origins": origins, "train_count": total, "train_digest": digest}
         return own.model_copy(update=changes | {"digest": joint_digest(digest, own.eval_digest), "unmixed": own.train})
 
     def notices(self, own_count: int, shares: Mapping[str, float]) -> Iterator[str]:
@@ -106,8 +107,8 @@ def _counts(own_count: int, shares: Mapping[str, float]) -> dict[str, int]:
 
 
 def prepare_trial(
-    config: DataConfig, cache: Path, progress: Callable[[int], None], keep_bad: bool, exact_split: bool
+    config: DataConfig, cache: Path, progress: Callable[[int], None], keep_bad: bool, split: SplitRules | None = None
 ) -> PreparedData:
     """Return what one trial trains and is scored on."""
-    own = prepare(config, cache, progress, keep_bad, exact_split)
+    own = prepare(config, cache, progress, keep_bad, split)
     return Mix.read(config, own, cache, progress, keep_bad).into(own, config.shares)

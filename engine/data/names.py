@@ -8,6 +8,13 @@ _BOOKKEEPING |= {"timestamp", "version", "hash"}
 _BOOKKEEPING_NAMES = {"created at", "updated at", "index level", "parallel tool calls", "schemaversion"}
 _BOOKKEEPING_NAMES |= {"row", "n", "no"}
 _PROMPT = {"question", "prompt", "instruction", "query", "input", "request", "ask", "task", "text", "问题", "输入"}
+_PROMPT |= {"problem"}
+_PASSAGES = {"body", "story", "article", "document", "paragraph", "passage", "context", "premise", "scenario", "table"}
+_PASSAGES |= {"background", "narrative", "schema", "instruction", "instructions", "directions", "definition"}
+_DESCRIPTORS = {"type", "level", "subject", "topic", "category", "difficulty", "domain", "subfield", "dataset"}
+_ABOUT_ANSWERS = {"explanation", "rationale", "reasoning", "justification", "analysis", "steps", "equation", "cot"}
+_ABOUT_ANSWERS |= {"score", "rating", "votes", "upvotes", "views", "feedback", "critique", "model", "generator"}
+_ABOUT_ANSWERS |= {"author", "annotator", "note", "notes", "license", "licence", "meta", "metadata"}
 _ANSWER = {"answer", "response", "output", "completion", "target", "tgt", "summary", "ref", "reference", "reply"}
 _ANSWER |= {"label", "translation", "solution", "答案", "回答", "输出"}
 _CLASSES = {"label", "category", "categories", "class", "classes", "sentiment", "intent", "topic", "emotion", "tag"}
@@ -61,6 +68,22 @@ def is_surely_answer(name: str) -> bool:
     return _says_only(name, _ANSWER | _CLASSES, _FILLERS | _GOOD)
 
 
+def is_part_of_prompt(name: str) -> bool:
+    """`story` and `task_definition` are, and `article_title` is not."""
+    return _says_only(name, _PASSAGES | {"question"}, _FILLERS | {"task", "input", "source"})
+
+
+def is_descriptor(name: str) -> bool:
+    """Return whether it only sorts questions, as `level` and `problem_type` do."""
+    return _says_only(name, _DESCRIPTORS, _PROMPT)
+
+
+def describes_answer(name: str) -> bool:
+    """Return whether it is another answer, or says how the answer came about or how good it is."""
+    found = set(words(name))
+    return found.isdisjoint(_PASSAGES) and (is_answer(name) or bool(found & _ABOUT_ANSWERS))
+
+
 def suggested_templates(columns: Sequence[str]) -> tuple[str, str]:
     """Return a prompt template and a response template to offer. They are never used unasked."""
     columns = [name for name in columns if not is_bookkeeping(name)] or columns
@@ -69,6 +92,8 @@ def suggested_templates(columns: Sequence[str]) -> tuple[str, str]:
         candidates = [name for name in candidates if not is_surely_prompt(name)] or candidates
     answer = max(reversed(candidates), key=lambda name: (is_answer(name), is_surely_answer(name) and len(columns) < 3))
     inputs = [name for name in columns if name != answer and not is_answer(name)] or ["COLUMN"]
+    if any(map(is_surely_prompt, inputs)):
+        inputs = [name for name in inputs if not (is_descriptor(name) or describes_answer(name))]
     if len(inputs) == 1:
         return f"{{{inputs[0]}}}", f"{{{answer}}}"
     return " ".join(f"{{{name}}}" for name in inputs[:4]), f"{{{answer}}}"

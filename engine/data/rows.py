@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from typing import Any, Self
 
 from engine.data.names import is_bookkeeping
-from engine.data.readers.records import BadRecord, fold, is_filled, listed, suggestion, text_of
+from engine.data.readers.records import BadRecord, ErrorValue, fold, is_filled, listed, suggestion, text_of
 from engine.errors import InputError
 
 _TEMPLATE_TOKEN = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
@@ -135,6 +135,11 @@ class Row:
         cells = template.cells(self.values, self.columns)
         self._used.update(map(self.columns.key, template.columns))
         return cells
+
+    def error_read(self) -> str | None:
+        """Return the first column that has been read, and holds a spreadsheet's error."""
+        errors = (key for key, value in self.values.items() if isinstance(value, ErrorValue))
+        return next((key for key in errors if key in self._used), None)
 
     def unread(self) -> Iterator[tuple[str, Any]]:
         """Yield the filled cells that nothing has read, and that are neither hidden nor bookkeeping."""

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from engine.config import DataConfig, FileSource, HubSource, Sources, each_source
-from engine.data.conversation import Conversation
+from engine.data.conversation import Conversation, read_conversations
 from engine.data.converter import Converter
 from engine.data.labels import Spellings
 from engine.data.readers.arrow import HubData
@@ -166,13 +166,23 @@ def locate_training(config: DataConfig, tally: Tally) -> list[Located]:
 
 
 def read_located(
-    located: Sequence[Located], config: DataConfig, tally: Tally, keep_bad: bool = False, like: Sequence[Located] = ()
+    located: Sequence[Located],
+    config: DataConfig,
+    tally: Tally,
+    keep_bad: bool = False,
+    like: Sequence[Located] | Path = (),
 ) -> Iterator[Conversation]:
-    """Class labels get one spelling each, which is that of the sources in `like` where those have the class."""
+    """Class labels get one spelling each, which is that of the sources in `like` where those have the class.
+
+    `like` may also be a file of conversations.
+    """
     spellings = Spellings()
     with suppress(InputError):  # the real reading reports it, after the records that come before it
-        for places in (like, located):
-            spellings.learn(_as_written(places, config, Tally(), keep_bad))
+        if isinstance(like, Path):
+            spellings.learn(read_conversations(like))
+        else:
+            spellings.learn(_as_written(like, config, Tally(), keep_bad))
+        spellings.learn(_as_written(located, config, Tally(), keep_bad))
     for conversation in _as_written(located, config, tally, keep_bad):
         yield spellings.unified(conversation, tally)
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,13 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from engine.config import DataConfig, Sources
+from engine.config import DataConfig
 from engine.data import code_digest
 from engine.data.conversation import Conversation
 from engine.data.groups import (
     HELD_OUT_CAP,
     GroupedFile,
     Keys,
+    Mask,
+    Origins,
     find_overlap,
     group_numbers,
     key_of,
@@ -25,9 +28,11 @@ from engine.data.groups import (
     prompt_keys,
     same_prompts,
 )
+from engine.data.other_files import held_out_sources, read_alone, with_system_prompt
 from engine.data.readers.records import Tally, suggestion
+from engine.data.seen import Seen
 from engine.data.sources import Located, locate, locate_training, read_located
-from engine.data.spool import Kind, Mask, Spool, spool
+from engine.data.spool import Kind, Spool, spool
 from engine.errors import InputError
 from engine.files import file_digest
 from engine.serving import SystemPrompt
@@ -35,6 +40,16 @@ from engine.units import counted
 
 _SETTINGS = {"prompt", "response", "system", "encoding", "max_train_examples", "max_eval_examples", "seed"}
 _SETTINGS |= {"group_by"}
+
+
+@dataclass(frozen=True)
+class SplitRules:
+    """What decides a held-out share, besides the settings."""
+
+    exact: bool = False
+    """Keep only identical prompts together, or only identical cells, as a stored sweep may have done."""
+    never_held_out: Seen = field(default_factory=Seen)
+    """What `adapter.init_from` was trained on."""
 
 
 class PreparedData(BaseModel):
@@ -54,8 +69,8 @@ class PreparedData(BaseModel):
     notices: list[str]
     train_kinds: dict[Kind, int]
     """Before `max_train_examples` takes its sample. `good` counts the answers that have no rejected one."""
-    train_cells: Path | None
-    eval_cells: Path | None
+    train_origins: Path
+    eval_origins: Path
     """See `GroupedFile`."""
     system_prompt: SystemPrompt
     eval_overlap: int
@@ -67,11 +82,11 @@ class PreparedData(BaseModel):
 
     @property
     def training(self) -> GroupedFile:
-        return GroupedFile(self.train, self.train_cells)
+        return GroupedFile(self.train, self.train_origins)
 
     @property
     def held_out(self) -> GroupedFile | None:
-        return GroupedFile(self.eval, self.eval_cells) if self.eval else None
+        return GroupedFile(self.eval, self.eval_origins) if self.eval else None
 
 
 def prepare(
@@ -79,25 +94,32 @@ def prepare(
     cache: Path,
     progress: Callable[[int], None] | None = None,
     keep_bad: bool = False,
-    exact_split: bool = False,
+    split: SplitRules | None = None,
+    like: Path | None = None,
 ) -> PreparedData:
     """Return the training and held-out conversations. `progress` gets the number of records read so far.
 
-    Answers that are marked as bad are skipped and counted, unless `keep_bad`. `exact_split` is for a stored sweep whose
-    held-out share was drawn with only identical prompts kept together, or only identical cells.
+    Answers that are marked as bad are skipped and counted, unless `keep_bad`. `like` is another
+    `PreparedData.train`, whose spelling of class labels wins.
     """
+    if not (split and isinstance(config.eval, float)):
+        split = SplitRules()
     tally = Tally()
     train = locate_training(config, tally)
     if config.eval == "none" or isinstance(config.eval, float):
         given = []
     else:
-        given = locate(config.eval, tally)
-    options = [tally.notices(), keep_bad, exact_split and isinstance(config.eval, float)]
+        given = locate(held_out_sources(config), tally)
+    never_held_out = hashlib.sha256(split.never_held_out.to_bytes()).hexdigest()
+    options: list[object] = [tally.notices(), keep_bad, split.exact, never_held_out, like and like.name]
     key = _cache_key(config, train, given, options)
     manifest = cache / f"{key}.json"
     prepared = _cached(manifest)
     if prepared:
         return prepared
+
+    def read_given(system_prompt: str | None) -> Iterator[Conversation]:
+        return read_located(given, with_system_prompt(config, system_prompt), tally, keep_bad, like=train)
 
     cache.mkdir(parents=True, exist_ok=True)
     # Every file is written aside and renamed, and equal names mean equal content, so writers need no lock.
@@ -105,23 +127,18 @@ def prepare(
         scratch = Path(folder)
         prepared = _build(
             config,
-            train=read_located(train, config, tally, keep_bad),
-            given=read_located(given, config, tally, keep_bad, like=train) if given else None,
+            train=read_located(train, config, tally, keep_bad, like=like or ()),
+            given=read_given if given else None,
             scratch=scratch,
             tally=tally,
             progress=progress or (lambda _: None),
-            exact_split=exact_split,
+            split=split,
         )
         if key != _cache_key(config, train, given, options):
             raise InputError("a data file changed while it was being read. Try again when it is complete.")
         (scratch / "manifest").write_text(prepared.model_dump_json(), encoding="utf-8")
         (scratch / "manifest").replace(manifest)
     return prepared
-
-
-def read_alone(config: DataConfig, sources: Sources, **settings: object) -> DataConfig:
-    """Return the settings that read all of `sources`, without the templates of `config`."""
-    return DataConfig.model_validate({"train": sources, "eval": "none", "encoding": config.encoding} | settings)
 
 
 def retain_config(config: DataConfig) -> DataConfig:
@@ -138,8 +155,8 @@ def sampled(whole: PreparedData, most: int | None, seed: int) -> PreparedData:
         return whole
     with TemporaryDirectory(prefix="partial-", dir=whole.train.parent) as scratch:
         path, digest = _publish(whole.train, chosen, Path(scratch))
-        cells = publish_cells(whole.training.cell_keys()[chosen], Path(scratch))
-    changes = {"train": path, "train_cells": cells, "train_count": int(chosen.sum()), "train_digest": digest}
+        origins = publish_origins(whole.training.origin_keys()[chosen], Path(scratch))
+    changes = {"train": path, "train_origins": origins, "train_count": int(chosen.sum()), "train_digest": digest}
     return whole.model_copy(update=changes | {"digest": joint_digest(digest, whole.eval_digest)})
 
 
@@ -173,25 +190,30 @@ def _cached(manifest: Path) -> PreparedData | None:
 def _build(
     config: DataConfig,
     train: Iterable[Conversation],
-    given: Iterable[Conversation] | None,
+    given: Callable[[str | None], Iterable[Conversation]] | None,
     scratch: Path,
     tally: Tally,
     progress: Callable[[int], None],
-    exact_split: bool,
+    split: SplitRules,
 ) -> PreparedData:
-    source = eval_source = spool(train, scratch / "train", config.seed, progress)
+    """`given` reads the files in `data.eval`, with the system prompt that all of training has."""
+    source = eval_source = spool(train, scratch / "train", config, progress)
     in_train = source.everything()
     in_eval = ~source.everything()
     is_capped = False
     if isinstance(config.eval, float):
         is_capped = round(config.eval * len(in_train)) > (config.max_eval_examples or HELD_OUT_CAP)
         keys = _shuffling_keys(source, config.eval, config, tally)
-        if not exact_split:
+        if not split.exact:
             keys = _same_for_same_examples(keys, source, config.eval)
-        in_train, in_eval = _hold_out(keys, config.eval, config, tally)
+        source.origins.tofile(scratch / "origins")
+        seen = split.never_held_out.among(GroupedFile(source.path, scratch / "origins"))
+        in_train, in_eval = _hold_out(keys, seen, config.eval, config, tally)
+        is_capped &= (~np.isin(keys, keys[seen])).sum() > in_eval.sum()
     elif given:
         before = len(source.prompts)
-        eval_source = spool(given, scratch / "eval", config.seed, lambda count: progress(before + count))
+        conversations = given(source.system_prompt.text)
+        eval_source = spool(conversations, scratch / "eval", config, lambda count: progress(before + count))
         in_eval = sample_of(eval_source.everything(), config.max_eval_examples, config.seed)
         is_capped = not in_eval.all()
     train_kinds = source.count_kinds(in_train)
@@ -200,12 +222,12 @@ def _build(
     eval_path, eval_digest = (
         _publish(eval_source.path, in_eval, scratch) if in_eval.any() else (None, hashlib.sha256().hexdigest())
     )
-    train_cells = publish_cells(source.cells[in_train], scratch)
-    eval_cells = publish_cells(eval_source.cells[in_eval], scratch)
+    train_origins = publish_origins(source.origins[in_train], scratch)
+    eval_origins = publish_origins(eval_source.origins[in_eval], scratch)
     overlapping = 0
-    if eval_path and (given or config.group_by or exact_split):  # any other split has no overlap
-        trained = GroupedFile(train_path, train_cells)
-        scored = GroupedFile(eval_path, eval_cells)
+    if eval_path and (given or config.group_by or split.exact):  # any other split has no overlap
+        trained = GroupedFile(train_path, train_origins)
+        scored = GroupedFile(eval_path, eval_origins)
         overlap = find_overlap(trained, scored, with_system=source.system_prompt.varies)
         overlapping = overlap.either
         for notice in overlap.notices("data.eval", "data.train", config.group_by):
@@ -224,11 +246,11 @@ def _build(
         skipped=dict(tally.skipped),
         notices=tally.notices(),
         train_kinds=train_kinds,
-        train_cells=train_cells,
-        eval_cells=eval_cells,
+        train_origins=train_origins,
+        eval_origins=eval_origins,
         system_prompt=source.system_prompt,
         eval_overlap=overlapping,
-        eval_is_capped=is_capped,
+        eval_is_capped=bool(is_capped),
     )
 
 
@@ -255,7 +277,7 @@ def _shuffling_keys(source: Spool, share: float, config: DataConfig, tally: Tall
 
 def _same_for_same_examples(keys: Keys, source: Spool, share: float) -> Keys:
     """Give all of a group of examples the lowest of their keys, so that they stay on one side."""
-    groups = group_numbers(same_prompts([source.path], share), source.cells, share)
+    groups = group_numbers(same_prompts([source.path], share), source.origins["cell"], share)
     lowest = np.full(groups.max() + 1, np.iinfo(np.uint64).max, np.uint64)
     np.minimum.at(lowest, groups, keys)
     return lowest[groups]
@@ -271,8 +293,8 @@ def _recalled_answers(trained: Keys, held_out: Keys) -> Iterator[str]:
         )
 
 
-def _hold_out(prompts: Keys, share: float, config: DataConfig, tally: Tally) -> tuple[Mask, Mask]:
-    """Return which examples to train on, and which to score."""
+def _hold_out(prompts: Keys, seen: Mask, share: float, config: DataConfig, tally: Tally) -> tuple[Mask, Mask]:
+    """Return which examples to train on, and which to score. No group with a `seen` example is scored."""
     groups, sizes = np.unique(prompts, return_counts=True)  # In the order of their seeded hashes, which is a shuffle.
     same = repr(config.group_by) if config.group_by else "prompt"
     if len(groups) < 2:
@@ -286,9 +308,21 @@ def _hold_out(prompts: Keys, share: float, config: DataConfig, tally: Tally) -> 
         )
     wanted = min(max(1, round(share * len(prompts))), len(prompts) - 1)
     cap = config.max_eval_examples or HELD_OUT_CAP
-    held_out = np.isin(prompts, groups[_fill(sizes, min(wanted, cap))])
+    is_new = ~np.isin(groups, prompts[seen])
+    if not is_new.any():
+        raise InputError(
+            "data.eval: cannot hold out a share of data.train, because adapter.init_from was trained on all of it, "
+            "and would be scored on what it remembers. Add new examples, set data.eval to a file, or set it to none."
+        )
+    held_out = np.isin(prompts, groups[is_new][_fill(sizes[is_new], min(wanted, cap))])
     scored = sample_of(held_out, cap, config.seed)
-    if wanted > cap and not config.max_eval_examples:
+    new = int(sizes[is_new].sum())
+    if seen.any():
+        tally.remark(
+            f"Held out {scored.sum():,} of the {counted(new, 'example')} that adapter.init_from was not trained on, "
+            f"and none of the other {len(prompts) - new:,}"
+        )
+    if min(wanted, new) > cap and not config.max_eval_examples:
         tally.remark(
             f"Held out {counted(int(scored.sum()), 'example')}, not {wanted:,}: a share is capped at {cap} "
             "to keep scoring quick. Set data.max_eval_examples to change that"
@@ -335,10 +369,8 @@ def publish(lines: Iterable[bytes], scratch: Path) -> tuple[Path, str]:
     return aside.replace(scratch.with_name(f"{digest}.jsonl")), digest
 
 
-def publish_cells(cells: Keys, scratch: Path) -> Path | None:
-    """The cells have a file of their own, since the digest of the data covers only what is trained and scored."""
-    if not cells.any():
-        return None
-    aside = scratch / "cells"
-    cells.tofile(aside)
-    return aside.replace(scratch.with_name(f"{file_digest(aside)}.cells"))
+def publish_origins(origins: Origins, scratch: Path) -> Path:
+    """The origins have a file of their own, since the digest of the data covers only what is trained and scored."""
+    aside = scratch / "chosen"
+    origins.tofile(aside)
+    return aside.replace(scratch.with_name(f"{file_digest(aside)}.origins"))

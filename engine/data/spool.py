@@ -9,14 +9,14 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.config import DataConfig
 from engine.data.conversation import Conversation
-from engine.data.groups import Keys, cell_key, key_of, prompt_keys
+from engine.data.groups import ORIGIN, Keys, Mask, Origins, key_of, origin_of, prompt_keys
 from engine.data.labels import Labels
 from engine.serving import SystemPrompt
 
 _PROGRESS_EVERY = 1000
 
-Mask = NDArray[np.bool_]
 Kind = Literal["good", "bad", "pair"]
 
 
@@ -26,8 +26,7 @@ class Spool:
     prompts: Keys
     groups: Keys
     """These two are seeded, and of the text as it is written. They shuffle the examples for the split."""
-    cells: Keys
-    """See `cell_key`."""
+    origins: Origins
     answers: Keys
     """0 for plain text and for an answer marked bad."""
     kinds: NDArray[np.uint8]
@@ -43,12 +42,15 @@ class Spool:
         return {kind: int((self.kinds[among] == code).sum()) for code, kind in enumerate(get_args(Kind))}
 
 
-def spool(conversations: Iterable[Conversation], path: Path, seed: int, progress: Callable[[int], None]) -> Spool:
+def spool(
+    conversations: Iterable[Conversation], path: Path, config: DataConfig, progress: Callable[[int], None]
+) -> Spool:
+    seed = config.seed
     prompts = array("Q")
     groups = array("Q")
     answers = array("Q")
     kinds = array("B")
-    cells = array("Q")
+    origins = array("Q")
     labels = Labels()
     goes_on = False
     system_prompts: set[str | None] = set()
@@ -59,7 +61,7 @@ def spool(conversations: Iterable[Conversation], path: Path, seed: int, progress
             prompts.append(next(keys))
             goes_on = goes_on or next(keys, None) is not None
             groups.append(key_of(f"{seed}\0group\0{conversation.group}") if conversation.group else 0)
-            cells.append(cell_key(conversation.group))
+            origins.extend(origin_of(conversation, config.group_by))
             if not conversation.plain and len(system_prompts) < 2:
                 system_prompts.add(conversation.system_prompt)
             answers.append(0 if conversation.plain or conversation.bad else _answer_key(conversation))
@@ -73,7 +75,7 @@ def spool(conversations: Iterable[Conversation], path: Path, seed: int, progress
         path=path,
         prompts=np.frombuffer(prompts, np.uint64),
         groups=np.frombuffer(groups, np.uint64),
-        cells=np.frombuffer(cells, np.uint64),
+        origins=np.frombuffer(origins, ORIGIN),
         answers=np.frombuffer(answers, np.uint64),
         kinds=np.frombuffer(kinds, np.uint8),
         goes_on=goes_on,

@@ -80,7 +80,7 @@ def assess(
         data_digest=sample.file.digest,
         examples=_count_examples(found.adapter, conversations, with_bad=wanted.preferences),
         metrics=scores,
-        overlap=seen.overlap.either if seen else None,
+        overlap=seen.count if seen else None,
         notices=notices,
     )
     return with_answers(

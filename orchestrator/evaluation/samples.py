@@ -2,30 +2,29 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
-from engine.config import DataConfig, FileSource, HubSource, Sources, each_source
+from engine.config import DataConfig, Sources
 from engine.data.conversation import Conversation, read_conversations
 from engine.data.groups import GroupedFile, Overlap, find_overlap
-from engine.data.readers.containers import container_of, read_records
-from engine.data.readers.records import Tally, fold, json_of, listed
-from engine.data.rows import Template
-from engine.data.shapes import recognise
-from engine.data.sources import locate, locate_training, read_located, read_sources
-from engine.data.split import PreparedData, prepare, read_alone, retain_config
+from engine.data.other_files import held_out_sources, reading, with_system_prompt
+from engine.data.readers.records import Tally, json_of
+from engine.data.seen import Seen
+from engine.data.sources import locate, locate_training, read_located
+from engine.data.split import PreparedData, prepare, retain_config
 from engine.data.templates.formalities import answer_text, references_of
 from engine.errors import InputError
 from engine.protocol import Answer, DataFile
 from orchestrator.base.reporter import Reporter
+from orchestrator.evaluation.training_data import UNKNOWN_START
 from orchestrator.metrics.labels import MOST_LABELS
 from orchestrator.metrics.table import Metric
 
-_RECORDS_FOR_COLUMNS = 100
 _TRAINING_ANSWERS = 5000
 
 
@@ -37,13 +36,13 @@ class Sample:
     file: DataFile
     notices: Sequence[str] = ()
     has_bad_answers: bool = False
-    cells: Path | None = None
+    origins: Path | None = None
     read_again: Callable[[], Iterable[Conversation]] | None = None
     """Reads the sources that it was drawn from, with their records."""
 
     @property
     def grouped(self) -> GroupedFile:
-        return GroupedFile(Path(self.file.path), self.cells)
+        return GroupedFile(Path(self.file.path), self.origins)
 
     def references(self) -> list[str]:
         return references_of(read_conversations(Path(self.file.path)))
@@ -85,94 +84,10 @@ class Sample:
         return records
 
 
-def reading(
-    data: DataConfig, sources: Sources, system_prompt: str | None, answered: bool = True
-) -> tuple[DataConfig, list[str]]:
-    """Return the settings that read all of `sources`: through the sweep's templates if it has their columns, else with
-    a notice.
-
-    Rows with no system prompt get `system_prompt`, the one that all of training had. A file that is not `answered`
-    needs no columns for `data.response`.
-    """
-    first = each_source(sources)[0]
-    is_bare = isinstance(first, FileSource) and not (first.templates or first.columns or first.roles)
-    is_bare &= not isinstance(sources, tuple)
-    if is_bare and isinstance(first, FileSource):
-        data = data.model_copy(update=_fitting_templates(first, data, answered))
-    texts = data.templates_of(first)
-    data = data.model_copy(update=texts)
-    fixed = {"system": Template.escape(system_prompt)} if system_prompt else {}
-    if not Template.parse(data.system or "", "data.system").columns:
-        texts |= fixed
-    if isinstance(first, HubSource):
-        return read_alone(data, sources, **texts), []
-    source = first
-    needed = _needed_columns(texts, answered)
-    columns = set(map(fold, source.header or _columns(source, needed, data.encoding, answered)))
-    if is_bare:
-        sources = source = _like_training_file(source, columns, data)
-    columns |= {fold(name) for name, theirs in source.columns.items() if fold(theirs) in columns}
-    missing = [name for name in needed if fold(name) not in columns]
-    of_system = Template.parse(data.system or "", "data.system").columns
-    of_prompt = Template.parse(data.prompt or "", "data.prompt").columns
-    if fixed and missing and set(missing) <= set(of_system) - set(of_prompt):
-        return read_alone(data, sources, **texts | fixed), []  # only the columns of `data.system` are missing
-    if missing:
-        lacks = f"{Path(source.path).name} lacks the templates' {listed(missing)}"
-        if fixed and not answered:
-            return read_alone(data, sources, **fixed), [f"{lacks}, so it is read by its own shape"]
-        return read_alone(data, sources), [
-            f"{lacks}, so it is read by its own shape, without any of the sweep's templates"
-        ]
-    return read_alone(data, sources, **texts), []
-
-
-def _needed_columns(texts: Mapping[str, str], answered: bool) -> list[str]:
-    templates = (Template.parse(text, f"data.{key}") for key, text in texts.items() if answered or key != "response")
-    return list(dict.fromkeys(name for template in templates for name in template.columns))
-
-
-def _fitting_templates(source: FileSource, data: DataConfig, answered: bool) -> dict[str, str]:
-    """Return the own templates of the first training source whose columns this file has."""
-    for trained in each_source(data.train):
-        if trained.templates:
-            needed = _needed_columns(data.templates_of(trained), answered)
-            columns = source.header or _columns(source, needed, data.encoding, answered)
-            if {*map(fold, needed)} <= {*map(fold, columns)}:
-                return trained.templates
-    return {}
-
-
-def _columns(source: FileSource, needed: Sequence[str], encoding: str, answered: bool) -> list[str]:
-    """Return the columns of the first rows, bad ones or not. A line of text can fill a prompt that has one column."""
-    tally = Tally()
-    path = locate(source, tally)[0].files[0]
-    if container_of(path) == "text":
-        return list(needed) if len(needed) == 1 and not answered else []
-
-    def is_header(cells: Sequence[str]) -> bool:
-        return bool(recognise(cells) or (needed and {*map(fold, cells)} >= {*map(fold, needed)}))
-
-    records = islice(read_records(path, source, encoding, is_header, tally), _RECORDS_FOR_COLUMNS)
-    return [key for record in records for key in record.values]
-
-
-def _like_training_file(source: FileSource, columns: set[str], data: DataConfig) -> FileSource:
-    """A bare path takes the column names and roles of the training source that it resembles most."""
-    given = [s for s in (data.train if isinstance(data.train, tuple) else (data.train,)) if not isinstance(s, str)]
-
-    def fitting(names: dict[str, str]) -> dict[str, str]:
-        # `from` and `value` name the keys of a turn, which are no columns.
-        return {n: theirs for n, theirs in names.items() if fold(theirs or n) in columns or n in ("from", "value")}
-
-    like = max(given, key=lambda other: len(fitting(other.columns)), default=None)
-    if like is None:
-        return source
-    return source.model_copy(update={"columns": fitting(like.columns), "roles": like.roles})
-
-
-def _read(name: str, config: DataConfig, keep_bad: bool, cache: Path, reporter: Reporter) -> Sample:
-    found = prepare(config, cache, lambda done: reporter.count(f"Reading {name}", done), keep_bad)
+def _read(
+    name: str, config: DataConfig, keep_bad: bool, cache: Path, reporter: Reporter, like: Path | None = None
+) -> Sample:
+    found = prepare(config, cache, lambda done: reporter.count(f"Reading {name}", done), keep_bad, like=like)
     reporter.status(None)
     file = DataFile(path=str(found.train), digest=found.train_digest)
     notices = list(found.notices)
@@ -184,8 +99,8 @@ def _read(name: str, config: DataConfig, keep_bad: bool, cache: Path, reporter: 
         file,
         notices,
         examples > found.train_kinds.get("good", 0),
-        found.train_cells,
-        partial(read_sources, config, keep_bad=keep_bad),
+        found.train_origins,
+        lambda: read_located(locate(config.train, Tally()), config, Tally(), keep_bad, like=like or ()),
     )
 
 
@@ -195,31 +110,42 @@ def read_whole(
     sources: Sources,
     *,
     system_prompt: str | None,
+    trained: PreparedData | None,
     keep_bad: bool,
     cache: Path,
     reporter: Reporter,
 ) -> Sample:
+    """Read a file as `data.eval` would be: with the system prompt of training, and its spelling of class labels."""
+    like = (trained.unmixed or trained.train) if trained else None
     config, notices = reading(data, sources, system_prompt)
     config = config.model_copy(update={"group_by": data.group_by})
     try:
-        sample = _read(name, config, keep_bad, cache, reporter)
+        sample = _read(name, config, keep_bad, cache, reporter, like)
     except InputError as error:
         raise InputError("\n".join([*notices, str(error)])) from None
     return replace(sample, notices=[*notices, *sample.notices])
 
 
 def held_out_sample(file: DataFile, data: DataConfig, prepared: PreparedData | None, keep_bad: bool) -> Sample:
+    is_as_prepared = prepared and prepared.eval_digest == file.digest
+
     def read_again() -> Iterator[Conversation]:
         tally = Tally()
+        train = locate_training(data, tally)
         if isinstance(data.eval, float):
-            return read_located(locate_training(data, tally), data, tally, keep_bad)
-        return read_located(locate(data.eval, tally), data, tally, keep_bad, like=locate_training(data, tally))
+            yield from read_located(train, data, tally, keep_bad)
+            return
+        if prepared:
+            config = with_system_prompt(data, prepared.system_prompt.text)
+            yield from read_located(locate(held_out_sources(data), tally), config, tally, keep_bad, like=train)
+        if not is_as_prepared:  # an earlier release read the file without what it takes over from training
+            yield from read_located(locate(data.eval, tally), data, tally, keep_bad, like=train)
 
-    # Text that was cut to fit several tokenizers no longer lines up with its cells.
-    cells = prepared.eval_cells if prepared and prepared.eval_digest == file.digest else None
+    # Text that was cut to fit several tokenizers no longer lines up with its origins.
+    origins = prepared.eval_origins if prepared and is_as_prepared else None
     conversations = read_conversations(Path(file.path), keep_bad=True)
     has_bad_answers = any(conversation.bad or conversation.rejected for conversation in conversations)
-    return Sample("the held-out data", file, has_bad_answers=has_bad_answers, cells=cells, read_again=read_again)
+    return Sample("the held-out data", file, has_bad_answers=has_bad_answers, origins=origins, read_again=read_again)
 
 
 def read_retain(data: DataConfig, cache: Path, reporter: Reporter) -> Sample | None:
@@ -247,16 +173,30 @@ class TrainOverlap:
     group_by: str | None
     labels: set[str]
     """The training answers, if they are few enough to be labels."""
+    is_complete: bool
+    """All that `adapter.init_from` was trained on is known."""
+
+    @property
+    def count(self) -> int | None:
+        """The examples that were trained on, or None where finding none proves nothing."""
+        if self.overlap.either or self.is_complete:
+            return self.overlap.either
+        return None
 
     @classmethod
-    def between(cls, data: PreparedData, sample: Sample, group_by: str | None) -> Self:
+    def between(cls, data: PreparedData, start: Seen, sample: Sample, group_by: str | None) -> Self:
+        """`start` is what `adapter.init_from` was trained on."""
         labels = set()
         for conversation in read_conversations(data.unmixed or data.train):
             labels.add(answer_text(conversation.messages[-1]).strip())
             if len(labels) > MOST_LABELS:
                 labels.clear()
                 break
-        return cls(find_overlap(data.training, sample.grouped, data.system_prompt.varies), group_by, labels)
+        overlap = find_overlap(data.training, sample.grouped, data.system_prompt.varies, start.among(sample.grouped))
+        return cls(overlap, group_by, labels, is_complete=start.is_complete)
 
     def notices(self, name: str) -> list[str]:
-        return self.overlap.notices(name, "the training data", self.group_by)
+        notices = self.overlap.notices(name, "the training data", self.group_by)
+        if not self.is_complete:
+            notices.append(f"{UNKNOWN_START}, so it may have seen examples of {name}")
+        return notices

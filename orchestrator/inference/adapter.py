@@ -2,24 +2,21 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from engine import protocol
 from engine.config import DEFAULTS, TrialConfig
-from engine.data.mixing import prepare_trial
 from engine.data.rows import Template
-from engine.data.split import PreparedData
 from engine.errors import FinesweepError, InputError
 from engine.facts import ModelFacts
 from engine.serving import SystemPrompt
 from orchestrator.base.processes import removed_if_killed
 from orchestrator.base.reporter import Reporter
 from orchestrator.evaluation.assessment import TrialAdapter
+from orchestrator.evaluation.training_data import find_training_data
 from orchestrator.results.stored import StoredSweep
 from orchestrator.spec.loading import read_changes
 from orchestrator.spec.overrides import Overrides
@@ -188,24 +185,6 @@ def _refuse_other_loss(chosen: OpenAdapter) -> None:
         raise _another_base(
             chosen, f"the adapter scores {found.loss:.4f} on it, and training recorded {found.expected_loss:.4f}"
         )
-
-
-def find_training_data(
-    stored: StoredSweep, trial: Trial, places: Sequence[dict[str, Any]], scratch: Path, reporter: Reporter
-) -> PreparedData | None:
-    """Return its data, if one of these changes to the trial's paths leads to it."""
-    if stored.info and os.access(stored.store.root, os.W_OK):
-        cache = stored.store.cache
-    else:
-        cache = scratch / "cache"
-    reading = partial(reporter.count, "Reading")
-    for data in (trial.config.with_values(place).data for place in places):
-        for keep_bad in (False, True):  # which depended on the sweep's other trials too
-            with suppress(InputError):
-                found = prepare_trial(data, cache, reading, keep_bad=keep_bad, exact_split=stored.exact_split)
-                if found.digest == trial.data_digest:
-                    return found
-    return None
 
 
 def find_system_prompt(stored: StoredSweep, trial: Trial, reporter: Reporter) -> SystemPrompt | None:

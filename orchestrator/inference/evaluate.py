@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from pydantic import ValidationError
 
 from engine.config import FEWEST_NEW_TOKENS, FileSource, TrialConfig, nest
+from engine.data.seen import Seen
 from engine.data.split import PreparedData
 from engine.errors import InputError
 from engine.files import file_digest
@@ -19,7 +20,8 @@ from orchestrator.base.reporter import Reporter
 from orchestrator.evaluation.assessment import assess
 from orchestrator.evaluation.results import MetricSet
 from orchestrator.evaluation.samples import Sample, TrainOverlap, held_out_sample, read_whole, some_training_answers
-from orchestrator.inference.adapter import AdapterChoice, choose_adapter, find_training_data, open_adapter
+from orchestrator.evaluation.training_data import find_training_data, seen_by_trial
+from orchestrator.inference.adapter import AdapterChoice, OpenAdapter, choose_adapter, open_adapter
 from orchestrator.metrics.judge import JudgeConfig
 from orchestrator.metrics.scoring import refuse_unfit_metrics
 from orchestrator.metrics.table import OBJECTIVES, Metric, MetricFunction, metric_named
@@ -83,12 +85,11 @@ def evaluate_trials(
             if data is None:
                 sample = _held_out(choice, trained, wanted)
             else:
-                sample = _file(choice, data, wanted, Path(name), reporter)
+                sample = _file(choice, data, trained, wanted, Path(name), reporter)
             _refuse_unfit(sample, wanted, trained, is_asked_for=bool(metrics))
             if not metrics:
                 wanted = wanted.suited_to(sample.references())
-            seen = TrainOverlap.between(trained, sample, choice.config.data.group_by) if trained else None
-            if not seen:
+            if not trained:
                 unknown = "The training data is not here as it was, so any overlap with it is unknown"
                 sample = replace(sample, notices=[*sample.notices, unknown])
             # A limit under the default was chosen, and so is one that is given now.
@@ -96,12 +97,21 @@ def evaluate_trials(
                 "generation.max_new_tokens" not in changes and choice.config.generation.limit >= FEWEST_NEW_TOKENS
             )
             with open_adapter(choice, device, reporter, near=None) as chosen:
+                seen = _overlap(chosen, trained, sample, reporter) if trained else None
                 result = assess(
                     chosen, "file", sample, wanted, seen, reporter, fits_limit=fits_limit, base_answers=base_answers
                 )
                 _keep(stored, choice.trial, result, chosen.scratch, reporter)
             results.append(result)
     return _ranked(results, wanted)
+
+
+def _overlap(chosen: OpenAdapter, trained: PreparedData, sample: Sample, reporter: Reporter) -> TrainOverlap:
+    start = Seen()
+    if chosen.trial.config.adapter.init_from:  # the adapter's own keys include its start's, whose folder may be gone
+        trial = chosen.trial.model_copy(update={"config": chosen.config})
+        start = seen_by_trial(chosen.stored, trial, chosen.adapter, reporter)
+    return TrainOverlap.between(trained, start, sample, chosen.config.data.group_by)
 
 
 def _top_numbers(stored: StoredSweep, number: int | None, top: int, reporter: Reporter) -> list[int | None]:
@@ -124,12 +134,20 @@ def _ranked(results: list[EvalResult], wanted: MetricSet) -> Evaluation:
     return Evaluation(sorted(results, key=lambda result: metric.cost(result.metrics[name].adapter)), name)
 
 
-def _file(choice: AdapterChoice, data: FileSource, wanted: MetricSet, scratch: Path, reporter: Reporter) -> Sample:
+def _file(
+    choice: AdapterChoice,
+    data: FileSource,
+    trained: PreparedData | None,
+    wanted: MetricSet,
+    scratch: Path,
+    reporter: Reporter,
+) -> Sample:
     return read_whole(
         Path(data.path).name + (f" ({data.sheet})" if data.sheet else ""),
         choice.config.data,
         data,
         system_prompt=choice.system_prompt.text,
+        trained=trained,
         keep_bad=wanted.preferences,
         cache=scratch / "cache",
         reporter=reporter,
@@ -139,7 +157,7 @@ def _file(choice: AdapterChoice, data: FileSource, wanted: MetricSet, scratch: P
 def _held_out(choice: AdapterChoice, trained: PreparedData | None, wanted: MetricSet) -> Sample:
     stored = choice.stored
     kept = stored.store.sweep(stored.name) / HELD_OUT
-    path = trained.eval if trained else None
+    path = trained.eval if trained and trained.digest == choice.trial.data_digest else None
     if stored.info and kept.exists():
         path = kept
     if not path:

@@ -10,7 +10,7 @@ from engine.data.sources import files_of
 from engine.errors import InputError
 from engine.units import format_seconds
 from orchestrator.base.reporter import Reporter
-from orchestrator.inference.adapter import find_training_data
+from orchestrator.evaluation.training_data import find_training_data
 from orchestrator.results.stored import FINAL_SUFFIX, StoredSweep
 from orchestrator.runners.engine.preflight import run_preflight
 from orchestrator.spec.loading import read_changes, read_spec

@@ -12,13 +12,13 @@ from typing import BinaryIO
 from engine import protocol
 from engine.config import DataConfig, FileSource
 from engine.data.conversation import Conversation
+from engine.data.other_files import reading
 from engine.data.readers.records import BadRecord, Record, Tally
 from engine.data.sources import locate, read_prompts, would_read
 from engine.errors import FinesweepError, InputError
 from engine.files import file_digest
 from orchestrator.base.reporter import Reporter
 from orchestrator.evaluation.assessment import ask_in_batches, unended_notice
-from orchestrator.evaluation.samples import reading
 from orchestrator.inference.adapter import OpenAdapter, choose_adapter, open_adapter
 from orchestrator.inference.answer_file import ANSWER, Format, format_of, free_name
 from orchestrator.results.stored import StoredSweep

@@ -6,7 +6,7 @@ from pathlib import Path
 from engine.config import FileSource
 from engine.data.readers.containers import CONTAINERS, suffix_of
 from engine.errors import InputError
-from orchestrator.init.columns import sample_cells, sure_reading, unclear_columns
+from orchestrator.init.columns import read_by_columns
 from orchestrator.init.command import command_starter
 from orchestrator.init.draft import Draft
 from orchestrator.init.llamafactory.convert import import_config
@@ -25,15 +25,6 @@ def _write(out: Path, text: str, force: bool) -> None:
         if out.is_file() and not force:
             raise InputError(f"{out} exists; give --force to replace it") from None
         raise InputError(f"cannot write {out}: {error.strerror}") from None
-
-
-def _read_by_columns(source: FileSource, encoding: str, typed: list[str]) -> tuple[FileSource, dict[str, str]]:
-    """Return the source with its `columns`, and the templates. `typed` is the command, in case we have to ask."""
-    cells = sample_cells(source, encoding)
-    reading = sure_reading(cells)
-    if reading is None:
-        raise unclear_columns(cells, source.path, typed)
-    return source.model_copy(update={"columns": reading.columns}), reading.templates
 
 
 def write_starter(
@@ -89,8 +80,9 @@ def write_starter(
     elif data:
         source = FileSource(path=str(data.expanduser()), header=tuple(header) if header else None, sheet=sheet)
         if response is None:
-            source, templates = _read_by_columns(source, encoding or "utf-8", typed)
-            given |= templates
+            reading = read_by_columns(source, encoding or "utf-8", typed)
+            source = source.model_copy(update={"columns": reading.columns})
+            given |= reading.templates
         elif prompt is None:
             source = source.model_copy(update={"response": response})
         draft = starter(source, out.parent, given, this_machine())

@@ -1,5 +1,6 @@
 """Which reader a file gets."""
 
+import codecs
 import gzip
 import zlib
 from collections.abc import Iterator
@@ -40,6 +41,8 @@ def container_of(path: Path) -> str:
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
     container = CONTAINERS.get(suffix_of(path))
+    if container in ("workbook", "parquet", "arrow") or suffix_of(path) in _OTHER_SPREADSHEETS:
+        _refuse_misnamed_text(path, start)
     if suffix_of(path) in _OTHER_SPREADSHEETS or (start.startswith(_SPREADSHEET_STARTS) and container != "workbook"):
         raise InputError(
             f"{path}: this is a spreadsheet or a zip archive. Save the sheet as .xlsx or 'CSV UTF-8', or unpack it."
@@ -49,6 +52,20 @@ def container_of(path: Path) -> str:
     if container == "text" and is_tab_separated(start if len(start) == _START_BYTES else start + b"\n"):
         return "tsv"
     return container
+
+
+def _refuse_misnamed_text(path: Path, start: bytes) -> None:
+    """Many programs export a table as text, and name it as a workbook."""
+    is_utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if not start.strip() or (b"\0" in start and not is_utf16) or start.startswith((*_SPREADSHEET_STARTS, b"PAR1")):
+        return
+    text = start.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace").lstrip()
+    if text.startswith("version https://git-lfs"):
+        raise InputError(f"{path}: this is only a Git LFS pointer. Fetch the file with `git lfs pull`.")
+    if text.startswith("<"):
+        raise InputError(f"{path}: this is HTML or XML. Open it in a spreadsheet, and save it as .xlsx or .csv.")
+    suffix = ".jsonl" if text.startswith(("{", "[")) else ".csv"
+    raise InputError(f"{path}: despite its name, this is a text file. Rename it to {path.stem}{suffix}.")
 
 
 def read_records(

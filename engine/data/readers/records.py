@@ -33,6 +33,10 @@ class Number(str):
     """A JSON number as it was written, so that `1.10` does not become `1.1`."""
 
 
+class ErrorValue(str):
+    """What a spreadsheet shows where a formula has failed, such as `#N/A`."""
+
+
 class Tally:
     """Counts the rows that were skipped or read in a way worth telling, and remembers the first of each kind."""
 

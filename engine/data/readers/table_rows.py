@@ -3,11 +3,16 @@
 import re
 from collections.abc import Sequence
 
-from engine.data.readers.records import fold
+from engine.data.readers.records import ErrorValue, fold
 
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d")
 _STOPS = tuple(".!?。！？")
 _SENTENCE_WORDS = 6
+# In English, German, French and Spanish. A workbook marks its errors, and its CSV export has only their text.
+_ERRORS = """
+    #N/A #REF! #VALUE! #DIV/0! #NAME? #NUM! #NULL! #SPILL! #CALC! #ERROR! #NV #BEZUG! #WERT! #ZAHL!
+    #VALEUR! #NOM? #NOMBRE! #N/D #¡REF! #¡VALOR! #¡DIV/0! #¿NOMBRE? #¡NUM!"""
+ERROR_VALUES: dict[str, str] = {text: ErrorValue(text) for text in _ERRORS.split()}
 
 
 def looks_like_data(first: Sequence[str], below: Sequence[Sequence[str]]) -> bool:

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice, pairwise
 from pathlib import Path
 from typing import Literal
 
 from engine.data.readers.records import MAX_RECORD_CHARS, TOO_LARGE, Record, Tally, fold, listed
-from engine.data.readers.table_rows import are_rows, example_names, looks_like_data, repeated_header
+from engine.data.readers.table_rows import ERROR_VALUES, are_rows, example_names, looks_like_data, repeated_header
 from engine.data.readers.text_files import read_lines, without_last_empty
 from engine.errors import InputError
 from engine.units import counted
@@ -21,6 +21,7 @@ _SAMPLE_LINES = 200
 _SAMPLE_LINE_CHARS = 2**14
 _MOST_TITLE_ROWS = 20
 _FEWEST_ROWS = 3
+_WIDEST_GAP = 3
 _QUOTE_ADVICE = 'A cell that starts with " must end with one, and any " inside it must be doubled'
 _SWALLOWED = 'with a quoted cell whose lines look like rows of their own; if they are, double the quote (") there'
 _QUOTED_QUOTE = re.compile(r'"[^"]*+(""[^"]*+)++"')
@@ -91,15 +92,18 @@ def table_records(
                 "the source). If that row is the header, name its columns in --prompt and --response."
             )
     names = _column_names(header, where)
+    # Only the named columns are visited, since one stray cell can make a sheet 16,384 wide.
+    named = _places(names)
+    # Unnamed columns at the end are real if the rows have them too. Otherwise a cell there has slipped.
+    is_even = 2 * sum(len(cells) == len(header) for cells in below) > len(below)
     for where, cells in rows:
         if not _filled(cells):
-            yield Record(where, dict.fromkeys(filter(None, names), ""), "the row is empty")
+            yield Record(where, dict.fromkeys(named.values(), ""), "the row is empty")
             continue
         if delimiter is None:
-            cells += [""] * (len(header) - len(cells))
-            names += [""] * (len(cells) - len(names))
-            cells += [""] * (len(names) - len(cells))
-        values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+            values = {name: cells[at] if at < len(cells) else "" for at, name in named.items()}
+        else:
+            values = {name: ERROR_VALUES.get(cells[at], cells[at]) for at, name in named.items() if at < len(cells)}
         again = repeated_header(cells, header)
         if again:
             if every_row:
@@ -108,20 +112,25 @@ def table_records(
             else:
                 tally.skip("repeats the header", where)
             names = _column_names(again, where)
+            named = _places(names)
             header = again
             continue
-        if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
+        fits = delimiter is None or (is_even and len(cells) == len(header))
+        if not fits and (len(cells) < len(names) or _filled(cells[len(names) :])):
             problem = (
                 f"the row has {counted(len(cells), 'cell')}, but the header has {len(names)} ({listed(names)}). "
                 f"A cell that holds {delimiter!r} or a line break needs double quotes."
             )
             yield Record(where, values, problem)
             continue
-        if len(values) < len(names):
-            for number, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
-                if not name and cell.strip() and not cell.strip().isdigit():  # Numbers are an index.
-                    tally.unread(f"the unnamed column {number}", where)
+        for at in compress(range(len(cells)), cells):
+            if at not in named and cells[at].strip() and not cells[at].strip().isdigit():  # Numbers are an index.
+                tally.unread(f"the unnamed column {at + 1}", where)
         yield Record(where, values)
+
+
+def _places(names: list[str]) -> dict[int, str]:
+    return {at: name for at, name in enumerate(names) if name}
 
 
 def _column_names(header: list[str], where: str) -> list[str]:
@@ -218,7 +227,7 @@ def _fit_width(sample: list[str], delimiters: str, width: int) -> _Layout:
 
 
 def _filled(cells: Iterable[str]) -> int:
-    return sum(1 for cell in cells if cell and not cell.isspace())
+    return sum(1 for cell in filter(None, cells) if not cell.isspace())
 
 
 def _sample_rows(lines: list[str], delimiter: str) -> dict[int, list[str]]:
@@ -258,8 +267,15 @@ def header_row(rows: dict[int, list[str]], is_header: IsHeader) -> int:
     """Return which of a sheet's first filled rows, given by their numbers, is its header."""
     found = _named(rows, is_header)
     if found is None:
-        found = _first_wide(rows)
+        found = _first_wide({number: _without_strays(cells) for number, cells in rows.items()})
     return min(rows, default=0) if found is None else found
+
+
+def _without_strays(cells: list[str]) -> list[str]:
+    """Return a sheet's row up to the first wide gap, or a far-off cell would make a header look like a title."""
+    filled = list(compress(range(len(cells)), cells))
+    last = next((at for at, following in pairwise(filled) if following - at > _WIDEST_GAP), len(cells))
+    return cells[: last + 1]
 
 
 def is_tab_separated(start: bytes) -> bool:

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import openpyxl
+from openpyxl.cell.read_only import EMPTY_CELL
 from openpyxl.utils.escape import unescape
 
 from engine.data.readers.number_formats import as_shown
-from engine.data.readers.records import Record, Tally, fold, listed, suggestion
+from engine.data.readers.records import ErrorValue, Record, Tally, fold, listed, suggestion
 from engine.data.readers.tables import IsHeader, header_row, table_records
 from engine.errors import InputError
 
@@ -60,8 +61,9 @@ def _open(path: Path, opened: ExitStack, values: bool) -> Any:
 
 
 def _cells(sheet: Any) -> Iterator[Sequence[Any]]:
+    """Yield the cells that the file has for each row, without those that openpyxl fills the gaps with."""
     sheet.reset_dimensions()  # some programs record a wrong size, which would cut the table short
-    return sheet.iter_rows()
+    return ([cell for cell in cells if cell is not EMPTY_CELL] for cells in sheet.iter_rows())
 
 
 def _chosen(path: Path, book: Any, name: str | None) -> Any:
@@ -85,17 +87,25 @@ def _has_values(sheet: Any) -> bool:
 
 
 def _texts(cells: Sequence[Any], results: Sequence[Any], where: str) -> list[str]:
-    texts = []
+    texts = {}
     for cell, result in zip(cells, results, strict=True):
         if cell.data_type == "f" and result.value is None and result.data_type == "n":
             raise InputError(
                 f"{where}: the formula in {cell.coordinate} has never been calculated. Open the workbook and save it. "
                 "If the cell is meant to be text that starts with =, format it as text."
             )
-        if isinstance(result.value, str):
-            texts.append(unescape(result.value).replace("\r\n", "\n").replace("\r", "\n"))
-        else:
-            texts.append(as_shown(result.value, result.number_format or "General"))
-    while texts and not texts[-1]:
-        texts.pop()
-    return texts
+        text = _text(result)
+        if text:
+            texts[cell.column] = text
+    row = [""] * max(texts, default=0)
+    for column, text in texts.items():
+        row[column - 1] = text
+    return row
+
+
+def _text(cell: Any) -> str:
+    if cell.data_type == "e":
+        return ErrorValue(cell.value or "#N/A")
+    if isinstance(cell.value, str):
+        return str(unescape(cell.value)).replace("\r\n", "\n").replace("\r", "\n")
+    return as_shown(cell.value, cell.number_format or "General")

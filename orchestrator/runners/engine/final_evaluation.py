@@ -56,6 +56,7 @@ class FinalEvaluation:
                     spec.data,
                     spec.data.test,
                     system_prompt=preflight.all_data.system_prompt.text,
+                    trained=preflight.all_data,
                     keep_bad=spec.prefers,
                     cache=preflight.cache,
                     reporter=reporter,
@@ -67,8 +68,11 @@ class FinalEvaluation:
             if right:
                 refuse_unfit_metrics(metrics, right, some_training_answers(preflight.data), "data.test")
 
-    def _seen(self, sample: Sample) -> TrainOverlap:
-        return TrainOverlap.between(self._preflight.data, sample, self._preflight.spec.data.group_by)
+    def _seen(self, sample: Sample, winner: TrialAdapter | None = None) -> TrainOverlap:
+        """Return the overlap with what the winner was trained on, or with no winner, what any trial may be."""
+        preflight = self._preflight
+        start = preflight.start_of(winner.config) if winner else preflight.any_start
+        return TrainOverlap.between(preflight.data, start, sample, preflight.spec.data.group_by)
 
     def notices(self) -> list[str]:
         notices = []
@@ -166,10 +170,11 @@ class FinalEvaluation:
         return assess(_with_token_limit(winner, most), "retain", sample, MetricSet(), None, self._reporter)
 
     def _score_test(self, winner: TrialAdapter, sample: Sample, tested: Sequence[str]) -> EvalResult:
-        assert self._test
         wanted = self._wanted.suited_to(sample.references())
         fits_limit = self._preflight.spec.generation.max_new_tokens is None
-        result = assess(winner, "test", sample, wanted, self._test[1], self._reporter, fits_limit=fits_limit)
+        result = assess(
+            winner, "test", sample, wanted, self._seen(sample, winner), self._reporter, fits_limit=fits_limit
+        )
         if tested:
             result.notices.append(
                 f"data.test was also scored on {', '.join(tested)}, which won before. "
@@ -180,7 +185,7 @@ class FinalEvaluation:
     def _score_held_out(self, winner: TrialAdapter, sample: Sample, files: TrialFiles) -> EvalResult:
         """Use the answers that ranked the trial, where there are some."""
         wanted = self._wanted.suited_to(sample.references())
-        seen = self._seen(sample)
+        seen = self._seen(sample, winner)
         answers = read_answers(files.artifacts / ANSWERS)
         if not (answers and self._wanted.on_answers):
             # Nobody asked for these answers, so a base model must not ramble on in them.
@@ -194,7 +199,7 @@ class FinalEvaluation:
             data_digest=sample.file.digest,
             examples=len({at if one.conversation is None else one.conversation for at, one in enumerate(answers)}),
             metrics={},
-            overlap=seen.overlap.either,
+            overlap=seen.count,
         )
         return with_answers(
             result,

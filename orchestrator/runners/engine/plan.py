@@ -254,7 +254,7 @@ def plan_sweep(
     metrics = load_metrics(spec.search.objectives, spec.modules, spec.judge, store.cache)
     with temporary_pool([device], store.cache) as (pool, _):
         precision = gpu.default_precision if gpu else None
-        preflight = run_preflight(spec, pool.first(), store.cache, reporter, precision=precision)
+        preflight = run_preflight(spec, pool.first(), store.cache, reporter, store=store, precision=precision)
         preflight.refuse_unfit_metrics(metrics)
         for notice in FinalEvaluation(preflight, metrics, reporter).notices():
             reporter.say(notice)

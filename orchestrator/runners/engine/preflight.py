@@ -4,14 +4,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import Any
 
 from engine import protocol
 from engine.config import DataConfig, ModelConfig, Precision, TrialConfig, new_tokens_for, share_key
+from engine.data.groups import find_overlap
 from engine.data.mixing import Mix
-from engine.data.split import PreparedData, prepare, sampled
+from engine.data.seen import UNKNOWN, Seen
+from engine.data.split import PreparedData, SplitRules, prepare, sampled
 from engine.errors import InputError, OutsideError
 from engine.facts import Counts, Device
 from engine.files import file_digest
@@ -20,6 +22,7 @@ from engine.units import counted
 from orchestrator.base.reporter import Reporter
 from orchestrator.evaluation.grouping import Grouping
 from orchestrator.evaluation.samples import Sample, held_out_sample, read_retain, some_training_answers
+from orchestrator.evaluation.training_data import TRAINED_ON, UNKNOWN_START, kept_split, seen_by_adapter, seen_in
 from orchestrator.metrics.scoring import refuse_unfit_metrics
 from orchestrator.metrics.table import Metric
 from orchestrator.runners.engine.checks import (
@@ -33,8 +36,9 @@ from orchestrator.runners.engine.checks import (
     unpaired_notices,
 )
 from orchestrator.spec.schema import Spec
-from orchestrator.store.identity import FOLDER_KEYS, config_digest, content_of, may_change
+from orchestrator.store.identity import FOLDER_KEYS, config_digest, content_of, incomparable, may_change
 from orchestrator.store.records import SweepInfo, Trial
+from orchestrator.store.store import Store
 from orchestrator.workers.interface import Worker
 
 _DEFAULT_ANSWERS = 64
@@ -63,11 +67,31 @@ class Preflight:
     """What was in each model's and adapter's folder."""
     day: date | None
     """What a chat template prints as today."""
+    split: SplitRules
+    starts: dict[str, Seen]
+    """What each folder in `adapter.init_from` was trained on."""
     retain: Sample | None = None
     earlier_limit: int | None = None
     """The `generation.max_new_tokens` of a sweep that exists."""
     _samples: dict[int | None, PreparedData] = field(default_factory=dict)
     _mixtures: dict[str, PreparedData] = field(default_factory=dict)
+    _seen: dict[str, Seen] = field(default_factory=dict)
+
+    @cached_property
+    def any_start(self) -> Seen:
+        return reduce(Seen.__or__, self.starts.values(), Seen())
+
+    def start_of(self, config: TrialConfig) -> Seen:
+        if not config.adapter.init_from:
+            return Seen()
+        return self.starts.get(config.adapter.init_from, UNKNOWN)
+
+    def record_training(self, config: TrialConfig, adapter: Path) -> None:
+        """Write into a finished trial's adapter what it and its ancestors were trained on."""
+        data = self.data_of(config.data)
+        if data.train_digest not in self._seen:
+            self._seen[data.train_digest] = seen_in(data)
+        (self._seen[data.train_digest] | self.start_of(config)).save(adapter / TRAINED_ON)
 
     def prepared(self, sample: int | None) -> PreparedData:
         if sample not in self._samples:
@@ -168,6 +192,11 @@ class Preflight:
         if self.spec.judge.url and not any(one.metric.needs == "judge" for one in self.spec.search.objectives):
             yield "judge has no effect on the ranking, since judge_score is no objective. `evaluate` can use it"
         yield from self.data.notices
+        if self.held_out and not self.any_start.is_complete:
+            yield (
+                f"{UNKNOWN_START}. If that includes held-out examples, every score looks better than it is: "
+                "set data.eval to a file that it has not seen"
+            )
         own = self.prepared(largest_sample(self.spec))
         yield from self.mix.notices(own.train_count, _largest_shares(self.spec))
         yield from unpaired_notices(self.spec, own)
@@ -206,20 +235,27 @@ def run_preflight(
     cache: Path,
     reporter: Reporter,
     *,
+    store: Store | None = None,
     earlier: SweepInfo | None = None,
     peers: Callable[[], list[Device]] = list,
     precision: Precision | None = None,
     keep_bad: bool | None = None,
-    exact_split: bool = False,
+    split: SplitRules | None = None,
 ) -> Preflight:
     """`earlier` is what an existing sweep has already settled. A replay gives the last three arguments instead.
 
-    `peers` starts the sweep's other workers, and returns their devices.
+    `store` has that sweep, and may know what `adapter.init_from` was trained on. `peers` starts the sweep's other
+    workers, and returns their devices.
     """
     config = spec.data.model_copy(update={"max_train_examples": _only_sample(spec, earlier)})
     keep_bad = spec.prefers if keep_bad is None else keep_bad
-    exact_split = earlier.exact_split if earlier else exact_split
-    all_data = prepare(config, cache, partial(reporter.count, "Reading"), keep_bad=keep_bad, exact_split=exact_split)
+    starts = {name: seen_by_adapter(Path(name), store, config, cache, reporter) for name in _start_folders(spec)}
+    any_start = reduce(Seen.__or__, starts.values(), Seen())
+    if earlier and store:
+        split = kept_split(store, earlier)
+    split = split or SplitRules(never_held_out=any_start)
+    all_data = prepare(config, cache, partial(reporter.count, "Reading"), keep_bad=keep_bad, split=split)
+    all_data = _with_inherited_overlap(all_data, any_start, spec, split, earlier)
     for most in _values(spec, "data.max_train_examples") if spec.prefers else [None]:
         refuse_unfit_training(spec, sampled(all_data, most, spec.data.seed))
     retain = read_retain(spec.data, cache, reporter)
@@ -255,6 +291,8 @@ def run_preflight(
         models={},
         contents=contents,
         day=day,
+        split=split,
+        starts=starts,
         retain=retain,
         earlier_limit=earlier.settings["generation.max_new_tokens"] if earlier else None,
     )
@@ -275,6 +313,27 @@ def run_preflight(
     _refuse_what_cannot_train(found, earlier)
     reporter.status(None)
     return found
+
+
+def _start_folders(spec: Spec) -> list[str]:
+    key = "adapter.init_from"
+    written = [*_values(spec, key), *(entry[key] for entry in spec.search.start_with if key in entry)]
+    return [name for value in dict.fromkeys(written) if (name := spec.trial({key: value}).adapter.init_from)]
+
+
+def _with_inherited_overlap(
+    data: PreparedData, start: Seen, spec: Spec, split: SplitRules, earlier: SweepInfo | None
+) -> PreparedData:
+    """Count the held-out examples that `adapter.init_from` was trained on. Refuse to resume a share that has some."""
+    is_share = isinstance(spec.data.eval, float)
+    if not data.held_out or start.is_empty or (is_share and start.to_bytes() == split.never_held_out.to_bytes()):
+        return data
+    overlap = find_overlap(data.training, data.held_out, data.system_prompt.varies, start.among(data.held_out))
+    if overlap.inherited and earlier and is_share:
+        why = f"adapter.init_from was trained on {overlap.inherited:,} of its {overlap.total:,} held-out examples"
+        raise incomparable(earlier, [f"{why}, which a new sweep would not hold out"])
+    notices = [*data.notices, *overlap.inherited_notices("data.eval")]
+    return data.model_copy(update={"eval_overlap": overlap.either, "notices": notices})
 
 
 def _common_precision(device: Device, others: Sequence[Device]) -> Precision:

@@ -15,6 +15,7 @@ from engine.data.split import PreparedData
 from engine.errors import InputError
 from engine.files import file_digest
 from orchestrator.base.reporter import Reporter
+from orchestrator.evaluation.training_data import split_of
 from orchestrator.results.stored import TRUST, StoredSweep
 from orchestrator.runners.engine.fingerprint import TrainingCheck
 from orchestrator.runners.engine.preflight import Preflight, cut_as_text, run_preflight
@@ -57,7 +58,11 @@ class Reproduction:
         for key in given.keys() - before.keys():
             raise InputError(f"--set {key}: trial {original.number} has no such setting")
         values = {key: keeping_options(value, before[key]) for key, value in given.items()}
-        self._data = self._original_data(_changed(original.config, {k: v for k, v in values.items() if may_change(k)}))
+        located = {key: value for key, value in values.items() if may_change(key)}
+        start = original.config.adapter.init_from
+        if start and not Path(start).is_dir():  # the split may depend on it
+            located["adapter.init_from"] = values.get("adapter.init_from", start)
+        self._data = self._original_data(_changed(original.config, located))
         moved = self._moved_folders({key: values[key] for key in FOLDER_KEYS if key in values})
         self._changed_keys = [key for key in values if key not in (*DATA_LOCATION_KEYS, TRUST, *moved)]
         if "model.name" in self._changed_keys and values["model.name"] != before["model.name"]:
@@ -68,7 +73,8 @@ class Reproduction:
         # A supervised trial's data has the bad answers too if others in its sweep needed them.
         stored = self._stored
         reading = partial(self._reporter.count, "Reading")
-        read = partial(prepare_trial, config.data, stored.store.cache, reading, exact_split=stored.exact_split)
+        self._split = split_of(stored, config, stored.store.cache, self._reporter)
+        read = partial(prepare_trial, config.data, stored.store.cache, reading, split=self._split)
         self._keep_bad = any(trial.config.train.loss != "sft" for trial in stored.trials)
         try:
             found = read(keep_bad=self._keep_bad)
@@ -113,7 +119,13 @@ class Reproduction:
         stored = self._stored
         spec = Spec.model_validate(nest(self.config.flat()) | {"search": {"objective": stored.objectives}})
         preflight = run_preflight(
-            spec, worker, stored.store.cache, self._reporter, keep_bad=self._keep_bad, exact_split=stored.exact_split
+            spec,
+            worker,
+            stored.store.cache,
+            self._reporter,
+            store=stored.store,
+            keep_bad=self._keep_bad,
+            split=self._split,
         )
         preflight.refuse_missing_weights()
         if preflight.retain and stored.retain_digest not in (None, preflight.retain.file.digest):

@@ -139,7 +139,7 @@ def test_writers_side_by_side(tmp_path):
         first, *others = pool.map(prepare, [config] * 3, [tmp_path / "cache"] * 3)
     assert others == [first, first]
     assert len(rows(first.train)) == 900
-    assert len(list((tmp_path / "cache").iterdir())) == 3
+    assert len(list((tmp_path / "cache").iterdir())) == 5  # a manifest, and each half with its origins
 
 
 def test_memory_does_not_follow_the_size_of_the_file(split, tmp_path):

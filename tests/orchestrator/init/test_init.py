@@ -256,3 +256,50 @@ def test_a_table_with_no_header(tmp_path):
         init(out, data)
     init(out, data, header="text,label")
     assert first_example(out) == ["Too cold.", "bad"]
+
+
+@pytest.mark.parametrize(
+    ("more", "prompt"),
+    [
+        ({"Story": "Ann has two pens."}, "How many?\nAnn has two pens."),
+        ({"instruction": "Count them."}, "How many?\nCount them."),
+        ({"article": "Ann has two pens.", "options": ["1", "2"]}, "How many?\nAnn has two pens.\nA. 1\nB. 2"),
+        ({"title": "Pens", "explanation": "One pen and one more pen make two pens."}, "How many?"),
+        ({"text": "Below is a question to answer. ### How many? ### B"}, "How many?"),
+    ],
+)
+def test_a_column_that_is_surely_part_of_the_question_joins_it(started, tmp_path, more, prompt):
+    started([{"question": "How many?", "answer": "B"} | more] * 2)
+    assert first_example(tmp_path / "a.yaml") == [prompt, "B"]
+
+
+@pytest.mark.parametrize(
+    ("row", "column"),
+    [
+        (lambda n: {"blurb": f"Ann has {n} pens in her bag.", "question": f"How many {n}?", "answer": n}, "blurb"),
+        (lambda n: {"材料": f"小明有{n}个苹果他又买了两个苹果", "question": f"几个{n}", "answer": n}, "材料"),
+        (lambda n: {"into": ["fr", "de"][n % 2], "input": f"word {n // 2}", "output": f"w{n}"}, "into"),
+        (lambda n: {"brief": "Say it so that a child can follow.", "text": f"t{n}", "summary": f"s{n}"}, "brief"),
+    ],
+)
+def test_a_column_that_may_be_part_of_the_question_is_asked_about(started, row, column):
+    with pytest.raises(InputError, match=rf"'{column}' may be part of the question(?s:.*)--prompt '\{{{column}\}} "):
+        started(map(row, range(20)))
+
+
+def test_an_instruction_beside_the_turns_is_not_dropped(started):
+    with pytest.raises(InputError, match=r"'instruction' may be part of the question.*'cases'"):
+        started({"instruction": f"Double {n}.", "cases": [{"input": "", "output": str(2 * n)}]} for n in range(20))
+
+
+def test_chats_with_no_answer_take_it_from_a_column_or_say_where_it_may_be(started, tmp_path):
+    chat = [{"role": "user", "content": "q"}]
+    with pytest.raises(InputError, match=r"no answer to train on(?s:.*)'gold' in 'checker'"):
+        started([{"prompt": chat, "checker": {"kind": "rule", "gold": "a"}}] * 2)
+    started([{"messages": chat, "ground_truth": "a"}] * 2)
+    assert first_example(tmp_path / "a.yaml") == ["q", "a"]
+
+
+def test_columns_that_only_sort_the_questions_stay_out_of_the_prompt(started, tmp_path):
+    started({"problem": f"q{n}", "level": f"L{n % 3}", "topic": "ab"[n % 2], "solution": f"a{n}"} for n in range(20))
+    assert first_example(tmp_path / "a.yaml") == ["q0", "a0"]

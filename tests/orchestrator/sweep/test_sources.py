@@ -28,7 +28,7 @@ def test_a_share_is_of_the_training_examples_and_nothing_scored_is_among_them(da
     def prepared(share):
         mix = {"general": {"path": general, "share": share}}
         config = DataConfig(train=str(data), eval=0.2, retain=str(tmp_path / "retain.jsonl"), mix=mix)
-        return prepare_trial(config, tmp_path / "cache", lambda _: None, keep_bad=False, exact_split=False)
+        return prepare_trial(config, tmp_path / "cache", lambda _: None, keep_bad=False)
 
     def mixed_in(found):
         prompts = [one.messages[0]["content"] for one in read_conversations(found.train)]

@@ -1,0 +1,167 @@
+"""Finding what a trial, or an adapter that a sweep continues, was trained on."""
+
+import filecmp
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from engine.config import DataConfig, TrialConfig
+from engine.data.groups import GroupedFile
+from engine.data.mixing import prepare_trial
+from engine.data.sealing import unsealed
+from engine.data.seen import UNKNOWN, Seen
+from engine.data.split import PreparedData, SplitRules, joint_digest, prepare
+from engine.errors import FinesweepError, InputError
+from orchestrator.base.reporter import Reporter
+from orchestrator.results.stored import StoredSweep
+from orchestrator.store.identity import content_of
+from orchestrator.store.records import SweepInfo, Trial
+from orchestrator.store.store import Store
+
+TRAINED_ON = "trained_on.keys"
+"""A `Seen` in the folder of a trial's adapter. Neither an export nor a tracking server gets it."""
+SEALED = "trained_on.sealed"
+"""What an export has in its place."""
+_NEVER_HELD_OUT = "never_held_out.keys"
+_WEIGHTS = "adapter_model.safetensors"
+UNKNOWN_START = "It is not known what adapter.init_from was trained on"
+
+
+def keep_split(store: Store, name: str, split: SplitRules) -> None:
+    """Keep what a new sweep's split passed over, since the adapters that it came from may be removed."""
+    if not split.never_held_out.is_empty:
+        split.never_held_out.save(store.sweep(name) / _NEVER_HELD_OUT)
+
+
+def kept_split(store: Store, info: SweepInfo) -> SplitRules:
+    return SplitRules(exact=info.exact_split, never_held_out=_read(store.sweep(info.name) / _NEVER_HELD_OUT) or Seen())
+
+
+def split_of(stored: StoredSweep, config: TrialConfig, cache: Path, reporter: Reporter) -> SplitRules:
+    """Return how a sweep split its data. A server has no keys, so there the trial's own start has to tell."""
+    if stored.info:
+        return kept_split(stored.store, stored.info)
+    if not config.adapter.init_from or stored.made_in_format < 4:
+        return SplitRules(exact=stored.exact_split)
+    start = seen_by_adapter(Path(config.adapter.init_from), stored.store, config.data, cache, reporter)
+    return SplitRules(never_held_out=start)
+
+
+def _cache_of(stored: StoredSweep, scratch: Path) -> Path:
+    if stored.info and os.access(stored.store.root, os.W_OK):
+        return stored.store.cache
+    return scratch / "cache"
+
+
+def _is_trained_by(train_digest: str, stored: StoredSweep, trial: Trial) -> bool:
+    """Go by the training half alone, since a later release may read the held-out file differently."""
+    return joint_digest(train_digest, stored.held_out_digest or hashlib.sha256().hexdigest()) == trial.data_digest
+
+
+def find_training_data(
+    stored: StoredSweep, trial: Trial, places: Sequence[dict[str, Any]], scratch: Path, reporter: Reporter
+) -> PreparedData | None:
+    """Return its data, if one of these changes to the trial's paths leads to it."""
+    cache = _cache_of(stored, scratch)
+    reading = partial(reporter.count, "Reading")
+    for config in map(trial.config.with_values, places):
+        split = split_of(stored, config, cache, reporter)
+        for keep_bad in (False, True):  # which depended on the sweep's other trials too
+            with suppress(InputError):
+                found = prepare_trial(config.data, cache, reading, keep_bad=keep_bad, split=split)
+                if found.digest == trial.data_digest or _is_trained_by(found.train_digest, stored, trial):
+                    return found
+    return None
+
+
+def seen_in(data: PreparedData) -> Seen:
+    seen = Seen.of(data.training)
+    if data.unmixed:  # beside other sources, its one system prompt would seem to tell examples apart
+        seen |= Seen.of(GroupedFile(data.unmixed))
+    return seen
+
+
+def seen_by_adapter(folder: Path, store: Store | None, data: DataConfig, cache: Path, reporter: Reporter) -> Seen:
+    """Return what the adapter in this folder and its ancestors were trained on. `data` may open an export's keys."""
+    seen = _recorded(folder, store, reporter, descendants=())
+    if seen.is_complete or not (folder / SEALED).is_file():
+        return seen
+    with suppress(InputError):  # the real reading reports it
+        whole = data.model_copy(update={"max_train_examples": None})
+        found = prepare(whole, cache, partial(reporter.count, "Reading"), keep_bad=True)
+        rows = [file.origin_keys()["row"] for file in (found.training, found.held_out) if file]
+        return unsealed((folder / SEALED).read_bytes(), rows) or seen
+    return seen
+
+
+def seen_by_trial(
+    stored: StoredSweep, trial: Trial, adapter: Path, reporter: Reporter, descendants: Sequence[Path] = ()
+) -> Seen:
+    """Return what a trial's adapter and its ancestors were trained on.
+
+    An adapter from an earlier release, a server or the user's own program has no keys, so its data is looked for.
+    """
+    recorded = _read(adapter / TRAINED_ON)
+    if recorded:
+        return recorded
+    with TemporaryDirectory() as name:
+        scratch = Path(name)
+        data = find_training_data(stored, trial, [stored.locations(), {}], scratch, reporter)
+        seen = seen_in(data) if data else _seen_in_cache(stored, trial)
+    if not trial.config.has_effect("adapter.init_from"):  # a program may have read more than the spec names
+        return seen | UNKNOWN
+    start = trial.config.adapter.init_from
+    if not start:
+        return seen
+    info = stored.info
+    if info and content_of(start) not in (info.settings.get("adapter.init_from"), *info.contents.values()):
+        return seen | UNKNOWN
+    return seen | _recorded(Path(start), stored.store, reporter, [*descendants, adapter])
+
+
+def _seen_in_cache(stored: StoredSweep, trial: Trial) -> Seen:
+    """The cache still has the training examples of a file that has changed, until it is cleaned."""
+    for path in stored.store.cache.glob("*.jsonl"):
+        if _is_trained_by(path.stem, stored, trial):
+            return Seen.of(GroupedFile(path))
+    return UNKNOWN
+
+
+def _recorded(folder: Path, store: Store | None, reporter: Reporter, descendants: Sequence[Path]) -> Seen:
+    """Return the folder's own keys, or those of the trial in the store that has the same weights."""
+    own = _read(folder / TRAINED_ON)
+    if own:
+        return own
+    if not store:
+        return UNKNOWN
+    for adapter in _copies(folder, store.root.glob("sweeps/*/trials/*/artifacts/adapter")):
+        # A trial that learned nothing has the weights of its start.
+        if adapter not in descendants:
+            sweep, _, number = adapter.relative_to(store.root / "sweeps").parts[:3]
+            with suppress(FinesweepError):  # a damaged sweep must not stop the work on another
+                stored = StoredSweep(sweep, store)
+                return seen_by_trial(stored, stored.trial(int(number)), adapter, reporter, descendants)
+    for adapter in _copies(folder, store.artifacts.glob("*/artifacts/adapter")):  # replays are only there
+        return _read(adapter / TRAINED_ON) or UNKNOWN
+    return UNKNOWN
+
+
+def _copies(folder: Path, adapters: Iterator[Path]) -> Iterator[Path]:
+    for adapter in sorted(adapters):
+        with suppress(OSError):
+            if filecmp.cmp(folder / _WEIGHTS, adapter / _WEIGHTS, shallow=False):
+                yield adapter
+
+
+def _read(path: Path) -> Seen | None:
+    try:
+        return Seen.from_bytes(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValueError:
+        raise InputError(f"{path} is damaged; restore it from a copy, or remove it") from None
