@@ -20,6 +20,7 @@ from engine.errors import FinesweepError, InputError
 from orchestrator.base.reporter import Reporter
 from orchestrator.results.stored import StoredSweep
 from orchestrator.store.identity import content_of
+from orchestrator.store.older_formats import has_exact_split, split_ignores_start
 from orchestrator.store.records import SweepInfo, Trial
 from orchestrator.store.store import Store
 
@@ -30,6 +31,18 @@ SEALED = "trained_on.sealed"
 _NEVER_HELD_OUT = "never_held_out.keys"
 _WEIGHTS = "adapter_model.safetensors"
 UNKNOWN_START = "It is not known what adapter.init_from was trained on"
+UNKNOWN_SPLIT = "data.eval is a share of the training data, and it is not known which rows your program held out"
+
+
+def has_known_examples(trial: Trial) -> bool:
+    """Return whether its record counts the examples that it was given. A program reads and splits its own."""
+    return trial.counts is not None
+
+
+def all_it_may_have_read(data: DataConfig, cache: Path, reporter: Reporter) -> PreparedData:
+    """Return all of `data.train` as trained on, with no share held out and no sample taken."""
+    whole = data.model_copy(update={"eval": "none", "max_train_examples": None})
+    return prepare(whole, cache, partial(reporter.count, "Reading"), keep_bad=True)
 
 
 def keep_split(store: Store, name: str, split: SplitRules) -> None:
@@ -39,15 +52,16 @@ def keep_split(store: Store, name: str, split: SplitRules) -> None:
 
 
 def kept_split(store: Store, info: SweepInfo) -> SplitRules:
-    return SplitRules(exact=info.exact_split, never_held_out=_read(store.sweep(info.name) / _NEVER_HELD_OUT) or Seen())
+    never_held_out = _read(store.sweep(info.name) / _NEVER_HELD_OUT) or Seen()
+    return SplitRules(exact=has_exact_split(info.made_in_format), never_held_out=never_held_out)
 
 
 def split_of(stored: StoredSweep, config: TrialConfig, cache: Path, reporter: Reporter) -> SplitRules:
     """Return how a sweep split its data. A server has no keys, so there the trial's own start has to tell."""
     if stored.info:
         return kept_split(stored.store, stored.info)
-    if not config.adapter.init_from or stored.made_in_format < 4:
-        return SplitRules(exact=stored.exact_split)
+    if not config.adapter.init_from or split_ignores_start(stored.made_in_format):
+        return SplitRules(exact=has_exact_split(stored.made_in_format))
     start = seen_by_adapter(Path(config.adapter.init_from), stored.store, config.data, cache, reporter)
     return SplitRules(never_held_out=start)
 
@@ -76,6 +90,19 @@ def find_training_data(
                 found = prepare_trial(config.data, cache, reading, keep_bad=keep_bad, split=split)
                 if found.digest == trial.data_digest or _is_trained_by(found.train_digest, stored, trial):
                     return found
+    return None
+
+
+def find_seen_data(
+    stored: StoredSweep, trial: Trial, config: TrialConfig, scratch: Path, reporter: Reporter
+) -> PreparedData | None:
+    """Return data whose training half is all that the trial may have seen. `config` has today's templates."""
+    for place in (stored.locations(), {}):
+        found = find_training_data(stored, trial, [place], scratch, reporter)
+        if found and has_known_examples(trial):
+            return found
+        if found:
+            return all_it_may_have_read(config.with_values(place).data, _cache_of(stored, scratch), reporter)
     return None
 
 
@@ -111,9 +138,9 @@ def seen_by_trial(
         return recorded
     with TemporaryDirectory() as name:
         scratch = Path(name)
-        data = find_training_data(stored, trial, [stored.locations(), {}], scratch, reporter)
+        data = find_seen_data(stored, trial, trial.config, scratch, reporter)
         seen = seen_in(data) if data else _seen_in_cache(stored, trial)
-    if not trial.config.has_effect("adapter.init_from"):  # a program may have read more than the spec names
+    if not has_known_examples(trial):  # a program may have read more than the spec names
         return seen | UNKNOWN
     start = trial.config.adapter.init_from
     if not start:

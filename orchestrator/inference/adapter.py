@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from engine import protocol
 from engine.config import DEFAULTS, TrialConfig
@@ -16,12 +17,14 @@ from engine.serving import SystemPrompt
 from orchestrator.base.processes import removed_if_killed
 from orchestrator.base.reporter import Reporter
 from orchestrator.evaluation.assessment import TrialAdapter
-from orchestrator.evaluation.training_data import find_training_data
+from orchestrator.evaluation.prompt_format import FORMAT_KEYS, UNCHECKED, check_prompt_format
+from orchestrator.evaluation.training_data import find_seen_data, find_training_data, has_known_examples
 from orchestrator.results.stored import StoredSweep
 from orchestrator.runners.kinds import kind_of
 from orchestrator.spec.loading import read_changes
 from orchestrator.spec.overrides import Overrides
 from orchestrator.store.identity import config_digest, content_of, losses_agree
+from orchestrator.store.older_formats import computed_in_stored_type
 from orchestrator.store.records import Trial
 from orchestrator.store.trial_files import SYSTEM_PROMPT
 from orchestrator.workers.interface import OutOfMemoryError, WorkerLostError
@@ -44,9 +47,15 @@ class AdapterChoice:
     system_prompt: SystemPrompt
     notices: Sequence[str]
 
+    @property
+    def format_changes(self) -> dict[str, Any]:
+        """The settings of the prompt's format that the user has changed, to match their own program's."""
+        now = self.config.flat()
+        return {key: now[key] for key in FORMAT_KEYS if now[key] != self.trial.config.flat()[key]}
+
     def agrees(self, loss: float, expected: float, facts: ModelFacts) -> bool:
         """Return whether two losses of this adapter differ by no more than rounding."""
-        if self.stored.made_in_format == 1 and facts.stored_compute:  # such a checkpoint then computed in its own type
+        if facts.stored_compute and computed_in_stored_type(self.stored.made_in_format):
             return losses_agree(loss, expected, self.config)
         return losses_agree(loss, expected, self.config, facts)
 
@@ -57,11 +66,29 @@ class OpenAdapter(AdapterChoice, TrialAdapter):
 
     scratch: Path
 
+    def check_prompt_format(self, reporter: Reporter) -> list[str]:
+        """Refuse to ask in another format than the trial was trained in. Return a notice if that is not known."""
+        if has_known_examples(self.trial):
+            return []
+        if not self.stored.info:  # a server has no training example
+            return [UNCHECKED]
+        data = find_seen_data(self.stored, self.trial, self.config, self.scratch, reporter)
+        folder = self.stored.store.trial(self.stored.name, self.trial.number)
+        return check_prompt_format(self, folder, self.system_prompt, data)
+
 
 def choose_adapter(
-    stored: StoredSweep, number: int | None, overrides: Overrides, reporter: Reporter, also: Sequence[str] = ()
+    stored: StoredSweep,
+    number: int | None,
+    overrides: Overrides,
+    reporter: Reporter,
+    also: Sequence[str] = (),
+    asks: bool = False,
 ) -> AdapterChoice:
-    """Take the best trial, or the one with this number. `also` are further keys that the command lets a user set."""
+    """Take the best trial, or the one with this number. `also` are further keys that the command lets a user set.
+
+    A command that `asks` the adapter lets them set the prompt's format too, where their own program chose that.
+    """
     trial = trial_with_adapter(stored, number)
     refusal = kind_of(trial.config).why_not_loadable(stored, trial)
     if refusal:
@@ -72,7 +99,9 @@ def choose_adapter(
             f"Trial {trial.number} has no adapter of its own, so its replay under seed {trial.config.seed} is used."
         )
 
-    allowed = (*_MAY_BE_SET, *also)
+    allowed = [*_MAY_BE_SET, *also]
+    if asks and not has_known_examples(trial):
+        allowed += FORMAT_KEYS
     refusal = f"it cannot change after training; only {', '.join(allowed)} can"
     changes = read_changes(overrides, lambda key: None if key in allowed else refusal)
     stored.refuse_unasked_code(trial, changes)
@@ -84,6 +113,8 @@ def choose_adapter(
         raise InputError(f"the base model is not at {folder}; say where it is with --set model.name=FOLDER")
 
     system_prompt = find_system_prompt(stored, trial, reporter)
+    if "data.system" in changes:
+        system_prompt = _as_set(config.data.system) or SystemPrompt()
     if system_prompt is None:
         notices.append(_UNKNOWN_SYSTEM_PROMPT)
     for notice in notices:
@@ -185,9 +216,13 @@ def find_system_prompt(stored: StoredSweep, trial: Trial, reporter: Reporter) ->
         data = find_training_data(stored, trial, [stored.locations(), {}], scratch, reporter)
         if data:
             return data.system_prompt
-    if trial.config.data.system is None:
+    return _as_set(trial.config.data.system)
+
+
+def _as_set(system: str | None) -> SystemPrompt | None:
+    if system is None:
         return None
-    template = Template.parse(trial.config.data.system, "data.system")
+    template = Template.parse(system, "data.system")
     if template.columns:
         return SystemPrompt(varies=True)
     return SystemPrompt(text=template.fill([]) or None)

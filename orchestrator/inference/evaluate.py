@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from pydantic import ValidationError
 
-from engine.config import FEWEST_NEW_TOKENS, FileSource, TrialConfig, nest
+from engine.config import FEWEST_NEW_TOKENS, FileSource, Sources, TrialConfig, nest
 from engine.data.seen import Seen
 from engine.data.split import PreparedData
 from engine.errors import InputError
@@ -20,7 +20,7 @@ from orchestrator.base.reporter import Reporter
 from orchestrator.evaluation.assessment import assess
 from orchestrator.evaluation.results import MetricSet
 from orchestrator.evaluation.samples import Sample, TrainOverlap, held_out_sample, read_whole, some_training_answers
-from orchestrator.evaluation.training_data import find_training_data, seen_by_trial
+from orchestrator.evaluation.training_data import UNKNOWN_SPLIT, find_seen_data, has_known_examples, seen_by_trial
 from orchestrator.inference.adapter import AdapterChoice, OpenAdapter, choose_adapter, open_adapter
 from orchestrator.metrics.judge import JudgeConfig
 from orchestrator.metrics.scoring import refuse_unfit_metrics
@@ -69,7 +69,7 @@ def evaluate_trials(
 ) -> Evaluation:
     """Score one trial, or the `top` ones, on a file or else on the held-out data."""
     numbers = [number] if top is None else _top_numbers(stored, number, top, reporter)
-    choices = [choose_adapter(stored, one, overrides, reporter, also=_MAY_BE_SET) for one in numbers]
+    choices = [choose_adapter(stored, one, overrides, reporter, also=_MAY_BE_SET, asks=True) for one in numbers]
     changes = read_changes(overrides, lambda _: None)
     judge = JudgeConfig.model_validate(stored.judge.model_dump() | nest(changes).get("judge", {}))
     wanted = _with_required(_wanted(stored, metrics, judge, reporter), required, stored, judge)
@@ -81,11 +81,12 @@ def evaluate_trials(
     base_answers: dict[str, list[Answer]] = {}
     with TemporaryDirectory() as name, removed_if_killed(Path(name)):
         for choice in choices:
-            trained = find_training_data(stored, choice.trial, [stored.locations(), {}], Path(name), reporter)
+            trained = find_seen_data(stored, choice.trial, choice.config, Path(name), reporter)
             if data is None:
-                sample = _held_out(choice, trained, wanted)
+                sample = _held_out(choice, trained, wanted, Path(name), reporter)
             else:
-                sample = _file(choice, data, trained, wanted, Path(name), reporter)
+                called = Path(data.path).name + (f" ({data.sheet})" if data.sheet else "")
+                sample = _file(choice, called, data, trained, wanted, Path(name), reporter)
             _refuse_unfit(sample, wanted, trained, is_asked_for=bool(metrics))
             if not metrics:
                 wanted = wanted.suited_to(sample.references())
@@ -97,6 +98,7 @@ def evaluate_trials(
                 "generation.max_new_tokens" not in changes and choice.config.generation.limit >= FEWEST_NEW_TOKENS
             )
             with open_adapter(choice, device, reporter, near=None) as chosen:
+                sample = replace(sample, notices=[*sample.notices, *chosen.check_prompt_format(reporter)])
                 seen = _overlap(chosen, trained, sample, reporter) if trained else None
                 result = assess(
                     chosen, "file", sample, wanted, seen, reporter, fits_limit=fits_limit, base_answers=base_answers
@@ -136,14 +138,15 @@ def _ranked(results: list[EvalResult], wanted: MetricSet) -> Evaluation:
 
 def _file(
     choice: AdapterChoice,
-    data: FileSource,
+    name: str,
+    data: Sources,
     trained: PreparedData | None,
     wanted: MetricSet,
     scratch: Path,
     reporter: Reporter,
 ) -> Sample:
     return read_whole(
-        Path(data.path).name + (f" ({data.sheet})" if data.sheet else ""),
+        name,
         choice.config.data,
         data,
         system_prompt=choice.system_prompt.text,
@@ -154,8 +157,19 @@ def _file(
     )
 
 
-def _held_out(choice: AdapterChoice, trained: PreparedData | None, wanted: MetricSet) -> Sample:
+def _held_out(
+    choice: AdapterChoice, trained: PreparedData | None, wanted: MetricSet, scratch: Path, reporter: Reporter
+) -> Sample:
     stored = choice.stored
+    data = choice.config.with_values(stored.locations()).data
+    if not has_known_examples(choice.trial):
+        if isinstance(data.eval, float):
+            raise InputError(
+                f"there is no held-out data of {stored.name} to score: {UNKNOWN_SPLIT}. Give --data FILE, with rows "
+                "that it did not train on, or name such a file in data.eval of a new sweep"
+            )
+        if data.eval != "none" and (trained or choice.format_changes):
+            return _file(choice, "the held-out data", data.eval, trained, wanted, scratch, reporter)
     kept = stored.store.sweep(stored.name) / HELD_OUT
     path = trained.eval if trained and trained.digest == choice.trial.data_digest else None
     if stored.info and kept.exists():
@@ -163,7 +177,6 @@ def _held_out(choice: AdapterChoice, trained: PreparedData | None, wanted: Metri
     if not path:
         why = "it held nothing out" if choice.config.data.eval == "none" else "its data is not here as it was"
         raise InputError(f"there is no held-out data of {stored.name} to score, since {why}. Give --data FILE")
-    data = choice.config.with_values(stored.locations()).data
     return held_out_sample(DataFile(path=str(path), digest=file_digest(path)), data, trained, wanted.preferences)
 
 

@@ -82,9 +82,11 @@ def answer_prompt(
     device: str,
 ) -> dict[str, Any]:
     """Return the base model's answer and the adapter's, as `generate --json` prints them."""
-    choice = choose_adapter(stored, number, overrides, reporter)
+    choice = choose_adapter(stored, number, overrides, reporter, asks=True)
     messages = messages_for(choice.config.data, prompt, fields, raw, system_prompt=choice.system_prompt.text)
     with open_adapter(choice, device, reporter, near=None) as chosen:
+        for notice in chosen.check_prompt_format(reporter):
+            reporter.notify(notice)
         reporter.status("Generating")
         job = protocol.Generate(config=choice.config, adapter=str(chosen.adapter), messages=messages)
         answers = chosen.worker.ask(job, protocol.Generated)

@@ -57,7 +57,7 @@ def answer_rows(
 ) -> Predictions:
     out = out.expanduser().resolve()
     make_format = format_of(out)
-    choice = choose_adapter(stored, number, overrides, reporter, also=("data.encoding",))
+    choice = choose_adapter(stored, number, overrides, reporter, also=("data.encoding",), asks=True)
     trial = choice.trial
     config = choice.config
     data, notices = reading(config.data, source, choice.system_prompt.text, answered=False)
@@ -71,6 +71,8 @@ def answer_rows(
     job = [stored.id, trial.number, trial.config_digest, config.generation.limit, data.encoding, contents]
     if data.system != config.data.system:
         job.append(data.system)
+    if choice.format_changes:
+        job.append(choice.format_changes)
     if source.sheet:
         job.append(source.sheet)
     place = hashlib.sha256(os.fsencode(out)).hexdigest()[:24]
@@ -94,6 +96,8 @@ def answer_rows(
         out.parent.mkdir(parents=True, exist_ok=True)
         # Beside the output, since the system's temporary folder may be held in memory.
         with open_adapter(choice, device, reporter, near=out.parent) as chosen:
+            for notice in chosen.check_prompt_format(reporter):
+                reporter.notify(notice)
             questions = _spool(data, result.kept, chosen.scratch / "questions.jsonl")
             chosen.worker.ready()
             with out.open("ab") as written:

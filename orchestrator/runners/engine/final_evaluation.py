@@ -13,8 +13,10 @@ from engine.protocol import CHECK_FILE, DataFile
 from orchestrator.base.reporter import Reporter
 from orchestrator.evaluation.assessment import TrialAdapter, ask_about, assess
 from orchestrator.evaluation.grouping import Grouping
+from orchestrator.evaluation.prompt_format import check_prompt_format
 from orchestrator.evaluation.results import MetricSet, with_answers
 from orchestrator.evaluation.samples import Sample, TrainOverlap, read_whole, some_training_answers
+from orchestrator.evaluation.training_data import UNKNOWN_SPLIT, all_it_may_have_read, has_known_examples
 from orchestrator.metrics.scoring import are_labels, refuse_unfit_metrics
 from orchestrator.metrics.table import Metric
 from orchestrator.results.ranking import ranked
@@ -40,13 +42,28 @@ _TOKENS_OF_A_SENTENCE = 32
 
 class FinalEvaluation:
     def __init__(
-        self, preflight: Preflight, metrics: Sequence[Metric], reporter: Reporter, samples: bool = False
+        self,
+        preflight: Preflight,
+        metrics: Sequence[Metric],
+        reporter: Reporter,
+        samples: bool = False,
+        knows_split: bool = True,
     ) -> None:
-        """Read `data.test` now, so that a fault in it shows before any trial is spent."""
+        """Read `data.test` now, so that a fault in it shows before any trial is spent.
+
+        Without `knows_split`, a trial may train on any row of `data.train`, so no share of it counts as held out.
+        """
         self._preflight = preflight
         self._reporter = reporter
         spec = preflight.spec
-        self._wants_samples = samples and spec.generation.examples != 0
+        self._trained = preflight.data if knows_split else all_it_may_have_read(spec.data, preflight.cache, reporter)
+        self._is_share_unknown = not knows_split and isinstance(spec.data.eval, float)
+        if metrics and self._is_share_unknown:
+            raise InputError(
+                f"search.objective: {metrics[0].name} is scored on held-out rows, but {UNKNOWN_SPLIT}. "
+                "Name a file that it does not train on in data.eval"
+            )
+        self._wants_samples = samples and not self._is_share_unknown and spec.generation.examples != 0
         self._wanted = MetricSet.of(spec.search.objectives, metrics)
         self._test: tuple[Sample, TrainOverlap] | None = None
         if spec.data.test is not None:
@@ -72,15 +89,17 @@ class FinalEvaluation:
         """Return the overlap with what the winner was trained on, or with no winner, what any trial may be."""
         preflight = self._preflight
         start = preflight.start_of(winner.config) if winner else preflight.any_start
-        return TrainOverlap.between(preflight.data, start, sample, preflight.spec.data.group_by)
+        return TrainOverlap.between(self._trained, start, sample, preflight.spec.data.group_by)
 
     def notices(self) -> list[str]:
         notices = []
+        if self._is_share_unknown:
+            notices.append(f"{UNKNOWN_SPLIT}, so the winner is scored on none of them. Name a file in data.eval")
         if self._test:
             test, seen = self._test
             notices += [*(f"data.test: {notice}" for notice in test.notices), *seen.notices(test.name)]
             data = self._preflight.data
-            if data.held_out:
+            if data.held_out and not self._is_share_unknown:
                 shared = find_overlap(data.held_out, test.grouped, data.system_prompt.varies).either
                 if shared:
                     notices.append(
@@ -103,15 +122,17 @@ class FinalEvaluation:
             if self._test:
                 self._reporter.say("The winner's adapter has been cleaned away, so data.test cannot be scored")
             return
+        samples = {kind: one for kind, one in self._samples().items() if _made(own).get(kind) != one.file.digest}
+        lacks_answers = self._wants_samples and not sample_answers(own)
+        if not (samples or lacks_answers):
+            return
         config = best[0].config
-        if not config.is_command:
+        if has_known_examples(best[0]):
             config = self._preflight.current_config(best[0], info.execution) or config
-        elif not (own.adapter / CHECK_FILE).exists():
+        elif not self._may_ask(TrialAdapter(best[0], config, own.adapter, pool.first()), own):
             return
         tested = [f"trial {n}" for n, theirs in files.items() if "test" in _made(theirs) and theirs is not own]
-        for kind, sample in self._samples().items():
-            if _made(own).get(kind) == sample.file.digest:
-                continue
+        for kind, sample in samples.items():
             winner = TrialAdapter(trial=best[0], config=config, adapter=own.adapter, worker=pool.first())
             try:
                 if kind == "held_out":
@@ -131,6 +152,19 @@ class FinalEvaluation:
             self._answer_samples(
                 TrialAdapter(trial=best[0], config=config, adapter=own.adapter, worker=pool.first()), own
             )
+
+    def _may_ask(self, winner: TrialAdapter, files: TrialFiles) -> bool:
+        """Return whether an adapter that another program trained loads, and may know our prompt format."""
+        if not (winner.adapter / CHECK_FILE).exists():
+            return False
+        try:
+            notices = check_prompt_format(winner, files.folder, self._trained.system_prompt, self._trained)
+        except InputError as error:  # the sweep has succeeded all the same
+            self._reporter.say(f"The winner is not scored any further, since {error}", "warning")
+            return False
+        for notice in notices:
+            self._reporter.notify(notice)
+        return True
 
     def _answer_samples(self, winner: TrialAdapter, files: TrialFiles) -> None:
         held_out = self._preflight.held_out
@@ -153,7 +187,7 @@ class FinalEvaluation:
     def _samples(self) -> dict[Kind, Sample]:
         preflight = self._preflight
         samples: dict[Kind, Sample] = {}
-        if preflight.held_out:
+        if preflight.held_out and not self._is_share_unknown:
             held_out = preflight.held_out_sample
             has_details = any(metric.beside for metric in self._wanted.on_answers)
             if has_details or (not preflight.spec.prefers and are_labels(held_out.references())):

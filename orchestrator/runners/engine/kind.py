@@ -49,7 +49,9 @@ class EngineKind:
             preflight, reporter, metrics=opening.metrics, hardware=opening.hardware, execution=info.execution
         )
         notices = [*preflight.notices(), *final.notices()]
-        return OpenSweep(info, runner, notices, held_out=preflight.held_out, score_winner=final.run)
+        return OpenSweep(
+            info, runner, notices, held_out=preflight.held_out, split=preflight.split, score_winner=final.run
+        )
 
     def replays(self, replaying: Replaying) -> list[tuple[Trial, TrialRunner]]:
         stored = replaying.stored

@@ -36,7 +36,8 @@ def _preflight(opening: Opening) -> Preflight:
     def try_once() -> Preflight:
         worker = pool.first(lambda: reporter.notify("Waiting for a worker to join the cluster"))
         peers = partial(_started, pool)
-        return run_preflight(opening.spec, worker, opening.store.cache, reporter, earlier=earlier, peers=peers)
+        store = opening.store
+        return run_preflight(opening.spec, worker, store.cache, reporter, store=store, earlier=earlier, peers=peers)
 
     for _ in range(_PREFLIGHT_TRIES - 1):
         with suppress(WorkerLostError):
@@ -88,7 +89,6 @@ def sweep_info(preflight: Preflight, opening: Opening) -> SweepInfo:
         data_digest=preflight.prepared(sample).digest,
         data_sample=sample,
         made_in_format=earlier.made_in_format if earlier else FORMAT,
-        exact_split=earlier.exact_split if earlier else False,
         held_out_digest=preflight.held_out and preflight.held_out.digest,
         held_out_overlap=preflight.all_data.eval_overlap,
         held_out_is_capped=preflight.all_data.eval_is_capped,

@@ -23,7 +23,8 @@ from orchestrator.spec.paths import keeping_options
 from orchestrator.spec.schema import Spec
 from orchestrator.spec.settings import why_unsweepable
 from orchestrator.spec.values import own_reasons
-from orchestrator.store.identity import DATA_LOCATION_KEYS, FOLDER_KEYS, config_digest, may_change, reading_hint
+from orchestrator.store.identity import DATA_LOCATION_KEYS, FOLDER_KEYS, config_digest, may_change
+from orchestrator.store.older_formats import reading_hint
 from orchestrator.store.records import Trial
 from orchestrator.store.store import HELD_OUT
 from orchestrator.workers.interface import Worker
