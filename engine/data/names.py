@@ -73,6 +73,11 @@ def is_part_of_prompt(name: str) -> bool:
     return _says_only(name, _PASSAGES | {"question"}, _FILLERS | {"task", "input", "source"})
 
 
+def may_be_part_of_prompt(name: str) -> bool:
+    """`db_schema`, `starter_code` and `task` may be. The last word says what a column holds."""
+    return not {*words(name)[-1:]}.isdisjoint(_PASSAGES | _PROMPT | {"code", "snippet", "constraints", "rules"})
+
+
 def is_descriptor(name: str) -> bool:
     """Return whether it only sorts questions, as `level` and `problem_type` do."""
     return _says_only(name, _DESCRIPTORS, _PROMPT)

@@ -14,7 +14,9 @@ from engine.data.readers.records import fold, is_filled
 # Chinese and Japanese have no spaces, and about two characters a word.
 _WORD = re.compile(r"[\u3040-\u9fff]{1,2}|[^\W\u3040-\u9fff]+")
 _LINK = re.compile(r"https?://\S+")
+_BRACKET = re.compile(r"[()\[\]{}=+;]")
 _WORDS_OF_A_PHRASE = 2
+_WORDS_OF_A_COMMAND = 3
 _WORDS_OF_A_SENTENCE = 6
 _SHARE_OF_A_COPY = 0.9
 # With fewer examples, a prompt that comes twice says nothing.
@@ -32,10 +34,18 @@ def left_out_columns(examples: Sequence[Conversation]) -> list[str]:
         lost = [example.record[key] for example in unread if not _is_copy(example.record[key], example)]
         if 2 * len(lost) < len(unread):
             continue
-        fewest = _WORDS_OF_A_PHRASE if names.is_part_of_prompt(key) else _WORDS_OF_A_SENTENCE
-        if statistics.median(map(_count_words, lost)) >= fewest or _decides_answers(key, examples):
+        if statistics.median(map(_count_words, lost)) >= _fewest_words(key) or _decides_answers(key, examples):
             found.append(key)
     return found
+
+
+def _fewest_words(key: str) -> int:
+    """The more a column's name says, the less text it takes to count as part of the question."""
+    if names.is_part_of_prompt(key):
+        return _WORDS_OF_A_PHRASE
+    if names.may_be_part_of_prompt(key):
+        return _WORDS_OF_A_COMMAND
+    return _WORDS_OF_A_SENTENCE
 
 
 def _texts(value: Any) -> list[str]:
@@ -48,10 +58,10 @@ def _texts(value: Any) -> list[str]:
 
 
 def _count_words(value: Any) -> int:
-    """Count those of the longest text in it. A path or an identifier is one word."""
+    """Count those of the longest text in it. A path or an identifier is one word, and brackets part those of code."""
     longest = 0
     for text in _texts(value):
-        pieces = _LINK.sub("", text).split()
+        pieces = _BRACKET.sub(" ", _LINK.sub("", text)).split()
         longest = max(longest, sum(1 if piece.isascii() else len(_WORD.findall(piece)) for piece in pieces))
     return longest
 

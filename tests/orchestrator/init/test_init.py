@@ -279,6 +279,9 @@ def test_a_column_that_is_surely_part_of_the_question_joins_it(started, tmp_path
         (lambda n: {"blurb": f"Ann has {n} pens in her bag.", "question": f"How many {n}?", "answer": n}, "blurb"),
         (lambda n: {"材料": f"小明有{n}个苹果他又买了两个苹果", "question": f"几个{n}", "answer": n}, "材料"),
         (lambda n: {"into": ["fr", "de"][n % 2], "input": f"word {n // 2}", "output": f"w{n}"}, "into"),
+        (lambda n: {"task": "Reverse the word.", "input": f"ab{n}", "output": f"{n}ba"}, "task"),
+        (lambda n: {"db_schema": "CREATE TABLE t (a INT)", "question": f"q{n}", "answer": n}, "db_schema"),
+        (lambda n: {"code": f"print({n}+1)", "question": f"Output {n}?", "answer": n + 1}, "code"),
         (lambda n: {"brief": "Say it so that a child can follow.", "text": f"t{n}", "summary": f"s{n}"}, "brief"),
     ],
 )
