@@ -7,9 +7,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from engine.data.sealing import sealed
 from engine.errors import FinesweepError, InputError
 from engine.protocol import Exported
 from orchestrator.base.reporter import Notice, Reporter
+from orchestrator.evaluation.training_data import SEALED, seen_by_trial
 from orchestrator.export import folder, gguf, modelfile, ollama, registry
 from orchestrator.export.agreement import Agreement, compare
 from orchestrator.export.card import Contents, model_card, repository_name
@@ -117,6 +119,8 @@ def _drafted(stored: StoredSweep, chosen: OpenAdapter, request: ExportRequest, r
         questions = chosen.config.generation.examples or _QUESTIONS
     result, notices = folder.write_and_verify(stored, chosen, request.merged or bool(request.gguf), questions, reporter)
     chosen.worker.fetch(result.path, chosen.scratch / "unmerged")
+    seen = seen_by_trial(stored, chosen.trial, chosen.adapter, reporter)
+    (chosen.scratch / "unmerged" / SEALED).write_bytes(sealed(seen))
     if result.merged_path:
         chosen.worker.fetch(result.merged_path, chosen.scratch / "merged")
     name = f"{stored.name[:150]}-trial-{chosen.trial.number}"

@@ -9,10 +9,11 @@ from engine import protocol
 from engine.errors import FinesweepError, InputError
 from engine.files import file_digest
 from orchestrator.base.reporter import Notice, Reporter
+from orchestrator.evaluation.training_data import find_training_data
 from orchestrator.export.card import SIGNATURE
 from orchestrator.export.gguf import TYPES
 from orchestrator.export.snippets import made_up_question
-from orchestrator.inference.adapter import OpenAdapter, find_training_data, has_its_own_base
+from orchestrator.inference.adapter import OpenAdapter, has_its_own_base
 from orchestrator.results.stored import StoredSweep
 from orchestrator.store.store import HELD_OUT
 

@@ -79,7 +79,6 @@ class StoredSweep:
         self.held_out_is_capped = found.held_out_is_capped
         self._parent = found.parent
         self.retain_digest = found.retain_digest
-        self.exact_split = found.exact_split
         self._final_of = found.final_of
 
     @cached_property

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from engine.config import TrialConfig
+from engine.data.split import SplitRules
 from engine.protocol import ContinueDecision, DataFile
 from orchestrator.base.reporter import Reporter
 from orchestrator.metrics.table import Metric
@@ -91,6 +92,7 @@ class OpenSweep:
     runner: TrialRunner
     notices: Sequence[str]
     held_out: DataFile | None = None
+    split: SplitRules | None = None
     score_winner: Callable[[SweepInfo, Sequence[Trial], Store, Pool, Writer], None] | None = None
 
 

@@ -11,8 +11,8 @@ from engine.errors import InputError
 from engine.facts import ModelFacts
 from engine.files import quick_digest
 from orchestrator.spec.writing import as_text
+from orchestrator.store.older_formats import reading_hint
 from orchestrator.store.records import SweepInfo
-from orchestrator.store.store import FORMAT
 
 FOLDER_KEYS = ("model.name", "adapter.init_from")
 DATA_LOCATION_KEYS = ("data.train", "data.eval", "data.test", "data.retain", "data.mix", "data.encoding")
@@ -81,16 +81,6 @@ def learned_settings(config: TrialConfig) -> dict[str, Any]:
 
 def config_digest(config: TrialConfig, data_digest: str) -> str:
     return hashlib.sha256(json.dumps([learned_settings(config), data_digest], sort_keys=True).encode()).hexdigest()[:16]
-
-
-def reading_hint(made_in_format: int) -> str:
-    """Return what to add to a message about another data digest."""
-    if made_in_format >= FORMAT:
-        return ""
-    return (
-        ". An earlier release made this sweep. If the files are unchanged, this one reads them differently: "
-        "CHANGELOG.md lists how"
-    )
 
 
 def refuse_changes(old: SweepInfo, new: SweepInfo) -> None:

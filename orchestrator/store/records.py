@@ -3,9 +3,9 @@
 import math
 from datetime import date
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import BaseModel, Field
 
 from engine.config import Precision, TrialConfig
 from engine.facts import Counts, Fingerprint
@@ -15,10 +15,9 @@ from orchestrator.metrics.judge import JudgeConfig
 from orchestrator.spec.hyperparameters import ENGINE_KEYS, Hyperparameter, key_of
 from orchestrator.spec.objectives import Objective
 from orchestrator.spec.schema import FinalOf, Origin
+from orchestrator.store.older_formats import MadeInFormat
 from orchestrator.store.states import FINISHED, State, Transition, next_state
 
-MadeInFormat = Annotated[int, Field(validation_alias=AliasChoices("made_in_format", "reading"))]
-"""The store's format when a sweep was created. Format 2 kept the same number under another name."""
 CORE_METRICS = ("eval_loss", "base_eval_loss", "peak_memory_gib", "tokens_per_second", "steps")
 _COUNTED_METRICS = ("steps", "best_step", "fp16_overflows", "unended_answers", "no_number", "judge_failures")
 _FAR_ABOVE = 1.25
@@ -56,8 +55,6 @@ class SweepInfo(BaseModel):
     day: date | None = None
     """What its chat templates print as today."""
     made_in_format: MadeInFormat = 1
-    exact_split: bool = True
-    """Its held-out share keeps only identical prompts together, as before format 3. See `prepare`."""
     execution: dict[str, Any] = {}
     """The one plan of a sweep whose objective is memory or speed."""
     judge: JudgeConfig = JudgeConfig()

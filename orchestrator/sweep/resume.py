@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import get_args
 
 from engine.errors import InputError
+from orchestrator.evaluation.training_data import keep_split
 from orchestrator.results.commands import Sequel
 from orchestrator.runners.interface import OpenSweep
 from orchestrator.spec.schema import Spec
@@ -39,6 +40,8 @@ def save_sweep(opened: OpenSweep, earlier: SweepInfo | None, spec: Spec, store: 
         delete_study(store, info.name)
         shutil.rmtree(store.sweep(info.name), ignore_errors=True)
         store.sweep(info.name).mkdir(parents=True)
+        if opened.split:
+            keep_split(store, info.name, opened.split)
     is_new_data = not earlier or earlier.held_out_digest != info.held_out_digest
     if opened.held_out and is_new_data:  # `export` scores it again
         shutil.copyfile(Path(opened.held_out.path), store.sweep(info.name) / HELD_OUT)

@@ -11,7 +11,8 @@ from engine.errors import InputError
 from orchestrator.spec.objectives import Objective
 from orchestrator.spec.problems import suggestion
 from orchestrator.spec.schema import FinalOf
-from orchestrator.store.records import MadeInFormat, SweepInfo, Trial
+from orchestrator.store.older_formats import MadeInFormat
+from orchestrator.store.records import SweepInfo, Trial
 from orchestrator.store.store import FORMAT
 from orchestrator.store.tags import trial_of
 from orchestrator.tracking.connection import NAME_TAG, Tracking
@@ -27,7 +28,6 @@ class SweepTag(BaseModel):
     id: str
     objectives: tuple[Objective, ...]
     made_in_format: MadeInFormat = 1
-    exact_split: bool = True
     final_of: FinalOf | None = None
     held_out_digest: str | None = None
     held_out_overlap: int = 0

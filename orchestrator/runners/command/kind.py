@@ -48,7 +48,9 @@ class CommandKind:
             _refuse_changes(opening.resumed, info, opening.store)
         if not preflight:
             return OpenSweep(info, runner, spec.notices)
-        final = FinalEvaluation(preflight, opening.metrics, opening.reporter, samples=opening.samples)
+        final = FinalEvaluation(
+            preflight, opening.metrics, opening.reporter, samples=opening.samples, knows_split=False
+        )
         notices = [*spec.notices, *final.notices()]
         return OpenSweep(info, runner, notices, held_out=preflight.held_out, score_winner=final.run)
 

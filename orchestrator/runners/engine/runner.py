@@ -300,6 +300,7 @@ class _EngineRun(TrialRun):
         self._keep_artifacts(result)
         shutil.rmtree(self.files.adapter, ignore_errors=True)  # from an attempt that was killed at this point
         self.worker.fetch(result.adapter, self.files.adapter)
+        self.preflight.record_training(self.config, self.files.adapter)
         trial.trained = True
         self._score_answers()
 
