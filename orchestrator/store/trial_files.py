@@ -47,6 +47,7 @@ class TrialFiles:
         self.inputs = folder / "inputs.json"
         """Digests of the files that a command read."""
         self.training_example = folder / "training_example.json"
+        """It shows a command's prompt format. It is a row of the user's data, so it is no artifact."""
         self.artifacts = folder / "artifacts"
         self.adapter = self.artifacts / "adapter"
 

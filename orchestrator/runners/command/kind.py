@@ -56,7 +56,9 @@ class CommandKind:
             notices += _refuse_changes(opening.resumed, info, opening)
         if not preflight:
             return OpenSweep(info, runner, notices)
-        final = FinalEvaluation(preflight, opening.metrics, opening.reporter, samples=opening.samples)
+        final = FinalEvaluation(
+            preflight, opening.metrics, opening.reporter, samples=opening.samples, knows_split=False
+        )
         notices += final.notices()
         return OpenSweep(info, runner, notices, held_out=preflight.held_out, score_winner=final.run)
 
