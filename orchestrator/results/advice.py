@@ -13,6 +13,7 @@ from orchestrator.results.importance import levels
 from orchestrator.results.ranking import ranked_seed_groups
 from orchestrator.results.stored import StoredSweep
 from orchestrator.spec.dimensions import written
+from orchestrator.spec.hyperparameters import hyperparameter_of
 from orchestrator.spec.objectives import checkpoint_metric, loss_metric, monitor_metric
 from orchestrator.spec.space import Dimension, among, distinct
 from orchestrator.spec.writing import short
@@ -20,17 +21,19 @@ from orchestrator.store.journal import metric_key
 from orchestrator.store.records import Trial
 
 # The settings for which more, or less, may be better, and how far one step beyond a range goes.
-_FACTORS = dict.fromkeys(("optimizer.lr", "optimizer.weight_decay", "optimizer.loraplus_ratio", "train.beta"), 3)
-_FACTORS |= dict.fromkeys(("adapter.rank", "adapter.alpha", "adapter.alpha_ratio", "adapter.prefix_len"), 2)
+_FACTORS = dict.fromkeys(("learning_rate", "optimizer.weight_decay", "optimizer.loraplus_ratio", "train.beta"), 3)
+_FACTORS |= dict.fromkeys(("lora_rank", "lora_alpha", "adapter.alpha_ratio", "adapter.prefix_len"), 2)
 _FACTORS |= dict.fromkeys(("adapter.dropout", "train.steps", "train.epochs", "train.batch_size"), 2)
-_FACTORS |= dict.fromkeys(("args.learning_rate", "args.learning-rate", "args.lr"), 3)
-_FACTORS |= dict.fromkeys(("args.lora_rank", "args.lora_r", "args.lora_alpha"), 2)
 _EDGE_SHARE = 0.1
 _MORE_TRIALS = 6
 _MANY_CUT_OFF = 0.1
 # Shares of a score.
 _NO_DIFFERENCE = 0.005
 _A_TREND = 0.01
+
+
+def _factor(key: str) -> int | None:
+    return _FACTORS.get(hyperparameter_of(key) or key)
 
 
 def _scaled(value: Any, factor: float) -> Any:
@@ -60,14 +63,14 @@ class Adviser:
         keys = [key for key in self._winner.params if key != "seed"]
         idle = {key: found for key in keys if (found := self._no_difference(key))}
         if not self._objective.metric.is_resource:
-            yield from filter(None, (self._at_an_edge(key) for key in keys if key in _FACTORS and key not in idle))
+            yield from filter(None, (self._at_an_edge(key) for key in keys if key not in idle))
         yield from filter(None, [self._length(), *idle.values()])
 
     def _tried(self, key: str) -> list[Any]:
         """Return the values that were tried under the winner's conditions, since each case has its own range."""
         case = self._case(key)
         conditions = list(case.when) if case else []
-        if not case and key == "optimizer.lr":
+        if not case and key == self._winner.key_of("learning_rate"):
             conditions = ["optimizer.name"]
         own = self._winner.params
         alike = (t for t in self._stored.trials if all(t.params.get(other) == own.get(other) for other in conditions))
@@ -125,15 +128,17 @@ class Adviser:
         value = self._winner.params[key]
         tried = self._tried(key)
         case = self._case(key)
+        step = _factor(key)
         if (
-            not value
+            not step
+            or not value
             or any(type(one) not in (int, float) for one in tried)
             or len(tried) < (2 if key == self._winner.key_of("learning_rate") else 3)
             or min(tried) < value < max(tried)
         ):
             return None
         high = value == max(tried)
-        factor = _FACTORS[key] ** (1 if high else -1)
+        factor = step ** (1 if high else -1)
         beyond = _scaled(value, factor)
         if beyond == value or (key == "adapter.dropout" and beyond >= 1):
             return None
@@ -183,7 +188,7 @@ class Adviser:
 
     def _length(self) -> Advice | None:
         winner = self._winner
-        if winner.config.is_command:  # its length goes by a name of its own
+        if not winner.config.has_effect("train.steps"):  # a program has its own name for its length
             return None
         train = self._winner.config.train
         metric = (
@@ -236,7 +241,7 @@ class Adviser:
         if not spread <= min(_NO_DIFFERENCE * abs(score), gain / 10):
             return None
         values = self._tried(key)
-        if key in ("adapter.rank", "train.steps", "train.epochs"):
+        if key in (winner.key_of("lora_rank"), "train.steps", "train.epochs"):
             value = min(values)
         else:
             value = winner.params[key]

@@ -64,7 +64,7 @@ def _obstacle(first: StoredSweep, other: StoredSweep) -> str | None:
         digests = {first.retain_digest, other.retain_digest}
     else:
         digests = {first.held_out_digest, other.held_out_digest}
-    if None in digests or one.config.is_command or another.config.is_command:
+    if None in digests or objective.metric.source == "reported":
         return f"it is not known that {first.name} and {other.name} were scored on the same examples"
     if len(digests) > 1:
         return f"{first.name} and {other.name} were scored on different examples"

@@ -2,20 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 from engine.data.groups import HELD_OUT_CAP
 from engine.units import counted
 from orchestrator.results.between_sweeps import Gain
 from orchestrator.results.commands import Advice, Commands, Purpose
 from orchestrator.results.ranking import leaders
-from orchestrator.results.significance import FEWEST_GROUPS
+from orchestrator.results.significance import FEWEST_GROUPS, Standings
 from orchestrator.results.stored import StoredSweep
 from orchestrator.spec.command import takes_seed
 from orchestrator.store.records import Trial
-
-if TYPE_CHECKING:
-    from orchestrator.results.verdict import Verdict
 
 _SEEDS = 3
 _MORE_SEEDS = 6
@@ -27,7 +24,7 @@ _LARGEST_SHARE = 0.3
 _SAVINGS: dict[str, tuple[Callable[[Trial], float], float]] = {
     "trains in less time": (lambda trial: trial.metrics.get("train_seconds", math.nan), 0.7),
     "takes less memory": (lambda trial: trial.metrics.get("peak_memory_gib", math.nan), 0.85),
-    "has a lower rank": (lambda trial: trial.config.adapter.rank, 1),
+    "has a lower rank": (lambda trial: trial.value_of("lora_rank") or math.nan, 1),
 }
 
 
@@ -45,18 +42,19 @@ def most_pressing_first(advice: Sequence[Advice], gain: Gain | None) -> list[Adv
     return sorted(advice, key=lambda piece: order.index(piece.purpose))
 
 
-def settling(verdict: "Verdict", stored: StoredSweep, commands: Commands, prompt_count: int) -> Iterator[Advice]:
-    winner = verdict.winner
-    if winner.config.is_command and (not takes_seed(winner.config) or not verdict.leads or verdict.leads[0].seeds > 1):
+def settling(standings: Standings, stored: StoredSweep, commands: Commands, prompt_count: int) -> Iterator[Advice]:
+    winner = standings.winner
+    is_reported = stored.objectives[0].metric.source == "reported"
+    if is_reported and (not takes_seed(winner.config) or not standings.leads or standings.leads[0].seeds > 1):
         return  # its held-out sample cannot be tested, so the seeds are all that replays can settle
-    seeds = max([_SEEDS, *(lead.seeds for lead in verdict.leads)])
-    if verdict.standing == "tied":
-        tied = [lead for lead in verdict.leads if lead.standing == "tied"]
+    seeds = max([_SEEDS, *(lead.seeds for lead in standings.leads)])
+    if standings.standing == "tied":
+        tied = [lead for lead in standings.leads if lead.standing == "tied"]
         if seeds < _MORE_SEEDS and all(lead.size > (lead.sample_margin or 0) for lead in tied):
             trials = [winner, *(stored.trial(lead.rival) for lead in tied[:_RIVALS_REPLAYED])]
             yield Advice("optional", "More seeds may tell them apart:", commands.replay(trials, seeds=_MORE_SEEDS))
-    elif verdict.standing == "unconfirmed" and not 0 < prompt_count < FEWEST_GROUPS:
-        rivals = [stored.trial(number) for number in verdict.rivals("unconfirmed")[:_RIVALS_REPLAYED]]
+    elif standings.standing == "unconfirmed" and not 0 < prompt_count < FEWEST_GROUPS:
+        rivals = [stored.trial(number) for number in standings.rivals("unconfirmed")[:_RIVALS_REPLAYED]]
         rivals = rivals or leaders(stored.trials, stored.objectives)[1:2]
         if rivals:
             trials = [winner, *rivals]
@@ -64,10 +62,13 @@ def settling(verdict: "Verdict", stored: StoredSweep, commands: Commands, prompt
             text = f"The lead may be luck. To settle it, train {numbers} under {seeds} new seeds:"
             yield Advice("confirm", text, commands.replay(trials, seeds=seeds))
             return
-        rates = [float(f"{winner.config.optimizer.lr * factor:.3g}") for factor in (1 / 3, 3)]
-        swept = {} if commands.spec and commands.spec.space else {"space.optimizer.lr": rates}
+        key = winner.key_of("learning_rate")
+        if not key or not winner.learning_rate:
+            return
+        rates = [float(f"{winner.learning_rate * factor:.3g}") for factor in (1 / 3, 3)]
+        swept = {} if commands.spec and commands.spec.space else {f"space.{key}": rates}
         command = commands.extend(swept | {"search.confirm": seeds}, len(rates))
-        command = command or commands.replay([winner], {"optimizer.lr": rates[1]})
+        command = command or commands.replay([winner], {key: rates[1]})
         yield Advice("confirm", "Nothing else was trained to compare it with. Give it a rival:", command)
 
 
@@ -84,14 +85,13 @@ def cheapest_tied(winner: Trial, tied: Sequence[Trial], stored: StoredSweep) -> 
 
 
 def choosing(
-    verdict: "Verdict", stored: StoredSweep, commands: Commands, cheapest: Trial, saving: str | None
+    standings: Standings, stored: StoredSweep, commands: Commands, cheapest: Trial, saving: str | None
 ) -> Iterator[Advice]:
-    winner = verdict.winner
-    if verdict.standing != "tied":
-        if not winner.config.is_command or stored.with_adapter(winner):
-            yield commands.take("take", winner, f"Trial {winner.number} has the best {verdict.metric}. Export it")
+    winner = standings.winner
+    if standings.standing != "tied":
+        yield commands.take("take", winner, f"Trial {winner.number} has the best {standings.metric}. Export it")
         return
-    worst = min(verdict.leads, key=lambda lead: lead.size + lead.margin)
+    worst = min(standings.leads, key=lambda lead: lead.size + lead.margin)
     if worst.seeds > 1 and -worst.size > worst.margin:
         better = stored.trial(worst.rival)
         text = f"Under new seeds, trial {better.number} is better by more than luck."
@@ -104,21 +104,21 @@ def choosing(
         yield commands.take("take", winner, f"{text} Export it")
 
 
-def has_too_few_examples(verdict: "Verdict", prompt_count: int) -> bool:
+def has_too_few_examples(standings: Standings, prompt_count: int) -> bool:
     """Return whether it is the size of the held-out sample that leaves a lead in doubt."""
-    if verdict.leads and 0 < prompt_count < FEWEST_GROUPS:
+    if standings.leads and 0 < prompt_count < FEWEST_GROUPS:
         return True
-    wide = _WIDE_MARGIN * abs(verdict.winner.metrics[verdict.metric])
-    blurred = [lead.sample_margin for lead in verdict.leads if lead.sample_margin and lead.size <= lead.sample_margin]
+    wide = _WIDE_MARGIN * abs(standings.winner.metrics[standings.metric])
+    blurred = [lead.sample_margin for lead in standings.leads if lead.sample_margin and lead.size <= lead.sample_margin]
     return any(prompt_count < _FEW_GROUPS or margin > wide for margin in blurred)
 
 
-def more_examples(verdict: "Verdict", stored: StoredSweep, commands: Commands, prompt_count: int) -> Advice:
-    sample = counted(prompt_count, "group" if verdict.winner.config.data.group_by else "different prompt")
+def more_examples(standings: Standings, stored: StoredSweep, commands: Commands, prompt_count: int) -> Advice:
+    sample = counted(prompt_count, "group" if standings.winner.config.data.group_by else "different prompt")
     text = f"There are too few held-out examples to tell: {sample}."
-    if verdict.metric == "retain_loss":
+    if standings.metric == "retain_loss":
         return Advice("score_more", f"{text} Add examples to data.retain.")
-    changes = _scoring_more(stored, verdict.winner)
+    changes = _scoring_more(stored, standings.winner)
     command = commands.another("rescored", changes) if changes else None
     if command:
         return Advice("score_more", f"{text} Score more of them, in a new sweep:", command)

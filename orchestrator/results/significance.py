@@ -13,6 +13,7 @@ from engine.scores import Statistic
 from orchestrator.metrics.bootstrap import FEWEST_RESAMPLES, resample
 from orchestrator.metrics.table import Metric
 from orchestrator.spec.objectives import Objective
+from orchestrator.store.records import Trial
 
 FEWEST_GROUPS = 5
 Standing = Literal["clear", "tied", "unconfirmed"]
@@ -79,6 +80,23 @@ def standing_of(leads: Sequence[Lead]) -> Standing:
     if "tied" in found:
         return "tied"
     return "clear" if found == {"clear"} else "unconfirmed"
+
+
+@dataclass(frozen=True)
+class Standings:
+    """A sweep's winner, and its lead over each rival."""
+
+    winner: Trial
+    metric: str
+    leads: Sequence[Lead] = ()
+    """From the runner-up down."""
+
+    @property
+    def standing(self) -> Standing:
+        return standing_of(self.leads)
+
+    def rivals(self, standing: Standing) -> list[int]:
+        return [lead.rival for lead in self.leads if lead.standing == standing]
 
 
 # Under the promised 5%, since a bootstrap of few or skewed examples is a little too sure.

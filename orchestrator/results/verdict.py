@@ -21,7 +21,7 @@ from orchestrator.results.next_steps import (
     numbered,
     settling,
 )
-from orchestrator.results.significance import FEWEST_GROUPS, Contender, Lead, Run, Standing, leads, standing_of
+from orchestrator.results.significance import FEWEST_GROUPS, Contender, Run, Standings, leads
 from orchestrator.results.stored import StoredSweep
 from orchestrator.spec.objectives import Objective
 from orchestrator.store.records import Trial
@@ -30,11 +30,7 @@ _RIVALS_DESCRIBED = 3
 
 
 @dataclass(frozen=True)
-class Verdict:
-    winner: Trial
-    metric: str
-    leads: Sequence[Lead] = ()
-    """From the runner-up down."""
+class Verdict(Standings):
     caveats: Sequence[str] = ()
     """What could not be tested, and why."""
     cheapest: int | None = None
@@ -46,13 +42,6 @@ class Verdict:
     """The number of held-out prompts, if that is what keeps trials from being told apart."""
     gain: str | None = None
     """Over the sweep that this one follows on from."""
-
-    @property
-    def standing(self) -> Standing:
-        return standing_of(self.leads)
-
-    def rivals(self, standing: Standing) -> list[int]:
-        return [lead.rival for lead in self.leads if lead.standing == standing]
 
     @property
     def headline(self) -> str:
@@ -180,7 +169,7 @@ def _caveats(
         yield f"The held-out sample is too small to test: that takes {FEWEST_GROUPS} different prompts or groups."
     elif not evidence.notices and any(lead.sample_margin is None for lead in verdict.leads if not lead.explained_by):
         why = "the scores of single examples were not kept or are not usable"
-        if verdict.winner.config.is_command:
+        if evidence.objective.metric.source == "reported":
             why = "a command reports no scores of single examples"
         yield f"The held-out sample is untested, since {why}."
     failed = [replay for replay in evidence.replays_of(evidence.configurations[0]) if replay.failure]
