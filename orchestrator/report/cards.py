@@ -60,6 +60,8 @@ def cards(
     yield from _loss("Loss on held-out examples", best, loss)
     for lead in verdict.leads[:1] if verdict else ():
         noise = {"clear": "more than luck", "tied": "may be luck", "unconfirmed": "not yet confirmed"}[lead.standing]
+        if lead.standing == "clear" and lead.is_reported:
+            noise = "more than luck with the seeds"
         if lead.size >= 0:
             detail = f"{objectives[0].name}, {noise}"
         else:

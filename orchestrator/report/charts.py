@@ -152,7 +152,7 @@ def trade_off(trials: Sequence[Trial], across: Objective, up: Objective) -> Figu
     """Draw two metrics against each other, for complete trials that have both metrics."""
     figure, axes = _panel(2.6)
     points = {trial.number: (trial.metrics[across.name], trial.metrics[up.name]) for trial in trials}
-    best_first = [trial.number for trial in pareto_front(trials, [up, across])]
+    best_first = [trial.number for trial in pareto_front(trials, [up, across], beyond_noise=True)]
     for number, point in points.items():
         colour, layer = (_BLUE, 3) if number in best_first else (GREY, 2)
         axes.plot(*point, "o", color=colour, markersize=4.5, zorder=layer, gid=f"trial-{number}")

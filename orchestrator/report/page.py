@@ -14,11 +14,11 @@ from orchestrator.metrics.table import format_score, header_of
 from orchestrator.report import charts, evaluation, layout
 from orchestrator.report.cards import cards, change
 from orchestrator.report.evaluation import cautions
-from orchestrator.report.ranking import by_mean, shortfalls, shown_metrics
+from orchestrator.report.ranking import by_mean, front_numbers, shortfalls, shown_metrics
 from orchestrator.report.terminal import printable
 from orchestrator.results import comparison, importance
 from orchestrator.results.failures import group_failures, remedy_among
-from orchestrator.results.ranking import in_rank_order, pareto_front, ranked
+from orchestrator.results.ranking import in_rank_order, ranked
 from orchestrator.results.verdict import Verdict
 from orchestrator.spec.objectives import Objective, loss_metric
 from orchestrator.spec.space import distinct
@@ -49,6 +49,12 @@ class Contents:
     eval_results: Sequence[EvalResult] = ()
     """The best trial's."""
 
+    @property
+    def winner(self) -> Trial | None:
+        if self.verdict:
+            return self.verdict.winner
+        return next(iter(ranked(self.trials, self.objectives)), None)
+
 
 def _shared_base(trials: Sequence[Trial], metric: str) -> float | None:
     bases = [base for trial in trials if math.isfinite(base := trial.metrics.get(f"base_{metric}", math.nan))]
@@ -58,7 +64,7 @@ def _shared_base(trials: Sequence[Trial], metric: str) -> float | None:
 
 
 def _curves(contents: Contents, loss: str, colours: dict[int, str]) -> dict[str, Any]:
-    ordered = in_rank_order(contents.trials, contents.objectives)
+    ordered = in_rank_order(contents.trials, contents.objectives, contents.winner)
     failed = [trial for trial in ordered if trial.failure and trial.failure.step][:_MOST_FAILED_CURVES]
     chosen = [trial for trial in ordered if not trial.failure][: _MOST_CURVES - len(failed)] + failed
     prefers = any("preference_accuracy" in trial.metrics for trial in chosen)
@@ -135,6 +141,8 @@ def _importance(trials: Sequence[Trial], objectives: Sequence[Objective]) -> dic
     return {
         "shares": {o.name: shares for o in objectives if (shares := importance.importances(trials, o))},
         "charts": [charts.scores_by_setting(scored, key, first) for key in _keys(scored) if len(scored) > 1],
+        "is_too_few": sum(trial.finished for trial in trials) < importance.FEWEST_TRIALS
+        or sum(trial.state == "complete" for trial in trials) < importance.FEWEST_COMPLETE,
         "fewest": importance.FEWEST_TRIALS,
         "fewest_complete": importance.FEWEST_COMPLETE,
     }
@@ -183,12 +191,13 @@ def _template() -> jinja2.Template:
 def render(contents: Contents) -> str:
     trials = contents.trials
     objectives = contents.objectives
-    best = ranked(trials, objectives)
+    winner = contents.winner
+    ordered = in_rank_order(trials, objectives, winner)
+    best = [trial for trial in ordered if trial.state == "complete"]
     loss = loss_metric(objectives)
     finished = [trial for trial in trials if trial.finished]
     colours = dict(zip((trial.number for trial in best), charts.LEADERS, strict=False))
     groups = group_failures(trials)
-    ordered = in_rank_order(trials, objectives)
     scored = any(objectives[0].name in trial.metrics for trial in best)
     body = _template().render(
         name=contents.name,
@@ -198,17 +207,17 @@ def render(contents: Contents) -> str:
         trials=ordered,
         ranking=_ranking(ordered, objectives, loss),
         verdict=contents.verdict,
-        cards=list(cards(best[0], objectives, contents.verdict, contents.eval_results)) if scored else [],
-        cautions=_cautions(best[0], contents) if scored else [],
-        by_mean=by_mean(trials, objectives) if scored else None,
+        cards=list(cards(winner, objectives, contents.verdict, contents.eval_results)) if winner and scored else [],
+        cautions=_cautions(winner, contents) if winner and scored else [],
+        by_mean=by_mean(trials, objectives, winner) if winner and scored else None,
         eval_results=contents.eval_results,
         states=Counter(trial.state for trial in trials),
-        best=best[0] if best else None,
+        best=winner,
         scored=scored,
         has_loss=any(loss in trial.metrics or f"base_{loss}" in trial.metrics for trial in trials),
         base=_shared_base(trials, loss),
         keys=_keys(trials),
-        front={trial.number for trial in pareto_front(trials, objectives)} if len(objectives) > 1 else set(),
+        front=front_numbers(trials, objectives),
         colours=colours,
         curves=_curves(contents, loss, colours),
         trade_offs=_trade_offs(best, objectives, loss),

@@ -38,7 +38,15 @@ def _marked_number(trial: Trial, on_front: bool) -> str:
     return str(trial.number) + "".join(mark for mark, applies in marks.items() if applies)
 
 
-def show_ranking(console: Console, trials: Sequence[Trial], objectives: Sequence[Objective]) -> None:
+def front_numbers(trials: Sequence[Trial], objectives: Sequence[Objective]) -> set[int]:
+    if len(objectives) < 2:
+        return set()
+    return {trial.number for trial in pareto_front(trials, objectives, beyond_noise=True)}
+
+
+def show_ranking(
+    console: Console, trials: Sequence[Trial], objectives: Sequence[Objective], winner: Trial | None = None
+) -> None:
     if not trials:
         say(console, "No trial has started yet.")
         return
@@ -48,10 +56,8 @@ def show_ranking(console: Console, trials: Sequence[Trial], objectives: Sequence
         leaf if leaves.count(leaf) == 1 and leaf != "name" else key for key, leaf in zip(keys, leaves, strict=True)
     ]
     metrics = shown_metrics(trials, objectives)
-    if len(objectives) > 1:
-        front = {trial.number for trial in pareto_front(trials, objectives)}
-    else:
-        front = set()
+    front = front_numbers(trials, objectives)
+    ordered = in_rank_order(trials, objectives, winner)
     rows = [
         [
             _marked_number(trial, on_front=trial.number in front),
@@ -59,7 +65,7 @@ def show_ranking(console: Console, trials: Sequence[Trial], objectives: Sequence
             *(format_score(name, trial.metrics.get(name)) for name in metrics),
             *(short(trial.params[key]) if key in trial.params else "" for key in keys),
         ]
-        for trial in in_rank_order(trials, objectives)
+        for trial in ordered
     ]
     show_table(console, ["trial", "state", *(header_of(name) for name in metrics), *headers], rows)
     marks = {
@@ -68,25 +74,24 @@ def show_ranking(console: Console, trials: Sequence[Trial], objectives: Sequence
     }
     if any(marks.values()):
         say(console, "   ".join(mark for mark, used in marks.items() if used), "dim")
-    for trial in in_rank_order(trials, objectives):
+    for trial in ordered:
         if trial.warning:
             say(console, f"! Trial {trial.number}: {trial.warning}", "yellow")
-    if any(objectives[0].name in trial.metrics for trial in ranked(trials, objectives)):
+    if winner and objectives[0].name in winner.metrics:
         say(console)
-    show_winner(console, trials, objectives)
+        show_winner(console, trials, objectives, winner)
 
 
-def show_winner(console: Console, trials: Sequence[Trial], objectives: Sequence[Objective]) -> None:
-    best = ranked(trials, objectives)
-    if best:
-        line = summary(best[0], objectives)
-        if line:
-            say(console, line, "bold")
-            means = by_mean(trials, objectives)
-            if means:
-                say(console, means)
-            for shortfall in shortfalls(best[0], objectives):
-                say(console, shortfall, "bold yellow")
+def show_winner(console: Console, trials: Sequence[Trial], objectives: Sequence[Objective], winner: Trial) -> None:
+    line = summary(winner, objectives)
+    if not line:
+        return
+    say(console, line, "bold")
+    means = by_mean(trials, objectives, winner)
+    if means:
+        say(console, means)
+    for shortfall in shortfalls(winner, objectives):
+        say(console, shortfall, "bold yellow")
 
 
 def show_failures(console: Console, trials: Sequence[Trial]) -> None:
@@ -125,8 +130,11 @@ def summary(best: Trial, objectives: Sequence[Objective]) -> str | None:
     return f"Best: trial {best.number}, {scores}" if scores else None
 
 
-def by_mean(trials: Sequence[Trial], objectives: Sequence[Objective]) -> str | None:
+def by_mean(trials: Sequence[Trial], objectives: Sequence[Objective], winner: Trial) -> str | None:
     """Return why another trial may have a better score than the winner."""
+    leader = ranked(trials, objectives)[0]
+    if leader.number != winner.number:
+        return f"Trial {leader.number} led the search, but trial {winner.number} did better under new seeds."
     groups = ranked_seed_groups(trials, objectives)[:2]
     name = objectives[0].name
     if not any("seed" in group[0].params and len(group) > 1 for group in groups):

@@ -10,15 +10,12 @@ from engine.errors import FinesweepError
 from engine.units import counted, format_bytes
 from orchestrator.metrics.table import format_score
 from orchestrator.report.evaluation import show_exchanges, show_final_evaluation
-from orchestrator.report.ranking import seed_table, show_failures, show_ranking, show_winner
+from orchestrator.report.ranking import front_numbers, seed_table, show_failures, show_ranking, show_winner
 from orchestrator.report.terminal import say, show_table
 from orchestrator.results import comparison
 from orchestrator.results.between_sweeps import Winners
 from orchestrator.results.commands import Advice, command_line
-from orchestrator.results.ranking import (
-    pareto_front,
-    ranked,
-)
+from orchestrator.results.ranking import ranked
 from orchestrator.results.stored import StoredSweep
 from orchestrator.results.verdict import Verdict, among_replays
 from orchestrator.spec.space import distinct
@@ -28,13 +25,18 @@ from orchestrator.store.identity import may_change
 from orchestrator.store.records import Trial
 
 
+def _winner_if_any(stored: StoredSweep) -> Trial | None:
+    return stored.winner() if ranked(stored.trials, stored.objectives) else None
+
+
 def show_trials(console: Console, stored: StoredSweep) -> None:
-    show_ranking(console, stored.trials, stored.objectives)
+    winner = _winner_if_any(stored)
+    show_ranking(console, stored.trials, stored.objectives, winner)
     show_failures(console, stored.trials)
-    if not ranked(stored.trials, stored.objectives):
+    if not winner:
         return
     try:
-        show_final_evaluation(console, stored.eval_results(stored.winner()))
+        show_final_evaluation(console, stored.eval_results(winner))
     except FinesweepError as error:  # a server's files may be out of reach when its runs are not
         say(console, f"The winner's artifacts could not be read. {error}", "yellow")
 
@@ -43,19 +45,19 @@ def show_end_of_run(console: Console, stored: StoredSweep, verdict: Verdict | No
     """`store` is as the user wrote it, for the commands to paste."""
     say(console)
     show_trials(console, stored)
-    best = ranked(stored.trials, stored.objectives)
-    files = stored.files(best[0]) if best else None
-    if files:
+    winner = _winner_if_any(stored)
+    files = stored.files(winner) if winner else None
+    if winner and files:
         samples = sample_answers(files)
         has_base = all(sample.base is not None for sample in samples)
         fields = ("reference", "base", "answer") if has_base else ("reference", "answer")
-        show_exchanges(console, f"Sample answers of trial {best[0].number}:", samples, fields)
+        show_exchanges(console, f"Sample answers of trial {winner.number}:", samples, fields)
     if verdict:
         show_verdict(console, verdict)
-    if not best:
+    if not winner:
         return
     say(console)
-    if not (verdict and verdict.advice) and stored.with_adapter(stored.winner()):
+    if not (verdict and verdict.advice) and stored.with_adapter(winner):
         say(console, f"Export the adapter: {command_line('export', stored.name, store, '--out', 'adapter')}")
     say(console, f"Write a report: {command_line('report', stored.name, store, '--out', 'report.html')}")
 
@@ -75,7 +77,7 @@ def show_sweeps(console: Console, sweeps: Sequence[dict[str, Any]]) -> None:
 
 
 def show_best(console: Console, stored: StoredSweep, verdict: Verdict) -> None:
-    show_winner(console, stored.trials, stored.objectives)
+    show_winner(console, stored.trials, stored.objectives, verdict.winner)
     if verdict.winner.params:
         say(console, f"  {describe_params(verdict.winner.params)}")
     show_verdict(console, verdict)
@@ -117,10 +119,12 @@ def show_seeded_replays(
 
 
 def show_pareto_choice(console: Console, stored: StoredSweep) -> None:
-    front = pareto_front(stored.trials, stored.objectives)
-    if len(stored.objectives) > 1 and front:
+    front = front_numbers(stored.trials, stored.objectives)
+    if front:
+        winner = stored.winner()
+        shown = [trial for trial in stored.trials if trial.number in front or trial.number == winner.number]
         say(console, f"Taking the best on {stored.objectives[0].name}. --trial picks another from the Pareto front:")
-        show_ranking(console, front, stored.objectives)
+        show_ranking(console, shown, stored.objectives, winner)
 
 
 def show_generation(console: Console, answers: dict[str, Any]) -> None:

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from statistics import fmean
 from typing import Any
 
 from engine.units import counted
 from orchestrator.metrics.table import METRICS, format_score
 from orchestrator.results.commands import Advice, Commands
-from orchestrator.results.importance import levels
+from orchestrator.results.effects import improves_toward_winner, learning_rate_to_try, makes_no_difference
 from orchestrator.results.ranking import ranked_seed_groups
+from orchestrator.results.significance import Lead, Standings
 from orchestrator.results.stored import StoredSweep
 from orchestrator.spec.dimensions import written
 from orchestrator.spec.hyperparameters import hyperparameter_of
@@ -27,8 +27,7 @@ _FACTORS |= dict.fromkeys(("adapter.dropout", "train.steps", "train.epochs", "tr
 _EDGE_SHARE = 0.1
 _MORE_TRIALS = 6
 _MANY_CUT_OFF = 0.1
-# Shares of a score.
-_NO_DIFFERENCE = 0.005
+# A share of the score.
 _A_TREND = 0.01
 
 
@@ -43,12 +42,13 @@ def _scaled(value: Any, factor: float) -> Any:
 
 
 class Adviser:
-    def __init__(self, stored: StoredSweep, commands: Commands) -> None:
+    def __init__(self, stored: StoredSweep, commands: Commands, leads: Sequence[Lead] = ()) -> None:
         self._stored = stored
         self._commands = commands
         self._groups = ranked_seed_groups(stored.trials, stored.objectives)
-        self._winner = self._groups[0][0]
+        self._winner = stored.winner()
         self._objective = stored.objectives[0]
+        self._standings = Standings(self._winner, self._objective.name, leads)
 
     def advice(self) -> Iterator[Advice]:
         cut_off = self._cut_off()
@@ -66,15 +66,17 @@ class Adviser:
             yield from filter(None, (self._at_an_edge(key) for key in keys if key not in idle))
         yield from filter(None, [self._length(), *idle.values()])
 
-    def _tried(self, key: str) -> list[Any]:
-        """Return the values that were tried under the winner's conditions, since each case has its own range."""
+    def _alike(self, key: str) -> list[Trial]:
+        """Return the trials that ran under the winner's conditions, since each case has its own range."""
         case = self._case(key)
         conditions = list(case.when) if case else []
         if not case and key == self._winner.key_of("learning_rate"):
             conditions = ["optimizer.name"]
         own = self._winner.params
-        alike = (t for t in self._stored.trials if all(t.params.get(other) == own.get(other) for other in conditions))
-        return distinct(trial.params[key] for trial in alike if trial.params.get(key) is not None)
+        return [t for t in self._stored.trials if all(t.params.get(other) == own.get(other) for other in conditions)]
+
+    def _tried(self, key: str) -> list[Any]:
+        return distinct(trial.params[key] for trial in self._alike(key) if trial.params.get(key) is not None)
 
     def _case(self, key: str) -> Dimension | None:
         spec = self._commands.spec
@@ -106,23 +108,26 @@ class Adviser:
         if own is None or base is None:
             return None
         scores = (trial.metrics[name] for group in self._groups for trial in group if name in trial.metrics)
-        if any(metric.beats(score, base) for score in scores):
+        if any(metric.beats(score, base) for score in (own, *scores)):
             return None
         rival = "the base model" if metric.chance is None else "chance"
-        base_loss = winner.metrics.get("base_eval_loss", math.inf)
-        harmed = METRICS["eval_loss"].beats(base_loss, winner.metrics.get("eval_loss", 0))
-        key = winner.key_of("learning_rate")
-        if not key or not winner.learning_rate:
-            return None
-        rates = self._tried(key) or [winner.learning_rate]
-        rate = _scaled(min(rates), 0.1) if harmed else _scaled(max(rates), 10)
-        return Advice(
-            "repair",
+        text = (
             f"Nothing beat {rival}: the winner's {name} is {format_score(name, own)}, against "
-            f"{format_score(name, base)}. Check that the training and held-out data are alike, and try a "
-            f"{'lower' if harmed else 'higher'} {key}:",
-            self._commands.replay([winner], {key: rate}),
+            f"{format_score(name, base)}. Check that the training and held-out data are alike"
         )
+        key = winner.key_of("learning_rate")
+        trials = self._alike(key) if key else []
+        rate = learning_rate_to_try(trials, metric, base)
+        if not key or not rate:
+            return Advice("repair", f"{text}.")
+        tried = [trial.learning_rate for trial in trials if trial.learning_rate]
+        if rate < min(tried):
+            change = f"a lower {key}"
+        elif rate > max(tried):
+            change = f"a higher {key}"
+        else:
+            change = f"a value of {key} between those that were tried"
+        return Advice("repair", f"{text}, and try {change}:", self._commands.replay([winner], {key: _scaled(rate, 1)}))
 
     def _at_an_edge(self, key: str) -> Advice | None:
         value = self._winner.params[key]
@@ -135,6 +140,7 @@ class Adviser:
             or any(type(one) not in (int, float) for one in tried)
             or len(tried) < (2 if key == self._winner.key_of("learning_rate") else 3)
             or min(tried) < value < max(tried)
+            or not improves_toward_winner(self._standings, self._alike(key), self._stored.objectives, key)
         ):
             return None
         high = value == max(tried)
@@ -226,26 +232,15 @@ class Adviser:
         return None
 
     def _no_difference(self, key: str) -> Advice | None:
-        """Every value that was tried, or every part of a range, led to a result as good as the winner's."""
-        name = self._objective.name
         winner = self._winner
-        level = levels({trial.number: trial.params[key] for trial in self._stored.trials if key in trial.params})
-        bests: dict[int, float] = {}
-        for group in (group for group in self._groups if group[0].number in level):
-            bests.setdefault(level[group[0].number], _mean(group, name))
-        if len(bests) < 2 or bests.keys() != set(level.values()):
-            return None
-        score = _mean(self._groups[0], name)
-        spread = max(bests.values()) - min(bests.values())
-        gain = abs(score - winner.metrics.get(f"base_{name}", math.inf))
-        if not spread <= min(_NO_DIFFERENCE * abs(score), gain / 10):
+        if not makes_no_difference(self._standings, self._stored.trials, self._stored.objectives, key):
             return None
         values = self._tried(key)
         if key in (winner.key_of("lora_rank"), "train.steps", "train.epochs"):
             value = min(values)
         else:
             value = winner.params[key]
-        text = f"{key} made no difference: across its values, the best {name} differs by only {spread:.2g}."
+        text = f"{key} made no difference: with the winner's other settings, each of its values does about as well."
         spec = self._commands.spec
         goes_on = spec and spec.space.size is None and len(winner.params.keys() - {"seed"}) > 1
         if goes_on:
@@ -253,12 +248,7 @@ class Adviser:
             if command:
                 text = f"{text} Fix it at {short(value)}, and spend further trials on the rest:"
                 return Advice("optional", text, command)
-        chosen = next((s[0] for s in self._groups if s[0].params.get(key) == value), winner)
-        return self._commands.take("optional", chosen, f"{text} Trial {chosen.number} will do")
-
-
-def _mean(group: Sequence[Trial], name: str) -> float:
-    return fmean(trial.metrics.get(name, math.nan) for trial in group)
+        return Advice("optional", text)
 
 
 def _covering(case: Dimension, key: str, value: Any, added: Sequence[Any]) -> Dimension:

@@ -10,6 +10,7 @@ from orchestrator.results.evidence import Evidence
 from orchestrator.results.ranking import costs
 from orchestrator.results.significance import Lead, leads
 from orchestrator.results.stored import StoredSweep
+from orchestrator.spec.space import distinct
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,11 @@ class Winners:
 
     def sentences(self) -> list[str]:
         if self.obstacle:
-            return [f"These scores cannot be compared: {self.obstacle}. `finesweep evaluate` scores each on one file."]
-        others = zip(self.sweeps[1:], self.leads, strict=True)
-        return [lead.describe(self.metric, rival=f"The sweep {other.name}") for other, lead in others]
+            found = [f"These scores cannot be compared: {self.obstacle}. `finesweep evaluate` scores each on one file."]
+        else:
+            others = zip(self.sweeps[1:], self.leads, strict=True)
+            found = [lead.describe(self.metric, rival=f"The sweep {other.name}") for other, lead in others]
+        return found + distinct(notice for stored in self.sweeps for notice in stored.notices)
 
     def public(self) -> dict[str, Any]:
         """Return it as `compare --json` prints it for several sweeps."""
@@ -42,8 +45,7 @@ class Winners:
             "comparable": not self.obstacle,
             "reasons": self.sentences(),
             "leads": [
-                vars(lead) | {"rival": other.name, "verdict": lead.standing}
-                for other, lead in zip(self.sweeps[1:], self.leads, strict=False)
+                lead.public() | {"rival": other.name} for other, lead in zip(self.sweeps[1:], self.leads, strict=False)
             ],
         }
 

@@ -92,6 +92,8 @@ def clean_sweep(
         if store.mlflow_db.exists() and not info.tracking_uri:
             logged = [trial for _, trial in stored.runs]
         kept = None if everything else worth_keeping(stored, keep)
+        if kept and stored.seed_replays.notice:
+            reporter.notify(stored.seed_replays.notice)
         found = removals(store, info, stored.trials, logged, kept)
         sizes = {what: size_of(*paths) for what, paths in found.items()}
         reporter.say("This will go:" if found else "There is nothing to clean.")
@@ -111,9 +113,12 @@ def clean_sweep(
 def worth_keeping(stored: StoredSweep, most: int | None) -> list[Trial]:
     """Return the trials and replays whose adapters `clean` keeps: the best `most`, or all that may be the best."""
     best = ranked(stored.trials, stored.objectives)
-    if most is not None or not best:
-        return best[:most]
-    wanted = [best[0], *map(stored.trial, verdict_of(stored).rivals("tied"))]
+    if not best:
+        return []
+    winner = stored.winner()
+    if most is not None:
+        return [winner, *(trial for trial in best if trial.number != winner.number)][:most]
+    wanted = [winner, *map(stored.trial, verdict_of(stored).rivals("tied"))]
     if len(stored.objectives) > 1:
         wanted += pareto_front(stored.trials, stored.objectives)
     return [found for found in map(stored.with_adapter, wanted) if found]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -9,10 +10,10 @@ import numpy as np
 from engine.errors import FinesweepError
 from engine.scores import Statistic
 from orchestrator.metrics.table import Metric
-from orchestrator.results.ranking import ranked_seed_groups, seed_groups
+from orchestrator.results.ranking import SeedGroup
 from orchestrator.results.significance import Contender, Run
 from orchestrator.results.stored import StoredSweep
-from orchestrator.store.identity import may_change
+from orchestrator.results.winner import configurations, run_of, scored_by_seed
 from orchestrator.store.records import Trial
 from orchestrator.store.trial_files import RowScores
 
@@ -25,48 +26,31 @@ class Evidence:
         self.objective = stored.objectives[0]
         self.notices: list[str] = []
         """What could not be read."""
-        self.configurations = ranked_seed_groups(stored.trials, stored.objectives)
-        self.tried = sum(any(not trial.failure for trial in group) for group in seed_groups(stored.trials))
+        self.configurations = configurations(stored.trials, stored.objectives, stored.winner())
+        self.tried = sum(any(not trial.failure for trial in group) for group in self.configurations)
 
     def _notify(self, text: str) -> None:
         if text not in self.notices:
             self.notices.append(text)
 
-    @cached_property
-    def replays(self) -> list[Trial]:
-        """The finished ones that change nothing but the seed, oldest first."""
-        try:
-            runs = [trial for sweep, trial in self._stored.runs if sweep == self._stored.id and trial.finished]
-        except FinesweepError as error:
-            self._notify(f"Any replays are left out, since MLflow could not be read. {error}")
-            return []
-        harmless = (lambda _: False) if self.objective.metric.is_resource else may_change
-        return [run for run in runs if [key for key in run.replay or () if not harmless(key)] == ["seed"]]
-
-    def replays_of(self, group: Sequence[Trial]) -> list[Trial]:
-        """Return the newest replay under each seed. Memory and speed compare only on the hardware that ranked it."""
-        digests = {trial.config_digest for trial in group}
-        anywhere = not self.objective.metric.is_resource
-        own = (r for r in self.replays if r.replay_of in digests and (anywhere or r.hardware == group[0].hardware))
-        return list({replay.config.seed: replay for replay in own}.values())
+    def replays_of(self, group: SeedGroup) -> list[Trial]:
+        return self._stored.seed_replays.of(group, self.objective)
 
     def contenders(self) -> list[Contender]:
         """Return the contenders, with the winner first.
 
         A setting that was stopped early is a rival once it has been replayed to its end.
         """
-        leading = self.configurations[: MOST_RIVALS + 1]
-        rest = (s for s in seed_groups(self._stored.trials) if not any(t in one for one in leading for t in s))
-        found = [self._contender(group) for group in (*leading, *(s for s in rest if self.replays_of(s)))]
-        return found[:1] + [one for one in found[1:] if one.runs]
+        first, *others = self.configurations
+        rivals = [*others[:MOST_RIVALS], *filter(self.replays_of, others[MOST_RIVALS:])]
+        return [self._contender(first), *(one for one in map(self._contender, rivals) if one.runs)]
 
     def winner(self) -> Contender:
         return self._contender(self.configurations[0])
 
-    def _contender(self, group: Sequence[Trial]) -> Contender:
+    def _contender(self, group: SeedGroup) -> Contender:
         def runs(trials: Sequence[Trial]) -> dict[int, Run]:
-            scored = (t for t in trials if t.state == "complete" and self.objective.name in t.metrics)
-            return {trial.config.seed: self._run(trial) for trial in scored}
+            return {seed: self._run(trial) for seed, trial in scored_by_seed(trials, self.objective).items()}
 
         return Contender(group[0].number, runs(group), runs(self.replays_of(group)))
 
@@ -79,23 +63,25 @@ class Evidence:
         return next((metric for metric in trusted if metric.name == self.objective.name), None)
 
     def _run(self, trial: Trial) -> Run:
-        score = trial.metrics[self.objective.name]
-        if self.objective.metric.is_resource:
-            return Run(score)
+        run = run_of(trial, self.objective)
+        is_out_of_reach = trial.replay is not None and self._stored.seed_replays.notice
+        if self.objective.metric.source in ("resource", "reported") or is_out_of_reach:
+            return run
         try:
             kept = self._stored.row_scores(trial)
             if self.objective.metric.is_generated:
-                return Run(score, self._statistic_of_answers(trial, kept), kept.answer_groups)
+                return replace(run, statistic=self._statistic_of_answers(trial, kept), groups=kept.answer_groups)
         except FinesweepError as error:
             self._notify(
                 f"The scores of single examples could not be read. {error}".replace(trial.run_id or "\0", "RUN")
             )
-            return Run(score)
+            return run
         metric = self.objective.metric
         rows = kept.retain if metric.source == "retain" else kept.held_out
         if not rows or not metric.of_examples:
-            return Run(score)
-        return Run(score, metric.of_examples(rows.with_sizes(trial.metrics.get("eval_bits_per_byte"))), rows.groups)
+            return run
+        statistic = metric.of_examples(rows.with_sizes(trial.metrics.get("eval_bits_per_byte")))
+        return replace(run, statistic=statistic, groups=rows.groups)
 
     def _statistic_of_answers(self, trial: Trial, kept: RowScores) -> Statistic | None:
         if not kept.answer_groups or not self._metric:

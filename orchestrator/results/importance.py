@@ -1,14 +1,16 @@
 """Which settings decide whether a trial ends among the best."""
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, IntDistribution
 
-from orchestrator.results.ranking import costs
+from engine.failures.modes import OUT_OF_MEMORY
+from orchestrator.results.ranking import costs, noise
+from orchestrator.results.significance import any_setting_matters
 from orchestrator.spec.objectives import Objective
 from orchestrator.spec.space import distinct
 from orchestrator.store.records import Trial
@@ -43,18 +45,26 @@ def levels(values: Mapping[int, Any]) -> dict[int, int]:
 
 
 def importances(trials: Sequence[Trial], objective: Objective) -> dict[str, float]:
-    """Share that sum to 1, largest first. Return nothing if the trials are too few, or too alike, to tell."""
+    """Return shares that sum to 1, largest first, or none if no setting is shown to matter by more than luck."""
     finished = [trial for trial in trials if trial.finished]
+    if objective.metric.is_resource:  # what else ends a trial says nothing about its memory or speed
+        finished = [t for t in finished if t.state == "complete" or (t.failure and t.failure.mode in OUT_OF_MEMORY)]
     # Leaving out the pruned and the failed would hide the very settings that ended them.
     scores = [costs(trial, [objective])[0] if trial.state == "complete" else math.inf for trial in finished]
     scored = sorted(filter(math.isfinite, scores))
     if len(finished) < FEWEST_TRIALS or len(scored) < FEWEST_COMPLETE:
+        return {}
+    if len(scored) == len(scores) and scored[-1] - scored[0] <= noise(objective.metric, scored[0]):
         return {}
     top = min(len(scored), math.ceil(_TOP_SHARE * len(finished)))
     keys = distinct(key for trial in finished for key in trial.params)
     binned = {key: levels({t.number: t.params[key] for t in finished if key in t.params}) for key in keys}
     known: dict[str, BaseDistribution] = {key: IntDistribution(0, max(binned[key].values())) for key in keys}
     if scored[top - 1] == max(scores) or all(distribution.single() for distribution in known.values()):
+        return {}
+    ordered = sorted(scores)
+    ranks = [(bisect_left(ordered, score) + bisect_right(ordered, score)) / 2 for score in scores]
+    if not any_setting_matters([[binned[key].get(trial.number, -1) for trial in finished] for key in keys], ranks):
         return {}
     study = optuna.create_study()
     for trial, score in zip(finished, scores, strict=True):

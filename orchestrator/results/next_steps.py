@@ -1,17 +1,17 @@
 """Advice that follows from how sure the winner's lead is, and the order in which all advice is given."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from engine.data.groups import HELD_OUT_CAP
 from engine.units import counted
 from orchestrator.results.between_sweeps import Gain
 from orchestrator.results.commands import Advice, Commands, Purpose
-from orchestrator.results.ranking import leaders
+from orchestrator.results.ranking import is_no_worse, leaders
 from orchestrator.results.significance import FEWEST_GROUPS, Standings
 from orchestrator.results.stored import StoredSweep
 from orchestrator.spec.command import takes_seed
+from orchestrator.spec.objectives import Objective
 from orchestrator.store.records import Trial
 
 _SEEDS = 3
@@ -20,12 +20,23 @@ _RIVALS_REPLAYED = 3
 _FEW_GROUPS = 30
 _WIDE_MARGIN = 0.02
 _LARGEST_SHARE = 0.3
-# What a tied trial may save, and the share of the winner's cost that it has to be under. Time and memory are noisy.
-_SAVINGS: dict[str, tuple[Callable[[Trial], float], float]] = {
-    "trains in less time": (lambda trial: trial.metrics.get("train_seconds", math.nan), 0.7),
-    "takes less memory": (lambda trial: trial.metrics.get("peak_memory_gib", math.nan), 0.85),
-    "has a lower rank": (lambda trial: trial.value_of("lora_rank") or math.nan, 1),
-}
+
+
+class _Saving(NamedTuple):
+    """A cost, with the share of the winner's that a rival has to stay under, and the least that it has to save."""
+
+    words: str
+    cost: Callable[[Trial], float | None]
+    share: float
+    least: float
+
+
+# Time and memory are noisy, and a worker's first trial also pays for warming up.
+_SAVINGS = (
+    _Saving("trains in less time", lambda trial: trial.metrics.get("train_seconds"), share=0.6, least=60),
+    _Saving("takes less memory", lambda trial: trial.metrics.get("peak_memory_gib"), share=0.85, least=0.25),
+    _Saving("has a lower LoRA rank", lambda trial: trial.value_of("lora_rank"), share=1, least=1),
+)
 
 
 def numbered(numbers: Sequence[int]) -> str:
@@ -44,9 +55,11 @@ def most_pressing_first(advice: Sequence[Advice], gain: Gain | None) -> list[Adv
 
 def settling(standings: Standings, stored: StoredSweep, commands: Commands, prompt_count: int) -> Iterator[Advice]:
     winner = standings.winner
-    is_reported = stored.objectives[0].metric.source == "reported"
-    if is_reported and (not takes_seed(winner.config) or not standings.leads or standings.leads[0].seeds > 1):
-        return  # its held-out sample cannot be tested, so the seeds are all that replays can settle
+    if winner.config.command.run and not takes_seed(winner.config):
+        return
+    if any(lead.ignored_seeds for lead in standings.leads):
+        yield Advice("optional", "To test the lead, have the program use the seed that it is given, and sweep again.")
+        return
     seeds = max([_SEEDS, *(lead.seeds for lead in standings.leads)])
     if standings.standing == "tied":
         tied = [lead for lead in standings.leads if lead.standing == "tied"]
@@ -55,7 +68,7 @@ def settling(standings: Standings, stored: StoredSweep, commands: Commands, prom
             yield Advice("optional", "More seeds may tell them apart:", commands.replay(trials, seeds=_MORE_SEEDS))
     elif standings.standing == "unconfirmed" and not 0 < prompt_count < FEWEST_GROUPS:
         rivals = [stored.trial(number) for number in standings.rivals("unconfirmed")[:_RIVALS_REPLAYED]]
-        rivals = rivals or leaders(stored.trials, stored.objectives)[1:2]
+        rivals = rivals or [one for one in leaders(stored.trials, stored.objectives) if one.params != winner.params][:1]
         if rivals:
             trials = [winner, *rivals]
             numbers = numbered([trial.number for trial in trials])
@@ -72,36 +85,35 @@ def settling(standings: Standings, stored: StoredSweep, commands: Commands, prom
         yield Advice("confirm", "Nothing else was trained to compare it with. Give it a rival:", command)
 
 
-def cheapest_tied(winner: Trial, tied: Sequence[Trial], stored: StoredSweep) -> tuple[Trial, str | None]:
-    """Return the cheapest tied trial that still has its adapter, and what it saves."""
+def cheapest_as_good(
+    standings: Standings, candidates: Sequence[Trial], objectives: Sequence[Objective]
+) -> tuple[Trial, str | None]:
+    """Return the cheapest candidate that is shown to be as good as the winner, and what it saves. Else the winner."""
+    winner = standings.winner
+    as_good = standings.as_good(objectives[0].metric)
+    alike = [trial for trial in candidates if trial.number in as_good and is_no_worse(trial, winner, objectives[1:])]
     # Costs compare only on one kind of hardware, and between whole trainings.
-    alike = [trial for trial in tied if trial.state == "complete" and trial.hardware == winner.hardware]
-    alike = [trial for trial in alike if stored.with_adapter(trial)]
-    for saving, (cost, share) in _SAVINGS.items():
-        cheaper = [trial for trial in alike if cost(trial) < share * cost(winner)]
-        if cheaper:
-            return min(cheaper, key=cost), saving
+    alike = [trial for trial in alike if trial.state == "complete" and trial.hardware == winner.hardware]
+    for saving in _SAVINGS:
+        own = saving.cost(winner)
+        known = [(cost, trial) for trial in alike if (cost := saving.cost(trial))]
+        if own and known:
+            cost, cheapest = min(known, key=lambda pair: pair[0])
+            if cost < saving.share * own and own - cost >= saving.least:
+                return cheapest, saving.words
     return winner, None
 
 
-def choosing(
-    standings: Standings, stored: StoredSweep, commands: Commands, cheapest: Trial, saving: str | None
-) -> Iterator[Advice]:
+def choosing(standings: Standings, commands: Commands, cheapest: Trial, saving: str | None) -> Iterator[Advice]:
+    """Yield the advice to export the winner. A cheaper trial is only ever an option, since there is one winner."""
     winner = standings.winner
-    if standings.standing != "tied":
-        yield commands.take("take", winner, f"Trial {winner.number} has the best {standings.metric}. Export it")
-        return
-    worst = min(standings.leads, key=lambda lead: lead.size + lead.margin)
-    if worst.seeds > 1 and -worst.size > worst.margin:
-        better = stored.trial(worst.rival)
-        text = f"Under new seeds, trial {better.number} is better by more than luck."
-        yield commands.take("switch", better, f"{text} Take it instead")
-    elif saving:
-        text = f"Trial {cheapest.number} may be just as good, and {saving} than trial {winner.number}."
-        yield commands.take("take", cheapest, f"{text} Export it")
-    else:
-        text = f"Trial {winner.number} scored best, and its close rivals save little time or memory."
-        yield commands.take("take", winner, f"{text} Export it")
+    text = f"Trial {winner.number} has the best {standings.metric}"
+    if standings.standing == "tied" and not saving:
+        text += ", and none of its close rivals is shown to be as good and cheaper"
+    yield commands.take("take", winner, f"{text}. Export it")
+    if saving:
+        text = f"Trial {cheapest.number} is shown to be about as good, and {saving}."
+        yield commands.take("optional", cheapest, f"{text} To take it instead")
 
 
 def has_too_few_examples(standings: Standings, prompt_count: int) -> bool:

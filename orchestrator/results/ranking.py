@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from engine.scores import tie_break
+from orchestrator.metrics.table import Metric
 from orchestrator.spec.objectives import Objective
 from orchestrator.store.records import Trial
 from orchestrator.store.states import State
@@ -19,6 +20,9 @@ SeedGroup = list[Trial]
 FAILED = -1
 COMPLETE = 100
 _UNRANKED_STATES = ("running", "interrupted", "paused", "pruned", "failed")
+_NEGLIGIBLE = 0.01
+# Equal trials differ this much in what they measure: as a share, and at the least.
+_NOISE = {"peak_memory_gib": (0.05, 0.1), "tokens_per_second": (0.15, 0.0)}
 
 
 class RankKey(NamedTuple):
@@ -146,8 +150,11 @@ def ranked(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Tri
     return _best_first(trials, objectives, "complete")
 
 
-def in_rank_order(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
-    """Return the complete trials, best first, then the others by their state, how far they came, and their score."""
+def in_rank_order(trials: Sequence[Trial], objectives: Sequence[Objective], winner: Trial | None = None) -> list[Trial]:
+    """Return the complete trials, best first, then the others by their state, how far they came, and their score.
+
+    The `winner` comes before all, since new seeds may have made it another than the best of the search.
+    """
     others = [trial for trial in trials if trial.state != "complete"]
 
     def place(trial: Trial) -> tuple[Any, ...]:
@@ -156,7 +163,10 @@ def in_rank_order(trials: Sequence[Trial], objectives: Sequence[Objective]) -> l
         return _UNRANKED_STATES.index(trial.state), -round(trial.share_done, 2), order_of([trial], objectives)
 
     others.sort(key=place)
-    return ranked(trials, objectives) + others
+    ordered = ranked(trials, objectives) + others
+    if winner:
+        ordered.sort(key=lambda trial: trial.number != winner.number)
+    return ordered
 
 
 def leaders(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
@@ -165,10 +175,39 @@ def leaders(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Tr
     return [group[0] for group in seed_groups(ordered)]
 
 
-def pareto_front(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
+def noise(metric: Metric, value: float) -> float:
+    """Return how far a measurement of memory or speed may be off. Scores are exact."""
+    share, least = _NOISE[metric.name] if metric.is_resource else (0.0, 0.0)
+    return max(share * abs(value), least)
+
+
+def negligible(metric: Metric, trial: Trial) -> float:
+    """Return a gap from this trial's score that nobody would mind: 1% of it, and under a tenth of what it gained."""
+    score = trial.metrics[metric.name]
+    if metric.is_resource:
+        return noise(metric, score)
+    base = metric.baseline(trial.metrics)
+    if base is None or metric.source == "retain":
+        return _NEGLIGIBLE * abs(score)
+    return min(_NEGLIGIBLE * abs(score), abs(score - base) / 10)
+
+
+def is_no_worse(trial: Trial, other: Trial, objectives: Sequence[Objective]) -> bool:
+    """Return whether a trial is at most negligibly behind the other, on every objective that the other has."""
+    return all(
+        own - theirs <= negligible(objective.metric, other)
+        for objective, own, theirs in zip(objectives, costs(trial, objectives), costs(other, objectives), strict=True)
+        if objective.name in other.metrics
+    )
+
+
+def pareto_front(
+    trials: Sequence[Trial], objectives: Sequence[Objective], *, beyond_noise: bool = False
+) -> list[Trial]:
     """Return the trials that no other beats on every objective.
 
-    With `seed` in the space, a configuration counts with its mean, and its best trial stands for it.
+    With `seed` in the space, a configuration counts with its mean, and its best trial stands for it. With
+    `beyond_noise`, a lead in memory or speed that may be noise keeps no trial on the front.
     """
     seeds = compared_seeds(trials)
     if _sweeps_seeds(trials):
@@ -176,8 +215,16 @@ def pareto_front(trials: Sequence[Trial], objectives: Sequence[Objective]) -> li
     else:
         groups = [[trial] for trial in ranked(trials, objectives)]
     means = [np.mean([costs(trial, objectives) for trial in under_seeds(group, seeds)], axis=0) for group in groups]
+    front = [(group[0], own) for group, own in zip(groups, means, strict=True) if not _is_dominated(own, means, 0.0)]
+    if not beyond_noise:
+        return [trial for trial, _ in front]
+    kept = []
+    for trial, own in front:
+        slack = np.array([noise(one.metric, trial.metrics.get(one.name, 0.0)) for one in objectives])
+        if not _is_dominated(own, [other for _, other in front], slack):
+            kept.append(trial)
+    return kept
 
-    def is_dominated(own: np.ndarray) -> bool:
-        return any((other <= own).all() and (other < own).any() for other in means)
 
-    return [group[0] for group, own in zip(groups, means, strict=True) if not is_dominated(own)]
+def _is_dominated(own: np.ndarray, others: Sequence[np.ndarray], slack: np.ndarray | float) -> bool:
+    return any((other <= own + slack).all() and (other < own - slack).any() for other in others)

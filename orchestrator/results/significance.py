@@ -1,17 +1,18 @@
-"""Whether a winner's lead over each rival survives the held-out sample and the seeds."""
+"""Whether luck explains what the trials show: a lead, a trend, or a setting's effect."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, median, stdev
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import chdtrc, stdtrit
 
 from engine.scores import Statistic
 from orchestrator.metrics.bootstrap import FEWEST_RESAMPLES, resample
 from orchestrator.metrics.table import Metric
+from orchestrator.results.ranking import negligible
 from orchestrator.spec.objectives import Objective
 from orchestrator.store.records import Trial
 
@@ -29,10 +30,23 @@ class Lead:
     seed_margin: float | None
     seeds: int
     """How many both ran under. With one, `seed_margin` is borrowed from other rivals."""
+    ignored_seeds: int = 0
+    """How many seeds gave each of them the very same result. Those count as one."""
+    is_reported: bool = False
+    """A program reported the scores, with none for single examples. So the seeds are all that can be tested."""
+    unseen: float = 0.0
+    """A gap that a sample of this size may hide entirely, where examples are either right or wrong."""
 
     @property
     def margin(self) -> float:
         return math.hypot(self.sample_margin or 0, self.seed_margin or 0)
+
+    @property
+    def at_most(self) -> float:
+        """The largest true lead that the evidence allows. It is infinite where there is no evidence."""
+        if self.sample_margin is not None or (self.is_reported and self.seeds > 1 and self.seed_margin):
+            return self.size + self.margin + self.unseen
+        return math.inf
 
     @property
     def explained_by(self) -> str | None:
@@ -52,7 +66,7 @@ class Lead:
     def standing(self) -> Standing:
         if self.explained_by:
             return "tied"
-        tested = self.sample_margin is not None and self.seed_margin is not None
+        tested = self.seed_margin is not None and (self.sample_margin is not None or self.is_reported)
         return "clear" if tested and self.size > self.margin else "unconfirmed"
 
     def describe(self, metric: str, rival: str | None = None) -> str:
@@ -60,19 +74,27 @@ class Lead:
         who = rival or f"Trial {self.rival}"
         seeds = f", over {self.seeds} seeds" if self.seeds > 1 else ""
         if self.size < 0:
-            return f"{who} is better by {-self.size:.3g} in {metric}{seeds}."
+            if self.seed_margin is not None and -self.size > self.margin:
+                return f"{who} is better by {-self.size:.3g} in {metric}{seeds}."
+            return f"{who} is {-self.size:.3g} ahead in {metric}{seeds}, which may be luck."
         gap = f"{who} is {self.size:.3g} behind in {metric}{seeds}"
         if self.size == 0:
             return f"{who} has the same {metric}{seeds}."
         if self.explained_by:
             return f"{gap}, but luck with {self.explained_by} alone could give a gap of up to {self.margin:.3g}."
         if self.standing == "clear":
-            return f"{gap}. Luck would give a gap of at most {self.margin:.3g}."
-        if self.sample_margin:
+            luck = "Luck with the seeds" if self.sample_margin is None else "Luck"
+            return f"{gap}. {luck} would give a gap of at most {self.margin:.3g}."
+        if self.sample_margin and self.seeds == 1 and not self.ignored_seeds:
             return f"{gap}. That is more than luck with the held-out examples, but each was trained only once."
         if self.seeds > 1:
             return f"{gap}. That is more than luck with the seeds."
         return f"{gap}."
+
+    def public(self) -> dict[str, Any]:
+        """Return it as `best --json` prints it."""
+        names = ("rival", "size", "sample_margin", "seed_margin", "seeds")
+        return {name: getattr(self, name) for name in names} | {"verdict": self.standing}
 
 
 def standing_of(leads: Sequence[Lead]) -> Standing:
@@ -98,9 +120,16 @@ class Standings:
     def rivals(self, standing: Standing) -> list[int]:
         return [lead.rival for lead in self.leads if lead.standing == standing]
 
+    def as_good(self, metric: Metric) -> list[int]:
+        """Return the rivals that are shown to be at most negligibly worse. A tie alone does not show that."""
+        return [lead.rival for lead in self.leads if lead.at_most < negligible(metric, self.winner)]
+
 
 # Under the promised 5%, since a bootstrap of few or skewed examples is a little too sure.
 _RISK = 0.04
+# Results that agree this closely differ only by the order in which numbers were added up.
+_ROUNDING = 1e-6
+_PERMUTATIONS = 500
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +140,8 @@ class Run:
     statistic: Statistic | None = None
     """The score on a resample of its rows. None if they were not kept."""
     groups: Sequence[str] = ()
+    losses: Sequence[float] = ()
+    """They show that a seed had an effect, even where the score is too coarse to."""
 
 
 @dataclass(frozen=True)
@@ -178,6 +209,8 @@ def leads(winner: Contender, rivals: Sequence[Contender], objective: Objective, 
         return []
     draws = _draws([run for one in (winner, *rivals) for run in one.runs], timed=not objective.is_built_in)
     found = [_lead(winner, rival, objective.metric, draws, tried) for rival in rivals]
+    if any(lead.ignored_seeds for lead in found):
+        return found
     # A rival that had one seed is held to the noise that the others showed, as it is for a single pair of runs.
     noise = [lead.seed_margin * math.sqrt(lead.seeds) for lead in found if lead.seed_margin is not None]
     if noise:
@@ -187,20 +220,100 @@ def leads(winner: Contender, rivals: Sequence[Contender], objective: Objective, 
 
 def _lead(winner: Contender, rival: Contender, metric: Metric, draws: Mapping[Run, np.ndarray], tried: int) -> Lead:
     pairs = _pairs(winner, rival)
-    own = list(winner.searched.values())
+    own = list((winner.searched or winner.replayed).values())
     other = list((rival.searched or rival.replayed).values())
     # A mean over several seeds says nothing against one seed's luck.
     if len(pairs) > 1 or (pairs and len(own) > 1):
         own = [pair[0] for pair in pairs]
         other = [pair[1] for pair in pairs]
-    seed_margin = None
-    if len(pairs) > 1:
-        error = stdev(ours.score - theirs.score for ours, theirs in pairs) / math.sqrt(len(pairs))
-        seed_margin = float(stdtrit(len(pairs) - 1, 1 - _RISK / 2)) * error
-    return Lead(
+    size = metric.cost(fmean(run.score for run in other)) - metric.cost(fmean(run.score for run in own))
+    lead = Lead(
         rival=rival.number,
-        size=metric.cost(fmean(run.score for run in other)) - metric.cost(fmean(run.score for run in own)),
+        size=size,
         sample_margin=0.0 if metric.is_resource else _sample_margin(own, other, draws, tried),
-        seed_margin=seed_margin,
-        seeds=max(1, len(pairs)),
+        seed_margin=None,
+        seeds=1,
+        is_reported=metric.source == "reported",
+        unseen=_unseen(own[0], metric),
     )
+    if len(pairs) < 2:
+        return lead
+    if not metric.is_resource and _are_identical(own) and _are_identical(other):
+        return replace(lead, ignored_seeds=len(pairs))
+    return replace(lead, seeds=len(pairs), seed_margin=_seed_margin(own, other, is_alone=lead.is_reported))
+
+
+def _are_identical(runs: Sequence[Run]) -> bool:
+    first, *others = ([run.score, *run.losses] for run in runs)
+    return all(len(one) == len(first) and np.allclose(one, first, rtol=_ROUNDING, atol=0) for one in others)
+
+
+def _seed_margin(own: Sequence[Run], other: Sequence[Run], is_alone: bool) -> float:
+    """Return the margin of a paired t-test.
+
+    Where it `is_alone`, with no test of the sample beside it, the lead also has to pass an unpaired one. Otherwise a
+    gap that is far smaller than what a seed does to the score would be clear, and so would gaps that agree by chance.
+    """
+
+    def margin(spread: float, degrees_of_freedom: int) -> float:
+        return float(stdtrit(degrees_of_freedom, 1 - _RISK / 2)) * spread / math.sqrt(len(own))
+
+    paired = margin(stdev(ours.score - theirs.score for ours, theirs in zip(own, other, strict=True)), len(own) - 1)
+    if not is_alone:
+        return paired
+    spreads = (stdev(run.score for run in runs) for runs in (own, other))
+    return max(paired, margin(math.hypot(*spreads), 2 * len(own) - 2))
+
+
+def _unseen(run: Run, metric: Metric) -> float:
+    """Apply the rule of three: what never happens in n examples may still happen to 3/n of all."""
+    if metric.is_loss or not run.groups:
+        return 0.0
+    return 3 / len(set(run.groups)) * max(1.0, abs(run.score))
+
+
+def overtakes(rival: Contender, leader: Contender, metric: Metric) -> bool:
+    """Return whether a rival is the better choice, once both have run under at least two new seeds.
+
+    The mean over all the seeds that they share decides, unless the new ones alone show more than luck. The search's
+    seed was then a fluke, however large.
+    """
+    if len(_pairs(leader, rival)) < 2:
+        return False
+    lead = _lead(leader, rival, metric, draws={}, tried=2)
+    if lead.seed_margin is not None and abs(lead.size) > lead.seed_margin:
+        return lead.size < 0
+    own = {**leader.replayed, **leader.searched}
+    other = {**rival.replayed, **rival.searched}
+    return sum(metric.cost(other[seed].score) - metric.cost(own[seed].score) for seed in own if seed in other) < 0
+
+
+def trend(values: Sequence[float], costs: Sequence[float]) -> Literal["rises", "falls"] | None:
+    """Return what the cost does as the value grows, if Kendall's test finds more than luck."""
+    if len(set(values)) < 2 or len(set(costs)) < 2:
+        return None
+    from scipy.stats import kendalltau  # it takes a second to import
+
+    found = kendalltau(values, costs)
+    if found.pvalue > _RISK:
+        return None
+    return "rises" if found.statistic > 0 else "falls"
+
+
+def any_setting_matters(levels: Sequence[Sequence[int]], ranks: Sequence[float]) -> bool:
+    """Return whether the trials' ranks depend on some setting by more than luck. `levels` has a row for each setting.
+
+    The strongest of the settings' Kruskal-Wallis tests is set against the same for shuffled ranks.
+    """
+    centred = np.array(ranks) - np.mean(ranks)
+    if not centred.any():
+        return False
+    shuffled = np.random.default_rng(0).permuted(np.tile(centred, (_PERMUTATIONS, 1)), axis=1)
+    orders = np.vstack([centred, shuffled])
+    chances = np.ones(len(orders))
+    for row in levels:
+        members = np.array(row)[:, None] == np.unique(row)
+        if members.shape[1] > 1:
+            statistic = ((orders @ members) ** 2 / members.sum(axis=0)).sum(axis=1) / centred.var(ddof=1)
+            chances = np.minimum(chances, chdtrc(members.shape[1] - 1, statistic))
+    return bool(np.mean(chances <= chances[0] * (1 + _ROUNDING)) <= _RISK)

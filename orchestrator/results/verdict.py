@@ -13,7 +13,7 @@ from orchestrator.results.between_sweeps import gain_over_parent
 from orchestrator.results.commands import Advice, Commands
 from orchestrator.results.evidence import Evidence
 from orchestrator.results.next_steps import (
-    cheapest_tied,
+    cheapest_as_good,
     choosing,
     has_too_few_examples,
     more_examples,
@@ -21,8 +21,10 @@ from orchestrator.results.next_steps import (
     numbered,
     settling,
 )
-from orchestrator.results.significance import FEWEST_GROUPS, Contender, Run, Standings, leads
+from orchestrator.results.ranking import ranked
+from orchestrator.results.significance import FEWEST_GROUPS, Contender, Lead, Run, Standings, leads
 from orchestrator.results.stored import StoredSweep
+from orchestrator.results.winner import failed_seeds, run_of
 from orchestrator.spec.objectives import Objective
 from orchestrator.store.records import Trial
 
@@ -52,6 +54,8 @@ class Verdict(Standings):
                 return f"{who} scored best, but {self.too_few} held-out prompts are too few to tell it from {rivals}"
             return f"{who} scored best, but cannot be told apart from {rivals}"
         if self.standing == "clear":
+            if self.leads[0].is_reported:
+                return f"{who} is the clear winner on the program's own evaluation"
             return f"{who} is the clear winner"
         return f"{who} leads, but that is unconfirmed"
 
@@ -78,7 +82,7 @@ class Verdict(Standings):
             "cheapest": self.cheapest,
             "objective": self.metric,
             "metrics": self.winner.public_metrics(),
-            "leads": [vars(lead) | {"verdict": lead.standing} for lead in self.leads],
+            "leads": [lead.public() for lead in self.leads],
         }
 
 
@@ -94,15 +98,16 @@ def verdict_of(stored: StoredSweep) -> Verdict:
     verdict = Verdict(winner, objective.name, found)
     prompt_count = max(len(set(run.groups)) if run.statistic else 0 for run in first.runs)
     lacks_examples = has_too_few_examples(verdict, prompt_count)
-    cheapest, saving = cheapest_tied(winner, [stored.trial(number) for number in verdict.rivals("tied")], stored)
+    tied = [stored.trial(number) for number in verdict.rivals("tied")]
+    cheapest, saving = cheapest_as_good(verdict, list(filter(stored.with_adapter, tied)), stored.objectives)
     advice = [
         *settling(verdict, stored, commands, prompt_count),
-        *choosing(verdict, stored, commands, cheapest, saving),
+        *choosing(verdict, commands, cheapest, saving),
     ]
     if lacks_examples:
         advice.append(more_examples(verdict, stored, commands, prompt_count))
     try:
-        advice += Adviser(stored, commands).advice()
+        advice += Adviser(stored, commands, found).advice()
     except FinesweepError as error:
         evidence.notices.append(f"The winner's curve could not be read. {error}")
     gain = gain_over_parent(stored)
@@ -147,31 +152,64 @@ def among_replays(replays: Sequence[Trial], objective: Objective) -> list[str]:
     runs: dict[int, dict[int, Run]] = {}
     for replay in replays:
         if replay.state == "complete" and objective.name in replay.metrics:
-            runs.setdefault(replay.number, {})[replay.config.seed] = Run(replay.metrics[objective.name])
+            runs.setdefault(replay.number, {})[replay.config.seed] = run_of(replay, objective)
     if len(runs) < 2:
         return []
     first, *rivals = (Contender(number, own) for number, own in runs.items())
     found = leads(first, rivals, objective, len(runs))
-    return [f"Trial {first.number} in these replays:", *(f"  {lead.describe(objective.name)}" for lead in found)]
+    sentences = [*(lead.describe(objective.name) for lead in found), *_ignored_seeds(found)]
+    return [f"Trial {first.number} in these replays:", *(f"  {sentence}" for sentence in sentences)]
+
+
+def _ignored_seeds(found: Sequence[Lead]) -> Iterator[str]:
+    count = max((lead.ignored_seeds for lead in found), default=0)
+    if count:
+        yield (
+            f"The results are identical under {count} different seeds, so the seed did not reach the program or had "
+            "no effect. They are no evidence about luck with the seeds."
+        )
+
+
+def _untested_winner(stored: StoredSweep, winner: Trial, leader: Trial) -> Iterator[str]:
+    def is_tested(trial: Trial) -> bool:
+        return any(result.kind == "test" for result in stored.eval_results(trial))
+
+    with suppress(FinesweepError):
+        if winner.replay is None and is_tested(leader) and not is_tested(winner):
+            yield f"data.test was scored on trial {leader.number}. `finesweep run` on the spec scores the winner."
 
 
 def _caveats(
     verdict: Verdict, stored: StoredSweep, evidence: Evidence, first: Contender, prompt_count: int
 ) -> Iterator[str]:
+    leader = ranked(stored.trials, stored.objectives)[0]
+    if leader.number != first.number:
+        yield from _untested_winner(stored, verdict.winner, leader)
     if not all(trial.finished for trial in stored.trials):
         yield "Some trials have not ended, so this may change."
     if stored.info and stored.info.never_started:
         left = counted(stored.info.never_started, "planned trial")
         yield f"{left} never started, since search.time was used up or the sweep stopped early."
+    yield from _ignored_seeds(verdict.leads)
     if not verdict.leads:
         yield "No other configuration has run to its end, so there is nothing to compare it with."
     elif 0 < prompt_count < FEWEST_GROUPS:
         yield f"The held-out sample is too small to test: that takes {FEWEST_GROUPS} different prompts or groups."
-    elif not evidence.notices and any(lead.sample_margin is None for lead in verdict.leads if not lead.explained_by):
-        why = "the scores of single examples were not kept or are not usable"
-        if evidence.objective.metric.source == "reported":
-            why = "a command reports no scores of single examples"
-        yield f"The held-out sample is untested, since {why}."
-    failed = [replay for replay in evidence.replays_of(evidence.configurations[0]) if replay.failure]
-    if failed:
-        yield f"Trial {first.number} failed under {counted(len(failed), 'new seed')}, which the figures leave out."
+    elif any(lead.sample_margin is None for lead in verdict.leads if not lead.explained_by):
+        if verdict.leads[0].is_reported:
+            yield (
+                "The held-out sample was not tested, since the program reports no per-example scores. "
+                "Other held-out examples might rank the trials differently."
+            )
+        elif not (evidence.notices or stored.seed_replays.notice):  # which say what could not be read
+            yield "The held-out sample is untested, since the per-example scores were not kept or are not usable."
+    behind = {lead.rival for lead in verdict.leads if lead.size < 0 and lead.seeds > 1}
+    for group in evidence.configurations:
+        number = group[0].number
+        if number != first.number and number not in behind:
+            continue
+        failed = failed_seeds([*group, *evidence.replays_of(group)])
+        if failed:
+            yield f"Trial {number} failed under {counted(len(failed), 'seed')}, which the figures leave out."
+        elif number in behind and leader.number == first.number:
+            yield f"Once the search's own seed is counted too, trial {first.number} is ahead of trial {number}."

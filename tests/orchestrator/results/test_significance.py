@@ -9,7 +9,7 @@ from scipy.stats import ttest_rel
 from engine.scores import ratio
 from orchestrator.metrics import bootstrap
 from orchestrator.metrics.bootstrap import FEWEST_RESAMPLES
-from orchestrator.results.significance import Contender, Run, leads, standing_of
+from orchestrator.results.significance import Contender, Run, leads, overtakes, standing_of
 from orchestrator.spec.objectives import Objective
 
 LOSS = Objective(name="eval_loss")
@@ -42,6 +42,8 @@ def sweep(random, settings, sample, seed, *, lead=0.0, rows=30, copies=1, in_spa
     order = sorted(range(settings), key=lambda number: sum(one.score for one in searched[number].values()))
     confirmed = [] if in_space else order[:2]
     winner, *rivals = (Contender(n, searched[n], {at: train(n) for at in (1, 2, 3) if n in confirmed}) for n in order)
+    if confirmed and overtakes(rivals[0], winner, LOSS.metric):
+        winner, rivals[0] = rivals[0], winner
     return standing_of(leads(winner, rivals, LOSS, settings))
 
 
