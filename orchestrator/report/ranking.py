@@ -134,7 +134,7 @@ def by_mean(trials: Sequence[Trial], objectives: Sequence[Objective], winner: Tr
     """Return why another trial may have a better score than the winner."""
     leader = ranked(trials, objectives)[0]
     if leader.number != winner.number:
-        return f"Trial {leader.number} led the search, but trial {winner.number} did better under new seeds."
+        return f"Trial {leader.number} led the search, but lost its place under new seeds."
     groups = ranked_seed_groups(trials, objectives)[:2]
     name = objectives[0].name
     if not any("seed" in group[0].params and len(group) > 1 for group in groups):

@@ -8,9 +8,16 @@ from typing import Any
 from engine.units import counted
 from orchestrator.metrics.table import METRICS, format_score
 from orchestrator.results.commands import Advice, Commands
-from orchestrator.results.effects import improves_toward_winner, learning_rate_to_try, makes_no_difference
+from orchestrator.results.effects import (
+    curve_ending,
+    halfway,
+    improves_toward_winner,
+    learning_rate_to_try,
+    makes_no_difference,
+)
+from orchestrator.results.evidence import Evidence
 from orchestrator.results.ranking import ranked_seed_groups
-from orchestrator.results.significance import Lead, Standings
+from orchestrator.results.significance import Lead, Standings, curve_margin
 from orchestrator.results.stored import StoredSweep
 from orchestrator.spec.dimensions import written
 from orchestrator.spec.hyperparameters import hyperparameter_of
@@ -27,8 +34,6 @@ _FACTORS |= dict.fromkeys(("adapter.dropout", "train.steps", "train.epochs", "tr
 _EDGE_SHARE = 0.1
 _MORE_TRIALS = 6
 _MANY_CUT_OFF = 0.1
-# A share of the score.
-_A_TREND = 0.01
 
 
 def _factor(key: str) -> int | None:
@@ -203,13 +208,13 @@ class Adviser:
         name = metric.name
         best = int(winner.metrics.get("best_step", 0))
         steps = int(winner.metrics.get("steps", 0))
-        curve = dict(self._stored.curve(winner, metric_key(name)))
+        curve = {step: value for step, value in self._stored.curve(winner, metric_key(name)) if step <= steps}
         if best not in curve or steps not in curve:
             return None
-        cost = metric.cost
+        ending = curve_ending(curve, best, metric, lambda: self._curve_margin(name))
         shown = {step: format_score(name, value) for step, value in curve.items()}
-        halfway = max((step for step in curve if 2 * step <= steps), default=0)
-        if best == steps and halfway and cost(curve[halfway]) - cost(curve[steps]) > _A_TREND * abs(curve[halfway]):
+        if ending == "improving":
+            middle = halfway(curve)
             longer: dict[str, float]
             if train.steps:
                 longer = {"train.steps": 2 * train.steps}
@@ -217,11 +222,11 @@ class Adviser:
                 longer = {"train.epochs": 2 * (train.epochs or 1)}
             return Advice(
                 "train_longer",
-                f"The winner was still improving when it ended: {name} went from {shown[halfway]} at "
-                f"step {halfway} to {shown[steps]} at step {steps}. Train twice as long:",
+                f"The winner was still improving when it ended: {name} went from {shown[middle]} at "
+                f"step {middle} to {shown[steps]} at step {steps}. Train twice as long:",
                 self._commands.another("longer", longer) or self._commands.replay([winner], longer),
             )
-        if best <= steps / 2 + 0.5 and cost(curve[steps]) - cost(curve[best]) > _A_TREND * abs(curve[best]):
+        if ending == "overfitted":
             shorter = {"train.steps": best}
             return Advice(
                 "optional",
@@ -230,6 +235,11 @@ class Adviser:
                 self._commands.another("shorter", shorter) or self._commands.replay([winner], shorter),
             )
         return None
+
+    def _curve_margin(self, name: str) -> float:
+        if name != self._objective.name:  # only the first objective's examples are tested
+            return math.inf
+        return curve_margin(Evidence(self._stored).winner().runs[0], self._objective)
 
     def _no_difference(self, key: str) -> Advice | None:
         winner = self._winner

@@ -107,7 +107,7 @@ class Gain:
 
     text: str
     is_worthwhile: bool
-    """It is ahead by more than luck with the held-out examples, or that cannot be told."""
+    """It is ahead by more than luck with the held-out examples, or that cannot be tested."""
 
 
 def gain_over_parent(stored: StoredSweep) -> Gain | None:
@@ -122,6 +122,8 @@ def gain_over_parent(stored: StoredSweep) -> Gain | None:
     change = f"Against the sweep {parent.name}, {name} went from {before} to {now}"
     if found.leads[0].standing == "tied":
         return Gain(f"{change}, which may be luck.", is_worthwhile=False)
+    if found.leads[0].sample_margin is None:
+        return Gain(f"{change}, which could not be tested against luck.", is_worthwhile=found.sweeps[0] is stored)
     if found.sweeps[0] is parent:
         return Gain(f"{change}, which is worse. Keep the adapter of {parent.name}.", is_worthwhile=False)
     return Gain(f"{change}, which is better.", is_worthwhile=True)

@@ -1,7 +1,8 @@
 """What the trials show about one setting: which way its scores improve, or that it does not matter."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
 
 from orchestrator.metrics.table import METRICS, Metric
 from orchestrator.results.importance import importances
@@ -119,6 +120,31 @@ def _is_too_high(rates: Sequence[float], costs: Sequence[float], base_cost: floa
         return True
     if costs[-1] <= min(*costs, base_cost):
         return False
+    return None
+
+
+def halfway(curve: Mapping[int, float]) -> int:
+    """Return the last evaluated step in the first half of a curve."""
+    return max((step for step in curve if 2 * step <= max(curve)), default=0)
+
+
+def curve_ending(
+    curve: Mapping[int, float], best_step: int, metric: Metric, margin: Callable[[], float]
+) -> Literal["improving", "overfitted"] | None:
+    """Return what a training was doing when it ended, if its curve shows that.
+
+    A loss moves smoothly. Any other score jumps with single examples, so it has to move by more than `margin()`.
+    """
+
+    def is_better(step: int, other: int) -> bool:
+        gap = metric.cost(curve[other]) - metric.cost(curve[step])
+        return gap > _A_DIFFERENCE * abs(curve[min(step, other)]) and (metric.is_loss or gap > margin())
+
+    last = max(curve)
+    if best_step == last and halfway(curve) and is_better(last, halfway(curve)):
+        return "improving"
+    if best_step <= last / 2 + 0.5 and is_better(best_step, last):
+        return "overfitted"
     return None
 
 

@@ -55,7 +55,7 @@ def most_pressing_first(advice: Sequence[Advice], gain: Gain | None) -> list[Adv
 
 def settling(standings: Standings, stored: StoredSweep, commands: Commands, prompt_count: int) -> Iterator[Advice]:
     winner = standings.winner
-    if winner.config.command.run and not takes_seed(winner.config):
+    if not takes_seed(winner.config):
         return
     if any(lead.ignored_seeds for lead in standings.leads):
         yield Advice("optional", "To test the lead, have the program use the seed that it is given, and sweep again.")
@@ -63,7 +63,7 @@ def settling(standings: Standings, stored: StoredSweep, commands: Commands, prom
     seeds = max([_SEEDS, *(lead.seeds for lead in standings.leads)])
     if standings.standing == "tied":
         tied = [lead for lead in standings.leads if lead.standing == "tied"]
-        if seeds < _MORE_SEEDS and all(lead.size > (lead.sample_margin or 0) for lead in tied):
+        if seeds < _MORE_SEEDS and all(lead.size > (lead.sample_margin or lead.noise) for lead in tied):
             trials = [winner, *(stored.trial(lead.rival) for lead in tied[:_RIVALS_REPLAYED])]
             yield Advice("optional", "More seeds may tell them apart:", commands.replay(trials, seeds=_MORE_SEEDS))
     elif standings.standing == "unconfirmed" and not 0 < prompt_count < FEWEST_GROUPS:

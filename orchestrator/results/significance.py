@@ -12,7 +12,7 @@ from scipy.special import chdtrc, stdtrit
 from engine.scores import Statistic
 from orchestrator.metrics.bootstrap import FEWEST_RESAMPLES, resample
 from orchestrator.metrics.table import Metric
-from orchestrator.results.ranking import negligible
+from orchestrator.results.ranking import negligible, noise
 from orchestrator.spec.objectives import Objective
 from orchestrator.store.records import Trial
 
@@ -36,20 +36,28 @@ class Lead:
     """A program reported the scores, with none for single examples. So the seeds are all that can be tested."""
     unseen: float = 0.0
     """A gap that a sample of this size may hide entirely, where examples are either right or wrong."""
+    noise: float = 0.0
+    """How far a measurement of memory or speed may be off, under any seed."""
 
     @property
-    def margin(self) -> float:
+    def _luck(self) -> float:
         return math.hypot(self.sample_margin or 0, self.seed_margin or 0)
 
     @property
+    def margin(self) -> float:
+        return max(self._luck, self.noise)
+
+    @property
     def at_most(self) -> float:
-        """The largest true lead that the evidence allows. It is infinite where there is no evidence."""
-        if self.sample_margin is not None or (self.is_reported and self.seeds > 1 and self.seed_margin):
-            return self.size + self.margin + self.unseen
-        return math.inf
+        """The largest true lead that the evidence allows. Without single examples' scores, it is infinite."""
+        if self.sample_margin is None:
+            return math.inf
+        return self.size + self._luck + self.unseen
 
     @property
     def explained_by(self) -> str | None:
+        if self.noise and self.size <= self.noise:
+            return "the measurement"
         if self.sample_margin and self.size <= self.sample_margin:
             return "the held-out examples"
         if self.seeds == 1:
@@ -74,7 +82,7 @@ class Lead:
         who = rival or f"Trial {self.rival}"
         seeds = f", over {self.seeds} seeds" if self.seeds > 1 else ""
         if self.size < 0:
-            if self.seed_margin is not None and -self.size > self.margin:
+            if self.seeds > 1 and -self.size > self.margin:
                 return f"{who} is better by {-self.size:.3g} in {metric}{seeds}."
             return f"{who} is {-self.size:.3g} ahead in {metric}{seeds}, which may be luck."
         gap = f"{who} is {self.size:.3g} behind in {metric}{seeds}"
@@ -129,6 +137,8 @@ class Standings:
 _RISK = 0.04
 # Results that agree this closely differ only by the order in which numbers were added up.
 _ROUNDING = 1e-6
+# A seed moves a real training's score by more than this share. A program that fixes its own seed may still jitter.
+_LEAST_SEED_EFFECT = 0.001
 _PERMUTATIONS = 500
 
 
@@ -212,10 +222,14 @@ def leads(winner: Contender, rivals: Sequence[Contender], objective: Objective, 
     if any(lead.ignored_seeds for lead in found):
         return found
     # A rival that had one seed is held to the noise that the others showed, as it is for a single pair of runs.
-    noise = [lead.seed_margin * math.sqrt(lead.seeds) for lead in found if lead.seed_margin is not None]
-    if noise:
-        return [replace(lead, seed_margin=median(noise)) if lead.seeds == 1 else lead for lead in found]
+    margins = [lead.seed_margin * math.sqrt(lead.seeds) for lead in found if lead.seed_margin is not None]
+    if margins:
+        return [replace(lead, seed_margin=median(margins)) if lead.seeds == 1 else lead for lead in found]
     return found
+
+
+def mean_cost(runs: Sequence[Run], metric: Metric) -> float:
+    return metric.cost(fmean(run.score for run in runs))
 
 
 def _lead(winner: Contender, rival: Contender, metric: Metric, draws: Mapping[Run, np.ndarray], tried: int) -> Lead:
@@ -226,15 +240,17 @@ def _lead(winner: Contender, rival: Contender, metric: Metric, draws: Mapping[Ru
     if len(pairs) > 1 or (pairs and len(own) > 1):
         own = [pair[0] for pair in pairs]
         other = [pair[1] for pair in pairs]
-    size = metric.cost(fmean(run.score for run in other)) - metric.cost(fmean(run.score for run in own))
+    elif mean_cost(other, metric) < mean_cost(own, metric):  # new seeds have overturned the search's order
+        own, other = winner.runs, rival.runs
     lead = Lead(
         rival=rival.number,
-        size=size,
+        size=mean_cost(other, metric) - mean_cost(own, metric),
         sample_margin=0.0 if metric.is_resource else _sample_margin(own, other, draws, tried),
         seed_margin=None,
         seeds=1,
         is_reported=metric.source == "reported",
         unseen=_unseen(own[0], metric),
+        noise=noise(metric, own[0].score),
     )
     if len(pairs) < 2:
         return lead
@@ -262,7 +278,7 @@ def _seed_margin(own: Sequence[Run], other: Sequence[Run], is_alone: bool) -> fl
     if not is_alone:
         return paired
     spreads = (stdev(run.score for run in runs) for runs in (own, other))
-    return max(paired, margin(math.hypot(*spreads), 2 * len(own) - 2))
+    return max(paired, margin(math.hypot(*spreads), 2 * len(own) - 2), _LEAST_SEED_EFFECT * abs(own[0].score))
 
 
 def _unseen(run: Run, metric: Metric) -> float:
@@ -270,6 +286,20 @@ def _unseen(run: Run, metric: Metric) -> float:
     if metric.is_loss or not run.groups:
         return 0.0
     return 3 / len(set(run.groups)) * max(1.0, abs(run.score))
+
+
+def curve_margin(run: Run, objective: Objective) -> float:
+    """Return how far luck may move a score between two evaluations of one training. It is infinite if not known.
+
+    Only the best step's examples are kept, so the two count as independent samples.
+    """
+    scores = _draws([run], timed=not objective.is_built_in).get(run, np.empty(0))
+    scores = scores[np.isfinite(scores)]
+    if len(scores) < FEWEST_RESAMPLES:
+        return math.inf
+    # Each of a training's evaluations, up to eight, has a chance to be lucky.
+    quantile = float(stdtrit(len(set(run.groups)) - 1, 1 - _RISK / 8))
+    return quantile * math.sqrt(2) * float(scores.std(ddof=1)) + _unseen(run, objective.metric)
 
 
 def overtakes(rival: Contender, leader: Contender, metric: Metric) -> bool:

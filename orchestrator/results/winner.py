@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from orchestrator.results.ranking import SeedGroup, ranked, ranked_seed_groups, seed_groups
 from orchestrator.results.replays import SeedReplays
-from orchestrator.results.significance import Contender, Run, overtakes
+from orchestrator.results.significance import Contender, Run, mean_cost, overtakes
 from orchestrator.spec.objectives import Objective
 from orchestrator.store.records import Trial
 
@@ -25,6 +25,13 @@ def choose_winner(trials: Sequence[Trial], objectives: Sequence[Objective], repl
             leader = rival
     if leader is first:
         return best[0]
+    # One that was never replayed keeps its place ahead of that one, if it also beats that one's mean over all seeds.
+    to_beat = mean_cost(_contender(leader, replays, objective).runs, objective.metric)
+    for rival in rivals[: rivals.index(leader)]:
+        runs = _contender(rival, replays, objective).runs
+        if runs and not replays.of(rival, objective) and mean_cost(runs, objective.metric) < to_beat:
+            leader = rival
+            break
     return (ranked(leader, objectives) or ranked(replays.of(leader, objective), objectives))[0]
 
 
@@ -58,18 +65,18 @@ def run_of(trial: Trial, objective: Objective) -> Run:
     return Run(trial.metrics[objective.name], losses=losses)
 
 
-def _beats_under_new_seeds(rival: SeedGroup, leader: SeedGroup, replays: SeedReplays, objective: Objective) -> bool:
-    def contender(group: SeedGroup) -> Contender:
-        searched, replayed = (
-            {seed: run_of(trial, objective) for seed, trial in scored_by_seed(runs, objective).items()}
-            for runs in (group, replays.of(group, objective))
-        )
-        return Contender(group[0].number, searched, replayed)
+def _contender(group: SeedGroup, replays: SeedReplays, objective: Objective) -> Contender:
+    def runs(trials: Sequence[Trial]) -> dict[int, Run]:
+        return {seed: run_of(trial, objective) for seed, trial in scored_by_seed(trials, objective).items()}
 
+    return Contender(group[0].number, runs(group), runs(replays.of(group, objective)))
+
+
+def _beats_under_new_seeds(rival: SeedGroup, leader: SeedGroup, replays: SeedReplays, objective: Objective) -> bool:
     def failures(group: SeedGroup) -> int:
         return len(failed_seeds([*group, *replays.of(group, objective)]))
 
     # A mean leaves out the seeds that failed, so it would flatter the less reliable of the two.
     if not replays.of(rival, objective) or failures(rival) > failures(leader):
         return False
-    return overtakes(contender(rival), contender(leader), objective.metric)
+    return overtakes(_contender(rival, replays, objective), _contender(leader, replays, objective), objective.metric)

@@ -10,13 +10,13 @@ from engine.config import TrialConfig
 from engine.failures.modes import Failure
 from engine.scores import ratio
 from orchestrator.metrics import bootstrap
-from orchestrator.results.effects import improves_toward_winner, learning_rate_to_try, makes_no_difference
+from orchestrator.results.effects import curve_ending, improves_toward_winner, learning_rate_to_try, makes_no_difference
 from orchestrator.results.failures import group_failures
 from orchestrator.results.importance import importances
 from orchestrator.results.next_steps import cheapest_as_good
 from orchestrator.results.ranking import pareto_front, ranked
 from orchestrator.results.replays import SeedReplays
-from orchestrator.results.significance import Contender, Run, Standings, leads, standing_of
+from orchestrator.results.significance import Contender, Run, Standings, curve_margin, leads, standing_of
 from orchestrator.results.winner import choose_winner, run_of
 from orchestrator.spec.objectives import Objective
 from orchestrator.store.records import Trial
@@ -100,6 +100,21 @@ def test_the_winner_is_chosen_on_all_seeds(first, second, winner):
     assert choose_winner(trials, [LOSS], replays) is trials[winner]
 
 
+@pytest.mark.parametrize(
+    ("scores", "winner"),
+    [
+        ([[1.4, 1.9, 1.91, 1.9], [1.8, 1.8, 1.81, 1.8], [1.6]], 2),
+        ([[1.4, 1.9, 1.91, 1.9], [1.8, 1.0, 1.01, 1.0], [1.6]], 1),
+        ([[1.4, 1.9, 1.91, 1.9], [1.5, 1.8, 1.81, 1.8], [1.6]], 1),
+    ],
+    ids=["ahead on all its evidence", "behind the other's mean", "behind under the shared seed"],
+)
+def test_a_trial_that_was_never_replayed_is_weighed_when_the_leader_falls(scores, winner):
+    trials, replays = replayed(scores)
+    assert choose_winner(trials, [REPORTED], replays) is trials[winner]
+    assert all(lead.size > 0 for lead in programs_leads(scores, winner))
+
+
 def test_a_pruned_trial_wins_with_its_best_replay():
     trials, replays = replayed([[1.0, 1.0, 1.01], [3.0, 0.6, 0.5]], state="pruned")
     winner = choose_winner(trials, [LOSS], replays)
@@ -116,11 +131,15 @@ def programs_verdict(random, truths, observe):
     ]
     trials, replays = replayed(scores)
     number = choose_winner(trials, [REPORTED], replays).number
+    return order[number], programs_leads(scores, number)
+
+
+def programs_leads(scores, winner, objective=REPORTED):
     contenders = [
         Contender(at, {0: Run(own[0])}, {seed: Run(score) for seed, score in enumerate(own[1:], 1)})
         for at, own in enumerate(scores)
     ]
-    return order[number], leads(contenders.pop(number), contenders, REPORTED, len(truths))
+    return leads(contenders.pop(winner), contenders, objective, len(scores))
 
 
 PROGRAMS = {
@@ -148,8 +167,9 @@ def test_a_programs_real_lead_is_clear(share):
 
 def test_no_rival_is_called_better_than_the_winner(share):
     def is_contradicted(random):
-        _, found = programs_verdict(random, [1.0, 1.01], lambda random, truth, _: truth + 0.01 * random.standard_t(2))
-        return "is better" in found[0].describe("eval_loss")
+        truths = [1.0, 1.01, 1.01, 1.02]
+        _, found = programs_verdict(random, truths, lambda random, truth, _: truth + 0.01 * random.standard_t(2))
+        return any("is better" in lead.describe("eval_loss") for lead in found)
 
     assert share(is_contradicted, 600) == 0
 
@@ -160,6 +180,19 @@ def test_identical_results_are_no_evidence_about_seeds(jitter):
     _, found = programs_verdict(random, [1.0, 1.0001, 2.0], lambda random, truth, _: truth + jitter * random.normal())
     assert [(lead.standing, lead.seed_margin) for lead in found] == [("unconfirmed", None)] * 2
     assert found[0].ignored_seeds == 3 and "luck" not in found[0].describe("eval_loss")
+
+
+def test_jitter_under_a_programs_own_fixed_seed_confirms_no_tiny_lead(share):
+    def is_clear(random):
+        _, found = programs_verdict(random, [1.0, 1.0001], lambda random, truth, _: truth + 1e-5 * random.normal())
+        return standing_of(found) == "clear"
+
+    assert share(is_clear) == 0
+
+
+@pytest.mark.parametrize(("more", "standing"), [(0.005, "tied"), (2, "clear")])
+def test_a_lead_in_memory_has_to_exceed_the_noise_of_measuring(more, standing):
+    assert standing_of(programs_leads([[0.45] * 4, [0.45 + more] * 4], 0, MEMORY)) == standing
 
 
 def test_a_seed_that_moves_only_the_loss_has_reached_the_program():
@@ -322,7 +355,7 @@ def test_a_pattern_names_both_causes_or_the_trials_that_it_does_not_explain():
     assert pattern(points, "nonfinite", lambda _, point: point[LR] * point[RANK] > 0.02) == (
         "all 6 nonfinite trials have optimizer.lr × adapter.rank ≥ 0.0256; none of the 19 below failed this way"
     )
-    assert f"{RANK} ≥ 16 and {LR} ≥ 0.0004;" in pattern(
+    assert f"{LR} ≥ 0.0004 and {RANK} ≥ 16;" in pattern(
         points, "nonfinite", lambda _, point: point[RANK] > 2 and point[LR] > 3e-4
     )
     assert pattern(points, "nonfinite", lambda number, point: point[RANK] > 2 and number % 5 not in (1, 3)) == (
@@ -389,6 +422,26 @@ def test_a_range_is_widened_only_toward_better_scores(share, has_rows, count):
 
     assert share(lambda random: is_widened(random, 0), 200 if count == 3 else 100) < 0.05
     assert share(lambda random: is_widened(random, 0.3), 20) > 0.9
+
+
+@pytest.mark.parametrize(("objective", "examples"), [(LOSS, 40), (ACCURACY, 10), (ACCURACY, 40), (ACCURACY, 200)])
+@pytest.mark.parametrize("evaluations", [4, 8])
+def test_a_flat_curve_is_neither_improving_nor_overfitted(share, objective, examples, evaluations):
+    def ending(random, gain):
+        progress = gain * np.linspace(-1, 1, evaluations)
+        if objective is LOSS:
+            rows = [np.full(examples, 2 - done + 0.006 * random.normal()) for done in progress]
+        else:
+            rows = [1.0 * (random.random(examples) < 0.6 + done) for done in progress]
+        curve = {step: own.mean() for step, own in enumerate(rows, 1)}
+        best = min(curve, key=lambda step: objective.metric.cost(curve[step]))
+        run = Run(curve[best], ratio(rows[best - 1], np.ones(examples)), range(examples))
+        return curve_ending(curve, best, objective.metric, lambda: curve_margin(run, objective))
+
+    assert share(lambda random: ending(random, 0), 300) < 0.05
+    if objective is LOSS or examples == 200:
+        assert share(lambda random: ending(random, 0.3) == "improving", 20) > 0.8
+        assert share(lambda random: ending(random, -0.3) == "overfitted", 20) > 0.8
 
 
 def next_rate(scores, config=ENGINE, losses=None):
