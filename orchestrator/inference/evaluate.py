@@ -119,8 +119,8 @@ def _overlap(chosen: OpenAdapter, trained: PreparedData, sample: Sample, reporte
 def _top_numbers(stored: StoredSweep, number: int | None, top: int, reporter: Reporter) -> list[int | None]:
     if number is not None or top < 1:
         raise InputError("--top takes a count of 1 or more, and cannot go with --trial")
-    stored.winner()
-    kept = (trial for trial in in_rank_order(stored.trials, stored.objectives) if stored.with_adapter(trial))
+    ordered = in_rank_order(stored.trials, stored.objectives, stored.winner())
+    kept = (trial for trial in ordered if stored.with_adapter(trial))
     numbers: list[int | None] = [trial.number for trial in islice(kept, top)]
     if 0 < len(numbers) < top:
         reporter.notify(

@@ -36,6 +36,8 @@ _NOTHING_HELD_OUT = {
 def final_spec(stored: StoredSweep, number: int | None, overrides: Overrides, device: str, reporter: Reporter) -> Spec:
     trial = stored.chosen(number)
     kind_of(trial.config).refuse_unsupported("final")
+    for notice in stored.notices:
+        reporter.notify(notice)
     refusal = "`final` trains once, and searches nothing"
     given = read_changes(overrides, lambda key: refusal if key.startswith(("space.", "search.")) else None)
     if trial.state == "failed":

@@ -59,7 +59,8 @@ def _for_mlflow(stored: StoredSweep, verdict: Verdict | None) -> tuple[StoredSwe
 def _attach(stored: StoredSweep, verdict: Verdict | None) -> Trial | None:
     """Attach the report to the best trial that MLflow has, and return that trial."""
     present = {run.run_id for _, run in stored.runs}  # a run may not have been sent yet, or someone may have deleted it
-    candidates = (*ranked(stored.trials, stored.objectives), *reversed(stored.trials))
+    winner = [verdict.winner] if verdict else []
+    candidates = (*winner, *ranked(stored.trials, stored.objectives), *reversed(stored.trials))
     holder = next((trial for trial in candidates if trial.run_id in present), None)
     if not holder or not holder.run_id:
         return None
@@ -75,14 +76,14 @@ def _mark(trial: Trial, verdict: Verdict) -> str | None:
     if trial.number == verdict.winner.number:
         return f"★ winner, {_STANDINGS[verdict.standing]}"
     if trial.number in verdict.rivals("tied"):
-        return "may be as good"
+        return "too close to tell"
     if trial.state in ("pruned", "paused"):
         return f"{trial.state} at step {trial.metrics.get('steps', 0):.0f}"
     return "failed" if trial.failure else None
 
 
 def _run_tags(stored: StoredSweep, verdict: Verdict, swept: list[str]) -> dict[str | None, dict[str, str | None]]:
-    ordered = in_rank_order(stored.trials, stored.objectives)
+    ordered = in_rank_order(stored.trials, stored.objectives, verdict.winner)
     digits = len(str(len(ordered)))  # the UI sorts tags as text
     most_varied = sorted(swept, key=lambda key: -len(distinct(trial.params.get(key) for trial in ordered)))
     tags = {}

@@ -10,8 +10,8 @@ import numpy as np
 from engine.errors import FinesweepError
 from engine.scores import Statistic
 from orchestrator.metrics.table import Metric
-from orchestrator.results.rescoring import is_same_score
 from orchestrator.results.ranking import SeedGroup
+from orchestrator.results.rescoring import is_same_score
 from orchestrator.results.significance import Contender, Run
 from orchestrator.results.stored import StoredSweep
 from orchestrator.results.winner import configurations, run_of, scored_by_seed

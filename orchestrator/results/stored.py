@@ -5,6 +5,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,9 @@ from engine.protocol import Answer
 from orchestrator.metrics.judge import JudgeConfig
 from orchestrator.metrics.table import Metric
 from orchestrator.results.ranking import ranked
+from orchestrator.results.replays import SeedReplays, read_seed_replays
 from orchestrator.results.sources import find_source
+from orchestrator.results.winner import choose_winner
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.objectives import load_metrics
 from orchestrator.spec.schema import Spec
@@ -113,11 +116,16 @@ class StoredSweep:
                 return trial
         raise InputError(f"the sweep {self.name!r} has no trial {number}; it has {len(self.trials)}, counted from 0")
 
+    @cached_property
+    def seed_replays(self) -> SeedReplays:
+        folder = self.store.sweep(self.name) if self.source.is_local else None
+        return read_seed_replays(self.tracking, lambda: [run for sweep, run in self.runs if sweep == self.id], folder)
+
     def winner(self) -> Trial:
-        best = ranked(self.trials, self.objectives)
+        best = choose_winner(self.trials, self.objectives, self.seed_replays)
         if not best:
             raise FinesweepError(f"no trial of {self.name!r} has completed, so there is no adapter")
-        return best[0]
+        return best
 
     def chosen(self, number: int | None) -> Trial:
         """Return the trial that `--trial` names, or else the best."""
@@ -145,7 +153,11 @@ class StoredSweep:
 
     @cached_property
     def notices(self) -> list[str]:
-        """What every command that uses the sweep has to say: that `final` made it, from another winner than today's."""
+        """What every command that uses the sweep has to say."""
+        return [*filter(None, [self.seed_replays.notice]), *self._final_notices()]
+
+    def _final_notices(self) -> list[str]:
+        """Say if `final` made the sweep from another winner than today's."""
         made_from = self._final_of
         if not self.trials or not (made_from or self.name.endswith(FINAL_SUFFIX)):
             return []
@@ -288,6 +300,11 @@ class SharedSweep(StoredSweep):
     def trials(self) -> list[Trial]:
         return [shared_trial(trial) for trial in self._whole.trials]
 
+    @cached_property
+    def seed_replays(self) -> SeedReplays:
+        whole = self._whole.seed_replays
+        return replace(whole, runs=[shared_trial(run) for run in whole.runs], notice=None)
+
     def _neighbour(self, name: str) -> StoredSweep:
         return SharedSweep(self._whole._neighbour(name))
 
@@ -308,9 +325,8 @@ def list_sweeps(store: Store, tracking_uri: str | None) -> list[dict[str, Any]]:
         stored = StoredSweep(name, store, uri)
         states = Counter(trial.state for trial in stored.trials)
         objective = stored.objectives[0].name
-        scores = [trial.metrics.get(objective) for trial in ranked(stored.trials, stored.objectives)]
         counts = {state: states[state] for state in ("complete", "pruned", "failed")}
         size = None if uri else size_of(store.sweep(name))
-        best = {"objective": objective, "best": scores[0] if scores else None}
+        best = {"objective": objective, "best": stored.winner().metrics.get(objective) if states["complete"] else None}
         sweeps.append({"name": name, "trials": states.total(), **counts, "bytes": size} | best)
     return sweeps

@@ -105,4 +105,6 @@ def _unplaced(config: TrialConfig, args: list[str], sweeps_seed: bool) -> Iterat
 
 
 def takes_seed(config: TrialConfig) -> bool:
+    if config.command.run is None:
+        return True
     return bool(placeholders_of(config.command) & {"seed", "args", "config", "args.seed"})

@@ -23,6 +23,9 @@ from orchestrator.workers.interface import Pool, Worker
 def select(stored: StoredSweep, top: int | None, numbers: Sequence[int], failed: bool, default_top: int) -> list[Trial]:
     """Return the trials that any of the options name, best first."""
     best = [setting[0] for setting in ranked_seed_groups(stored.trials, stored.objectives)]
+    winner = stored.trial(stored.winner().number) if best else None
+    if winner:
+        best = [winner, *(trial for trial in best if trial is not winner)]
     chosen = [stored.trial(number) for number in numbers]
     chosen += [trial for trial in stored.trials if failed and trial.failure]
     if top or not (numbers or failed):
@@ -32,7 +35,7 @@ def select(stored: StoredSweep, top: int | None, numbers: Sequence[int], failed:
     if not chosen:
         raise InputError(f"--failed: no trial of {stored.name!r} has failed")
     wanted = {trial.number for trial in chosen}
-    return [trial for trial in in_rank_order(stored.trials, stored.objectives) if trial.number in wanted]
+    return [trial for trial in in_rank_order(stored.trials, stored.objectives, winner) if trial.number in wanted]
 
 
 def run_replays(

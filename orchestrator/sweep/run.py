@@ -95,10 +95,13 @@ def run_sweep(
             )
             Loop(scheduler, runner, pool, reporter).run()
             scheduler.close()
-            if opened.score_winner:
+            if opened.score_winner and not spec.search.confirm:
                 opened.score_winner(info, scheduler.trials, store, pool, writer)
         if spec.search.confirm:
             confirm(StoredSweep(spec, store), spec.search.confirm, runner, pool, reporter)
+            if opened.score_winner:  # only now, since new seeds can change the winner
+                with writing(tracking, info.name, experiment_tags(info), reporter) as writer:
+                    opened.score_winner(info, scheduler.trials, store, pool, writer)
 
 
 def _pool(store: Store, spec: Spec, devices: Sequence[str], cluster: str | None, reporter: Reporter) -> Pool:

@@ -20,6 +20,7 @@ from orchestrator.evaluation.training_data import UNKNOWN_SPLIT, all_it_may_have
 from orchestrator.metrics.scoring import are_labels, refuse_unfit_metrics
 from orchestrator.metrics.table import Metric
 from orchestrator.results.ranking import ranked
+from orchestrator.results.stored import StoredSweep
 from orchestrator.runners.engine.preflight import Preflight
 from orchestrator.store.eval_results import (
     EVAL_RESULTS,
@@ -115,6 +116,12 @@ class FinalEvaluation:
         """Score the winner on each file, unless it has been scored on that content already."""
         best = ranked(trials, info.objectives)
         if not best:
+            return
+        number = StoredSweep(info.name, store).winner().number
+        best.sort(key=lambda trial: trial.number != number)
+        if best[0].number != number:
+            if self._test:
+                self._reporter.say("The winner is a replay of a pruned trial. `evaluate --data` scores it on data.test")
             return
         files = {trial.number: TrialFiles(store.trial(info.name, trial.number)) for trial in best}
         own = files[best[0].number]
