@@ -438,10 +438,6 @@ class TrialConfig(Section):
         return self.train.loss if self.has_effect("train.loss") else None
 
     @property
-    def is_command(self) -> bool:
-        return self.command.run is not None
-
-    @property
     def devices(self) -> int:
         count = self.execution.devices_per_trial
         return 1 if count == "auto" else count
