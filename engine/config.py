@@ -448,7 +448,7 @@ class TrialConfig(Section):
             return self.command.run is not None
         if self.command.run is None or key in _SHARED_WITH_COMMANDS:
             return True
-        return self.names_model and key.startswith(("model.", "data.", "generation."))
+        return key.startswith("generation.") or (self.names_model and key.startswith(("model.", "data.")))
 
     def in_effect(self) -> dict[str, Any]:
         return {key: value for key, value in self.flat().items() if self.has_effect(key)}

@@ -183,16 +183,26 @@ class RunCommand(Message):
     is_watched: bool = False
     """An earlier attempt has shown that the program uses a Trainer."""
     objective: str
+    needs_evaluation: bool
+    """Its rungs and its result need the Trainer to evaluate."""
+    wants_answers: bool
     run_started: float
     """A file from before this time is the user's, and no trial's."""
 
 
-class RungSteps(Message):
+class CommandOrders(Message):
     """The answer to `CommandStarted`."""
 
     rungs: list[int]
     last_step: int
     """Where the program is expected to end, or 0."""
+    scores_start: bool = False
+    """Score the model before it trains."""
+    answers: int = 0
+    """How many held-out examples have their prompts answered."""
+    needs_answers: bool = False
+    """The trial is ranked by them."""
+    max_new_tokens: int | None = None
 
 
 class ScoreCheckText(Message):
@@ -312,6 +322,39 @@ class TrainingExample(Value):
     """The part before the first token that is trained on, where the example shows that."""
 
 
+class ProgramQuestion(Value):
+    example: int
+    prompt: str
+    reference: str
+    """With its special tokens, but for the one that ends it."""
+    row: dict[str, Any] = {}
+
+
+class ProgramHeldOut(Value):
+    """A Trainer's own held-out examples."""
+
+    why_not: str | None = None
+    """Why they cannot be scored at all."""
+    why_no_answers: str | None = None
+    digest: str = ""
+    """Of their tokens."""
+    probe: float = 0.0
+    """The loss on a few of them before training, which tells two starting models apart."""
+    groups: list[str] = []
+    questions: list[ProgramQuestion] = []
+    special_tokens: list[str] = []
+
+
+class ExamplesScored(Message):
+    """The scores of a Trainer's weights at this step on its `ProgramHeldOut`."""
+
+    step: int
+    nats: list[float]
+    tokens: list[int]
+    replies: list[Reply]
+    """To the first of its questions."""
+
+
 class CommandStarted(Message):
     """Sent once for each Trainer that the program runs, or at the first metrics of a program that has none."""
 
@@ -328,6 +371,7 @@ class CommandStarted(Message):
     hyperparameters: dict[str, float] = {}
     held_out_tokens: int = 0
     """How many tokens of the first held-out examples a loss is taken on. 0 if that is not known."""
+    held_out: ProgramHeldOut = ProgramHeldOut(why_not="the program uses no transformers.Trainer")
     example: TrainingExample | None = None
     versions: dict[str, str] = {}
     startup_seconds: float = 0.0

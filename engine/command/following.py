@@ -107,6 +107,9 @@ class Follower:
             self._on_step(self.earlier_steps + event["step"], _renamed(event["metrics"]) | self._speed(event["tokens"]))
         elif kind == "scores":
             self._on_trainers_scores(event)
+        elif kind == "examples":
+            step = self.earlier_steps + event["step"]
+            self._channel.send(protocol.ExamplesScored.model_validate(event | {"step": step}))
         elif kind == "rung":
             self._on_rung(event["step"])
         elif kind == "saved":
@@ -189,14 +192,15 @@ class Follower:
             if not self.has_ended and step < self._expected_steps:
                 self._on_rung(passed[-1])
 
-    def _start(self, started: protocol.CommandStarted) -> None:
+    def _start(self, started: protocol.CommandStarted) -> protocol.CommandOrders:
         self.started = started.model_copy(update={"startup_seconds": time.monotonic() - self._launched_at})
         self._channel.send(self.started)
         answer = self._channel.receive()
-        assert isinstance(answer, protocol.RungSteps)
+        assert isinstance(answer, protocol.CommandOrders)
         self._rungs = list(answer.rungs)
         self._expected_steps = answer.last_step
         self._channel.enter("train", self.step)
+        return answer
 
     def _on_begin(self, event: dict[str, Any]) -> None:
         if self.is_watched:
@@ -211,7 +215,7 @@ class Follower:
         self._guard = StepGuard(scales_loss=event.get("scales_loss", True))
         self._outputs.begin_training(began_at=event["time"])
         self._check_evaluation(event)
-        self._start(
+        orders = self._start(
             protocol.CommandStarted(
                 steps=self.last_step,
                 first_step=self.step + 1,
@@ -221,11 +225,13 @@ class Follower:
                 settings=event.get("settings", {}),
                 hyperparameters=event.get("hyperparameters", {}),
                 held_out_tokens=event.get("held_out_tokens", 0),
+                held_out=event["held_out"],
                 example=event.get("training_example"),
                 versions=event["versions"],
             )
         )
-        write_whole(self._watch / "rungs.json", json.dumps(self._rungs))
+        if not self.earlier_steps:
+            write_whole(self._watch / "start.json", orders.model_dump_json())
 
     def _check_evaluation(self, event: dict[str, Any]) -> None:
         objective = self._job.objective

@@ -1,6 +1,7 @@
 """The worker's job for one attempt at the user's own program."""
 
 import json
+import math
 import re
 import shutil
 import signal
@@ -118,7 +119,8 @@ class _Attempt:
             "copies": str(outputs.copies),
             "run_started": job.run_started,
             "checkpoint": checkpoint and str(checkpoint),
-            "needs_evaluation": job.objective.startswith("eval"),
+            "needs_evaluation": job.needs_evaluation,
+            "wants_answers": job.wants_answers,
             "save_seconds": parse_seconds(job.config.execution.save_every),
         }
         (self.watch / "orders.json").write_text(json.dumps(orders), encoding="utf-8")
@@ -130,7 +132,7 @@ class _Attempt:
     def _follow(self, program: Program) -> None:
         follower = self.follower
         printed = self.printed
-        events = Tail(self.watch / "events.jsonl")
+        events = Tail(self.watch / "events.jsonl", longest_line=math.inf)
         metrics = MetricsTail(self.watch / METRICS_FILE)
         measured_at = cpu_seconds = 0.0
         silent_since = time.monotonic()

@@ -25,8 +25,9 @@ def _lines_of(block: bytes) -> list[str]:
 class Tail:
     """Reads the lines of a file as it grows. A carriage return ends one too, as in a progress bar."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, longest_line: float = _LONGEST_LINE_BYTES) -> None:
         self._path = path
+        self._longest_line = longest_line
         self._offset = 0
         self._rest = b""
 
@@ -42,7 +43,7 @@ class Tail:
             self._offset += len(content)
             text = self._rest + content.replace(b"\r", b"\n")
             end = text.rfind(b"\n") + 1
-            if len(text) - end > _LONGEST_LINE_BYTES:
+            if len(text) - end > self._longest_line:
                 self._rest = b""
                 yield text + b"\n"
             else:

@@ -64,6 +64,8 @@ def _obstacle(first: StoredSweep, other: StoredSweep) -> str | None:
         return f"{first.name} and {other.name} have different judges"
     if objective.metric.is_resource:
         return None if one.hardware == another.hardware else f"{first.name} and {other.name} ran on different hardware"
+    if one.observed or another.observed:
+        return _programs_obstacle(first, other)
     if objective.metric.source == "retain":
         digests = {first.retain_digest, other.retain_digest}
     else:
@@ -77,6 +79,19 @@ def _obstacle(first: StoredSweep, other: StoredSweep) -> str | None:
             return f"{first.name} and {other.name} answered different numbers of examples"
     elif objective.name != "eval_bits_per_byte" and not _have_the_same_tokens(first, other):
         return f"{first.name} and {other.name} tokenize or cut the examples differently"
+    return None
+
+
+def _programs_obstacle(first: StoredSweep, other: StoredSweep) -> str | None:
+    """A program chooses its own held-out examples, so only its Trainer can show which they are."""
+    winners = [first.winner(), other.winner()]
+    digests = {trial.observed.held_out if trial.observed else "" for trial in winners}
+    if "" in digests:
+        return f"it is not known that {first.name} and {other.name} were scored on the same examples"
+    if len(digests) > 1:
+        return f"{first.name} and {other.name} were scored on different examples, or tokenize them differently"
+    if winners[0].config.generation.examples != winners[1].config.generation.examples:
+        return f"{first.name} and {other.name} answered different numbers of examples"
     return None
 
 

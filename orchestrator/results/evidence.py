@@ -59,25 +59,25 @@ class Evidence:
     def _metric(self) -> Metric | None:
         """The first objective's metric, unless it is a function that may not be imported here."""
         if self.objective.is_built_in:
-            return self.objective.metric
+            return self.objective.scored_as
         trusted = self._stored.trusted_metrics(lambda text: self._notify(f"{text}."))
         return next((metric for metric in trusted if metric.name == self.objective.name), None)
 
     def _run(self, trial: Trial) -> Run:
         run = run_of(trial, self.objective)
         is_out_of_reach = trial.replay is not None and self._stored.seed_replays.notice
-        if self.objective.metric.source in ("resource", "reported") or is_out_of_reach:
+        metric = self.objective.scored_as
+        if metric.source in ("resource", "reported") or is_out_of_reach:
             return run
         try:
             kept = self._stored.row_scores(trial)
-            if self.objective.metric.is_generated:
+            if metric.is_generated:
                 return replace(run, statistic=self._statistic_of_answers(trial, kept), groups=kept.answer_groups)
         except FinesweepError as error:
             self._notify(
                 f"The scores of single examples could not be read. {error}".replace(trial.run_id or "\0", "RUN")
             )
             return run
-        metric = self.objective.metric
         rows = kept.retain if metric.source == "retain" else kept.held_out
         if not rows or not metric.of_examples:
             return run

@@ -248,7 +248,7 @@ def _lead(winner: Contender, rival: Contender, metric: Metric, draws: Mapping[Ru
         sample_margin=0.0 if metric.is_resource else _sample_margin(own, other, draws, tried),
         seed_margin=None,
         seeds=1,
-        is_reported=metric.source == "reported",
+        is_reported=metric.source == "reported" and not all(run.statistic for run in (*own, *other)),
         unseen=_unseen(own[0], metric),
         noise=noise(metric, own[0].score),
     )

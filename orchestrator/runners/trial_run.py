@@ -2,19 +2,25 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from engine import protocol
+from engine.errors import FinesweepError, OutsideError
 from engine.facts import Device
 from engine.failures.modes import Failure, Finding, Phase
 from engine.failures.remedies import remedy_for
+from engine.files import write_whole
 from engine.units import parse_seconds
+from orchestrator.metrics.judge import JudgeError
+from orchestrator.metrics.scoring import MetricError, answer_metrics
+from orchestrator.metrics.table import Metric
 from orchestrator.results.failures import remedy_among
 from orchestrator.runners.interface import Supervisor
 from orchestrator.spec.secrets import without_secrets
 from orchestrator.store.recorder import Recorder
 from orchestrator.store.records import Trial
+from orchestrator.store.trial_files import ANSWERS, BASE_ANSWERS, ROW_SCORES, read_answers, read_row_scores
 from orchestrator.workers.interface import Worker, WorkerLostError
 
 _LOSSES_BEFORE_CRASH = 3
@@ -46,6 +52,8 @@ class TrialRun(ABC):
         self.config = trial.config
         self.files = recorder.files
         self.progress = supervisor.progress
+        self.answer_metrics: Sequence[Metric] = ()
+        """Those that its generated answers are scored by."""
         worker.on_download = partial(self.progress.downloading, trial)
 
     @abstractmethod
@@ -60,6 +68,8 @@ class TrialRun(ABC):
         """Make attempts until the trial has ended or paused. It is `interrupted` if its worker has left."""
         trial = self.trial
         trial.move("start")
+        if trial.trained and self.files.adapter.exists():
+            self.score_answers()
         while trial.state == "running":
             if trial.at_rung:  # its last attempt broke off there
                 trial.move("pause")
@@ -161,6 +171,31 @@ class TrialRun(ABC):
         prefix = "rung_" if event.extra else ""
         self.recorder.measure(event.step, {prefix + name: value for name, value in metrics.items()})
         self.progress.evaluated(trial, event.step, metrics)
+
+    def score_answers(self) -> None:
+        """Complete the trial, whose adapter and answers are in the store."""
+        trial = self.trial
+        metrics = self.answer_metrics
+        answers = read_answers(self.files.artifacts / ANSWERS)
+        if metrics and not answers:
+            evidence = f"no held-out example has a prompt to answer, so there is no {metrics[0].name}"
+            self.fail(Finding("bad_data", evidence), "eval", trial.total_steps)
+            return
+        try:
+            trial.metrics |= answer_metrics(metrics, answers, read_answers(self.files.artifacts / BASE_ANSWERS))
+        except (MetricError, JudgeError) as error:
+            raise self.not_scored(error) from error
+        if answers:
+            trial.metrics["unended_answers"] = sum(not answer.ended for answer in answers)
+        path = self.files.artifacts / ROW_SCORES
+        if metrics and path.exists():  # format 1 has none
+            values = {metric.name: metric.of_answers(answers) for metric in metrics if metric.of_answers}
+            write_whole(path, read_row_scores(path).model_copy(update={"answer_values": values}).model_dump_json())
+        trial.move("complete")
+
+    def not_scored(self, error: FinesweepError) -> OutsideError:
+        remedy = "Bring the judge back." if isinstance(error, JudgeError) else "Fix the function."
+        return OutsideError(str(error), f"Trial {self.trial.number}'s training is kept. {remedy}")
 
     def lose_worker(self, finding: Finding, phase: Phase, step: int) -> None:
         """Go on with another worker process, unless this trial has lost too many."""

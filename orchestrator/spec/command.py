@@ -8,7 +8,7 @@ from engine.command.rendering import OUTPUT_ARGUMENT, PLACEHOLDER, placeholders_
 from engine.config import UNNAMED, TrialConfig
 from orchestrator.metrics.table import RESOURCES
 from orchestrator.spec.document import Node, node_of
-from orchestrator.spec.objectives import direction_of
+from orchestrator.spec.objectives import direction_of, is_scored_only_by_us
 from orchestrator.spec.problems import Problems, suggestion
 from orchestrator.spec.secrets import is_secret
 from orchestrator.spec.space import Space
@@ -19,12 +19,13 @@ _PLACEHOLDERS = ("{args}", "{config}", "{output}", "{devices}", "{port}", "{seed
 
 
 def reported_objectives(given: Node, problems: Problems) -> Node:
-    """Return `search.objective` with each name marked as one that the program reports."""
+    """Return `search.objective` with the names marked that the program reports."""
     objectives = []
     for item in given.value if isinstance(given.value, list) else [given]:
         fields = dict(item.value) if isinstance(item.value, dict) else {"name": item}
         name = fields["name"].value if "name" in fields else None
-        if isinstance(name, str) and name not in RESOURCES:
+        is_ours = "pattern" in fields or (isinstance(name, str) and is_scored_only_by_us(name))
+        if isinstance(name, str) and name not in RESOURCES and not is_ours:
             if name == "loss":
                 fields["name"] = node_of("train_loss", item.place)
             direction = direction_of(name)

@@ -24,6 +24,8 @@ from orchestrator.metrics.table import METRICS, OBJECTIVES, Direction, Metric, M
 from orchestrator.metrics.text import exact_match_values
 from orchestrator.spec.problems import shortened, suggestion
 
+SHARED_NAMES = ("accuracy", "f1", "exact_match", "bleu")
+"""Generated metrics that a program may well report by itself."""
 _DIRECTIONS: dict[Direction, str] = {
     "minimize": "loss|perplexity|ppl|error|wer|cer|mse|rmse|mae",
     "maximize": (
@@ -43,9 +45,18 @@ def direction_of(name: str) -> Direction | None:
     return None
 
 
-def _objective_name(name: str) -> str:
+def _is_function(name: str) -> bool:
     module, _, function = name.partition(":")
-    if name in OBJECTIVES or all(part.isidentifier() for part in (*module.split("."), function)):
+    return all(part.isidentifier() for part in (*module.split("."), function))
+
+
+def is_scored_only_by_us(name: str) -> bool:
+    """Return whether this objective is scored on generated answers, even when a program trains."""
+    return _is_function(name) or (name in OBJECTIVES and METRICS[name].is_generated and name not in SHARED_NAMES)
+
+
+def _objective_name(name: str) -> str:
+    if name in OBJECTIVES or _is_function(name):
         return name
     raise ValueError(f"{shortened(name)!r} is not an objective, nor a module:function; {suggestion(name, OBJECTIVES)}")
 
@@ -61,7 +72,7 @@ class Objective(Section):
     pattern: str | None = None
     """For `exact_match`: a regular expression that extracts the answer."""
     reported: bool | None = None
-    """The program in `command` reports it. That is implied there."""
+    """The program in `command` reports it. That is implied there, except for the names that only finesweep has."""
 
     @model_validator(mode="before")
     @classmethod
@@ -105,6 +116,14 @@ class Objective(Section):
             )
         return METRICS.get(self.name) or Metric(self.name, self.direction)
 
+    @property
+    def scored_as(self) -> Metric:
+        """The metric that scores single examples for it. A program that reports it may leave that to us."""
+        ours = METRICS.get(self.name)
+        if self.reported and ours and self.name in ("eval_loss", *SHARED_NAMES) and ours.direction == self.direction:
+            return ours
+        return self.metric
+
 
 Objectives = ObjectiveName | Objective | Annotated[tuple[ObjectiveName | Objective, ...], Field(min_length=1)]
 
@@ -142,7 +161,7 @@ def load_metrics(objectives: Sequence[Objective], folder: Path, judge: JudgeConf
     """Return the metrics that these objectives score on generated answers. A user's module is sought in `folder`."""
     metrics: dict[str, Metric] = {}
     for objective in objectives:
-        metric = objective.metric
+        metric = objective.scored_as
         if not objective.is_built_in:
             function = _users_function(objective.name, folder)
             metric = replace(metric, function=function, revision=source_digest(function))

@@ -95,6 +95,8 @@ class Observed(BaseModel):
     """How many Trainers the program has run, one after another."""
     held_out_tokens: int = 0
     """How many tokens of the first held-out examples its loss is taken on. 0 if that is not known."""
+    held_out: str = ""
+    """A digest of the held-out examples, if they could be scored one by one."""
 
 
 class Trial(BaseModel):

@@ -46,6 +46,8 @@ class TrialFiles:
         """What a command wrote besides its weights. It stays in the store."""
         self.inputs = folder / "inputs.json"
         """Digests of the files that a command read."""
+        self.start_scores = folder / "start_scores.json"
+        """How a command's model did on its held-out examples before training."""
         self.training_example = folder / "training_example.json"
         """It shows a command's prompt format. It is a row of the user's data, so it is no artifact."""
         self.artifacts = folder / "artifacts"

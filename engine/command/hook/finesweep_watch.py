@@ -9,13 +9,16 @@ import os
 import random
 import sys
 import time
+import traceback
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Iterator  # noqa: UP035  (it runs on Python 3.8)
 
 import finesweep_settings
 from finesweep_events import emit, harmless, orders, watch_file
+from finesweep_examples import UnscorableError
 from finesweep_files import is_own, model_folder
 from finesweep_saving import NO_UPLOADS, NotUploaded, progress, report_model
+from finesweep_scoring import Scorer
 
 _POLL_SECONDS = 0.02
 # Saving takes at most about a twentieth of the time.
@@ -72,6 +75,14 @@ def _replaced(owner: Any, **values: Any) -> Iterator[None]:
         vars(owner).update(before)
 
 
+def _start_orders() -> dict[str, Any]:
+    """Return the worker's answer to the start of the first Trainer. It answers, or ends the program."""
+    while not os.path.exists(watch_file("start.json")):
+        time.sleep(_POLL_SECONDS)
+    with open(watch_file("start.json"), encoding="utf-8") as file:
+        return json.load(file)
+
+
 class _Watch:
     """The methods of a `TrainerCallback`. Every rank has one."""
 
@@ -80,6 +91,7 @@ class _Watch:
         self.is_first = is_first
         self.held_out = trainer.eval_dataset
         self.rungs: set[int] = set()
+        self.scorer: Scorer | None = None
         self.is_extra = False
         self.is_other_set = False
         self.is_extra_save = False
@@ -133,16 +145,50 @@ class _Watch:
             can_resume=self._can_resume,
             evaluates=self._has_held_out or bool(_last_evaluation),
             held_out_sets=self._named_sets(),
+            held_out=self._describe_held_out(),
             versions=finesweep_settings.versions(),
             **facts,
         )
         if not self.is_first:
             return
-        while not os.path.exists(watch_file("rungs.json")):  # the worker answers, or ends the program
-            time.sleep(_POLL_SECONDS)
+        start = _start_orders()
         if self._evaluates or not orders()["needs_evaluation"]:
-            with open(watch_file("rungs.json"), encoding="utf-8") as file:
-                self.rungs = set(json.load(file))
+            self.rungs = set(start["rungs"])
+        if start["scores_start"]:
+            self._score_examples(step=0)
+            if self.scorer and not (args.eval_on_start or getattr(args, "predict_with_generate", False)):
+                self._evaluate(control, is_extra=True)
+
+    def _describe_held_out(self) -> dict[str, Any]:
+        """Find out now what can be scored, since a trial should not be spent to learn that."""
+        trainer = self.trainer
+        parts = {} if self._has_held_out else _last_evaluation.get(type(trainer), {})
+        try:
+            with _same_random_numbers(), _replaced(trainer, **parts):
+                scorer = Scorer(trainer, trainer.eval_dataset, self.on_prediction_step)
+                found = scorer.describe(with_questions=orders()["wants_answers"])
+        except UnscorableError as error:
+            return {"why_not": str(error)}
+        except Exception as error:  # a program's data and model may be of any kind
+            traceback.print_exc(limit=-3)
+            return {"why_not": f"trying them raised {type(error).__name__}, which program.log shows"}
+        self.scorer = scorer
+        return found
+
+    def _score_examples(self, step: int) -> None:
+        """`step` is that of the weights. A failure ends the program only if the trial is ranked by these scores."""
+        if not self.scorer:
+            return
+        start = _start_orders()
+        try:
+            with _same_random_numbers():
+                scores = self.scorer.score(start["answers"], start["max_new_tokens"])
+        except Exception as error:
+            if start["needs_answers"] and step:
+                raise
+            emit("notice", text=f"scoring single held-out examples raised {type(error).__name__}")
+            return
+        self._report("examples", step=step, **scores)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         progress["step"] = state.global_step + 1  # the program's callbacks save before ours hears of the step's end
@@ -277,6 +323,8 @@ class _Watch:
             is_extra=self.is_extra_save,
         )
         self.is_extra_save = False
+        if args.save_strategy == "best" and not args.load_best_model_at_end:  # this may be all that it keeps
+            self._score_examples(state.global_step)
         while self.is_pausing:  # stopping the loop would let the program go on to save, merge and publish
             time.sleep(1)
 
@@ -285,6 +333,8 @@ class _Watch:
         has_loaded_best = bool(args.load_best_model_at_end and state.best_model_checkpoint)
         if not has_loaded_best and self.evaluated_at != state.global_step:
             self._score_last_weights(args, control)
+        best_step = state.best_model_checkpoint.rpartition("-")[2] if has_loaded_best else ""
+        self._score_examples(int(best_step) if best_step.isdecimal() else state.global_step)
         self._after_training(args, state, has_loaded_best)
 
     def _score_last_weights(self, args: Any, control: Any) -> None:

@@ -65,7 +65,11 @@ def check_trainer(spec: Spec, trial: Trial, trials: Sequence[Trial]) -> Iterator
                     f"Trainer's loss. {_OTHER_OBJECTIVE}"
                 )
         counts = (theirs.held_out_tokens, ours.held_out_tokens)
-        if not loss.startswith("eval") or 0 in counts or counts[0] == counts[1]:
+        if ours.held_out and theirs.held_out:
+            is_same = ours.held_out == theirs.held_out
+        else:
+            is_same = 0 in counts or counts[0] == counts[1]
+        if not loss.startswith("eval") or is_same:
             continue
         lengths = [name_of(key) for key in keys if LENGTH_NAME.fullmatch(name_of(key))]
         if lengths:

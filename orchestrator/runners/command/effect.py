@@ -55,7 +55,13 @@ def observe(params: Collection[str], started: CommandStarted, earlier: Observed 
     if earlier:
         swept = {key: f"{earlier.swept.get(key)}, {swept.get(key)}" for key in earlier.swept | swept}
     trainers = earlier.trainers + 1 if earlier else 1
-    return Observed(swept=swept, others=others, trainers=trainers, held_out_tokens=started.held_out_tokens)
+    return Observed(
+        swept=swept,
+        others=others,
+        trainers=trainers,
+        held_out_tokens=started.held_out_tokens,
+        held_out=started.held_out.digest,
+    )
 
 
 def differing_keys(one: Trial, other: Trial) -> list[str]:

@@ -1,6 +1,7 @@
 """Planning, opening and replaying a sweep of the user's own program."""
 
 import uuid
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from engine.errors import InputError
@@ -8,8 +9,10 @@ from engine.protocol import CHECK_FILE
 from orchestrator.report.forecast import show_command_plan
 from orchestrator.report.reporter import TerminalReporter
 from orchestrator.report.terminal import make_console
+from orchestrator.results.rescoring import refuse_other_scores
 from orchestrator.results.stored import StoredSweep
 from orchestrator.runners.command.comparability import check_space, edits_since, has_results
+from orchestrator.runners.command.examples import score_in_detail
 from orchestrator.runners.command.plan import plan_command
 from orchestrator.runners.command.replay import command_replays
 from orchestrator.runners.command.runner import CommandRunner
@@ -24,6 +27,8 @@ from orchestrator.store.records import SweepInfo, Trial
 from orchestrator.store.store import FORMAT, Store
 from orchestrator.store.trial_files import TrialFiles
 from orchestrator.tracking.runs import has_artifact
+from orchestrator.tracking.writer import Writer
+from orchestrator.workers.interface import Pool
 
 _UNSUPPORTED = {
     "doctor": "`doctor` tries finesweep's own engine. `finesweep plan` shows a command, and `run` tries it",
@@ -50,17 +55,30 @@ class CommandKind:
         spec = opening.spec
         notices = [*spec.notices, *check_space(spec)]
         preflight = checked_preflight(opening) if spec.names_model else None
-        runner = CommandRunner(spec, opening.reporter, preflight, opening.hardware)
+        metrics = opening.metrics
+        runner = CommandRunner(
+            spec, opening.reporter, preflight, opening.hardware, metrics=metrics, samples=opening.samples
+        )
         info = _info_of(runner, opening)
         if opening.resumed:
             notices += _refuse_changes(opening.resumed, info, opening)
-        if not preflight:
-            return OpenSweep(info, runner, notices)
-        final = FinalEvaluation(
-            preflight, opening.metrics, opening.reporter, samples=opening.samples, knows_split=False
-        )
-        notices += final.notices()
-        return OpenSweep(info, runner, notices, held_out=preflight.held_out, score_winner=final.run)
+        final = None
+        if preflight:
+            final = FinalEvaluation(preflight, metrics, opening.reporter, samples=opening.samples, knows_split=False)
+            notices += final.notices()
+
+        def score_winner(info: SweepInfo, trials: Sequence[Trial], store: Store, pool: Pool, writer: Writer) -> None:
+            if any(trial.state == "complete" for trial in trials):
+                stored = StoredSweep(info.name, store)
+                files = stored.files(stored.winner())
+                if files:
+                    score_in_detail(stored.winner(), files, metrics)
+                    writer.finish(files)
+            if final:
+                final.run(info, trials, store, pool, writer)
+
+        held_out = preflight.held_out if preflight else None
+        return OpenSweep(info, runner, notices, held_out=held_out, score_winner=score_winner)
 
     def replays(self, replaying: Replaying) -> list[tuple[Trial, TrialRunner]]:
         return command_replays(replaying)
@@ -94,6 +112,9 @@ def _info_of(runner: CommandRunner, opening: Opening) -> SweepInfo:
         settings=settings,
         swept=list(spec.space.keys),
         made_in_format=FORMAT,
+        metric_revisions={metric.name: metric.revision for metric in opening.metrics if metric.revision},
+        judge=spec.judge,
+        modules=spec.modules,
         origin=spec.origin,
         tracking_uri=opening.tracking.address,
         experiment=opening.tracking.experiment_name,
@@ -104,9 +125,14 @@ def _refuse_changes(earlier: SweepInfo, info: SweepInfo, opening: Opening) -> li
     """A command may be corrected for as long as no trial has results. Return notices of what cannot be checked."""
     earlier.settings = masked_settings(earlier.settings, earlier.swept)  # an earlier release knew fewer secrets
     ranked = list(filter(has_results, read_trials(opening.store, info.name)))
-    directions = [[objective.direction for objective in one.objectives] for one in (earlier, info)]
+    rankings = [[(one.name, one.direction, one.pattern) for one in each.objectives] for each in (earlier, info)]
+    if rankings[0] == rankings[1]:  # who scores an objective is settled in each trial
+        earlier.objectives = info.objectives
+    directions = [[one.direction for one in each.objectives] for each in (earlier, info)]
     if ranked or "command.run" not in earlier.settings or directions[0] != directions[1]:
         identity.refuse_changes(earlier, info)
+    if any(trial.trained for trial in ranked):
+        refuse_other_scores(earlier, opening.store, opening.metrics)
     trials_folder = opening.store.trial(info.name, 0).parent
     edits = edits_since(opening.spec, ranked, trials_folder)
     if edits:

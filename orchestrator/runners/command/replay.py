@@ -5,6 +5,7 @@ import json
 from engine.config import nest
 from engine.errors import InputError
 from orchestrator.results.commands import Commands
+from orchestrator.results.rescoring import scoring_difference
 from orchestrator.results.stored import StoredSweep
 from orchestrator.runners.command.comparability import edits_since
 from orchestrator.runners.command.runner import CommandRunner
@@ -77,6 +78,10 @@ def command_replays(replaying: Replaying) -> list[tuple[Trial, TrialRunner]]:
         raise InputError("--seeds: a seed would never reach the program; put {seed} in command.run")
     preflight = run_preflight(spec, replaying.worker, stored.store.cache, reporter) if spec.names_model else None
     runner = CommandRunner(spec, reporter, preflight, hardware)
+    metrics = stored.trusted_metrics(reporter.notify)
+    difference = scoring_difference(stored, metrics) if any(trial.trained for trial in stored.trials) else None
+    if difference:
+        raise InputError(f"a replay could not be compared with the trials of {stored.name}, since {difference}")
     replays: list[tuple[Trial, TrialRunner]] = []
     for original in originals:
         _refuse_other_command(original, runner, stored)
@@ -86,7 +91,7 @@ def command_replays(replaying: Replaying) -> list[tuple[Trial, TrialRunner]]:
             if edits:
                 raise InputError(f"trial {original.number} cannot be replayed, since {edits}")
         for seeded in [{"seed": seed} for seed in seeds] or [{}]:
-            own = CommandRunner(spec, reporter, preflight, hardware, changes={**changes, **seeded})
+            own = CommandRunner(spec, reporter, preflight, hardware, changes={**changes, **seeded}, metrics=metrics)
             config = as_first_recorded(own.configure(original.params), original.config, swept=original.params)
             replay = own.new_trial(original.number, original.params, config)
             now = replay.config.flat()

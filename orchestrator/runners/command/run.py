@@ -15,10 +15,13 @@ from engine.failures.modes import Finding, Phase
 from engine.failures.remedies import remedy_for
 from engine.files import write_whole
 from engine.scores import rung_step
+from orchestrator.metrics.scoring import refuse_unfit_metrics
+from orchestrator.metrics.table import METRICS
 from orchestrator.runners.command.comparability import check_trainer, edits_since, has_results
 from orchestrator.runners.command.effect import check_settings, differing_keys, name_of, observe
+from orchestrator.runners.command.examples import HeldOutExamples, StartScores, known_start
 from orchestrator.runners.command.inputs import RecordedInputs, named_files
-from orchestrator.runners.command.scores import Scores
+from orchestrator.runners.command.scores import Scores, unscored_weights
 from orchestrator.runners.interface import Supervisor
 from orchestrator.runners.trial_run import TrialRun
 from orchestrator.spec.hyperparameters import PROGRAM_NAMES, hyperparameter_of
@@ -60,6 +63,12 @@ class CommandRun(TrialRun):
         self.runner = runner
         self.objectives = runner.spec.search.objectives
         self.metric = self.objectives[0].metric
+        """What its rungs follow."""
+        self.generation = runner.live_config(trial).generation
+        self.examples: HeldOutExamples | None = None
+        self.start_scores: StartScores | None = None
+        if trial.trained:  # whatever the program has reported by itself stays
+            self.answer_metrics = [metric for metric in runner.metrics if metric.name not in trial.metrics]
         self.started: protocol.CommandStarted | None = None
         self.started_at = self.logged_at = time.monotonic()
         self.scores = Scores()
@@ -90,7 +99,9 @@ class CommandRun(TrialRun):
             folder=str(self.files.program_files.absolute()),
             checkpoint=self._checkpoint(),
             is_watched=bool(trial.observed and trial.observed.others),
-            objective=self.metric.name,
+            objective=self.objectives[0].name,
+            needs_evaluation=self.objectives[0].name.startswith("eval") or self.objectives[0].scored_as.is_generated,
+            wants_answers=bool(runner.metrics or runner.samples or self.generation.examples),
             run_started=runner.started_at,
         )
         try:
@@ -155,6 +166,8 @@ class CommandRun(TrialRun):
             path = Path(event.path).resolve().relative_to(self.files.program_files.resolve())
             write_whole(self.files.checkpoint, str(path))
             self.supervisor.save(self.trial)
+        elif isinstance(event, protocol.ExamplesScored):
+            self._on_examples(event)
         elif isinstance(event, protocol.CheckpointOutdated):
             self.files.checkpoint.unlink(missing_ok=True)
         elif isinstance(event, protocol.FileRead):
@@ -187,12 +200,74 @@ class CommandRun(TrialRun):
 
         shares = self.supervisor.rungs_ahead(trial) if is_first else []
         rungs = sorted({rung_step(share, trial.total_steps) for share in shares} - {trial.total_steps})
-        self.worker.send(protocol.RungSteps(attempt=event.attempt, rungs=rungs, last_step=trial.total_steps))
+        examples = self.examples = self._held_out_examples(event)
+        orders = protocol.CommandOrders(
+            attempt=event.attempt,
+            rungs=rungs,
+            last_step=trial.total_steps,
+            scores_start=event.first_step == 1 and self._needs_start_scores(event, examples),
+            answers=examples.count,
+            needs_answers=bool(self.answer_metrics),
+            max_new_tokens=examples.max_new_tokens,
+        )
+        self.worker.send(orders)
         if is_first and event.is_watched and event.first_step > 1:
             self.progress.say(trial, f"continuing from its checkpoint at step {event.first_step - 1}")
         if shares and not event.can_resume:
             why = "cannot resume from its checkpoints" if event.is_watched else "has no Trainer and cannot resume"
             self.runner.reporter.notify(f"The program {why}, {_STOPS_INSTEAD}")
+
+    def _held_out_examples(self, event: protocol.CommandStarted) -> HeldOutExamples:
+        """Settle which metrics we score. Refuse an objective that neither we nor the program will."""
+        runner = self.runner
+        found = event.held_out
+        metrics = runner.metrics if self.generation.examples != 0 else ()
+        examples = HeldOutExamples(found, metrics, self.generation, runner.samples)
+        why_not = found.why_not or found.why_no_answers
+        try:
+            if metrics and why_not:
+                raise InputError(f"search.objective: {metrics[0].name} cannot be scored on held-out answers: {why_not}")
+            if metrics and not runner.has_tried_metrics:
+                refuse_unfit_metrics(metrics, examples.right_answers(), trained=(), where="search.objective")
+                runner.has_tried_metrics = True
+        except InputError as error:
+            # A program with no Trainer can only mean its own score by such a name.
+            ours = [one for one in self.objectives if one.metric.is_generated]
+            if any(event.is_watched or not one.is_built_in or one.pattern for one in ours):
+                raise InputError(f"{error}. If the program reports it by itself, add `reported: true`") from None
+            if event.is_watched:
+                runner.reporter.notify(f"{error}. So the program has to report it")
+            metrics = ()
+            examples = HeldOutExamples(found, metrics, self.generation, runner.samples)
+        self.answer_metrics = metrics
+        if metrics and self.objectives[0].scored_as.is_generated:  # generating at each rung would cost too much
+            self.metric = METRICS["eval_loss"]
+        return examples
+
+    def _needs_start_scores(self, event: protocol.CommandStarted, examples: HeldOutExamples) -> bool:
+        """The model is scored before training once a sweep, unless a swept setting changes it."""
+        if event.held_out.why_not:
+            return False
+        wanted = examples.start()
+        known = known_start(wanted, self.files.folder.parent, list(self.supervisor.trials))
+        self.start_scores = known or wanted
+        self._keep_start(self.start_scores.metrics)
+        return not known
+
+    def _keep_start(self, metrics: dict[str, float]) -> None:
+        before = {f"base_{name}": value for name, value in metrics.items()}
+        self.trial.metrics |= before
+        self.recorder.measure(0, before)
+        if self.start_scores:
+            self.start_scores.metrics |= metrics
+            write_whole(self.files.start_scores, self.start_scores.model_dump_json())
+
+    def _on_examples(self, event: protocol.ExamplesScored) -> None:
+        if event.step == 0 and self.start_scores:
+            self.start_scores.scored = event
+            self._keep_start({})
+        elif self.examples:
+            self.examples.add(event)
 
     def _check_trainer(self, event: protocol.CommandStarted) -> None:
         trial = self.trial
@@ -221,8 +296,8 @@ class CommandRun(TrialRun):
         trial = self.trial
         name = self.metric.name
         if event.step == 0 and self.started and (self.started.is_watched or trial.total_steps > 1):
-            trial.metrics |= {f"base_{key}": value for key, value in event.metrics.items()}
-            self._only_record(event, {f"base_{key}": value for key, value in event.metrics.items()})
+            self._keep_start(event.metrics)
+            self._only_record(event, {})
             return
         trial.metrics["steps"] = max(event.step, trial.metrics.get("steps", 0))
         if not event.extra:
@@ -272,17 +347,33 @@ class CommandRun(TrialRun):
         figures = self.scores.final(last_step, kept_step) | measured
         before = {name: value for name, value in trial.metrics.items() if name.startswith("base_")}
         trial.metrics = before | figures  # not what it had when it last paused
-        for objective in self.objectives:
-            if objective.name not in figures:
-                self._fail(
-                    self.scores.why_missing(objective.name, trial.metrics, kept_step or last_step), "save", last_step
-                )
-                return
+        weights_step = kept_step or last_step
+        if any(one.name in figures for one in self.objectives if one.scored_as.is_generated):
+            # A score that the program reports by itself is the one that was meant.
+            self.answer_metrics = [metric for metric in self.answer_metrics if metric.name not in figures]
+        missing = self._missing_score(weights_step)
+        if missing:
+            self._fail(missing, "save", last_step)
+            return
         trial.total_steps = max(1, last_step)
         trial.promoted_at = max(trial.rungs, default=0)
+        if self.examples:
+            is_ranked = self.objectives[0].name in [metric.name for metric in self.answer_metrics]
+            self.examples.keep(self.files, weights_step, figures.get("eval_loss"), is_ranked)
         self._keep_outputs(Path(result.adapter))
         self._make_checkable()
-        trial.move("complete")
+        trial.trained = bool(self.answer_metrics)
+        self.score_answers()
+
+    def _missing_score(self, weights_step: int) -> Finding | None:
+        examples = self.examples
+        ours = [metric.name for metric in self.answer_metrics]
+        if ours and examples and not examples.has_answers(weights_step):
+            return unscored_weights(ours[0], weights_step, scored_at=examples.last_step())
+        for objective in self.objectives:
+            if objective.name not in self.trial.metrics and objective.name not in ours:
+                return self.scores.why_missing(objective.name, self.trial.metrics, weights_step)
+        return None
 
     def _keep_outputs(self, result: Path) -> None:
         files = self.files
@@ -333,7 +424,9 @@ class CommandRun(TrialRun):
             self._fail(finding, failed.phase, failed.step)
 
     def _fail(self, finding: Finding, phase: Phase, step: int) -> None:
-        self.trial.metrics = {name: value for name, value in self.trial.metrics.items() if name != self.metric.name}
+        self.trial.metrics = {
+            name: value for name, value in self.trial.metrics.items() if name != self.objectives[0].name
+        }
         self.fail(finding, phase, step)
 
     def remedy(self, finding: Finding) -> str:

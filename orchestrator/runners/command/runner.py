@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +12,7 @@ from engine.command.rendering import config_values, launch_of, placeholders_of
 from engine.config import TrialConfig
 from engine.errors import InputError, OutsideError
 from orchestrator.base.reporter import Reporter
+from orchestrator.metrics.table import Metric
 from orchestrator.runners.command.effect import check_results
 from orchestrator.runners.command.run import CommandRun
 from orchestrator.runners.engine.preflight import Preflight
@@ -62,6 +63,11 @@ class CommandRunner:
     hardware: str | None = None
     changes: Mapping[str, Any] = field(default_factory=dict)
     """What a replay sets."""
+    metrics: Sequence[Metric] = ()
+    """Those that are scored on generated answers."""
+    samples: bool = False
+    """Each trial answers a few held-out prompts, even if no objective needs answers."""
+    has_tried_metrics: bool = field(default=False, init=False)
     has_trained: bool = field(default=False, init=False)
     """Some trial has got as far as its first step in this run."""
     started_at: float = field(default_factory=time.time, init=False)
@@ -107,6 +113,7 @@ class CommandRunner:
         data_digest = self.preflight.data.digest if self.preflight else ""
         digest = config_digest(config, data_digest)
         trial = Trial(number=number, params=params, config=config, config_digest=digest, data_digest=data_digest)
+        trial.shares_answers = bool(self.spec.generation.examples)
         in_file = _hyperparameters_in(config_values(self.command.config))
         trial.hyperparameters = {name: value for name, value in in_file.items() if not trial.key_of(name)}
         return trial

@@ -12,6 +12,7 @@ from orchestrator.store.journal import Journal, metric_key
 # A metric of single training steps, such as a reward, is averaged over this share of the steps so far.
 _AVERAGED_SHARE = 0.1
 _NOT_RESULTS = ("lr", "memory_gib", "grad_norm")
+_COUNTS = ("steps", "train_seconds", "best_step")
 _OF_TRAINING = ("train_loss", "tokens_per_second")
 _TURN_EVALUATION_ON = (
     "Turn evaluation on: `eval_strategy: steps` with an evaluation set, which is `val_size: 0.1` in LLaMA-Factory and "
@@ -21,6 +22,16 @@ _REPORT_IT = (
     'Have it evaluate, and append lines such as {"step": 10, "eval_loss": 1.2} to the file that FINESWEEP_METRICS '
     "names. Or name a metric that it does report in `search.objective`."
 )
+
+
+def unscored_weights(name: str, weights_step: int, scored_at: int) -> Finding:
+    return Finding(
+        "bad_config",
+        f"the weights that the program keeps are from step {weights_step}, and were not scored: its last {name} is "
+        f"from step {scored_at}",
+        "Have the program evaluate and save the weights that it ends with, as `trainer.evaluate()` and "
+        "`trainer.save_model()` do after training.",
+    )
 
 
 class Scores:
@@ -86,14 +97,8 @@ class Scores:
     def why_missing(self, name: str, known: Collection[str], weights_step: int) -> Finding:
         """Say why there is no final score of this name. `known` are the names that the trial has."""
         if name in self._curves or f"base_{name}" in known:
-            scored_at = max(self._curves.get(name, [0]))
-            return Finding(
-                "bad_config",
-                f"the weights that the program keeps are from step {weights_step}, and were not scored: its last "
-                f"{name} is from step {scored_at}",
-                "Have the program evaluate the weights that it saves, after the last of its training.",
-            )
-        reported = [one for one in known if one not in ("steps", "train_seconds", "best_step")]
+            return unscored_weights(name, weights_step, scored_at=max(self._curves.get(name, [0])))
+        reported = [one for one in known if one not in _COUNTS and not one.startswith("base_")]
         evidence = f"the program ended without reporting {name}; it has only {', '.join(reported)[:300]}"
         scores = [one for one in reported if one not in (*_OF_TRAINING, "peak_memory_gib")]
         similar = get_close_matches(name, scores, n=3, cutoff=0.4)

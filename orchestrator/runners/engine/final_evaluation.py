@@ -59,11 +59,8 @@ class FinalEvaluation:
         spec = preflight.spec
         self._trained = preflight.data if knows_split else all_it_may_have_read(spec.data, preflight.cache, reporter)
         self._is_share_unknown = not knows_split and isinstance(spec.data.eval, float)
-        if metrics and self._is_share_unknown:
-            raise InputError(
-                f"search.objective: {metrics[0].name} is scored on held-out rows, but {UNKNOWN_SPLIT}. "
-                "Name a file that it does not train on in data.eval"
-            )
+        # A program's own held-out examples give those scores.
+        self._scores_held_out = not self._is_share_unknown and (knows_split or not metrics)
         self._wants_samples = samples and not self._is_share_unknown and spec.generation.examples != 0
         self._wanted = MetricSet.of(spec.search.objectives, metrics)
         self._test: tuple[Sample, TrainOverlap] | None = None
@@ -194,7 +191,7 @@ class FinalEvaluation:
     def _samples(self) -> dict[Kind, Sample]:
         preflight = self._preflight
         samples: dict[Kind, Sample] = {}
-        if preflight.held_out and not self._is_share_unknown:
+        if preflight.held_out and self._scores_held_out:
             held_out = preflight.held_out_sample
             has_details = any(metric.beside for metric in self._wanted.on_answers)
             if has_details or (not preflight.spec.prefers and are_labels(held_out.references())):

@@ -32,12 +32,9 @@ from orchestrator.store.identity import FOLDER_KEYS, config_digest
 from orchestrator.store.recorder import Recorder
 from orchestrator.store.records import Trial
 from orchestrator.store.trial_files import (
-    ANSWERS,
     BASE_ANSWERS,
     ROW_SCORES,
     SYSTEM_PROMPT,
-    read_answers,
-    read_row_scores,
     write_answers,
 )
 from orchestrator.workers.interface import Worker
@@ -102,6 +99,7 @@ class _EngineRun(TrialRun):
         super().__init__(trial, recorder, worker, supervisor)
         self.runner = runner
         self.preflight = runner.preflight
+        self.answer_metrics = runner.metrics if runner.preflight.held_out else ()
         self.objectives = runner.preflight.spec.search.objectives
         self.keeps_its_plan = any(objective.metric.is_resource for objective in self.objectives)
         """Memory or speed ranks it, so a more frugal plan would be an unfair one."""
@@ -109,13 +107,6 @@ class _EngineRun(TrialRun):
         self.unscored: FinesweepError | None = None
         """Why this attempt's last answers could not be scored."""
         self.times_crowded_out = 0
-
-    def run(self) -> None:
-        if self.trial.trained and self.files.adapter.exists():
-            self.trial.move("start")
-            self._score_answers()
-        else:
-            super().run()
 
     def attempt(self, device: Device) -> None:
         trial = self.trial
@@ -270,10 +261,6 @@ class _EngineRun(TrialRun):
     def _with_rows(self, answers: Sequence[protocol.Answer]) -> list[protocol.Answer]:
         return self.preflight.held_out_sample.with_rows(answers, self.runner.metrics)
 
-    def _not_scored(self, error: FinesweepError) -> OutsideError:
-        remedy = "Bring the judge back." if isinstance(error, JudgeError) else "Fix the function."
-        return OutsideError(str(error), f"Trial {self.trial.number}'s training is kept. {remedy}")
-
     def _on_start(self, event: protocol.Started) -> None:
         trial = self.trial
         counts = event.counts
@@ -301,7 +288,7 @@ class _EngineRun(TrialRun):
         self._close_attempt("done", result.state, peak=result.metrics["peak_memory_gib"] * GIB)
         peak = max(attempt.peak for attempt in trial.attempts if attempt.outcome == "done")  # pauses included
         if self.unscored:
-            raise self._not_scored(self.unscored) from self.unscored
+            raise self.not_scored(self.unscored) from self.unscored
         trial.metrics |= result.metrics | {"peak_memory_gib": peak / GIB}
         if not result.adapter:
             trial.move("pause" if trial.at_rung else "prune")
@@ -311,7 +298,7 @@ class _EngineRun(TrialRun):
         self.worker.fetch(result.adapter, self.files.adapter)
         self.preflight.record_training(self.config, self.files.adapter)
         trial.trained = True
-        self._score_answers()
+        self.score_answers()
 
     def _keep_artifacts(self, result: protocol.Trained) -> None:
         preflight = self.preflight
@@ -324,31 +311,6 @@ class _EngineRun(TrialRun):
             rows = row_scores(result, preflight.held_out_groups(), retain)
             write_whole(self.files.artifacts / ROW_SCORES, rows.model_dump_json())
         write_whole(self.files.artifacts / SYSTEM_PROMPT, preflight.all_data.system_prompt.model_dump_json())
-
-    def _score_answers(self) -> None:
-        """Complete the trial, whose adapter and answers are in the store."""
-        trial = self.trial
-        metrics = self.runner.metrics if self.preflight.held_out else ()
-        answers = read_answers(self.files.artifacts / ANSWERS)
-        if metrics and not answers:
-            evidence = f"no held-out example has a prompt to answer, so there is no {metrics[0].name}"
-            self.fail(Finding("bad_data", evidence), "eval", trial.total_steps)
-            return
-        try:
-            trial.metrics |= answer_metrics(metrics, answers, read_answers(self.files.artifacts / BASE_ANSWERS))
-        except (MetricError, JudgeError) as error:
-            raise self._not_scored(error) from error
-        if answers:
-            trial.metrics["unended_answers"] = sum(not answer.ended for answer in answers)
-        if metrics:
-            self._keep_answer_values(answers, metrics)
-        trial.move("complete")
-
-    def _keep_answer_values(self, answers: Sequence[protocol.Answer], metrics: Sequence[Metric]) -> None:
-        path = self.files.artifacts / ROW_SCORES
-        values = {metric.name: metric.of_answers(answers) for metric in metrics if metric.of_answers}
-        if path.exists():  # format 1 has none
-            write_whole(path, read_row_scores(path).model_copy(update={"answer_values": values}).model_dump_json())
 
     def _recover(self, failed: protocol.Failed, planner: Planner, plan: protocol.Plan) -> None:
         """Stop the sweep, fail the trial, or leave it running for another attempt."""
