@@ -121,7 +121,7 @@ def _ranking(trials: Sequence[Trial], objectives: Sequence[Objective], loss: str
     metrics = shown_metrics(trials, objectives)
     for name in (name for name in metrics if name in named or name == loss):
         columns[header_of(name)] = [format_score(name, trial.metrics.get(name)) for trial in trials]
-        if name == loss:
+        if name == loss and any(f"base_{loss}" in trial.metrics for trial in trials):
             if not _shared_base(trials, loss):
                 columns["base"] = [format_score(loss, trial.metrics.get(f"base_{loss}")) for trial in trials]
             columns["loss against base"] = [change(trial, loss) for trial in trials]
@@ -214,7 +214,6 @@ def render(contents: Contents) -> str:
         states=Counter(trial.state for trial in trials),
         best=winner,
         scored=scored,
-        has_loss=any(loss in trial.metrics or f"base_{loss}" in trial.metrics for trial in trials),
         base=_shared_base(trials, loss),
         keys=_keys(trials),
         front=front_numbers(trials, objectives),

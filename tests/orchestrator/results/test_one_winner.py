@@ -52,7 +52,8 @@ def test_every_command_takes_the_rival_that_new_seeds_favour(sweeps, scripted, c
     assert finesweep.best("sweep", "empty", tracking=f"sqlite:///{sweeps.store.mlflow_db}")["trial"] == 1
     assert finesweep.replay("sweep")[0]["number"] == 1
     command("report", "sweep", "--out", "report.html")
-    assert "<h2>Trial 1 is the clear winner" in Path("report.html").read_text(encoding="utf-8")
+    page = Path("report.html").read_text(encoding="utf-8")
+    assert "<h2>Trial 1 is the clear winner" in page and "against base" not in page and "own base model" not in page
     tags = sweeps.mlflow.get_run(better.run_id).data.tags
     assert (tags["trial.rank"], tags["trial.verdict"]) == ("1", "★ winner, clear")
     assert better.run_id in sweeps.mlflow.get_experiment_by_name("sweep").tags["finesweep.report"]
