@@ -10,6 +10,7 @@ from orchestrator.results.evidence import Evidence
 from orchestrator.results.ranking import costs
 from orchestrator.results.significance import Lead, leads
 from orchestrator.results.stored import StoredSweep
+from orchestrator.spec.space import distinct
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,11 @@ class Winners:
 
     def sentences(self) -> list[str]:
         if self.obstacle:
-            return [f"These scores cannot be compared: {self.obstacle}. `finesweep evaluate` scores each on one file."]
-        others = zip(self.sweeps[1:], self.leads, strict=True)
-        return [lead.describe(self.metric, rival=f"The sweep {other.name}") for other, lead in others]
+            found = [f"These scores cannot be compared: {self.obstacle}. `finesweep evaluate` scores each on one file."]
+        else:
+            others = zip(self.sweeps[1:], self.leads, strict=True)
+            found = [lead.describe(self.metric, rival=f"The sweep {other.name}") for other, lead in others]
+        return found + distinct(notice for stored in self.sweeps for notice in stored.notices)
 
     def public(self) -> dict[str, Any]:
         """Return it as `compare --json` prints it for several sweeps."""
@@ -42,8 +45,7 @@ class Winners:
             "comparable": not self.obstacle,
             "reasons": self.sentences(),
             "leads": [
-                vars(lead) | {"rival": other.name, "verdict": lead.standing}
-                for other, lead in zip(self.sweeps[1:], self.leads, strict=False)
+                lead.public() | {"rival": other.name} for other, lead in zip(self.sweeps[1:], self.leads, strict=False)
             ],
         }
 
@@ -56,15 +58,19 @@ def _obstacle(first: StoredSweep, other: StoredSweep) -> str | None:
             return f"{stored.name} has no {objective.name}"
     if objective != other.objectives[0]:
         return f"{first.name} and {other.name} have different objectives"
+    if first.metric_revisions.get(objective.name) != other.metric_revisions.get(objective.name):
+        return f"{first.name} and {other.name} were scored by different versions of {objective.name}"
     if objective.metric.needs == "judge" and first.judge != other.judge:
         return f"{first.name} and {other.name} have different judges"
     if objective.metric.is_resource:
         return None if one.hardware == another.hardware else f"{first.name} and {other.name} ran on different hardware"
+    if one.observed or another.observed:
+        return _programs_obstacle(first, other)
     if objective.metric.source == "retain":
         digests = {first.retain_digest, other.retain_digest}
     else:
         digests = {first.held_out_digest, other.held_out_digest}
-    if None in digests or one.config.is_command or another.config.is_command:
+    if None in digests or objective.metric.source == "reported":
         return f"it is not known that {first.name} and {other.name} were scored on the same examples"
     if len(digests) > 1:
         return f"{first.name} and {other.name} were scored on different examples"
@@ -73,6 +79,19 @@ def _obstacle(first: StoredSweep, other: StoredSweep) -> str | None:
             return f"{first.name} and {other.name} answered different numbers of examples"
     elif objective.name != "eval_bits_per_byte" and not _have_the_same_tokens(first, other):
         return f"{first.name} and {other.name} tokenize or cut the examples differently"
+    return None
+
+
+def _programs_obstacle(first: StoredSweep, other: StoredSweep) -> str | None:
+    """A program chooses its own held-out examples, so only its Trainer can show which they are."""
+    winners = [first.winner(), other.winner()]
+    digests = {trial.observed.held_out if trial.observed else "" for trial in winners}
+    if "" in digests:
+        return f"it is not known that {first.name} and {other.name} were scored on the same examples"
+    if len(digests) > 1:
+        return f"{first.name} and {other.name} were scored on different examples, or tokenize them differently"
+    if winners[0].config.generation.examples != winners[1].config.generation.examples:
+        return f"{first.name} and {other.name} answered different numbers of examples"
     return None
 
 
@@ -105,7 +124,7 @@ class Gain:
 
     text: str
     is_worthwhile: bool
-    """It is ahead by more than luck with the held-out examples, or that cannot be told."""
+    """It is ahead by more than luck with the held-out examples, or that cannot be tested."""
 
 
 def gain_over_parent(stored: StoredSweep) -> Gain | None:
@@ -120,6 +139,8 @@ def gain_over_parent(stored: StoredSweep) -> Gain | None:
     change = f"Against the sweep {parent.name}, {name} went from {before} to {now}"
     if found.leads[0].standing == "tied":
         return Gain(f"{change}, which may be luck.", is_worthwhile=False)
+    if found.leads[0].sample_margin is None:
+        return Gain(f"{change}, which could not be tested against luck.", is_worthwhile=found.sweeps[0] is stored)
     if found.sweeps[0] is parent:
         return Gain(f"{change}, which is worse. Keep the adapter of {parent.name}.", is_worthwhile=False)
     return Gain(f"{change}, which is better.", is_worthwhile=True)

@@ -6,36 +6,26 @@ from typing import Any
 
 from engine.command.rendering import OUTPUT_ARGUMENT, PLACEHOLDER, placeholders_of, words_of
 from engine.config import UNNAMED, TrialConfig
-from orchestrator.metrics.table import RESOURCES, Direction
+from orchestrator.metrics.table import RESOURCES
 from orchestrator.spec.document import Node, node_of
+from orchestrator.spec.objectives import direction_of, is_scored_only_by_us
 from orchestrator.spec.problems import Problems, suggestion
 from orchestrator.spec.secrets import is_secret
 from orchestrator.spec.space import Space
 
-_DIRECTIONS: dict[Direction, str] = {
-    "minimize": "loss|perplexity|ppl|error|wer|cer|mse|rmse|mae",
-    "maximize": r"accuracy|accuracies|acc|f1|reward|precision|recall|auc|exact_match|bleu.*|rouge.*",
-}
 _SHELL_WORD = re.compile(r"\|\|?|&&?|;|\d?>>?.*|<")
 _SHELL_VARIABLE = re.compile(r"\$\{?[A-Za-z_(]")
 _PLACEHOLDERS = ("{args}", "{config}", "{output}", "{devices}", "{port}", "{seed}")
 
 
-def direction_of(name: str) -> Direction | None:
-    """Return the direction of a reported metric, where the end of its name makes that plain."""
-    for direction, endings in _DIRECTIONS.items():
-        if re.fullmatch(rf"(?i)(.*[_/ -])?({endings})", name):
-            return direction
-    return None
-
-
 def reported_objectives(given: Node, problems: Problems) -> Node:
-    """Return `search.objective` with each name marked as one that the program reports."""
+    """Return `search.objective` with the names marked that the program reports."""
     objectives = []
     for item in given.value if isinstance(given.value, list) else [given]:
         fields = dict(item.value) if isinstance(item.value, dict) else {"name": item}
         name = fields["name"].value if "name" in fields else None
-        if isinstance(name, str) and name not in RESOURCES:
+        is_ours = "pattern" in fields or (isinstance(name, str) and is_scored_only_by_us(name))
+        if isinstance(name, str) and name not in RESOURCES and not is_ours:
             if name == "loss":
                 fields["name"] = node_of("train_loss", item.place)
             direction = direction_of(name)
@@ -116,4 +106,6 @@ def _unplaced(config: TrialConfig, args: list[str], sweeps_seed: bool) -> Iterat
 
 
 def takes_seed(config: TrialConfig) -> bool:
+    if config.command.run is None:
+        return True
     return bool(placeholders_of(config.command) & {"seed", "args", "config", "args.seed"})

@@ -46,9 +46,16 @@ class TrialFiles:
         """What a command wrote besides its weights. It stays in the store."""
         self.inputs = folder / "inputs.json"
         """Digests of the files that a command read."""
+        self.start_scores = folder / "start_scores.json"
+        """How a command's model did on its held-out examples before training."""
         self.training_example = folder / "training_example.json"
+        """It shows a command's prompt format. It is a row of the user's data, so it is no artifact."""
         self.artifacts = folder / "artifacts"
         self.adapter = self.artifacts / "adapter"
+
+    def answers_at(self, step: int) -> Path:
+        """Return where the answers of an evaluation are kept. They are no artifact, and so are never shared."""
+        return self.folder / "evaluations" / f"{step}.json"
 
     def cursor(self) -> Cursor:
         path = self.folder / "sent.json"

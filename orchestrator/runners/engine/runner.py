@@ -32,12 +32,10 @@ from orchestrator.store.identity import FOLDER_KEYS, config_digest
 from orchestrator.store.recorder import Recorder
 from orchestrator.store.records import Trial
 from orchestrator.store.trial_files import (
-    ANSWERS,
     BASE_ANSWERS,
     ROW_SCORES,
     SYSTEM_PROMPT,
-    read_answers,
-    read_row_scores,
+    write_answers,
 )
 from orchestrator.workers.interface import Worker
 
@@ -101,6 +99,7 @@ class _EngineRun(TrialRun):
         super().__init__(trial, recorder, worker, supervisor)
         self.runner = runner
         self.preflight = runner.preflight
+        self.answer_metrics = runner.metrics if runner.preflight.held_out else ()
         self.objectives = runner.preflight.spec.search.objectives
         self.keeps_its_plan = any(objective.metric.is_resource for objective in self.objectives)
         """Memory or speed ranks it, so a more frugal plan would be an unfair one."""
@@ -108,13 +107,6 @@ class _EngineRun(TrialRun):
         self.unscored: FinesweepError | None = None
         """Why this attempt's last answers could not be scored."""
         self.times_crowded_out = 0
-
-    def run(self) -> None:
-        if self.trial.trained and self.files.adapter.exists():
-            self.trial.move("start")
-            self._score_answers()
-        else:
-            super().run()
 
     def attempt(self, device: Device) -> None:
         trial = self.trial
@@ -252,18 +244,22 @@ class _EngineRun(TrialRun):
         score = None
         if self.checkpoint_metric and self.checkpoint_metric.name in figures:
             score = self.checkpoint_metric.cost(figures[self.checkpoint_metric.name])
+            if any(metric.function for metric in self.runner.metrics):
+                self._keep_for_rescoring(event)
         elif event.scored_rung and not self.checkpoint_metric:
             objective = self.objectives[0].metric
             score = objective.cost((self.trial.metrics | event.metrics)[objective.name])
         loss = cost(event.metrics, monitor_metric(self.objectives, self.preflight.spec.losses))
         self.on_evaluation(event, loss, score=score, figures=figures)
 
+    def _keep_for_rescoring(self, event: protocol.Evaluated) -> None:
+        """Keep the answers, which show whether an edit of the user's function has changed this score."""
+        path = self.files.answers_at(event.step)
+        path.parent.mkdir(exist_ok=True)
+        write_answers(path, self._with_rows(event.answers))
+
     def _with_rows(self, answers: Sequence[protocol.Answer]) -> list[protocol.Answer]:
         return self.preflight.held_out_sample.with_rows(answers, self.runner.metrics)
-
-    def _not_scored(self, error: FinesweepError) -> OutsideError:
-        remedy = "Bring the judge back." if isinstance(error, JudgeError) else "Fix the function."
-        return OutsideError(str(error), f"Trial {self.trial.number}'s training is kept. {remedy}")
 
     def _on_start(self, event: protocol.Started) -> None:
         trial = self.trial
@@ -292,7 +288,7 @@ class _EngineRun(TrialRun):
         self._close_attempt("done", result.state, peak=result.metrics["peak_memory_gib"] * GIB)
         peak = max(attempt.peak for attempt in trial.attempts if attempt.outcome == "done")  # pauses included
         if self.unscored:
-            raise self._not_scored(self.unscored) from self.unscored
+            raise self.not_scored(self.unscored) from self.unscored
         trial.metrics |= result.metrics | {"peak_memory_gib": peak / GIB}
         if not result.adapter:
             trial.move("pause" if trial.at_rung else "prune")
@@ -300,8 +296,9 @@ class _EngineRun(TrialRun):
         self._keep_artifacts(result)
         shutil.rmtree(self.files.adapter, ignore_errors=True)  # from an attempt that was killed at this point
         self.worker.fetch(result.adapter, self.files.adapter)
+        self.preflight.record_training(self.config, self.files.adapter)
         trial.trained = True
-        self._score_answers()
+        self.score_answers()
 
     def _keep_artifacts(self, result: protocol.Trained) -> None:
         preflight = self.preflight
@@ -314,31 +311,6 @@ class _EngineRun(TrialRun):
             rows = row_scores(result, preflight.held_out_groups(), retain)
             write_whole(self.files.artifacts / ROW_SCORES, rows.model_dump_json())
         write_whole(self.files.artifacts / SYSTEM_PROMPT, preflight.all_data.system_prompt.model_dump_json())
-
-    def _score_answers(self) -> None:
-        """Complete the trial, whose adapter and answers are in the store."""
-        trial = self.trial
-        metrics = self.runner.metrics if self.preflight.held_out else ()
-        answers = read_answers(self.files.artifacts / ANSWERS)
-        if metrics and not answers:
-            evidence = f"no held-out example has a prompt to answer, so there is no {metrics[0].name}"
-            self.fail(Finding("bad_data", evidence), "eval", trial.total_steps)
-            return
-        try:
-            trial.metrics |= answer_metrics(metrics, answers, read_answers(self.files.artifacts / BASE_ANSWERS))
-        except (MetricError, JudgeError) as error:
-            raise self._not_scored(error) from error
-        if answers:
-            trial.metrics["unended_answers"] = sum(not answer.ended for answer in answers)
-        if metrics:
-            self._keep_answer_values(answers, metrics)
-        trial.move("complete")
-
-    def _keep_answer_values(self, answers: Sequence[protocol.Answer], metrics: Sequence[Metric]) -> None:
-        path = self.files.artifacts / ROW_SCORES
-        values = {metric.name: metric.of_answers(answers) for metric in metrics if metric.of_answers}
-        if path.exists():  # format 1 has none
-            write_whole(path, read_row_scores(path).model_copy(update={"answer_values": values}).model_dump_json())
 
     def _recover(self, failed: protocol.Failed, planner: Planner, plan: protocol.Plan) -> None:
         """Stop the sweep, fail the trial, or leave it running for another attempt."""
