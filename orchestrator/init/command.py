@@ -109,7 +109,6 @@ def command_starter(text: str, out: Path, given: dict[str, Any]) -> Draft:
     _space(draft, line, present, program, config)
     _objective(draft, present, program, words)
     settings["command.run"] = line.text()
-    settings["search.trials"] = 16
     return draft
 
 

@@ -56,7 +56,7 @@ _COMMENTS = {
     "space.optimizer.lr": "a range; a shorter run wants a higher one",
     "space.adapter.rank": "choices",
     "search.confirm": "new seeds for the two leaders, to tell the lead from luck",
-    "search.trials": "raise it and run again to extend the sweep",
+    "search.time": "a ceiling; the search stops by itself",
 }
 
 
@@ -189,7 +189,6 @@ def _cpu_budget(sample: Sample, cutoff: int, settings: dict[str, Any]) -> dict[s
         "train.steps": 2 * half,
         "train.batch_size": batch_size,
         "train.eval_every": half,
-        "search.trials": 6,
         "search.time": "10m",
     }
 
@@ -199,7 +198,7 @@ def _gpu_budget(sample: Sample) -> dict[str, Any]:
         length = {"train.steps": 300}
     else:
         length = {"train.epochs": 3}
-    return length | {"train.batch_size": 8, "search.trials": 16, "search.confirm": 3}
+    return length | {"train.batch_size": 8, "search.confirm": 3}
 
 
 def add_train_tokens(draft: Draft, spec: TrialConfig, has_data: bool) -> None:

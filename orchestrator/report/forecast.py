@@ -92,7 +92,10 @@ def _show_memory(console: Console, device: dict[str, Any], estimates: list[dict[
 def _show_space(console: Console, space: dict[str, Any]) -> None:
     size = "a continuous space" if space["size"] is None else f"{space['size']:,} points"
     say(console, "Search", "bold")
-    say(console, f"{space['trials']} trials over {size}:" if space["keys"] else "One trial")
+    if space["stops_by_itself"]:
+        say(console, f"About {space['trials']} trials, until the search stops by itself, over {size}:")
+    else:
+        say(console, f"{space['trials']} trials over {size}:" if space["keys"] else "One trial")
     for key, values in space["read"].items():
         say(console, f"  {key}: {dump_yaml(values, flow=True).strip()}")
 

@@ -100,7 +100,9 @@ class Commands:
         search = self.spec.search
         budget = dict[str, Any]()
         searched = sum(not trial.is_beyond_budget for trial in self._stored.trials)
-        if search.sampler != "grid" or search.trials:
+        # A search that stops by itself takes up a changed space by itself too.
+        is_self_steered = self.spec.stops_by_itself and bool(changes)
+        if (search.sampler != "grid" or search.trials) and not is_self_steered:
             budget["search.trials"] = searched + more
         if search.time:
             budget["search.time"] = f"{self._stored.source.seconds * (1 + 2 * more / searched) + 60:.0f}s"

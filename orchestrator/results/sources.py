@@ -38,6 +38,7 @@ class SweepSource(ABC):
         """The settings that decide what is learned, and were never swept."""
         self.seconds = 0.0
         self.never_started = 0
+        self.stop_reason = ""
 
     @cached_property
     def runs(self) -> list[tuple[str, Trial]]:
@@ -84,6 +85,7 @@ class StoreSource(SweepSource):
         self.fixed_settings = {key: value for key, value in info.settings.items() if key not in info.swept}
         self.seconds = info.seconds
         self.never_started = info.never_started
+        self.stop_reason = info.stop_reason
 
     def trials(self) -> list[Trial]:
         return read_trials(self._store, self.name)

@@ -21,7 +21,6 @@ _FOOTER = """\
 # space:
 #   optimizer.lr: {{low: {low:.3g}, high: {high:.3g}, log: true}}
 # search:
-#   trials: 12
 #   start_with: [{{optimizer.lr: {lr}}}]
 """
 

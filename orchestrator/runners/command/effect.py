@@ -136,6 +136,10 @@ def _are_identical(
     return len({one[point] for point in common}) > 1 and all(one[point] == other[point] for point in common)
 
 
+def _differ(one: Mapping[tuple[str, int], float], other: Mapping[tuple[str, int], float]) -> bool:
+    return any(one[point] != other[point] for point in one.keys() & other.keys())
+
+
 def check_results(spec: Spec, trial: Trial, trials: Sequence[Trial], trials_folder: Path) -> Iterator[str]:
     """Refuse a key that changes no loss and no objective, and yield a notice for one whose effect cannot be seen."""
     if not _checks(spec, trial) or trial.state not in ("complete", "paused", "pruned"):
@@ -149,8 +153,12 @@ def check_results(spec: Spec, trial: Trial, trials: Sequence[Trial], trials_fold
         if len(unseen) < len(differing_keys(trial, other)):
             for key in unseen if trial.observed and trial.observed.others else ():
                 yield f"{key} changes nothing in what the Trainer got. Check that the program knows this name"
-        elif _are_identical(
-            _points(trials_folder, trial, objectives), _points(trials_folder, other, objectives), needed
-        ):
+            continue
+        own = _points(trials_folder, trial, objectives)
+        if not _are_identical(own, _points(trials_folder, other, objectives), needed):
+            continue
+        # Two values may score alike, as on the two sides of an optimum, while a third shows that the key is used.
+        others = (third for third in trials if third is not trial and set(differing_keys(trial, third)) <= set(unseen))
+        if not any(_differ(own, _points(trials_folder, third, objectives)) for third in others):
             evidence = "have identical losses and scores, and nothing else that finesweep can see differs"
             raise _no_effect(unseen, trial, other, evidence)

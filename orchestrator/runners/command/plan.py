@@ -40,6 +40,7 @@ def plan_command(spec: Spec, store: Store, reporter: Reporter) -> dict[str, Any]
             "keys": list(spec.space.keys),
             "size": spec.space.size,
             "trials": spec.expected_trials,
+            "stops_by_itself": spec.stops_by_itself,
             "read": {key: written(spec.space.cases(key)) for key in spec.space.keys},
         },
         "params": params,

@@ -236,6 +236,7 @@ def forecast(preflight: Preflight, device: Device, worker: Worker | None = None)
             "keys": list(spec.space.keys),
             "size": spec.space.size,
             "trials": spec.expected_trials,
+            "stops_by_itself": spec.stops_by_itself,
             "read": {key: written(spec.space.cases(key)) for key in spec.space.keys},
         },
         "warnings": [*_warnings(preflight, device), *_over_time(spec, time["sweep_seconds"])],

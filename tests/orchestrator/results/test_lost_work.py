@@ -73,7 +73,7 @@ def test_clean_keeps_tied_trials_and_the_advice_always_works(sweeps, command):
 
 
 def test_a_pruned_trial_that_was_replayed_can_be_exported_and_trained_on_all_data(sweeps, command, data):
-    settings = {"space.optimizer.lr": [1e-2, 1e-6], "optimizer.lr": None, "train.steps": 16}
+    settings = {"space.adapter.alpha": [16, 1e-3, 8], "train.steps": 16}
     assert sweeps.run(settings | {"search.sampler": "grid"})[1].state == "pruned"
     with pytest.raises(InputError, match="`finesweep replay` with --trial 1"):
         finesweep.export("sweep", "out", trial=1)

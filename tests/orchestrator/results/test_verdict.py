@@ -13,6 +13,7 @@ from orchestrator.results.advice import Adviser
 from orchestrator.results.commands import Commands
 from orchestrator.results.evidence import Evidence
 from orchestrator.results.stored import StoredSweep
+from orchestrator.sweep.scheduler import TrialScheduler
 from tests.support import ROOT, write_jsonl, write_spec
 
 GRID = {"search.sampler": "grid", "search.pruner": "none", "optimizer.lr": None}
@@ -60,9 +61,11 @@ def test_one_seed_is_unconfirmed_until_the_advised_command_has_run(sweeps, comma
     assert [trial["params"]["optimizer.lr"] for trial in finesweep.trials("sweep")] == [1e-4, 3e-3, 9e-3, 2.7e-2]
 
 
-def test_confirm_trains_the_leaders_once_even_if_one_was_pruned(sweeps, best):
+def test_confirm_trains_the_leaders_once_even_if_one_was_pruned(sweeps, best, monkeypatch):
     settings = GRID | {"space.optimizer.lr": [1e-2, 1e-6], "search.pruner": "auto", "train.steps": 16}
-    assert [trial.state for trial in sweeps.run(settings)] == ["complete", "pruned"]
+    with monkeypatch.context() as patch:  # as `finesweep stop --trial 1` does
+        patch.setattr(TrialScheduler, "is_to_be_pruned", lambda _, trial: trial.number == 1 and bool(trial.rungs))
+        assert [trial.state for trial in sweeps.run(settings)] == ["complete", "pruned"]
     assert best()["verdict"] == "unconfirmed" and "--trial 0 --trial 1 --seeds 3" in str(best()["commands"])
     for _ in range(2):
         sweeps.run(settings | {"search.confirm": 3})

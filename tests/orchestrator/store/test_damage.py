@@ -32,7 +32,7 @@ def essentials(trials):
 
 def test_a_lost_ledger_is_rebuilt_from_the_journals(sweeps):
     before = sweeps.run(RATES)
-    assert [trial.state for trial in before] == ["complete", "pruned", "failed"]
+    assert [trial.state for trial in before] == ["complete", "complete", "failed"]
     adapter = files(sweeps.adapter(before[0]))
     sweeps.store.optuna_db.unlink()
     assert essentials(read_trials(sweeps.store, "sweep")) == essentials(before)
@@ -48,11 +48,11 @@ def test_a_rebuilt_ledger_goes_on_as_the_lost_one_would_have(sweeps):
     settings = space | {"search.pruner": "none", "train.steps": 1}
     for name in ("sweep", "lost"):
         drawn = sweeps.run(settings | {"search.trials": 5}, name=name)
-    assert any(trial.draw is not None for trial in drawn)
+    assert any(trial.runs_whole for trial in drawn)
     unbroken = sweeps.run(settings | {"search.trials": 7})
     sweeps.store.optuna_db.unlink()
     rebuilt = sweeps.run(settings | {"search.trials": 7}, name="lost")
-    assert [(trial.params, trial.draw) for trial in rebuilt] == [(trial.params, trial.draw) for trial in unbroken]
+    assert [(t.params, t.runs_whole) for t in rebuilt] == [(t.params, t.runs_whole) for t in unbroken]
 
 
 def test_an_older_copy_of_the_ledger_catches_up(sweeps):

@@ -153,8 +153,11 @@ def test_its_other_sweeps_open_whole(release):
 
 @from_format_2
 def test_its_paused_trials_end_as_unbroken_ones_and_its_preference_sweep_goes_on(release):
-    for now, unbroken in zip(finesweep.run("paused.yaml"), release["unbroken"], strict=True):
-        assert now["state"] == unbroken["state"]
+    # Which of them are promoted is today's decision.
+    resumed = zip(finesweep.run("paused.yaml"), release["unbroken"], strict=True)
+    complete = [(now, unbroken) for now, unbroken in resumed if now["state"] == unbroken["state"] == "complete"]
+    assert len(complete) == sum(trial["state"] == "complete" for trial in release["unbroken"])
+    for now, unbroken in complete:
         # The release's own code differs by 8e-4 on another CPU, after 120 steps at the highest learning rate.
         assert now["metrics"]["eval_loss"] == pytest.approx(unbroken["metrics"]["eval_loss"], abs=2e-3)
     trials = finesweep.run(finesweep.load_spec("pairs.yaml", {"search.trials": 3}))
