@@ -191,7 +191,7 @@ def _caveats(
         left = counted(stored.source.never_started, "planned trial")
         yield f"{left} never started, since search.time was used up or the sweep stopped early."
     if stored.source.stop_reason:
-        yield stored.source.stop_reason.removesuffix(".") + "."
+        yield stored.source.stop_reason
     yield from _ignored_seeds(verdict.leads)
     if not verdict.leads:
         yield "No other configuration has run to its end, so there is nothing to compare it with."

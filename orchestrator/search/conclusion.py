@@ -1,19 +1,25 @@
 """The words with which a search that stops by itself says why, and what it did not try."""
 
 from collections.abc import Sequence
+from typing import Any
 
+from engine.units import counted
 from orchestrator.search.bracketing import DOWN, UP, Bracket
 from orchestrator.search.points import Points
 from orchestrator.search.standing import Configuration
+from orchestrator.spec.secrets import is_secret
 from orchestrator.spec.space import among, distinct
 from orchestrator.spec.writing import short
+from orchestrator.tracking.withholding import shared_value
 
 _MOST_NAMED = 4
 
 
-def _listed(values: Sequence[object]) -> str:
-    more = f" and {len(values) - _MOST_NAMED} more" if len(values) > _MOST_NAMED else ""
-    return ", ".join(map(short, values[:_MOST_NAMED])) + more
+def _listed(key: str, values: list[Any]) -> str:
+    """The conclusion is a part of the verdict, so it names only the values that a tracking server may have."""
+    if is_secret(key) or shared_value(values) != values or len(values) > _MOST_NAMED:
+        return f"{counted(len(values), 'value')} of {key}"
+    return f"{key} {', '.join(map(short, values))}"
 
 
 def _about_learning_rate(bracket: Bracket, key: str) -> str:
@@ -40,11 +46,11 @@ def _not_tried(runs: Sequence[Configuration], points: Points) -> tuple[list[str]
         in_whole_runs = [run.params[key] for run in runs if key in run.params and run.is_whole]
         screened = [value for value in tried if not among(value, in_whole_runs)]
         if screened and key != points.key:
-            only_short.append(f"{key} {_listed(screened)}")
+            only_short.append(_listed(key, screened))
         cases = points.space.cases(key)
         choices = distinct(choice for case in cases for choice in case.choices or () if not among(choice, tried))
         if choices:
-            never.append(f"{key} {_listed(choices)}")
+            never.append(_listed(key, choices))
         elif any(not case.choices and (case.size is None or case.size > len(tried)) for case in cases):
             never.append(f"other values of {key}")
     return only_short, never

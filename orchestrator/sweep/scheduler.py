@@ -153,7 +153,12 @@ class TrialScheduler(Supervisor):
         """Record why the run ended, or how many of the planned trials it left out."""
         planned = self._budget.planned
         self._info.never_started = max(0, (planned or 0) - len(self.trials))
-        self._info.stop_reason = self._budget.why_closed if planned is None else ""
+        if planned is not None:
+            self._info.stop_reason = ""
+        elif self._search.is_settled(self.trials):
+            self._info.stop_reason = self._search.conclusion(self.trials)
+        else:
+            self._info.stop_reason = f"The search ended before it was done. {self._budget.why_closed}."
         self._store.save(self._info)
 
     def _take_requests(self) -> None:

@@ -87,6 +87,11 @@ def test_the_first_trial_has_the_values_of_the_users_own_config(sweeps, command)
     assert first == {"args.learning_rate": 3e-4, "args.rank": 16, "args.scheduler": "linear", "args.lora.dora": True}
 
 
+def test_two_values_that_score_alike_do_not_stop_the_sweep_once_a_third_has_differed(sweeps):
+    trials = sweeps.run(PLAIN | GRID | {"space.args.lr": [0.1, 0.0, 0.2], "search.pruner": "none"})
+    assert trials[0].metrics["eval_loss"] < trials[1].metrics["eval_loss"] == trials[2].metrics["eval_loss"]
+
+
 def test_printed_losses_are_read(sweeps):
     (trial,) = sweeps.run(PLAIN | {"args.prints": True})
     assert (trial.metrics["eval_loss"], trial.metrics["steps"]) == (1.125, 8)

@@ -100,12 +100,16 @@ def test_a_sweep_that_is_stopped_and_robbed_of_its_checkpoints_and_ledger_ends_a
     assert not checkpoints(sweeps)
 
 
-def test_a_search_that_stops_by_itself_says_why_resumes_as_an_unbroken_one_and_can_be_extended(sweeps, monkeypatch):
+def test_a_search_that_stops_by_itself_says_why_resumes_as_an_unbroken_one_and_can_be_extended(
+    sweeps, command, monkeypatch
+):
     unbroken = sweeps.run(OPEN_ENDED, name="unbroken")
     assert [trial.runs_whole for trial in unbroken] == [True, True, True, False]
     reason = sweeps.store.info("unbroken").stop_reason
     assert "optimizer.lr 0.01 was not beaten by 0.004 or 3" in reason and reason in " ".join(sweeps.output.split())
     assert "Tried only in short runs: adapter.targets attention" in reason
+    assert reason in " ".join(command("best", "unbroken").split())
+    assert "until the search stops by itself" in command("plan", "unbroken.yaml")
 
     stop_when(sweeps, OPEN_ENDED, monkeypatch, "evaluated", lambda trial: trial.number == 1)
     sweeps.store.optuna_db.unlink()

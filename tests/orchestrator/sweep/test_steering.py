@@ -121,6 +121,8 @@ def test_the_verdict_says_that_trials_never_started(sweeps, command):
     space = {"space.optimizer.lr": {"low": 1e-4, "high": 1e-2}, "optimizer.lr": None, "search.pruner": "none"}
     trials = sweeps.run(space | {"search.trials": 1000, "search.time": "1s"})
     assert f"{1000 - len(trials)} planned trials never started" in command("best", "sweep")
+    sweeps.run(space | {"search.time": "0.01s", "search.start_with": [{"optimizer.lr": 1e-3}]}, name="open")
+    assert "ended before it was done. search.time (0.01s) is used up" in sweeps.store.info("open").stop_reason
 
 
 class Screen(io.StringIO):
