@@ -7,19 +7,19 @@ from engine.units import counted
 from orchestrator.search.bracketing import DOWN, UP, Bracket
 from orchestrator.search.points import Points
 from orchestrator.search.standing import Configuration
-from orchestrator.spec.secrets import is_secret
 from orchestrator.spec.space import among, distinct
 from orchestrator.spec.writing import short
-from orchestrator.tracking.withholding import shared_value
+from orchestrator.tracking.withholding import shared_params
 
-_MOST_NAMED = 4
+_LONGEST_LIST = 60
 
 
 def _listed(key: str, values: list[Any]) -> str:
-    """The conclusion is a part of the verdict, so it names only the values that a tracking server may have."""
-    if is_secret(key) or shared_value(values) != values or len(values) > _MOST_NAMED:
+    """The conclusion is a part of the verdict, which a tracking server gets. So secrets are only counted."""
+    named = ", ".join(map(short, values))
+    if len(named) > _LONGEST_LIST or any(shared_params({key: value}) != {key: value} for value in values):
         return f"{counted(len(values), 'value')} of {key}"
-    return f"{key} {', '.join(map(short, values))}"
+    return f"{key} {named}"
 
 
 def _about_learning_rate(bracket: Bracket, key: str) -> str:

@@ -82,7 +82,7 @@ def test_a_pruned_trial_that_was_replayed_can_be_exported_and_trained_on_all_dat
     assert finesweep.export("sweep", "out", trial=1)["loss"] == pytest.approx(min(losses), abs=1e-5)
     assert json.loads(command("evaluate", "sweep", "--trial", 1, "--data", data, "--json"))["trial"] == 1
     command("final", "sweep", "--trial", 1)
-    assert read_trials(sweeps.store, "sweep-final")[0].config.optimizer.lr == 1e-6
+    assert read_trials(sweeps.store, "sweep-final")[0].config.adapter.alpha == 1e-3
 
 
 def test_a_sweep_confirms_its_leaders_while_a_replay_runs(sweeps):

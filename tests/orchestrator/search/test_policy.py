@@ -139,10 +139,10 @@ def test_other_settings_are_screened_at_the_best_learning_rate_and_it_says_what_
     )
 
 
-def test_the_conclusion_repeats_none_of_the_users_text():
-    spec = command_of({"space.args.system": ["Be brief.", "Our customer is Acme."]})
-    trials = simulate(spec, lambda config, step: -abs(math.log(config.args["lr"] / 1e-4)), program=Program([1, 16]))
-    assert "Tried only in short runs: 1 value of args.system." in conclusion(spec, trials)
+def test_the_conclusion_repeats_no_secret():
+    spec = command_of({"space.args.source": ["https://a.example/x?sig=one", "https://a.example/x?sig=two"]})
+    trials = simulate(spec, lambda config, step: -abs(math.log(config.args["lr"] / 1e-4)), program=Program([2, 16]))
+    assert "Tried only in short runs: 1 value of args.source." in conclusion(spec, trials)
 
 
 def test_two_settings_that_each_help_are_combined_without_a_second_bracket():

@@ -66,13 +66,11 @@ def test_the_checkpoint_is_the_best_by_the_objective_and_generating_changes_no_l
 
 @pytest.mark.parametrize("objective", ["rouge_l", "peak_memory_gib", "retain_loss"])
 def test_trials_pause_under_any_single_objective(sweeps, data, objective):
-    settings = SHORT | RATES | {"train.steps": 16, "search.objective": objective, "data.retain": str(data)}
-    trials = sweeps.run(settings)
-    assert sum(trial.state == "complete" for trial in trials) <= 2 < sum(trial.state == "pruned" for trial in trials)
-    assert all(trial.rung_scores for trial in trials if len(trial.rungs) == 2)
-    if objective == "retain_loss":
-        first = sorted(trials, key=lambda trial: trial.rung_scores[2])
-        assert [len(trial.rungs) for trial in first] == [2, 2, 2, 1, 1]
+    alphas = {"space.adapter.alpha": [16, 1, 2, 4], "search.sampler": "grid", "search.pruner": "auto"}
+    trials = sweeps.run(SHORT | alphas | {"train.steps": 16, "search.objective": objective, "data.retain": str(data)})
+    assert sum(trial.state == "complete" for trial in trials) == 2 == sum(trial.state == "pruned" for trial in trials)
+    scored_steps = [8] if objective == "rouge_l" else [2, 4]
+    assert all(list(trial.rung_scores) == scored_steps for trial in trials if trial.state == "complete")
 
 
 def test_the_limit_is_sized_from_the_references_and_a_sweep_keeps_it(sweeps):
