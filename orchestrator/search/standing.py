@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from engine.scores import rung_step
+from orchestrator.metrics.table import METRICS
 from orchestrator.results.ranking import RankKey, SeedGroup, point, rank_key, seed_groups
-from orchestrator.spec.objectives import Objective
+from orchestrator.spec.objectives import Objective, monitor_metric
 from orchestrator.spec.schema import Spec
 from orchestrator.spec.space import Space
 from orchestrator.store.records import Trial
@@ -64,6 +65,8 @@ class Configuration:
     trials: SeedGroup
     params: Params
     lacks_seeds: bool
+    luck: float
+    """How far luck alone may set it back at a rung, in the curve that each evaluation measures."""
 
     @cached_property
     def is_moving(self) -> bool:
@@ -150,7 +153,7 @@ def lead(run: Configuration, reference: Configuration) -> float:
         own = run.costs_by(share, is_scored=False)
         theirs = reference.costs_by(share, is_scored=False) or own
         gap = fmean(theirs.values()) - fmean(own.values())
-    noise = noise_of(list(theirs.values()), _LEAST_NOISE_AT_RUNGS)
+    noise = max(noise_of(list(theirs.values()), _LEAST_NOISE_AT_RUNGS), 0 if is_scored else reference.luck)
     if not noise:
         return math.copysign(math.inf, gap) if gap else 0
     return gap / noise
@@ -161,6 +164,9 @@ class Standings:
 
     def __init__(self, spec: Spec) -> None:
         self._space = spec.space
+        objectives = spec.search.objectives
+        monitor = METRICS[monitor_metric(objectives, spec.losses)] if spec.known_loss else objectives[0].metric
+        self._luck = monitor.luck
         self._values: dict[int, Params] = {}
         self._params: dict[int, Params] = {}
         self._is_in_space: dict[int, bool] = {}
@@ -196,5 +202,6 @@ class Standings:
             if self._is_in_space[group[0].number]:
                 lacking = set(listed_seeds(self._space, params)) - {trial.seed for trial in group}
                 # Only the latest can get more seeds, unless they were added to the space since it ran.
-                found.append(Configuration(group, params, lacks_seeds=bool(lacking) and group[-1] is trials[-1]))
+                lacks_seeds = bool(lacking) and group[-1] is trials[-1]
+                found.append(Configuration(group, params, lacks_seeds=lacks_seeds, luck=self._luck))
         return found

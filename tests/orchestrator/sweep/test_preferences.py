@@ -18,7 +18,7 @@ from orchestrator.report.reporter import TerminalReporter
 from orchestrator.results.ranking import rank_key, ranked
 from orchestrator.results.stored import StoredSweep
 from orchestrator.runners.engine.reproduction import Reproduction
-from orchestrator.search.rungs import SuccessiveHalving
+from orchestrator.search.policy import Search
 from orchestrator.spec.loading import read_spec
 from orchestrator.spec.objectives import Objective
 from orchestrator.store.records import Trial
@@ -150,12 +150,15 @@ def trial_of(spec, number, curve, state="complete", **metrics):
     )
 
 
-def test_promotion_follows_the_accuracy(tmp_path):
+@pytest.mark.parametrize(("accuracy", "promoted"), [(0.9, [2]), (0.74, [])])
+def test_promotion_follows_the_accuracy_where_it_leads_by_more_than_luck(tmp_path, accuracy, promoted):
     spec = spec_of("space: {train.beta: [0.1, 0.2, 0.3]}", tmp_path)
-    trials = [trial_of(spec, n, [found], "paused") for n, found in enumerate([(0.55, 9), (0.9, 1), (0.88, 0)])]
-    for trial in trials:
-        trial.params, trial.rungs = {"train.beta": trial.number}, {2: trial.evaluations[1]}
-    assert [trial.number for trial in SuccessiveHalving(spec).promotions(trials, more_to_come=False)] == [1, 2]
+    trials = [trial_of(spec, n, [found], "paused") for n, found in enumerate([(0.7, 1), (0.55, 9), (accuracy, 0)])]
+    for trial, beta in zip(trials, (0.1, 0.2, 0.3), strict=True):
+        trial.params, trial.rungs = {"train.beta": beta}, {2: trial.evaluations[1]}
+    trials[0].state = "complete"
+    earned = Search(spec, lambda params: None).promotion.earned(trials, more_to_come=False)
+    assert [trial.number for trial in earned] == promoted
 
 
 def test_the_margin_breaks_ties_for_the_ranking_and_the_sampler(tmp_path):
