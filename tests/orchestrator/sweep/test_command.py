@@ -237,7 +237,9 @@ def test_transformers_4_is_watched_and_its_own_sitecustomize_still_runs(sweeps, 
 
 
 def test_trls_adapter_is_evaluated_and_exported_as_ours_are(sweeps, command, tiny, data):
-    rows = [json.loads(line) for line in data.read_text().splitlines()]
+    roles = {"prompt": "user", "completion": "assistant"}  # as turns, which TRL puts in the chat template
+    pairs = map(json.loads, data.read_text().splitlines())
+    rows = [{name: [{"role": role, "content": pair[name]}] for name, role in roles.items()} for pair in pairs]
     Path("rows").mkdir()
     for split, part in (("train", rows[:32]), ("test", rows[32:])):
         write_jsonl(Path("rows", f"{split}.jsonl"), part)
