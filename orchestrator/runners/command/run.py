@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from orchestrator.runners.command.runner import CommandRunner
 
 _LOG_SECONDS = 2
-_STOPS_INSTEAD = "so a trial that trails at a rung is stopped for good, and the others go straight on"
+_STOPS_INSTEAD = "so a short run that does not lead at a rung is stopped for good, and the others go straight on"
 # These do not change how many steps a training has.
 _SAME_LENGTH_NAME = re.compile(
     r"seed|rank|alpha|wd|momentum|optim(izer)?|.*(weight_decay|dropout|scheduler(_type)?|grad_norm|beta[12]|epsilon)"

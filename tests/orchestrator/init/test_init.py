@@ -103,17 +103,17 @@ def test_given_templates_and_encoding_are_checked_and_kept(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("machine", "model", "trials"),
+    ("machine", "model"),
     [
-        (Machine("cpu", "a CPU", 512), SMALL_MODEL, 6),
-        (Machine("mps", "Apple silicon", 16), "Qwen/Qwen2.5-0.5B-Instruct", 16),
-        (Machine("cuda", "T4", 15), "Qwen/Qwen2.5-1.5B-Instruct", 16),
-        (Machine("cuda", "A100", 80), "Qwen/Qwen2.5-7B-Instruct", 16),
+        (Machine("cpu", "a CPU", 512), SMALL_MODEL),
+        (Machine("mps", "Apple silicon", 16), "Qwen/Qwen2.5-0.5B-Instruct"),
+        (Machine("cuda", "T4", 15), "Qwen/Qwen2.5-1.5B-Instruct"),
+        (Machine("cuda", "A100", 80), "Qwen/Qwen2.5-7B-Instruct"),
     ],
 )
-def test_the_spec_suits_the_machine(machine, model, trials, tmp_path):
+def test_the_spec_suits_the_machine(machine, model, tmp_path):
     spec = read_spec(starter(None, tmp_path, {}, machine).text(), tmp_path / "a.yaml")
-    assert (spec.model.name, spec.trial_count) == (model, trials)
+    assert (spec.model.name, spec.stops_by_itself) == (model, True)
 
 
 def test_a_shorter_run_gets_higher_rates_on_all_layers_at_one_alpha(data, tmp_path):

@@ -112,7 +112,7 @@ def test_a_training_yaml(convert, tmp_path, capsys):
     assert "hf_secret" not in printed + written
     assert [key for key in re.findall(r"^\w+", text, re.MULTILINE) if not re.search(rf"#.*\b{key}\b", written)] == []
     head, _, sweep = written.partition("uncomment:")
-    assert read_spec(head + sweep.replace("\n# ", "\n"), tmp_path / "spec.yaml").trial_count == 12
+    assert read_spec(head + sweep.replace("\n# ", "\n"), tmp_path / "spec.yaml").stops_by_itself
 
 
 def test_a_script_is_read_and_not_run(convert, tmp_path, monkeypatch):
