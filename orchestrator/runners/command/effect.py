@@ -154,6 +154,8 @@ def check_results(spec: Spec, trial: Trial, trials: Sequence[Trial], trials_fold
             for key in unseen if trial.observed and trial.observed.others else ():
                 yield f"{key} changes nothing in what the Trainer got. Check that the program knows this name"
             continue
+        if trial.state == other.state == "complete" and trial.total_steps != other.total_steps:
+            continue  # it changes the length
         own = _points(trials_folder, trial, objectives)
         if not _are_identical(own, _points(trials_folder, other, objectives), needed):
             continue

@@ -92,6 +92,11 @@ def test_two_values_that_score_alike_do_not_stop_the_sweep_once_a_third_has_diff
     assert trials[0].metrics["eval_loss"] < trials[1].metrics["eval_loss"] == trials[2].metrics["eval_loss"]
 
 
+def test_trials_of_unknown_and_different_lengths_each_run_to_their_end(sweeps):
+    trials = sweeps.run(PLAIN | {"space.args.steps": [4, 32, 16]})
+    assert [(trial.state, trial.total_steps) for trial in trials] == [("complete", steps) for steps in (4, 32, 16)]
+
+
 def test_printed_losses_are_read(sweeps):
     (trial,) = sweeps.run(PLAIN | {"args.prints": True})
     assert (trial.metrics["eval_loss"], trial.metrics["steps"]) == (1.125, 8)
