@@ -50,8 +50,8 @@ def environment_of(
     env |= {"MLFLOW_TRACKING_URI": (outputs.copies / "mlflow").as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
     visible = env.get("CUDA_VISIBLE_DEVICES", "").split(",")
     env["CUDA_VISIBLE_DEVICES"] = ",".join(visible[index] if any(visible) else str(index) for index in gpus)
-    env["MASTER_PORT"] = env["PET_MASTER_PORT"] = str(port)  # the latter is torchrun's default
     env |= launch.env
+    env["MASTER_PORT"] = env["PET_MASTER_PORT"] = str(port)  # the latter is torchrun's default
     env["PATH"] = search_path(launch, folder)
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_HOOK), env.get("PYTHONPATH")]))
     return env | {

@@ -4,17 +4,21 @@ import copy
 import json
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from engine.command.launchers import confined
 from engine.config import CommandConfig, TrialConfig
 from engine.errors import InputError
 
-PLACEHOLDER = re.compile(r"\{(args(?:\.[^{}\s]+)?|config|output|devices|port|seed)\}")
+_NAME = r"args(?:\.[^{}\s]+)?|config|output|devices|port|seed"
+PLACEHOLDER = re.compile(rf"(?!(?<=\{{)\{{[^{{}}]*\}}\}})\{{({_NAME})\}}")
+"""In a second pair of braces it is the user's own text: `{{output}}` becomes `{output}`."""
+_PLACEHOLDER_OR_ESCAPE = re.compile(rf"{PLACEHOLDER.pattern}|\{{(\{{(?:{_NAME})\}})\}}")
 OUTPUT = "output"
 """The name of the `{output}` folder."""
 OUTPUT_ARGUMENT = "output_dir"
@@ -27,6 +31,8 @@ class Launch:
     env: dict[str, str]
     config_path: Path | None
     config_text: str | None
+    fields: dict[str, Any]
+    """The `args` that the hook sets, in the objects that the program makes."""
 
 
 def words_of(command: CommandConfig) -> list[str]:
@@ -37,6 +43,25 @@ def words_of(command: CommandConfig) -> list[str]:
 
 def placeholders_of(command: CommandConfig) -> set[str]:
     return {name for text in (*words_of(command), *command.env.values()) for name in PLACEHOLDER.findall(text)}
+
+
+def escaped(text: str) -> str:
+    """Return what to write in a command, for the program to get this very text."""
+    return re.sub(rf"\{{(?:{_NAME})\}}", r"{\g<0>}", text)
+
+
+def hooked_args(command: CommandConfig, names: Iterable[str]) -> list[str]:
+    """Return those of these `args` that no placeholder passes to the program."""
+    used = placeholders_of(command)
+    if used & {"args", "config"}:
+        return []
+    return [name for name in names if f"args.{name}" not in used]
+
+
+def _passed_by_name(command: CommandConfig) -> set[str]:
+    """Return the `args` that the line already has under their own names, as in `lr={args.lr}`."""
+    pattern = r"(?:^| )(?:\+{0,2}(?=\S+=)|--?)([^\s=]+)[= ]\{args\.\1\}(?= |$)"
+    return set(re.findall(pattern, " ".join(words_of(command))))
 
 
 def read_config(path: str) -> str:
@@ -68,6 +93,21 @@ def config_values(path: str | None) -> dict[str, Any]:
     return values
 
 
+def flat_values(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config's values by dotted key. A mapping that an anchor repeats is read once."""
+    flat: dict[str, Any] = {}
+    seen = {id(tree)}
+    pending = [("", tree)]
+    for prefix, mapping in pending:
+        for name, value in mapping.items():
+            if not isinstance(value, dict):
+                flat[f"{prefix}{name}"] = value
+            elif id(value) not in seen:
+                seen.add(id(value))
+                pending.append((f"{prefix}{name}.", value))
+    return flat
+
+
 def _is_json(path: str) -> bool:
     return path.lower().endswith(".json")
 
@@ -82,27 +122,37 @@ def launch_of(config: TrialConfig, folder: Path, port: int | str) -> Launch:
         "seed": config.seed,
     }
     args = {name: _placed(value, places) for name, value in config.args.items()}
+    on_the_line = _passed_by_name(command)
+    others = {name: value for name, value in args.items() if name not in on_the_line}
     config_path = config_text = None
     if command.config:
         config_path = folder / f"config{Path(command.config).suffix}"
         places["config"] = str(config_path)
-        own_output = {OUTPUT_ARGUMENT: places["output"]} if OUTPUT_ARGUMENT in config_values(command.config) else {}
-        config_text = _config_with(command.config, own_output | args)
+        in_file = flat_values(config_values(command.config))
+        own_output = {OUTPUT_ARGUMENT: places["output"]} if OUTPUT_ARGUMENT in in_file else {}
+        written = {name: value for name, value in args.items() if name in others or name in in_file}
+        config_text = _config_with(command.config, own_output | written)
     values = places | {f"args.{name}": value for name, value in args.items()}
 
     def filled(text: str) -> str:
-        return PLACEHOLDER.sub(lambda found: _text(values.get(found[1])), text)
+        return _PLACEHOLDER_OR_ESCAPE.sub(lambda found: found[2] or _text(values.get(found[1])), text)
 
     words: list[str] = []
     for word in words_of(command):
         whole = PLACEHOLDER.fullmatch(word)
         if word == "{args}":
-            words += _flags(args, command.booleans)
+            words += _flags(others, command.booleans)
         elif whole and isinstance(values.get(whole[1]), list):
             words += map(_text, values[whole[1]])
         else:
             words.append(filled(word))
-    return Launch(words, {name: filled(text) for name, text in command.env.items()}, config_path, config_text)
+    return Launch(
+        words=confined(words, config.devices, port),
+        env={name: filled(text) for name, text in command.env.items()},
+        config_path=config_path,
+        config_text=config_text,
+        fields={name: args[name] for name in hooked_args(command, args)},
+    )
 
 
 def _placed(value: Any, places: Mapping[str, Any]) -> Any:

@@ -19,7 +19,7 @@ class Machine:
 
 
 def this_machine() -> Machine:
-    gpus = _gpus()
+    gpus = visible_gpus()
     if gpus:
         # Any of them may get any trial.
         return min(gpus, key=lambda gpu: gpu.memory_gib)
@@ -29,7 +29,7 @@ def this_machine() -> Machine:
     return Machine("cpu", "a CPU", memory_gib)
 
 
-def _gpus() -> list[Machine]:
+def visible_gpus() -> list[Machine]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     wanted = [name.strip() for name in (visible or "").split(",") if name.strip()]
     gpus = []

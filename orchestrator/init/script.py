@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from engine.errors import InputError
@@ -22,9 +23,12 @@ _SYNTAX = re.compile(
     r"|(?P<end>[\n;|&])",
     re.DOTALL,
 )
-_VARIABLE = re.compile(r"\$(?:(\w+|[@*])|\{(\w+)(?::?[-=]([^}]{0,500}))?\}|\{[^}]{0,500}\})")
+_VARIABLE = re.compile(r"\$(?:(\w+|[@*])|\{(\w+|@)(?::?[-=]([^}]{0,500}))?\}|\{[^}]{0,500}\})")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _END = "\2"
+_OPENS_BLOCK = ("if", "for", "while", "until", "case")
+_CLOSES_BLOCK = ("fi", "done", "esac")
+_KEYWORDS = ("then", "else", "do")
 
 
 @dataclass
@@ -32,11 +36,20 @@ class Command:
     line: int
     words: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
+    exported: set[str] = field(default_factory=set)
+    """Those of `variables` that the program gets. The others are only the shell's."""
+    written: list[str] = field(default_factory=list)
+    """Each of `words` before its variables were expanded."""
+    block: tuple[str, int] | None = None
+    """The keyword and the line of the condition or the loop that it stands in."""
 
 
-def commands_of(text: str, source: str) -> list[Command]:
+def commands_of(text: str, source: str, given: Mapping[str, str] | None = None) -> list[Command]:
+    """`given` are the variables that the script starts with, such as `1` for its first argument."""
     commands: list[Command] = []
-    variables: dict[str, str] = {}
+    variables = dict(given or {})
+    exported: set[str] = set()
+    blocks: list[tuple[str, int]] = []
     line = 1
     size = 0
     count = 0
@@ -47,30 +60,56 @@ def commands_of(text: str, source: str) -> list[Command]:
             words = shlex.split(statement)
         except ValueError as error:
             raise InputError(f"{source}, line {start}: cannot read this command: {str(error).lower()}") from None
+        if words and words[0] in _KEYWORDS:
+            del words[0]
         if not words:
             continue
+        if words[0] in _OPENS_BLOCK:
+            blocks.append((words[0], start))
+        elif words[0] in _CLOSES_BLOCK and blocks:
+            blocks.pop()
         count = count + len(words)
         if count > MAX_VALUES:
             raise InputError(f"{source}, line {start}: past the limit of {MAX_VALUES:,} words")
-        command = Command(start, variables=dict(variables))
-        for word in words:
-            word = _expanded(word, command.variables)
+        command = Command(start, variables=dict(variables), exported=set(exported), block=next(iter(blocks), None))
+        assigned = []
+        for written in words:
+            word = _expanded(written, command.variables)
             size = size + len(word)
             if size > MAX_BYTES:
                 raise InputError(f"{source}, line {start}: its variables expand past {MAX_BYTES // 1024} KiB")
             if not command.words and (assignment := _ASSIGNMENT.fullmatch(word)):
                 command.variables[assignment[1]] = assignment[2]
-            elif command.words or word != "export":
-                # Flags are often kept together in one variable.
-                command.words += word.split() if re.match(r"\s*--[\w-]+\s", word) else [word]
+                assigned.append(assignment[1])
+            elif words[0] == "export":
+                exported.add(word)
+            else:
+                parts = _split(word, written)
+                command.words += parts
+                command.written += [written] * len(parts)
+        command.exported.update(assigned)
+        if words[0] == "export":
+            exported.update(assigned)
+        if words[0] == "cd":
+            variables.pop("PWD", None)
         if not command.words:
             variables = command.variables
+            if blocks:  # only a shell knows whether this line runs
+                variables |= dict.fromkeys(assigned, UNKNOWN)
         elif commands and command.words[0].startswith("--"):
             # A pasted command has often lost a backslash, or has one of its lines commented out.
             commands[-1].words += command.words
+            commands[-1].written += command.written
         else:
             commands.append(command)
     return commands
+
+
+def _split(word: str, written: str) -> list[str]:
+    """Flags are often kept together in one variable, which may also be empty."""
+    if written in ("$@", "$*", "${@}") or re.match(r"\s*--[\w-]+(=\S*\s+--|\s)", word):
+        return word.split()
+    return [word]
 
 
 def _simplified(match: re.Match[str]) -> str:

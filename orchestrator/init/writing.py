@@ -7,7 +7,7 @@ from engine.config import FileSource
 from engine.data.readers.containers import CONTAINERS, suffix_of
 from engine.errors import InputError
 from orchestrator.init.columns import sample_cells, sure_reading, unclear_columns
-from orchestrator.init.command import command_starter
+from orchestrator.init.launch.starter import command_starter
 from orchestrator.init.draft import Draft
 from orchestrator.init.llamafactory.convert import import_config
 from orchestrator.init.machine import this_machine

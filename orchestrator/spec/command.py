@@ -1,14 +1,16 @@
 """The parts of a spec that are for the user's own program: `args`, the objectives that it reports, and their checks."""
 
+import difflib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from engine.command.rendering import OUTPUT_ARGUMENT, PLACEHOLDER, placeholders_of, words_of
+from engine.command.launchers import deepspeed_gpus, find_launcher, why_out_of_reach
+from engine.command.rendering import OUTPUT_ARGUMENT, PLACEHOLDER, hooked_args, placeholders_of, words_of
 from engine.config import UNNAMED, TrialConfig
 from orchestrator.metrics.table import RESOURCES, Direction
 from orchestrator.spec.document import Node, node_of
-from orchestrator.spec.problems import Problems, suggestion
+from orchestrator.spec.problems import Problems
 from orchestrator.spec.secrets import is_secret
 from orchestrator.spec.space import Space
 
@@ -73,6 +75,7 @@ def command_conflicts(config: TrialConfig, given: Mapping[str, Any], space: Spac
         yield "command.run", f"cannot be split into words: {str(error).lower()}"
         return
     yield from (("command.run", reason) for reason in _word_faults(config, words))
+    yield from _gpu_faults(config, words)
     yield from _unplaced(config, [key for key in keys if key.startswith("args.")], "seed" in varied)
 
 
@@ -82,19 +85,32 @@ def _word_faults(config: TrialConfig, words: list[str]) -> Iterator[str]:
         return
     if re.match(r"\w+=", words[0]):
         yield "starts with a variable, and no shell runs it. Put that in command.env"
+    if reason := why_out_of_reach(words):
+        yield reason
+    bare_words = words
     if isinstance(config.command.run, str):
         unquoted = re.sub(r"'[^']*'", "''", config.command.run)
         bare_words = re.sub(r'"[^"]*"', '""', unquoted).split()
         if _SHELL_VARIABLE.search(unquoted) or any(map(_SHELL_WORD.fullmatch, bare_words)):
             yield "has a $variable, a pipe or a redirection, and no shell runs it. Write it out, or run a script"
     for word, following in zip(words, [*words[1:], ""], strict=True):
-        if re.fullmatch(r"\{\w+\}", word) and not PLACEHOLDER.fullmatch(word):
-            yield f"{word} is no placeholder; {suggestion(word, _PLACEHOLDERS)}"
-        elif "{args}" in word and word != "{args}":
+        if re.fullmatch(r"\{\w+\}", word) and not PLACEHOLDER.fullmatch(word) and word in bare_words:
+            for meant in difflib.get_close_matches(word, _PLACEHOLDERS, n=1, cutoff=0.8):
+                yield f"{word} is no placeholder; did you mean {meant}? Put it in quotes if it is your own text"
+        elif "args" in PLACEHOLDER.findall(word) and word != "{args}":
             yield "{args} has to be a word of its own"
         name, equals, value = word.lstrip("-").partition("=")
         if name.replace("-", "_") == OUTPUT_ARGUMENT and not (value if equals else following).startswith("{"):
             yield f"every trial would write to the same {OUTPUT_ARGUMENT}; make that {{output}}"
+
+
+def _gpu_faults(config: TrialConfig, words: list[str]) -> Iterator[tuple[str, str]]:
+    if config.command.env.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1"):
+        yield "command.env", "CUDA_VISIBLE_DEVICES would put every trial on the same GPUs. Pass --devices to `run`"
+    launcher = find_launcher(words)
+    count = deepspeed_gpus(launcher) if launcher and launcher.name == "deepspeed" else None
+    if count and count != config.devices:
+        yield "command.run", f"deepspeed gets the trial's own GPUs, so set execution.devices_per_trial to {count}"
 
 
 def _unplaced(config: TrialConfig, args: list[str], sweeps_seed: bool) -> Iterator[tuple[str, str]]:
@@ -104,16 +120,16 @@ def _unplaced(config: TrialConfig, args: list[str], sweeps_seed: bool) -> Iterat
     for name in sorted(used - set(args)):
         if name.startswith("args."):
             yield "command.run", f"{{{name}}} has no value in `args` or the space"
-    if not used & {"args", "config"}:
-        for key in args:
-            if key not in used:
-                yield key, f"never reaches the program; put {{args}}, {{{key}}} or {{config}} in command.run"
-    if (sweeps_seed or config.seed) and not takes_seed(config):
+    if (sweeps_seed or config.seed) and not takes_seed(config, args):
         yield "seed", "never reaches the program; put {seed}, {args} or {config} in command.run"
     output = config.args.get(OUTPUT_ARGUMENT, "{output}")
     if not str(output).startswith("{output}"):
         yield f"args.{OUTPUT_ARGUMENT}", 'every trial would write to this folder; make it "{output}"'
 
 
-def takes_seed(config: TrialConfig) -> bool:
+def takes_seed(config: TrialConfig, swept: Iterable[str]) -> bool:
+    """A script whose other `args` the hook sets gets its seed in the same way."""
+    names = [*config.args, *(key.removeprefix("args.") for key in swept if key.startswith("args."))]
+    if hooked_args(config.command, names):
+        return True
     return bool(placeholders_of(config.command) & {"seed", "args", "config", "args.seed"})

@@ -18,13 +18,16 @@ PROGRAM_NAMES: dict[Hyperparameter, tuple[str, ...]] = {
     "warmup_ratio": ("warmup_ratio",),
     "warmup_steps": ("warmup_steps", "num_warmup_steps"),
 }
+_PEFT_KEYS: dict[Hyperparameter, str] = {"lora_rank": "args.peft.r"}
 
 
 def hyperparameter_of(key: str) -> Hyperparameter | None:
     """Return what a key of a spec sets. `optimizer.lr`, `args.learning-rate` and `args.optim.lr` are all one."""
     name = key.rpartition(".")[2].replace("-", "_")
     for hyperparameter, names in PROGRAM_NAMES.items():
-        if key == ENGINE_KEYS.get(hyperparameter) or (key.startswith("args.") and name in names):
+        if key in (ENGINE_KEYS.get(hyperparameter), _PEFT_KEYS.get(hyperparameter)):
+            return hyperparameter
+        if key.startswith("args.") and name in names:
             return hyperparameter
     return None
 

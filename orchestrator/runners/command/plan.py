@@ -15,6 +15,7 @@ from orchestrator.search.warm_start import read_prior_sweeps
 from orchestrator.spec.dimensions import written
 from orchestrator.spec.schema import Spec
 from orchestrator.spec.secrets import without_secrets
+from orchestrator.spec.writing import as_text
 from orchestrator.store.store import Store
 from orchestrator.store.trial_files import TrialFiles
 
@@ -34,6 +35,7 @@ def plan_command(spec: Spec, store: Store, reporter: Reporter) -> dict[str, Any]
     warnings = check_space(spec)
     if not shutil.which(folder / program if "/" in program else program, path=search_path(launch, str(folder))):
         warnings.append(f"{program} is not found on this machine")
+    masked_fields = {name: trial.config.args.get(name, value) for name, value in launch.fields.items()}
     return {
         "name": spec.name,
         "space": {
@@ -47,6 +49,7 @@ def plan_command(spec: Spec, store: Store, reporter: Reporter) -> dict[str, Any]
         "command_line": shlex.join(map(masked, launch.words)),
         "folder": str(folder),
         "env": list(launch.env),
+        "fields": {name: masked(as_text(value)) for name, value in masked_fields.items()},
         "config": launch.config_text and masked(launch.config_text),
         "warnings": warnings,
     }

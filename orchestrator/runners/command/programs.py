@@ -16,6 +16,9 @@ class Program:
     default_learning_rate: float
     held_out_keys: tuple[str, ...] = ()
     """Any of these gives it data to evaluate on. The first is a share of the training data."""
+    output: str = "output_dir"
+    has_trainer: bool = True
+    """It is built on `transformers.Trainer`, and so takes that one's arguments."""
 
 
 LLAMA_FACTORY = Program(
@@ -55,9 +58,19 @@ PROGRAMS = (
         default_rank=16,
         default_learning_rate=2e-5,
     ),
+    Program(
+        name="verl",
+        launcher=r"\bverl\.trainer\.",
+        own_keys=frozenset(),
+        rank="lora_rank",
+        default_rank=0,
+        default_learning_rate=1e-6,
+        output="trainer.default_local_dir",  # it resumes by itself from whatever is there
+        has_trainer=False,
+    ),
 )
 TRAINER = Program(
-    name="a Trainer script",
+    name="your own program",
     launcher="",
     own_keys=frozenset(),
     rank="lora_r",
@@ -66,5 +79,6 @@ TRAINER = Program(
 )
 
 
-def program_of_config(keys: Collection[str]) -> Program | None:
-    return next((program for program in PROGRAMS if not program.own_keys.isdisjoint(keys)), None)
+def program_of_config(keys: Collection[str], fewest: int = 1) -> Program | None:
+    """Return the program that has at least this many of its own keys among these."""
+    return next((program for program in PROGRAMS if len(program.own_keys.intersection(keys)) >= fewest), None)

@@ -73,7 +73,7 @@ def command_replays(replaying: Replaying) -> list[tuple[Trial, TrialRunner]]:
     for key, reason in command_conflicts(changed, changes, Space()):
         if key in changes:
             raise InputError(f"--set {key}: {reason}")
-    if seeds and not takes_seed(changed):
+    if seeds and not takes_seed(changed, spec.space.keys):
         raise InputError("--seeds: a seed would never reach the program; put {seed} in command.run")
     preflight = run_preflight(spec, replaying.worker, stored.store.cache, reporter) if spec.names_model else None
     runner = CommandRunner(spec, reporter, preflight, hardware)
