@@ -8,7 +8,8 @@ from tempfile import TemporaryDirectory
 
 from pydantic import ValidationError
 
-from engine.config import FEWEST_NEW_TOKENS, FileSource, TrialConfig, nest
+from engine.config import FEWEST_NEW_TOKENS, FileSource, Sources, TrialConfig, nest
+from engine.data.seen import Seen
 from engine.data.split import PreparedData
 from engine.errors import InputError
 from engine.files import file_digest
@@ -19,14 +20,15 @@ from orchestrator.base.reporter import Reporter
 from orchestrator.evaluation.assessment import assess
 from orchestrator.evaluation.results import MetricSet
 from orchestrator.evaluation.samples import Sample, TrainOverlap, held_out_sample, read_whole, some_training_answers
-from orchestrator.inference.adapter import AdapterChoice, choose_adapter, find_training_data, open_adapter
+from orchestrator.evaluation.training_data import UNKNOWN_SPLIT, find_seen_data, has_known_examples, seen_by_trial
+from orchestrator.inference.adapter import AdapterChoice, OpenAdapter, choose_adapter, open_adapter
 from orchestrator.metrics.judge import JudgeConfig
 from orchestrator.metrics.scoring import refuse_unfit_metrics
 from orchestrator.metrics.table import OBJECTIVES, Metric, MetricFunction, metric_named
 from orchestrator.results.ranking import in_rank_order
 from orchestrator.results.stored import StoredSweep
 from orchestrator.spec.loading import read_changes
-from orchestrator.spec.objectives import Objective, load_metrics
+from orchestrator.spec.objectives import Objective, load_metrics, with_minimized
 from orchestrator.spec.overrides import Overrides
 from orchestrator.spec.values import own_reasons
 from orchestrator.store.eval_results import EvalResult, keep_eval_result
@@ -57,6 +59,7 @@ def evaluate_trials(
     reporter: Reporter,
     *,
     metrics: Metrics,
+    minimized: Sequence[str] = (),
     required: Sequence[str],
     number: int | None,
     top: int | None,
@@ -65,10 +68,11 @@ def evaluate_trials(
 ) -> Evaluation:
     """Score one trial, or the `top` ones, on a file or else on the held-out data."""
     numbers = [number] if top is None else _top_numbers(stored, number, top, reporter)
-    choices = [choose_adapter(stored, one, overrides, reporter, also=_MAY_BE_SET) for one in numbers]
+    choices = [choose_adapter(stored, one, overrides, reporter, also=_MAY_BE_SET, asks=True) for one in numbers]
     changes = read_changes(overrides, lambda _: None)
     judge = JudgeConfig.model_validate(stored.judge.model_dump() | nest(changes).get("judge", {}))
     wanted = _with_required(_wanted(stored, metrics, judge, reporter), required, stored, judge)
+    wanted = replace(wanted, on_answers=with_minimized(wanted.on_answers, minimized))
     for choice in choices:
         if wanted.preferences:
             _refuse_another_reference(choice.trial, choice.config)
@@ -77,16 +81,16 @@ def evaluate_trials(
     base_answers: dict[str, list[Answer]] = {}
     with TemporaryDirectory() as name, removed_if_killed(Path(name)):
         for choice in choices:
-            trained = find_training_data(stored, choice.trial, [stored.locations(), {}], Path(name), reporter)
+            trained = find_seen_data(stored, choice.trial, choice.config, Path(name), reporter)
             if data is None:
-                sample = _held_out(choice, trained, wanted)
+                sample = _held_out(choice, trained, wanted, Path(name), reporter)
             else:
-                sample = _file(choice, data, wanted, Path(name), reporter)
+                called = Path(data.path).name + (f" ({data.sheet})" if data.sheet else "")
+                sample = _file(choice, called, data, trained, wanted, Path(name), reporter)
             _refuse_unfit(sample, wanted, trained, is_asked_for=bool(metrics))
             if not metrics:
                 wanted = wanted.suited_to(sample.references())
-            seen = TrainOverlap.between(trained, sample, choice.config.data.group_by) if trained else None
-            if not seen:
+            if not trained:
                 unknown = "The training data is not here as it was, so any overlap with it is unknown"
                 sample = replace(sample, notices=[*sample.notices, unknown])
             # A limit under the default was chosen, and so is one that is given now.
@@ -94,6 +98,8 @@ def evaluate_trials(
                 "generation.max_new_tokens" not in changes and choice.config.generation.limit >= FEWEST_NEW_TOKENS
             )
             with open_adapter(choice, device, reporter, near=None) as chosen:
+                sample = replace(sample, notices=[*sample.notices, *chosen.check_prompt_format(reporter)])
+                seen = _overlap(chosen, trained, sample, reporter) if trained else None
                 result = assess(
                     chosen, "file", sample, wanted, seen, reporter, fits_limit=fits_limit, base_answers=base_answers
                 )
@@ -102,11 +108,19 @@ def evaluate_trials(
     return _ranked(results, wanted)
 
 
+def _overlap(chosen: OpenAdapter, trained: PreparedData, sample: Sample, reporter: Reporter) -> TrainOverlap:
+    start = Seen()
+    if chosen.trial.config.adapter.init_from:  # the adapter's own keys include its start's, whose folder may be gone
+        trial = chosen.trial.model_copy(update={"config": chosen.config})
+        start = seen_by_trial(chosen.stored, trial, chosen.adapter, reporter)
+    return TrainOverlap.between(trained, start, sample, chosen.config.data.group_by)
+
+
 def _top_numbers(stored: StoredSweep, number: int | None, top: int, reporter: Reporter) -> list[int | None]:
     if number is not None or top < 1:
         raise InputError("--top takes a count of 1 or more, and cannot go with --trial")
-    stored.winner()
-    kept = (trial for trial in in_rank_order(stored.trials, stored.objectives) if stored.with_adapter(trial))
+    ordered = in_rank_order(stored.trials, stored.objectives, stored.winner())
+    kept = (trial for trial in ordered if stored.with_adapter(trial))
     numbers: list[int | None] = [trial.number for trial in islice(kept, top)]
     if 0 < len(numbers) < top:
         reporter.notify(
@@ -122,25 +136,46 @@ def _ranked(results: list[EvalResult], wanted: MetricSet) -> Evaluation:
     return Evaluation(sorted(results, key=lambda result: metric.cost(result.metrics[name].adapter)), name)
 
 
-def _file(choice: AdapterChoice, data: FileSource, wanted: MetricSet, scratch: Path, reporter: Reporter) -> Sample:
+def _file(
+    choice: AdapterChoice,
+    name: str,
+    data: Sources,
+    trained: PreparedData | None,
+    wanted: MetricSet,
+    scratch: Path,
+    reporter: Reporter,
+) -> Sample:
     return read_whole(
-        Path(data.path).name + (f" ({data.sheet})" if data.sheet else ""),
+        name,
         choice.config.data,
         data,
         system_prompt=choice.system_prompt.text,
+        trained=trained,
         keep_bad=wanted.preferences,
         cache=scratch / "cache",
         reporter=reporter,
     )
 
 
-def _held_out(choice: AdapterChoice, trained: PreparedData | None, wanted: MetricSet) -> Sample:
+def _held_out(
+    choice: AdapterChoice, trained: PreparedData | None, wanted: MetricSet, scratch: Path, reporter: Reporter
+) -> Sample:
     stored = choice.stored
-    path = stored.source.held_out() or (trained.eval if trained else None)
+    data = choice.config.with_values(stored.locations()).data
+    if not has_known_examples(choice.trial):
+        if isinstance(data.eval, float):
+            raise InputError(
+                f"there is no held-out data of {stored.name} to score: {UNKNOWN_SPLIT}. Give --data FILE, with rows "
+                "that it did not train on, or name such a file in data.eval of a new sweep"
+            )
+        if data.eval != "none" and (trained or choice.format_changes):
+            return _file(choice, "the held-out data", data.eval, trained, wanted, scratch, reporter)
+    path = stored.source.held_out()
+    if not path and trained and trained.digest == choice.trial.data_digest:
+        path = trained.eval
     if not path:
         why = "it held nothing out" if choice.config.data.eval == "none" else "its data is not here as it was"
         raise InputError(f"there is no held-out data of {stored.name} to score, since {why}. Give --data FILE")
-    data = choice.config.with_values(stored.locations()).data
     return held_out_sample(DataFile(path=str(path), digest=file_digest(path)), data, trained, wanted.preferences)
 
 

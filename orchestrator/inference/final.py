@@ -10,7 +10,7 @@ from engine.data.sources import files_of
 from engine.errors import InputError
 from engine.units import format_seconds
 from orchestrator.base.reporter import Reporter
-from orchestrator.inference.adapter import find_training_data
+from orchestrator.evaluation.training_data import find_training_data
 from orchestrator.results.stored import FINAL_SUFFIX, StoredSweep
 from orchestrator.runners.engine.preflight import run_preflight
 from orchestrator.runners.kinds import kind_of
@@ -36,6 +36,8 @@ _NOTHING_HELD_OUT = {
 def final_spec(stored: StoredSweep, number: int | None, overrides: Overrides, device: str, reporter: Reporter) -> Spec:
     trial = stored.chosen(number)
     kind_of(trial.config).refuse_unsupported("final")
+    for notice in stored.notices:
+        reporter.notify(notice)
     refusal = "`final` trains once, and searches nothing"
     given = read_changes(overrides, lambda key: refusal if key.startswith(("space.", "search.")) else None)
     if trial.state == "failed":

@@ -3,16 +3,24 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from statistics import fmean
 from typing import Any
 
 from engine.units import counted
 from orchestrator.metrics.table import METRICS, format_score
 from orchestrator.results.commands import Advice, Commands
-from orchestrator.results.importance import levels
+from orchestrator.results.effects import (
+    curve_ending,
+    halfway,
+    improves_toward_winner,
+    learning_rate_to_try,
+    makes_no_difference,
+)
+from orchestrator.results.evidence import Evidence
 from orchestrator.results.ranking import ranked_seed_groups
+from orchestrator.results.significance import Lead, Standings, curve_margin
 from orchestrator.results.stored import StoredSweep
 from orchestrator.spec.dimensions import written
+from orchestrator.spec.hyperparameters import hyperparameter_of
 from orchestrator.spec.objectives import checkpoint_metric, loss_metric, monitor_metric
 from orchestrator.spec.space import Dimension, among, distinct
 from orchestrator.spec.writing import short
@@ -20,17 +28,16 @@ from orchestrator.store.journal import metric_key
 from orchestrator.store.records import Trial
 
 # The settings for which more, or less, may be better, and how far one step beyond a range goes.
-_FACTORS = dict.fromkeys(("optimizer.lr", "optimizer.weight_decay", "optimizer.loraplus_ratio", "train.beta"), 3)
-_FACTORS |= dict.fromkeys(("adapter.rank", "adapter.alpha", "adapter.alpha_ratio", "adapter.prefix_len"), 2)
+_FACTORS = dict.fromkeys(("learning_rate", "optimizer.weight_decay", "optimizer.loraplus_ratio", "train.beta"), 3)
+_FACTORS |= dict.fromkeys(("lora_rank", "lora_alpha", "adapter.alpha_ratio", "adapter.prefix_len"), 2)
 _FACTORS |= dict.fromkeys(("adapter.dropout", "train.steps", "train.epochs", "train.batch_size"), 2)
-_FACTORS |= dict.fromkeys(("args.learning_rate", "args.learning-rate", "args.lr"), 3)
-_FACTORS |= dict.fromkeys(("args.lora_rank", "args.lora_r", "args.lora_alpha"), 2)
 _EDGE_SHARE = 0.1
 _MORE_TRIALS = 6
 _MANY_CUT_OFF = 0.1
-# Shares of a score.
-_NO_DIFFERENCE = 0.005
-_A_TREND = 0.01
+
+
+def _factor(key: str) -> int | None:
+    return _FACTORS.get(hyperparameter_of(key) or key)
 
 
 def _scaled(value: Any, factor: float) -> Any:
@@ -40,12 +47,13 @@ def _scaled(value: Any, factor: float) -> Any:
 
 
 class Adviser:
-    def __init__(self, stored: StoredSweep, commands: Commands) -> None:
+    def __init__(self, stored: StoredSweep, commands: Commands, leads: Sequence[Lead] = ()) -> None:
         self._stored = stored
         self._commands = commands
         self._groups = ranked_seed_groups(stored.trials, stored.objectives)
-        self._winner = self._groups[0][0]
+        self._winner = stored.winner()
         self._objective = stored.objectives[0]
+        self._standings = Standings(self._winner, self._objective.name, leads)
 
     def advice(self) -> Iterator[Advice]:
         cut_off = self._cut_off()
@@ -60,18 +68,20 @@ class Adviser:
         keys = [key for key in self._winner.params if key != "seed"]
         idle = {key: found for key in keys if (found := self._no_difference(key))}
         if not self._objective.metric.is_resource:
-            yield from filter(None, (self._at_an_edge(key) for key in keys if key in _FACTORS and key not in idle))
+            yield from filter(None, (self._at_an_edge(key) for key in keys if key not in idle))
         yield from filter(None, [self._length(), *idle.values()])
 
-    def _tried(self, key: str) -> list[Any]:
-        """Return the values that were tried under the winner's conditions, since each case has its own range."""
+    def _alike(self, key: str) -> list[Trial]:
+        """Return the trials that ran under the winner's conditions, since each case has its own range."""
         case = self._case(key)
         conditions = list(case.when) if case else []
-        if not case and key == "optimizer.lr":
+        if not case and key == self._winner.key_of("learning_rate"):
             conditions = ["optimizer.name"]
         own = self._winner.params
-        alike = (t for t in self._stored.trials if all(t.params.get(other) == own.get(other) for other in conditions))
-        return distinct(trial.params[key] for trial in alike if trial.params.get(key) is not None)
+        return [t for t in self._stored.trials if all(t.params.get(other) == own.get(other) for other in conditions)]
+
+    def _tried(self, key: str) -> list[Any]:
+        return distinct(trial.params[key] for trial in self._alike(key) if trial.params.get(key) is not None)
 
     def _case(self, key: str) -> Dimension | None:
         spec = self._commands.spec
@@ -103,37 +113,43 @@ class Adviser:
         if own is None or base is None:
             return None
         scores = (trial.metrics[name] for group in self._groups for trial in group if name in trial.metrics)
-        if any(metric.beats(score, base) for score in scores):
+        if any(metric.beats(score, base) for score in (own, *scores)):
             return None
         rival = "the base model" if metric.chance is None else "chance"
-        base_loss = winner.metrics.get("base_eval_loss", math.inf)
-        harmed = METRICS["eval_loss"].beats(base_loss, winner.metrics.get("eval_loss", 0))
-        key = winner.key_of("learning_rate")
-        if not key or not winner.learning_rate:
-            return None
-        rates = self._tried(key) or [winner.learning_rate]
-        rate = _scaled(min(rates), 0.1) if harmed else _scaled(max(rates), 10)
-        return Advice(
-            "repair",
+        text = (
             f"Nothing beat {rival}: the winner's {name} is {format_score(name, own)}, against "
-            f"{format_score(name, base)}. Check that the training and held-out data are alike, and try a "
-            f"{'lower' if harmed else 'higher'} {key}:",
-            self._commands.replay([winner], {key: rate}),
+            f"{format_score(name, base)}. Check that the training and held-out data are alike"
         )
+        key = winner.key_of("learning_rate")
+        trials = self._alike(key) if key else []
+        rate = learning_rate_to_try(trials, metric, base)
+        if not key or not rate:
+            return Advice("repair", f"{text}.")
+        tried = [trial.learning_rate for trial in trials if trial.learning_rate]
+        if rate < min(tried):
+            change = f"a lower {key}"
+        elif rate > max(tried):
+            change = f"a higher {key}"
+        else:
+            change = f"a value of {key} between those that were tried"
+        return Advice("repair", f"{text}, and try {change}:", self._commands.replay([winner], {key: _scaled(rate, 1)}))
 
     def _at_an_edge(self, key: str) -> Advice | None:
         value = self._winner.params[key]
         tried = self._tried(key)
         case = self._case(key)
+        step = _factor(key)
         if (
-            not value
+            not step
+            or not value
             or any(type(one) not in (int, float) for one in tried)
             or len(tried) < (2 if key == self._winner.key_of("learning_rate") else 3)
             or min(tried) < value < max(tried)
+            or not improves_toward_winner(self._standings, self._alike(key), self._stored.objectives, key)
         ):
             return None
         high = value == max(tried)
-        factor = _FACTORS[key] ** (1 if high else -1)
+        factor = step ** (1 if high else -1)
         beyond = _scaled(value, factor)
         if beyond == value or (key == "adapter.dropout" and beyond >= 1):
             return None
@@ -183,7 +199,7 @@ class Adviser:
 
     def _length(self) -> Advice | None:
         winner = self._winner
-        if winner.config.is_command:  # its length goes by a name of its own
+        if not winner.config.has_effect("train.steps"):  # a program has its own name for its length
             return None
         train = self._winner.config.train
         metric = (
@@ -192,13 +208,13 @@ class Adviser:
         name = metric.name
         best = int(winner.metrics.get("best_step", 0))
         steps = int(winner.metrics.get("steps", 0))
-        curve = dict(self._stored.curve(winner, metric_key(name)))
+        curve = {step: value for step, value in self._stored.curve(winner, metric_key(name)) if step <= steps}
         if best not in curve or steps not in curve:
             return None
-        cost = metric.cost
+        ending = curve_ending(curve, best, metric, lambda: self._curve_margin(name))
         shown = {step: format_score(name, value) for step, value in curve.items()}
-        halfway = max((step for step in curve if 2 * step <= steps), default=0)
-        if best == steps and halfway and cost(curve[halfway]) - cost(curve[steps]) > _A_TREND * abs(curve[halfway]):
+        if ending == "improving":
+            middle = halfway(curve)
             longer: dict[str, float]
             if train.steps:
                 longer = {"train.steps": 2 * train.steps}
@@ -206,11 +222,11 @@ class Adviser:
                 longer = {"train.epochs": 2 * (train.epochs or 1)}
             return Advice(
                 "train_longer",
-                f"The winner was still improving when it ended: {name} went from {shown[halfway]} at "
-                f"step {halfway} to {shown[steps]} at step {steps}. Train twice as long:",
+                f"The winner was still improving when it ended: {name} went from {shown[middle]} at "
+                f"step {middle} to {shown[steps]} at step {steps}. Train twice as long:",
                 self._commands.another("longer", longer) or self._commands.replay([winner], longer),
             )
-        if best <= steps / 2 + 0.5 and cost(curve[steps]) - cost(curve[best]) > _A_TREND * abs(curve[best]):
+        if ending == "overfitted":
             shorter = {"train.steps": best}
             return Advice(
                 "optional",
@@ -220,27 +236,21 @@ class Adviser:
             )
         return None
 
+    def _curve_margin(self, name: str) -> float:
+        if name != self._objective.name:  # only the first objective's examples are tested
+            return math.inf
+        return curve_margin(Evidence(self._stored).winner().runs[0], self._objective)
+
     def _no_difference(self, key: str) -> Advice | None:
-        """Every value that was tried, or every part of a range, led to a result as good as the winner's."""
-        name = self._objective.name
         winner = self._winner
-        level = levels({trial.number: trial.params[key] for trial in self._stored.trials if key in trial.params})
-        bests: dict[int, float] = {}
-        for group in (group for group in self._groups if group[0].number in level):
-            bests.setdefault(level[group[0].number], _mean(group, name))
-        if len(bests) < 2 or bests.keys() != set(level.values()):
-            return None
-        score = _mean(self._groups[0], name)
-        spread = max(bests.values()) - min(bests.values())
-        gain = abs(score - winner.metrics.get(f"base_{name}", math.inf))
-        if not spread <= min(_NO_DIFFERENCE * abs(score), gain / 10):
+        if not makes_no_difference(self._standings, self._stored.trials, self._stored.objectives, key):
             return None
         values = self._tried(key)
-        if key in ("adapter.rank", "train.steps", "train.epochs"):
+        if key in (winner.key_of("lora_rank"), "train.steps", "train.epochs"):
             value = min(values)
         else:
             value = winner.params[key]
-        text = f"{key} made no difference: across its values, the best {name} differs by only {spread:.2g}."
+        text = f"{key} made no difference: with the winner's other settings, each of its values does about as well."
         spec = self._commands.spec
         goes_on = spec and spec.space.size is None and len(winner.params.keys() - {"seed"}) > 1
         if goes_on:
@@ -248,12 +258,7 @@ class Adviser:
             if command:
                 text = f"{text} Fix it at {short(value)}, and spend further trials on the rest:"
                 return Advice("optional", text, command)
-        chosen = next((s[0] for s in self._groups if s[0].params.get(key) == value), winner)
-        return self._commands.take("optional", chosen, f"{text} Trial {chosen.number} will do")
-
-
-def _mean(group: Sequence[Trial], name: str) -> float:
-    return fmean(trial.metrics.get(name, math.nan) for trial in group)
+        return Advice("optional", text)
 
 
 def _covering(case: Dimension, key: str, value: Any, added: Sequence[Any]) -> Dimension:

@@ -8,27 +8,16 @@ from typing import Any
 from engine.command.launchers import deepspeed_gpus, find_launcher, why_out_of_reach
 from engine.command.rendering import OUTPUT_ARGUMENT, PLACEHOLDER, hooked_args, placeholders_of, words_of
 from engine.config import UNNAMED, TrialConfig
-from orchestrator.metrics.table import RESOURCES, Direction
+from orchestrator.metrics.table import RESOURCES
 from orchestrator.spec.document import Node, node_of
+from orchestrator.spec.objectives import direction_of
 from orchestrator.spec.problems import Problems
 from orchestrator.spec.secrets import is_secret
 from orchestrator.spec.space import Space
 
-_DIRECTIONS: dict[Direction, str] = {
-    "minimize": "loss|perplexity|ppl|error|wer|cer|mse|rmse|mae",
-    "maximize": r"accuracy|accuracies|acc|f1|reward|precision|recall|auc|exact_match|bleu.*|rouge.*",
-}
 _SHELL_WORD = re.compile(r"\|\|?|&&?|;|\d?>>?.*|<")
 _SHELL_VARIABLE = re.compile(r"\$\{?[A-Za-z_(]")
 _PLACEHOLDERS = ("{args}", "{config}", "{output}", "{devices}", "{port}", "{seed}")
-
-
-def direction_of(name: str) -> Direction | None:
-    """Return the direction of a reported metric, where the end of its name makes that plain."""
-    for direction, endings in _DIRECTIONS.items():
-        if re.fullmatch(rf"(?i)(.*[_/ -])?({endings})", name):
-            return direction
-    return None
 
 
 def reported_objectives(given: Node, problems: Problems) -> Node:
@@ -127,9 +116,9 @@ def _unplaced(config: TrialConfig, args: list[str], sweeps_seed: bool) -> Iterat
         yield f"args.{OUTPUT_ARGUMENT}", 'every trial would write to this folder; make it "{output}"'
 
 
-def takes_seed(config: TrialConfig, swept: Iterable[str]) -> bool:
+def takes_seed(config: TrialConfig, swept: Iterable[str] = ()) -> bool:
     """A script whose other `args` the hook sets gets its seed in the same way."""
     names = [*config.args, *(key.removeprefix("args.") for key in swept if key.startswith("args."))]
-    if hooked_args(config.command, names):
+    if config.command.run is None or hooked_args(config.command, names):
         return True
     return bool(placeholders_of(config.command) & {"seed", "args", "config", "args.seed"})

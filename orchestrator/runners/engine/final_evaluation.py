@@ -13,11 +13,14 @@ from engine.protocol import CHECK_FILE, DataFile
 from orchestrator.base.reporter import Reporter
 from orchestrator.evaluation.assessment import TrialAdapter, ask_about, assess
 from orchestrator.evaluation.grouping import Grouping
+from orchestrator.evaluation.prompt_format import check_prompt_format
 from orchestrator.evaluation.results import MetricSet, with_answers
 from orchestrator.evaluation.samples import Sample, TrainOverlap, read_whole, some_training_answers
+from orchestrator.evaluation.training_data import UNKNOWN_SPLIT, all_it_may_have_read, has_known_examples
 from orchestrator.metrics.scoring import are_labels, refuse_unfit_metrics
 from orchestrator.metrics.table import Metric
 from orchestrator.results.ranking import ranked
+from orchestrator.results.stored import StoredSweep
 from orchestrator.runners.engine.preflight import Preflight
 from orchestrator.store.eval_results import (
     EVAL_RESULTS,
@@ -40,13 +43,28 @@ _TOKENS_OF_A_SENTENCE = 32
 
 class FinalEvaluation:
     def __init__(
-        self, preflight: Preflight, metrics: Sequence[Metric], reporter: Reporter, samples: bool = False
+        self,
+        preflight: Preflight,
+        metrics: Sequence[Metric],
+        reporter: Reporter,
+        samples: bool = False,
+        knows_split: bool = True,
     ) -> None:
-        """Read `data.test` now, so that a fault in it shows before any trial is spent."""
+        """Read `data.test` now, so that a fault in it shows before any trial is spent.
+
+        Without `knows_split`, a trial may train on any row of `data.train`, so no share of it counts as held out.
+        """
         self._preflight = preflight
         self._reporter = reporter
         spec = preflight.spec
-        self._wants_samples = samples and spec.generation.examples != 0
+        self._trained = preflight.data if knows_split else all_it_may_have_read(spec.data, preflight.cache, reporter)
+        self._is_share_unknown = not knows_split and isinstance(spec.data.eval, float)
+        if metrics and self._is_share_unknown:
+            raise InputError(
+                f"search.objective: {metrics[0].name} is scored on held-out rows, but {UNKNOWN_SPLIT}. "
+                "Name a file that it does not train on in data.eval"
+            )
+        self._wants_samples = samples and not self._is_share_unknown and spec.generation.examples != 0
         self._wanted = MetricSet.of(spec.search.objectives, metrics)
         self._test: tuple[Sample, TrainOverlap] | None = None
         if spec.data.test is not None:
@@ -56,6 +74,7 @@ class FinalEvaluation:
                     spec.data,
                     spec.data.test,
                     system_prompt=preflight.all_data.system_prompt.text,
+                    trained=preflight.all_data,
                     keep_bad=spec.prefers,
                     cache=preflight.cache,
                     reporter=reporter,
@@ -67,16 +86,21 @@ class FinalEvaluation:
             if right:
                 refuse_unfit_metrics(metrics, right, some_training_answers(preflight.data), "data.test")
 
-    def _seen(self, sample: Sample) -> TrainOverlap:
-        return TrainOverlap.between(self._preflight.data, sample, self._preflight.spec.data.group_by)
+    def _seen(self, sample: Sample, winner: TrialAdapter | None = None) -> TrainOverlap:
+        """Return the overlap with what the winner was trained on, or with no winner, what any trial may be."""
+        preflight = self._preflight
+        start = preflight.start_of(winner.config) if winner else preflight.any_start
+        return TrainOverlap.between(self._trained, start, sample, preflight.spec.data.group_by)
 
     def notices(self) -> list[str]:
         notices = []
+        if self._is_share_unknown:
+            notices.append(f"{UNKNOWN_SPLIT}, so the winner is scored on none of them. Name a file in data.eval")
         if self._test:
             test, seen = self._test
             notices += [*(f"data.test: {notice}" for notice in test.notices), *seen.notices(test.name)]
             data = self._preflight.data
-            if data.held_out:
+            if data.held_out and not self._is_share_unknown:
                 shared = find_overlap(data.held_out, test.grouped, data.system_prompt.varies).either
                 if shared:
                     notices.append(
@@ -93,21 +117,29 @@ class FinalEvaluation:
         best = ranked(trials, info.objectives)
         if not best:
             return
+        number = StoredSweep(info.name, store).winner().number
+        best.sort(key=lambda trial: trial.number != number)
+        if best[0].number != number:
+            if self._test:
+                self._reporter.say("The winner is a replay of a pruned trial. `evaluate --data` scores it on data.test")
+            return
         files = {trial.number: TrialFiles(store.trial(info.name, trial.number)) for trial in best}
         own = files[best[0].number]
         if not own.adapter.exists():
             if self._test:
                 self._reporter.say("The winner's adapter has been cleaned away, so data.test cannot be scored")
             return
+        samples = {kind: one for kind, one in self._samples().items() if _made(own).get(kind) != one.file.digest}
+        lacks_answers = self._wants_samples and not sample_answers(own)
+        if not (samples or lacks_answers):
+            return
         config = best[0].config
-        if not config.is_command:
+        if has_known_examples(best[0]):
             config = self._preflight.current_config(best[0], info.execution) or config
-        elif not (own.adapter / CHECK_FILE).exists():
+        elif not self._may_ask(TrialAdapter(best[0], config, own.adapter, pool.first()), own):
             return
         tested = [f"trial {n}" for n, theirs in files.items() if "test" in _made(theirs) and theirs is not own]
-        for kind, sample in self._samples().items():
-            if _made(own).get(kind) == sample.file.digest:
-                continue
+        for kind, sample in samples.items():
             winner = TrialAdapter(trial=best[0], config=config, adapter=own.adapter, worker=pool.first())
             try:
                 if kind == "held_out":
@@ -127,6 +159,19 @@ class FinalEvaluation:
             self._answer_samples(
                 TrialAdapter(trial=best[0], config=config, adapter=own.adapter, worker=pool.first()), own
             )
+
+    def _may_ask(self, winner: TrialAdapter, files: TrialFiles) -> bool:
+        """Return whether an adapter that another program trained loads, and may know our prompt format."""
+        if not (winner.adapter / CHECK_FILE).exists():
+            return False
+        try:
+            notices = check_prompt_format(winner, files.folder, self._trained.system_prompt, self._trained)
+        except InputError as error:  # the sweep has succeeded all the same
+            self._reporter.say(f"The winner is not scored any further, since {error}", "warning")
+            return False
+        for notice in notices:
+            self._reporter.notify(notice)
+        return True
 
     def _answer_samples(self, winner: TrialAdapter, files: TrialFiles) -> None:
         held_out = self._preflight.held_out
@@ -149,7 +194,7 @@ class FinalEvaluation:
     def _samples(self) -> dict[Kind, Sample]:
         preflight = self._preflight
         samples: dict[Kind, Sample] = {}
-        if preflight.held_out:
+        if preflight.held_out and not self._is_share_unknown:
             held_out = preflight.held_out_sample
             has_details = any(metric.beside for metric in self._wanted.on_answers)
             if has_details or (not preflight.spec.prefers and are_labels(held_out.references())):
@@ -166,10 +211,11 @@ class FinalEvaluation:
         return assess(_with_token_limit(winner, most), "retain", sample, MetricSet(), None, self._reporter)
 
     def _score_test(self, winner: TrialAdapter, sample: Sample, tested: Sequence[str]) -> EvalResult:
-        assert self._test
         wanted = self._wanted.suited_to(sample.references())
         fits_limit = self._preflight.spec.generation.max_new_tokens is None
-        result = assess(winner, "test", sample, wanted, self._test[1], self._reporter, fits_limit=fits_limit)
+        result = assess(
+            winner, "test", sample, wanted, self._seen(sample, winner), self._reporter, fits_limit=fits_limit
+        )
         if tested:
             result.notices.append(
                 f"data.test was also scored on {', '.join(tested)}, which won before. "
@@ -180,7 +226,7 @@ class FinalEvaluation:
     def _score_held_out(self, winner: TrialAdapter, sample: Sample, files: TrialFiles) -> EvalResult:
         """Use the answers that ranked the trial, where there are some."""
         wanted = self._wanted.suited_to(sample.references())
-        seen = self._seen(sample)
+        seen = self._seen(sample, winner)
         answers = read_answers(files.artifacts / ANSWERS)
         if not (answers and self._wanted.on_answers):
             # Nobody asked for these answers, so a base model must not ramble on in them.
@@ -194,7 +240,7 @@ class FinalEvaluation:
             data_digest=sample.file.digest,
             examples=len({at if one.conversation is None else one.conversation for at, one in enumerate(answers)}),
             metrics={},
-            overlap=seen.overlap.either,
+            overlap=seen.count,
         )
         return with_answers(
             result,
