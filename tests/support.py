@@ -72,4 +72,4 @@ def read_jsonl(path):
 
 def use_pool(patch, pool):
     """Give every command in this process the same worker."""
-    patch.setattr("orchestrator.workers.local_pool.LocalPool", lambda *_: pool)
+    patch.setattr("orchestrator.workers.local_pool.LocalPool", lambda *_, **__: pool)

@@ -1,4 +1,4 @@
-"""`torchrun`, `deepspeed` and `accelerate launch` on a command line, and how each is held to a trial's GPUs and port."""
+"""`torchrun`, `deepspeed` and `accelerate launch` on a command line, held to a trial's GPUs and port."""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -29,13 +29,21 @@ def free_port() -> int:
         return listener.getsockname()[1]
 
 
-def search_path(launch: Launch, folder: str) -> str:
-    """Return the program's PATH, as if the environment that it lives in had been activated."""
-    path = launch.env.get("PATH") or os.environ.get("PATH", os.defpath)
+def own_programs(launch: Launch, folder: str) -> str | None:
+    """Return the `bin` folder of the environment that the program lives in, if the command names it by its path."""
     home = Path(os.path.abspath(os.path.join(folder, launch.words[0]))).parent
     is_environment = (home.parent / "pyvenv.cfg").exists() or (home.parent / "conda-meta").exists()
     if os.sep in launch.words[0] and is_environment:
-        return os.pathsep.join([str(home), path])
+        return str(home)
+    return None
+
+
+def search_path(launch: Launch, folder: str) -> str:
+    """Return the program's PATH, as if the environment that it lives in had been activated."""
+    path = launch.env.get("PATH") or os.environ.get("PATH", os.defpath)
+    home = own_programs(launch, folder)
+    if home:
+        return os.pathsep.join([home, path])
     return os.pathsep.join([path, os.path.dirname(sys.executable)])  # a bare name may be installed beside us
 
 

@@ -114,9 +114,14 @@ def _is_json(path: str) -> bool:
 
 def launch_of(config: TrialConfig, folder: Path, port: int | str) -> Launch:
     """`folder` is the trial's own."""
+    config_path = folder / f"config{Path(config.command.config or '').suffix}"
+    return launch_at(config, output=folder / OUTPUT, config_path=config_path, port=port)
+
+
+def launch_at(config: TrialConfig, *, output: Path, config_path: Path, port: int | str) -> Launch:
     command = config.command
     places: dict[str, Any] = {
-        "output": str(folder / OUTPUT),
+        "output": str(output),
         "devices": config.devices,
         "port": port,
         "seed": config.seed,
@@ -124,9 +129,8 @@ def launch_of(config: TrialConfig, folder: Path, port: int | str) -> Launch:
     args = {name: _placed(value, places) for name, value in config.args.items()}
     on_the_line = _passed_by_name(command)
     others = {name: value for name, value in args.items() if name not in on_the_line}
-    config_path = config_text = None
+    config_text = None
     if command.config:
-        config_path = folder / f"config{Path(command.config).suffix}"
         places["config"] = str(config_path)
         in_file = flat_values(config_values(command.config))
         own_output = {OUTPUT_ARGUMENT: places["output"]} if OUTPUT_ARGUMENT in in_file else {}
@@ -149,7 +153,7 @@ def launch_of(config: TrialConfig, folder: Path, port: int | str) -> Launch:
     return Launch(
         words=confined(words, config.devices, port),
         env={name: filled(text) for name, text in command.env.items()},
-        config_path=config_path,
+        config_path=config_path if command.config else None,
         config_text=config_text,
         fields={name: args[name] for name in hooked_args(command, args)},
     )

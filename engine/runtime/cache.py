@@ -1,7 +1,5 @@
 """What a worker keeps warm between jobs: each model's config and tokenizer, tokens, and one base model."""
 
-import shutil
-import uuid
 from collections.abc import Hashable, Sequence
 from itertools import product
 from pathlib import Path
@@ -21,16 +19,15 @@ from engine.protocol import DataFile
 from engine.runtime import hardware
 from engine.runtime.channel import Channel
 from engine.runtime.meter import Meter
+from engine.runtime.workspace import Workspace
 
 
-class WorkerCache:
+class WorkerCache(Workspace):
     def __init__(self, devices: Sequence[torch.device], channel: Channel, scratch: Path, cache: Path) -> None:
         """`devices` are the worker's own, then any that a model may be split over."""
+        super().__init__(hardware.describe(*devices), channel, scratch)
         self.torch_devices = list(devices)
-        self.channel = channel
-        self.device = hardware.describe(*devices)
         self.meter = Meter(devices[0])
-        self._outputs = scratch / "outputs"
         self._cache = cache
         self._model_infos: dict[Hashable, ModelInfo] = {}
         self._tokens: dict[tuple[str, str], Tokens] = {}
@@ -106,11 +103,3 @@ class WorkerCache:
         self._forget_changed_base()
         self._bases.clear()
         self.meter.release()
-
-    def output(self) -> Path:
-        """Return a new path for a file or folder that the orchestrator will fetch."""
-        self._outputs.mkdir(parents=True, exist_ok=True)
-        return self._outputs / uuid.uuid4().hex
-
-    def clear_outputs(self) -> None:
-        shutil.rmtree(self._outputs, ignore_errors=True)

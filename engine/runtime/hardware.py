@@ -1,22 +1,17 @@
 """What this device is and can do."""
 
 import platform
-import shutil
-import subprocess
-from importlib import metadata
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from engine.errors import InputError
 from engine.facts import Device
 from engine.planning.sizes import CUDA_CONTEXT_BYTES
 from engine.runtime import nvidia, sharing
+from engine.runtime.host import describe_host
 from engine.units import GIB
 
-_LIBRARIES = ("finesweep", "torch", "transformers", "peft", "bitsandbytes", "accelerate")
 _OLD_MPS = (
     "On MPS, half-precision attention sees future tokens before PyTorch 2.13, so only fp32 trains here. "
     "Install torch 2.13 or newer"
@@ -98,19 +93,14 @@ def _gpu_facts(gpus: list[torch.device]) -> dict[str, Any]:
 
 
 def describe(device: torch.device, *peers: torch.device) -> Device:
-    host_memory = _host_memory()
-    cpu = Device(
-        backend="cpu",
-        name=_processor(),
-        memory=host_memory,
-        host_memory=host_memory,
-        resident=psutil.Process().memory_info().rss,
-        capability=torch.backends.cpu.get_cpu_capability(),
-        host=platform.node(),
-        gpus=nvidia.usable(),
-        notices=tuple(nvidia.problems()),
-        versions=_versions(),
-    )
+    host = describe_host()
+    seen_by_torch = {
+        "capability": torch.backends.cpu.get_cpu_capability(),
+        "gpus": nvidia.usable(),
+        "notices": tuple(nvidia.problems()),
+        "versions": host.versions | ({"cuda": torch.version.cuda} if torch.version.cuda else {}),
+    }
+    cpu = host.model_copy(update=seen_by_torch)
     if device.type == "cpu":
         return cpu
     if device.type == "mps":
@@ -128,30 +118,3 @@ def describe(device: torch.device, *peers: torch.device) -> Device:
     else:
         found = _gpu_facts([device, *peers])
     return cpu.model_copy(update=found | {"backend": device.type, "resident": 0})
-
-
-def _host_memory() -> int:
-    """Return the machine's RAM, or a container's share of it."""
-    files = map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-    limits = [file.read_text().strip() for file in files if file.exists()]
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
-
-
-def _output(*command: str) -> str:
-    if not shutil.which(command[0]):
-        return ""
-    return subprocess.run(command, capture_output=True, text=True).stdout.partition("\n")[0].strip()
-
-
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    name = next((line.partition(":")[2] for line in lines if line.startswith("model name")), "")
-    return " ".join((name or _output("sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()).split())
-
-
-def _versions() -> dict[str, str]:
-    versions = {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
-    return (
-        versions | {"python": platform.python_version()} | ({"cuda": torch.version.cuda} if torch.version.cuda else {})
-    )

@@ -1,4 +1,7 @@
-"""The worker process: `python -m engine.worker DEVICE SCRATCH CACHE`. It runs jobs, and never retries one."""
+"""The worker process: `python -m engine.worker DEVICE SCRATCH CACHE JOBS`. It runs jobs, and never retries one.
+
+JOBS is `all`, or `commands` for a worker that only runs the user's program. That one has no torch and no CUDA context.
+"""
 
 import faulthandler
 import gc
@@ -12,10 +15,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from engine import protocol
+from engine.command.job import run_command
 from engine.errors import InputError
 from engine.failures.modes import FastPathError, Finding, TrialError, outside_cause
 from engine.failures.signatures import match_error
 from engine.runtime.channel import Channel
+from engine.runtime.workspace import Workspace
+from engine.worker.survey import survey
 
 if TYPE_CHECKING:
     from engine.runtime.cache import WorkerCache
@@ -55,9 +61,29 @@ def _watch_memory(worker: "WorkerCache") -> None:
     os._exit(1)
 
 
+def _next_job(worker: Workspace) -> protocol.Message:
+    job = worker.channel.receive()
+    worker.channel.attempt = job.attempt
+    worker.channel.enter("load")
+    worker.clear_outputs()
+    return job
+
+
+def _serve_commands(channel: Channel, device: str, scratch: Path) -> None:
+    worker = Workspace(survey(device), channel, scratch)
+    channel.send(protocol.Ready(device=worker.device))
+    while True:
+        job = _next_job(worker)
+        assert isinstance(job, protocol.RunCommand)
+        try:
+            result = run_command(job, worker)
+        except Exception as error:
+            result = _failed(error, channel)
+        channel.send(result)
+
+
 def _serve(channel: Channel, device: str, scratch: Path, cache: Path) -> None:
     # Imported here, once the channel is listening, so that a worker orphaned during these seconds still exits.
-    from engine.command.job import run_command
     from engine.evaluation import jobs as evaluation_jobs
     from engine.evaluation.fingerprint import take_fingerprint
     from engine.export.job import export
@@ -66,9 +92,13 @@ def _serve(channel: Channel, device: str, scratch: Path, cache: Path) -> None:
     from engine.training.loop import train
     from engine.worker import jobs
 
+    def run_command_alone(job: protocol.RunCommand, worker: WorkerCache) -> protocol.Result:
+        worker.drop_base()
+        return run_command(job, worker)
+
     handlers: dict[type, Callable[[Any, WorkerCache], protocol.Result]] = {
         protocol.Train: train,
-        protocol.RunCommand: run_command,
+        protocol.RunCommand: run_command_alone,
         protocol.ScoreCheckText: evaluation_jobs.score_check_text,
         protocol.Describe: jobs.describe,
         protocol.Inspect: jobs.inspect,
@@ -88,10 +118,7 @@ def _serve(channel: Channel, device: str, scratch: Path, cache: Path) -> None:
     threading.Thread(target=_watch_memory, args=(worker,), daemon=True).start()
     channel.send(protocol.Ready(device=worker.device))
     while True:
-        job = channel.receive()
-        channel.attempt = job.attempt
-        channel.enter("load")
-        worker.clear_outputs()
+        job = _next_job(worker)
         try:
             result = handlers[type(job)](job, worker)
         except Exception as error:
@@ -109,9 +136,12 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     faulthandler.enable()
-    device, scratch, cache = sys.argv[1:]
+    device, scratch, cache, jobs = sys.argv[1:]
     try:
-        _serve(channel, device, Path(scratch), Path(cache))
+        if jobs == "commands":
+            _serve_commands(channel, device, Path(scratch))
+        else:
+            _serve(channel, device, Path(scratch), Path(cache))
     except Exception as error:
         channel.send(_failed(error, channel))
     os._exit(1)

@@ -150,7 +150,7 @@ def doctor(
 
     loaded = None if spec is None else as_spec(spec, overrides)
     if loaded:
-        kind_of(loaded).refuse_unsupported("doctor")
+        kind_of(loaded).refuse_doctor()
     found = examine(loaded, devices, TerminalReporter(make_console(stderr=not show)))
     if not any(check["ok"] for check in found["checks"]):
         raise FinesweepError("nothing that was tried works here").with_result(found)

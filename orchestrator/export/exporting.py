@@ -15,14 +15,17 @@ from orchestrator.export.agreement import Agreement, compare
 from orchestrator.export.card import Contents, model_card, repository_name
 from orchestrator.export.handover import hand_over
 from orchestrator.export.llama_cpp import LlamaCpp
+from orchestrator.export.retraining import add_recipe
 from orchestrator.inference.adapter import OpenAdapter, choose_adapter, open_adapter, trial_with_adapter
 from orchestrator.metrics.table import METRICS, Metric
+from orchestrator.results.retraining import recipe_of
 from orchestrator.results.stored import StoredSweep
 from orchestrator.runners.kinds import kind_of
 from orchestrator.spec.overrides import Overrides
 from orchestrator.spec.paths import without_folders
 from orchestrator.spec.writing import dump_trial
 from orchestrator.store.inputs import Inputs, refuse_writing_over
+from orchestrator.store.recipe import Recipe
 from orchestrator.store.records import Trial
 
 _QUESTIONS = 32
@@ -131,16 +134,26 @@ def _upload_command(sweep: str, out: Path, written: list[Path]) -> str:
     return shlex.join(command)
 
 
+def _announce_command(recipe: Recipe | None, out: Path, reporter: Reporter) -> str | None:
+    if not recipe:
+        return None
+    command = recipe.command_from(out.expanduser())
+    reporter.say(f"To train it again without finesweep: {command}")
+    return command
+
+
 def _handed_over(
     stored: StoredSweep, trial: Trial, request: ExportRequest, target: Path, reporter: Reporter
 ) -> dict[str, Any]:
     refuse_writing_over(target, stored.store, Inputs(stored.name, trial.config))
     folder.refuse_overwriting(target, request.force)
-    hand_over(stored, trial, target)
+    recipe = recipe_of(stored, trial)
+    hand_over(stored, trial, recipe, target)
     warning = "It is as your program wrote it, and was not checked: that takes a peft adapter, `model` and `data`."
     reporter.say(f"Exported trial {trial.number} to {request.out}.", "good")
     reporter.say(warning)
-    unchecked = dict.fromkeys(("loss", "merged_loss", "gguf_losses", "version"))
+    unchecked: dict[str, Any] = dict.fromkeys(("loss", "merged_loss", "gguf_losses", "version"))
+    unchecked["command"] = _announce_command(recipe, request.out, reporter)
     return {"trial": trial.number, "folder": str(target), "served": [], "warnings": [warning]} | unchecked
 
 
@@ -182,6 +195,9 @@ def export_trial(stored: StoredSweep, request: ExportRequest, reporter: Reporter
         elif request.merged and not kind:
             draft.notices.append(Notice(_UNTRIED))
         draft.add_card(stored, target, request.merged)
+        recipe = recipe_of(stored, trial)
+        if recipe:
+            add_recipe(recipe, draft.files, target.name)
         written = sorted(path.relative_to(draft.files) for path in draft.files.rglob("*") if path.is_file())
         folder.put_in_place(draft.files, target, chosen.scratch)
     reporter.status(None)
@@ -191,6 +207,7 @@ def export_trial(stored: StoredSweep, request: ExportRequest, reporter: Reporter
     reporter.say(f"To publish it: {_upload_command(stored.name, request.out, written)}")
     if Path(config.model.name).is_absolute() and not request.merged:
         reporter.say(_LOCAL_BASE)
+    command = _announce_command(recipe, request.out, reporter)
     version = None
     name = request.register
     if name is not None:
@@ -205,4 +222,5 @@ def export_trial(stored: StoredSweep, request: ExportRequest, reporter: Reporter
         "served": [asdict(agreement) for agreement in draft.agreements],
         "warnings": [*choice.notices, *(notice.text for notice in draft.notices if notice.warning)],
         "version": version,
+        "command": command,
     }

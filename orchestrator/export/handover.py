@@ -9,9 +9,11 @@ from engine.errors import FinesweepError
 from orchestrator.base.processes import removed_if_killed
 from orchestrator.export import folder
 from orchestrator.export.card import SIGNATURE
+from orchestrator.export.retraining import add_recipe
 from orchestrator.metrics.table import format_score
 from orchestrator.results.stored import StoredSweep
 from orchestrator.spec.writing import dump_yaml
+from orchestrator.store.recipe import Recipe
 from orchestrator.store.records import Trial
 
 
@@ -26,7 +28,7 @@ def _refuse_without_weights(trial: Trial, files: Path) -> None:
     )
 
 
-def hand_over(stored: StoredSweep, trial: Trial, target: Path) -> None:
+def hand_over(stored: StoredSweep, trial: Trial, recipe: Recipe | None, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     near = target if target.exists() else target.parent
     with TemporaryDirectory(prefix=".finesweep-", dir=near) as name, removed_if_killed(Path(name)):
@@ -39,4 +41,6 @@ def hand_over(stored: StoredSweep, trial: Trial, target: Path) -> None:
         summary = dump_yaml({"trial": trial.number, **trial.params, **scores})
         with (files / "README.md").open("a", encoding="utf-8") as card:
             card.write(f"\n## The sweep\n\n```yaml\n{summary}```\n\n{SIGNATURE}\n")
+        if recipe:
+            add_recipe(recipe, files, target.name)
         folder.put_in_place(files, target, scratch)

@@ -7,8 +7,8 @@ from engine.config import FileSource
 from engine.data.readers.containers import CONTAINERS, suffix_of
 from engine.errors import InputError
 from orchestrator.init.columns import read_by_columns
-from orchestrator.init.launch.starter import command_starter
 from orchestrator.init.draft import Draft
+from orchestrator.init.launch.starter import command_starter
 from orchestrator.init.llamafactory.convert import import_config
 from orchestrator.init.machine import this_machine
 from orchestrator.init.starter import add_train_tokens, starter

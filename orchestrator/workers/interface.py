@@ -49,6 +49,8 @@ class Worker(ABC):
         """How many a trial has asked for."""
         self.retiring = False
         """The pool wants its GPUs back once its trial has ended or paused."""
+        self.only_commands = False
+        """Its process can only run the user's program, and so needs neither torch nor a CUDA context."""
         self.on_download: Callable[[int], None] = lambda _: None
         self.stopping = threading.Event()
         self._ready = False
@@ -112,8 +114,16 @@ class Worker(ABC):
             yield self.receive(POLL_SECONDS)
         raise StoppedError
 
+    def _suit(self, job: protocol.Message) -> None:
+        """Change to the kind of process that this job needs. The user's program gets its GPUs to itself."""
+        is_command = isinstance(job, protocol.RunCommand)
+        if is_command != self.only_commands and (self.only_commands or self.ready().backend == "cuda"):
+            self.stop()
+            self.only_commands = is_command
+
     def submit(self, job: protocol.Message) -> Iterator[protocol.Message | None]:
         """Yield the job's events, the last of them a `Result`, and None at each quiet moment."""
+        self._suit(job)
         self.ready()
         self.send(job)
         where = protocol.Position(phase="load")

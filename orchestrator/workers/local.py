@@ -56,11 +56,12 @@ class LocalWorker(Worker):
         self._is_starting = True
         self._oom_kills = oom_kills()
         self._was_short_of_memory = False
+        jobs = "commands" if self.only_commands else "all"
         with self._log.open("ab") as log:
             self._job_began = log.tell()
             # -P keeps the working folder off the path. Its own session keeps Ctrl-C for us to handle.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "engine.worker", self.name, self._scratch, self._cache],
+                [sys.executable, "-P", "-m", "engine.worker", self.name, self._scratch, self._cache, jobs],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from engine.errors import FinesweepError, InputError, OutsideError
 from engine.facts import Device
@@ -70,7 +71,10 @@ class LocalPool(Pool):
         cache: Path,
         devices_per_trial: int = 1,
         note: Callable[[str], None] = lambda _: None,
+        only_commands: bool = False,
     ) -> None:
+        """With `only_commands`, workers start without the engine. One that gets an engine's job starts anew."""
+        self._only_commands = only_commands
         self._size = devices_per_trial
         self._scratch = scratch
         self._cache = cache
@@ -82,6 +86,7 @@ class LocalPool(Pool):
         else:
             self._workers = [LocalWorker(name, scratch, cache) for name in self._named(devices)]
         for worker in self._workers:
+            worker.only_commands = only_commands
             worker.launch()  # importing torch takes seconds, which we spend reading the data
 
     def _named(self, devices: Sequence[str]) -> Sequence[str]:
@@ -106,7 +111,10 @@ class LocalPool(Pool):
         return present
 
     def _add(self, groups: Sequence[Sequence[int]]) -> None:
-        self._workers += [_OptionalWorker(_name(group), self._scratch, self._cache) for group in groups]
+        for group in groups:
+            worker = _OptionalWorker(_name(group), self._scratch, self._cache)
+            worker.only_commands = self._only_commands
+            self._workers.append(worker)
 
     def _add_other_gpus(self) -> None:
         scout = self._scout
@@ -152,10 +160,10 @@ class LocalPool(Pool):
 
 @contextmanager
 def temporary_pool(
-    devices: Sequence[str], cache: Path | None = None, near: Path | None = None
+    devices: Sequence[str], cache: Path | None = None, near: Path | None = None, **options: Any
 ) -> Iterator[tuple[LocalPool, Path]]:
-    """Yield the pool, and a temporary folder inside `near` or the system's own."""
+    """Yield the pool, and a temporary folder inside `near` or the system's own. `options` are the pool's."""
     with TemporaryDirectory(prefix=".finesweep-", dir=near) as name:
         folder = Path(name).absolute()
-        with LocalPool(devices, folder, cache or folder / "cache") as pool:
+        with LocalPool(devices, folder, cache or folder / "cache", **options) as pool:
             yield pool, folder

@@ -44,7 +44,8 @@ def uses_trainer(script: Path, folder: Path) -> bool:
 def start_trainer(settings: Mapping[str, Any], folder: Path) -> protocol.CommandStarted:
     """Return what the first `Trainer` of the command with these settings got."""
     env = {**settings.get("command.env", {}), "WANDB_MODE": "disabled"}
-    config = load_spec({**settings, "command.folder": str(folder), "command.env": env})
+    # With a field to set, the hook reports the configs that the script makes.
+    config = load_spec({**settings, "command.folder": str(folder), "command.env": env, "args.disable_tqdm": True})
     say(make_console(stderr=True), "Starting the script to read its settings. It is ended before its first step")
     with temporary_pool([], devices_per_trial=config.devices, only_commands=True) as (pool, scratch):
         trial = scratch / "trial"

@@ -111,7 +111,7 @@ def _read(text: str, source: str, folder: Path, arguments: Sequence[str], env: d
         elif name in _SETS_UP and is_before and command.words[-1].endswith("bin/activate"):
             _activate(found, command)
         elif not _INCIDENTAL.fullmatch(name):
-            found.notes.append(f"`{name}` in line {command.line} is left out. If trials need it, run it before the sweep.")
+            found.notes.append(f"`{name}` in line {command.line} is left out. If trials need it, run it first.")
     return found
 
 
@@ -155,7 +155,7 @@ def _training_command(commands: Sequence[Command], source: str) -> Command:
 def _entered(folder: Path, command: Command, source: str) -> Path:
     target = command.words[-1] if len(command.words) > 1 else "~"
     if UNKNOWN in target or command.block:
-        raise InputError(f"{source}, line {command.line}: only a shell knows where this `cd` leads. Write the folder out")
+        raise InputError(f"{source}, line {command.line}: only a shell knows where this `cd` leads. Write it out")
     entered = Path(os.path.normpath(folder / os.path.expanduser(target)))
     if not entered.is_dir():
         raise InputError(f"{source}, line {command.line}: there is no folder {entered}")

@@ -128,7 +128,7 @@ def _add_outputs(draft: Draft, line: Line, program: Program) -> None:
         draft.settings[line.take_over(key)] = place
     for key in filter(_PERHAPS_OUTPUT.fullmatch, paths):
         if not keys or key == "ckpt_path":
-            draft.notes.append(f"If the program writes to its {key}, make that {{output}}, or all trials will share it.")
+            draft.notes.append(f"If the program writes to {key}, make that {{output}}, or all trials share it.")
 
 
 def _sweep_learning_rate(draft: Draft, key: str, rate: float) -> None:
@@ -230,7 +230,7 @@ def _add_values_of_script(draft: Draft, line: Line, folder: Path) -> None:
     got = started.settings
     draft.notes.append("The script stays as it is. Each of `args` is set in its TrainingArguments or its peft config.")
     _sweep_learning_rate(draft, "args.learning_rate", started.hyperparameters["learning_rate"])
-    if "lora_rank" in started.hyperparameters and started.makes_adapter:
+    if "lora_rank" in started.hyperparameters and "peft.r" in started.fields:
         _sweep_rank(draft, "args.peft.r", int(started.hyperparameters["lora_rank"]))
     draft.comments["search.objective"] = "or any metric that the program reports"
     if "num_generations" in got:

@@ -20,7 +20,7 @@ from orchestrator.store.records import Trial
 from orchestrator.tracking.withholding import WITHHELD, shared_settings, withheld_digest
 
 
-def _own_spec(stored: StoredSweep, original: Trial) -> Spec:
+def own_spec(stored: StoredSweep, original: Trial) -> Spec:
     spec = Commands(stored).spec or stored.spec
     if spec and spec.command.run:
         return spec
@@ -35,7 +35,7 @@ def _own_spec(stored: StoredSweep, original: Trial) -> Spec:
     raise InputError(f"{stored.name} runs a command, and {why}. Give your spec file as SWEEP")
 
 
-def _refuse_other_command(original: Trial, runner: CommandRunner, stored: StoredSweep) -> None:
+def refuse_other_command(original: Trial, runner: CommandRunner, stored: StoredSweep) -> None:
     for key, value in original.params.items():
         space = runner.spec.space
         is_offered = any(case.contains(value) for case in space.cases(key))
@@ -56,7 +56,7 @@ def _refuse_other_command(original: Trial, runner: CommandRunner, stored: Stored
         differing = [f"one of {', '.join(key for key in now if WITHHELD in as_text(now[key]))}"]
     if differing:
         raise InputError(
-            f"trial {original.number} cannot be replayed, since your spec differs from what it ran in "
+            f"trial {original.number} cannot run again, since your spec differs from what it ran in "
             f"{', '.join(differing)}. To change something on purpose, keep the spec as it was, and pass --set"
         )
 
@@ -68,7 +68,7 @@ def command_replays(replaying: Replaying) -> list[tuple[Trial, TrialRunner]]:
     seeds = replaying.seeds
     reporter = replaying.reporter
     hardware = replaying.hardware
-    spec = _own_spec(stored, originals[0])
+    spec = own_spec(stored, originals[0])
     changed = spec.with_values(changes)
     for key, reason in command_conflicts(changed, changes, Space()):
         if key in changes:
@@ -79,7 +79,7 @@ def command_replays(replaying: Replaying) -> list[tuple[Trial, TrialRunner]]:
     runner = CommandRunner(spec, reporter, preflight, hardware)
     replays: list[tuple[Trial, TrialRunner]] = []
     for original in originals:
-        _refuse_other_command(original, runner, stored)
+        refuse_other_command(original, runner, stored)
         files = stored.files(original)
         if files and changed.command.check_comparable:
             edits = edits_since(spec, [original], files.folder.parent)

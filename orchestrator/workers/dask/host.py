@@ -75,11 +75,12 @@ class Lease:
             self._stop()
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def launch(self, process: int) -> None:
+    def launch(self, process: int, only_commands: bool) -> None:
         """`process` marks this process's messages, so that those of one that was stopped can be told apart."""
         with self._lock:
             if not self.ended.is_set():
                 self._stop()
+                self._worker.only_commands = only_commands
                 self._worker.launch()
                 self._halt.clear()
                 self._reader = threading.Thread(target=self._read, args=(process,), daemon=True)

@@ -123,7 +123,7 @@ class RemoteWorker(Worker):
     def launch(self) -> None:
         if not self._launched:
             self._process += 1
-            self._call("launch", self._process)
+            self._call("launch", self._process, self.only_commands)
             self._launched = True
 
     def send(self, message: protocol.Message) -> None:

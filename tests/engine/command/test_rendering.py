@@ -1,6 +1,7 @@
 """A command's words and config: values stay what they were, whatever they hold."""
 
 import json
+import shlex
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.command.rendering import launch_of
+from engine.command.rendering import escaped, launch_of
 from engine.errors import InputError
 from orchestrator.spec.loading import load_spec, read_spec
 from orchestrator.spec.secrets import as_recorded
@@ -76,7 +77,10 @@ def test_any_value_reads_back_from_the_config(tmp_path_factory, name, read, valu
         ({"command.run": "go {outptu}"}, "did you mean {output}"),
         ({"command.run": "go --output_dir out"}, "same output_dir"),
         ({"command.run": "go {args}", "args.output_dir": "out"}, "every trial would write"),
-        ({"command.run": "go", "space": {"args.lr": [1, 2]}}, "never reaches the program"),
+        ({"command.run": "go {args.lr}", "args.lr": 1, "seed": 2}, "never reaches the program"),
+        ({"command.run": "sudo docker run --gpus all image train {args}"}, "neither watch it nor end it"),
+        ({"command.run": "deepspeed --num_gpus 4 t.py {args}"}, "devices_per_trial to 4"),
+        ({"command.run": "go", "command.env": {"CUDA_VISIBLE_DEVICES": "1"}}, "same GPUs"),
         ({"command.run": "go {args.lr}"}, "has no value"),
         ({"command.run": "go {config}"}, "go together"),
         ({"command.run": "go", "optimizer.lr": 0.1}, "own engine"),
@@ -98,3 +102,26 @@ def test_secrets_are_not_recorded():
     spec = load_spec({"command": {"run": run, "env": {"ANY": "hidden6"}}, "args": args}, ["args.token=hidden7"])
     recorded = as_recorded(spec).flat()
     assert "hidden" not in json.dumps(recorded) and recorded["args.eos_token"] == "<end>"
+
+
+@pytest.mark.parametrize(
+    ("run", "expected"),
+    [
+        ("deepspeed --num_gpus={devices} --master_port 1 t.py", "deepspeed --master_port=1234 t.py"),
+        ("uv run deepspeed -i localhost:5 t.py --include x", "uv run deepspeed --master_port=1234 t.py --include x"),
+        (
+            "accelerate launch --gpu_ids 3 -m a.b",
+            "accelerate launch --gpu_ids=all --num_processes=1 --main_process_port=1234 -m a.b",
+        ),
+        ("torchrun --rdzv-backend=c10d t.py", "torchrun --rdzv-backend=c10d --rdzv_endpoint=localhost:1234 t.py"),
+        ("conda run -n deepspeed python t.py --backend deepspeed", None),
+    ],
+)
+def test_a_launcher_keeps_to_the_trials_gpus_and_port(run, expected):
+    assert " ".join(launch(f"command: {{run: '{run}'}}").words) == (expected or run)
+
+
+@given(st.lists(st.sampled_from(["{", "}", "output", "args", "args.a", "port", " ", "x"]), max_size=8).map("".join))
+def test_the_users_own_braces_arrive_as_they_were(text):
+    spec = load_spec({"command.run": f"go {shlex.quote(escaped(text))}"})
+    assert launch_of(spec, Path(), port=0).words == ["go", text]

@@ -76,9 +76,21 @@ def test_a_script_under_torchrun_keeps_its_other_words_and_its_folder():
 
 @pytest.mark.parametrize(
     ("line", "words"),
-    [("cd x && python t.py", "one command"), ("python t.py --lr $LR", "variable"), ("python t.py", "--learning_rate")],
+    [
+        ("cd x && python t.py --lr 1", "line 1: there is no folder"),
+        ("set -x\npython t.py \\\n --seed 1 \\\n --lr $LR", r"line 4: \$LR is a variable"),
+        ("python t.py --lr 1 \\\n --data $(ls)", r"line 2: a \$\(command\)"),
+        ("LR=1\nif [ -n x ]; then\n LR=2\nfi\npython t.py --lr $LR", r"line 5: \$LR .* condition"),
+        ("echo\nfor lr in 1 2; do\n python t.py --lr $lr\ndone", "line 2: .* inside this `for`"),
+        ("python a.py --lr 1\npython b.py --lr 2", "lines 1, 2: any of these"),
+        ("docker run --gpus all image python t.py --lr 1", "in a container"),
+        ("torchrun --nnodes 2 t.py --lr 1", "one machine"),
+        ("accelerate launch --config_file gone.yaml t.py --lr 1", "number of processes"),
+        ("python t.py --epochs 3", "no learning rate"),
+    ],
 )
 def test_what_it_cannot_know_is_refused(line, words):
+    Path("t.py").write_text("open('started', 'w')")
     with pytest.raises(InputError, match=words):
         finesweep.init("spec.yaml", command=line)
 

@@ -7,7 +7,6 @@ import pytest
 import yaml
 
 import finesweep
-from engine.errors import InputError
 
 OUTPUT = "OUT"
 
