@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from engine.errors import InputError
@@ -15,6 +15,7 @@ _SUBSTITUTION = r"\$\((?:[^()\n]|\([^()\n]{0,200}\)){0,500}\)\)?|`[^`\n]*`"
 _SYNTAX = re.compile(
     r"(?P<single>'[^']*')"
     r'|(?P<double>"(?:\\.|[^"\\])*")'
+    r"|(?P<array>(?<=\w=)\((?:[^()]|\([^()]{0,200}\)){0,20000}\))"
     r"|(?P<continued>\\[^\S\n]*\n)"
     r"|(?P<pasted_space>[\xa0\u3000])"
     r"|(?P<escaped>\\.)"
@@ -23,9 +24,12 @@ _SYNTAX = re.compile(
     r"|(?P<end>[\n;|&])",
     re.DOTALL,
 )
-_VARIABLE = re.compile(r"\$(?:(\w+|[@*])|\{(\w+|@)(?::?[-=]([^}]{0,500}))?\}|\{[^}]{0,500}\})")
+_VARIABLE = re.compile(r"\$(?:(\w+|[@*])|\{(\w+|@)(?:\[[@*]\])?(?::?[-=]([^}]{0,500}))?\}|\{[^}]{0,500}\})")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _END = "\2"
+_BETWEEN_ITEMS = "\3"
+"""Parts the items of an array, and the arguments of a script."""
+_QUOTED = "\4"
 _OPENS_BLOCK = ("if", "for", "while", "until", "case")
 _CLOSES_BLOCK = ("fi", "done", "esac")
 _KEYWORDS = ("then", "else", "do")
@@ -44,10 +48,10 @@ class Command:
     """The keyword and the line of the condition or the loop that it stands in."""
 
 
-def commands_of(text: str, source: str, given: Mapping[str, str] | None = None) -> list[Command]:
-    """`given` are the variables that the script starts with, such as `1` for its first argument."""
+def commands_of(text: str, source: str, env: Mapping[str, str] = {}, arguments: Sequence[str] = ()) -> list[Command]:
+    """`env` and `arguments` are what the script is started with."""
     commands: list[Command] = []
-    variables = dict(given or {})
+    variables = _with_arguments(env, arguments)
     exported: set[str] = set()
     blocks: list[tuple[str, int]] = []
     line = 1
@@ -74,7 +78,7 @@ def commands_of(text: str, source: str, given: Mapping[str, str] | None = None) 
         command = Command(start, variables=dict(variables), exported=set(exported), block=next(iter(blocks), None))
         assigned = []
         for written in words:
-            word = _expanded(written, command.variables)
+            word = _expanded(written, command.variables).replace(_QUOTED, "")
             size = size + len(word)
             if size > MAX_BYTES:
                 raise InputError(f"{source}, line {start}: its variables expand past {MAX_BYTES // 1024} KiB")
@@ -86,10 +90,13 @@ def commands_of(text: str, source: str, given: Mapping[str, str] | None = None) 
             else:
                 parts = _split(word, written)
                 command.words += parts
-                command.written += [written] * len(parts)
+                command.written += [written.replace(_QUOTED, "")] * len(parts)
         command.exported.update(assigned)
         if words[0] == "export":
             exported.update(assigned)
+        if words[0] == "shift" and not blocks:
+            arguments = arguments[int(words[1]) if words[1:] and words[1].isdecimal() else 1 :]
+            variables = _with_arguments(variables, arguments)
         if words[0] == "cd":
             variables.pop("PWD", None)
         if not command.words:
@@ -105,16 +112,37 @@ def commands_of(text: str, source: str, given: Mapping[str, str] | None = None) 
     return commands
 
 
+def _with_arguments(variables: Mapping[str, str], arguments: Sequence[str]) -> dict[str, str]:
+    named = {name: value for name, value in variables.items() if not name.isdecimal()}
+    numbered = {str(number): value for number, value in enumerate(arguments, 1)}
+    return named | numbered | {"@": _BETWEEN_ITEMS.join(arguments)}
+
+
 def _split(word: str, written: str) -> list[str]:
-    """Flags are often kept together in one variable, which may also be empty."""
-    if written in ("$@", "$*", "${@}") or re.match(r"\s*--[\w-]+(=\S*\s+--|\s)", word):
+    """A variable may hold several words, or none."""
+    if _BETWEEN_ITEMS in word or re.search(r"\$\{?@|\[@\]", written):
+        return list(filter(None, word.split(_BETWEEN_ITEMS)))
+    if _VARIABLE.fullmatch(written) or re.match(r"\s*--[\w-]+\s", word):
         return word.split()
     return [word]
+
+
+def _array(text: str) -> str:
+    """Return `(a b)` as one word."""
+    try:
+        items = shlex.split(_SYNTAX.sub(_simplified, text[1:-1]).replace(_END, " "))
+    except ValueError:
+        items = [UNKNOWN]
+    return shlex.quote(_BETWEEN_ITEMS.join(items).replace("\n", " ")) + "\n" * text.count("\n")
 
 
 def _simplified(match: re.Match[str]) -> str:
     """Leave only what shlex reads as a shell would. Every line break stays, so that lines can be counted."""
     text = match[0]
+    if match.lastgroup == "array":
+        return _array(text)
+    if match.lastgroup == "double" and "$" in text:
+        text = f'"{_QUOTED}{text[1:]}'
     return {
         "single": text.replace("$", _DOLLAR),
         "double": re.sub(_SUBSTITUTION, UNKNOWN, text.replace("\\$", _DOLLAR)).replace("\\\n", "\n"),

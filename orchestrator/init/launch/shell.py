@@ -12,6 +12,8 @@ from orchestrator.init.script import UNKNOWN, Command, commands_of
 from orchestrator.spec.document import MAX_BYTES
 
 _WRAPPERS = ("nohup", "time", "exec", "env")
+# What a line is copied with, from a terminal or a notebook.
+_PROMPT = re.compile(r"(?m)^[ \t]*(\$ |!(?=[\w./]))")
 _SHELLS = ("bash", "sh", "zsh")
 # A trial needs none of these.
 _INCIDENTAL = re.compile(
@@ -58,6 +60,8 @@ class Invocation:
 def find_invocation(text: str) -> Invocation:
     found = _read(text, "--command", Path.cwd(), arguments=(), env={})
     for _ in range(_MOST_NESTED_SCRIPTS):
+        if Path(found.words[0]).name in _SHELLS and found.words[1:-1] in (["-c"], ["-lc"]):
+            found = _read(found.words[-1], found.source, found.folder, arguments=(), env=found.env)
         at = _script_at(found.words)
         if at is None:
             break
@@ -87,10 +91,9 @@ def _script_text(path: Path) -> str:
 
 
 def _read(text: str, source: str, folder: Path, arguments: Sequence[str], env: dict[str, str]) -> Invocation:
-    given = env | {str(number): value for number, value in enumerate(arguments, 1)}
-    given |= {"@": " ".join(arguments), "PWD": str(folder)}
-    text = text.replace("\r\n", "\n")
-    commands = [command for command in map(_unwrapped, commands_of(text, source, given)) if command.words]
+    text = _PROMPT.sub("", text.replace("\r\n", "\n"))
+    commands = commands_of(text, source, env | {"PWD": str(folder)}, arguments)
+    commands = [command for command in map(_unwrapped, commands) if command.words]
     training = _training_command(commands, source)
     found = Invocation(
         words=[os.path.expanduser(word) for word in training.words],

@@ -26,7 +26,7 @@ _OUTPUTS = (
         r"(.*\.)?((output|out|save|saved|exp|experiment|work|results?|dump|default_local|default_root)"
         r"_?(dir|path|folder|directory|root)|output_model_(dir|path)|(model|checkpoint|ckpt)_(save|output)_(dir|path))"
     ),
-    re.compile(r"output|out|save|save_to|adapter_path|log_path|log_?dir"),
+    re.compile(r"output|out|o|save|save_to|adapter_path|log_path|log_?dir"),
 )
 # A program may as well read from these.
 _PERHAPS_OUTPUT = re.compile(r"(.*\.)?(checkpoints?|ckpt|model)_(dir|folder)|ckpt_path")

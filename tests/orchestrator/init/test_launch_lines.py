@@ -1,14 +1,38 @@
 """Launch lines in the styles that people write, and the first trial that `init --command` makes of each."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
 import yaml
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import finesweep
+from engine.errors import InputError
+from orchestrator.init.launch.starter import command_starter
 
 OUTPUT = "OUT"
+PIECES = [
+    "torchrun",
+    "deepspeed",
+    "accelerate launch",
+    "trl sft",
+    "bash",
+    "env",
+    "-c",
+    "t.py",
+    "--lr",
+    "1",
+    "lr=2",
+    "--num_gpus",
+    "A=(",
+    ")",
+    "$A",
+    ";",
+    "cd",
+]
 
 
 @dataclass
@@ -210,6 +234,29 @@ def write(files):
     for name, text in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("bash run.sh 2 'a b' c", ["--n", "2", "a b", "c"]),
+        ('A=(\n --x "a b" # why\n --y 2\n)\nB=()\npython t.py --lr 1 "${A[@]}" ${B[@]}', ["--x", "a b", "--y", "2"]),
+        ('NONE=\nPY="python t.py"\n$PY --lr 1 $NONE --x "$NONE"', ["--x", ""]),
+        ("!python t.py --lr 1", []),
+        ("$ bash -c 'python t.py --lr 1 --x 2'", ["--x", "2"]),
+    ],
+)
+def test_words_are_those_that_a_shell_would_pass(text, words):
+    write({"run.sh": 'if [ $# -lt 1 ]; then\n exit 1\nfi\nn=$1\nshift\npython t.py --lr 1 --n $n "$@"'})
+    finesweep.init("spec.yaml", command=text)
+    assert finesweep.plan("spec.yaml")["command"] == ["python", "t.py", *words, "--lr", "1.0"]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.text("$@(){}[]=\"'\\\n #;|&-a1") | st.lists(st.sampled_from(PIECES)).map(" ".join))
+def test_any_text_is_read_or_refused_with_a_reason(text):
+    with suppress(InputError):
+        assert command_starter(text, Path("spec.yaml"), {}).settings["command.run"]
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
