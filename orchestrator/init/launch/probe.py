@@ -50,7 +50,14 @@ def start_trainer(settings: Mapping[str, Any], folder: Path) -> protocol.Command
     with temporary_pool([], devices_per_trial=config.devices, only_commands=True) as (pool, scratch):
         trial = scratch / "trial"
         trial.mkdir()
-        job = protocol.RunCommand(config=config, folder=str(trial), objective="train_loss", run_started=time.time())
+        job = protocol.RunCommand(
+            config=config,
+            folder=str(trial),
+            objective="train_loss",
+            needs_evaluation=False,
+            wants_answers=False,
+            run_started=time.time(),
+        )
         worker = pool.first()
         try:
             for message in worker.submit(job):

@@ -16,24 +16,6 @@ from orchestrator.init.launch.starter import command_starter
 OUTPUT = "OUT"
 PIECES = ["torchrun", "deepspeed", "accelerate launch", "trl sft", "bash", "env", "-c", "t.py", "cd"]
 PIECES += ["--lr", "1", "lr=2", "--num_gpus", "A=(", ")", "$A", ";"]
-    "torchrun",
-    "deepspeed",
-    "accelerate launch",
-    "trl sft",
-    "bash",
-    "env",
-    "-c",
-    "t.py",
-    "--lr",
-    "1",
-    "lr=2",
-    "--num_gpus",
-    "A=(",
-    ")",
-    "$A",
-    ";",
-    "cd",
-]
 
 
 @dataclass

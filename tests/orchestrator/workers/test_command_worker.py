@@ -40,7 +40,14 @@ def seen_gpus(worker, folder):
     program = "import os; open('gpus', 'w').write(os.environ['CUDA_VISIBLE_DEVICES'])"
     config = load_spec({"command.run": [sys.executable, "-c", program], "command.folder": str(folder)})
     (folder / "trial").mkdir()
-    job = protocol.RunCommand(config=config, folder=str(folder / "trial"), objective="x", run_started=time.time())
+    job = protocol.RunCommand(
+        config=config,
+        folder=str(folder / "trial"),
+        objective="x",
+        needs_evaluation=False,
+        wants_answers=False,
+        run_started=time.time(),
+    )
     worker.ask(job, protocol.Trained)
     return (folder / "gpus").read_text()
 
