@@ -1,6 +1,8 @@
 """Exporting what the user's own program wrote, where our engine cannot load and check it."""
 
+import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,6 +14,7 @@ from orchestrator.export.card import SIGNATURE
 from orchestrator.export.retraining import add_recipe
 from orchestrator.metrics.table import format_score
 from orchestrator.results.stored import StoredSweep
+from orchestrator.spec.secrets import is_secret
 from orchestrator.spec.writing import dump_yaml
 from orchestrator.store.recipe import Recipe
 from orchestrator.store.records import Trial
@@ -28,6 +31,16 @@ def _refuse_without_weights(trial: Trial, files: Path) -> None:
     )
 
 
+def _drop_saved_secrets(files: Path) -> None:
+    """ms-swift, like many scripts, saves its arguments beside the weights. It reads them again to load those."""
+    for path in files.rglob("*args.json"):
+        with suppress(ValueError, AttributeError):  # not a JSON object
+            saved = json.loads(path.read_bytes())
+            secrets = [name for name, value in saved.items() if is_secret(name) and isinstance(value, str)]
+            if secrets:
+                path.write_text(json.dumps(saved | dict.fromkeys(secrets), indent=2), encoding="utf-8")
+
+
 def hand_over(stored: StoredSweep, trial: Trial, recipe: Recipe | None, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     near = target if target.exists() else target.parent
@@ -37,6 +50,7 @@ def hand_over(stored: StoredSweep, trial: Trial, recipe: Recipe | None, target: 
         ignored = shutil.ignore_patterns("training_args.bin")
         files = shutil.copytree(stored.adapter(trial, scratch), scratch / "files", ignore=ignored)
         _refuse_without_weights(trial, files)
+        _drop_saved_secrets(files)
         scores = {one.name: format_score(one.name, trial.metrics.get(one.name)) for one in stored.objectives}
         summary = dump_yaml({"trial": trial.number, **trial.params, **scores})
         with (files / "README.md").open("a", encoding="utf-8") as card:

@@ -18,7 +18,7 @@ _MASKED_VALUE = re.compile(rf"(?m)(?<=[:-] ){re.escape(MASK)}(?=$|[,}}\]])")
 _TAKEN_NAME = re.compile(r"((adapter|generation|tokenizer|preprocessor|processor)_)?config\.json")
 
 
-def recipe_for(config: TrialConfig, *, has_trainer: bool, has_gpus: bool) -> Recipe:
+def recipe_for(config: TrialConfig, *, has_gpus: bool) -> Recipe:
     command = config.command
     values = flat_values(config_values(command.config)) | config.args
     left_out = [name for name, value in values.items() if _is_secret(name, value)]
@@ -40,10 +40,8 @@ def recipe_for(config: TrialConfig, *, has_trainer: bool, has_gpus: bool) -> Rec
     env: dict[str, str | None] = {}
     if has_gpus:  # many programs take every GPU that they see
         env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(config.devices)))
-    if not has_trainer:
-        env |= {"FINESWEEP_OUTPUT": OUTPUT, "FINESWEEP_METRICS": os.path.join(OUTPUT, METRICS_FILE)}
-    for name, value in command.env.items():
-        env[name] = launch.env[name] if PLACEHOLDER.fullmatch(value) else None
+    for variable, value in command.env.items():
+        env[variable] = launch.env[variable] if PLACEHOLDER.fullmatch(value) else None
 
     name = text = None
     if command.config and launch.config_text:
@@ -56,12 +54,17 @@ def recipe_for(config: TrialConfig, *, has_trainer: bool, has_gpus: bool) -> Rec
         folder=str(Path(command.folder or "").absolute()),
         env=env,
         first_on_path=own_programs(launch, command.folder or "."),
-        needs_output_folder=not has_trainer,
         config_name=name,
         config_text=text,
         fields={name: value for name, value in launch.fields.items() if name not in left_out},
         left_out=left_out,
     )
+
+
+def without_trainer(recipe: Recipe) -> Recipe:
+    """Such a program may read the variables that finesweep sets, and expects its output folder to be there."""
+    ours = {"FINESWEEP_OUTPUT": OUTPUT, "FINESWEEP_METRICS": os.path.join(OUTPUT, METRICS_FILE)}
+    return recipe.model_copy(update={"env": ours | recipe.env, "needs_output_folder": True})
 
 
 def _is_secret(name: str, value: object) -> bool:

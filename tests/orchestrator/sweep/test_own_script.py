@@ -22,6 +22,7 @@ import json, os, sys, yaml
 config = yaml.safe_load(open(sys.argv[1]))
 os.makedirs(config["save_dir"], exist_ok=True)
 json.dump([config["optim"], sys.argv[2], os.environ["SHARDS"]], open(config["save_dir"] + "/weights.json", "w"))
+json.dump({"hub_token": config["hub"]["token"]}, open(config["save_dir"] + "/args.json", "w"))
 scores = {"eval_loss": config["optim"]["lr"]} if config["held_out"] else {}
 print(json.dumps({"step": 1, "loss": 1, **scores}), file=open(os.environ["FINESWEEP_METRICS"], "a"))
 """
