@@ -366,6 +366,9 @@ class CommandStarted(Message):
     is_watched: bool = False
     """It uses `transformers.Trainer`."""
     can_resume: bool = False
+    has_held_out: bool = False
+    fields: list[str] = []
+    """What the hook could set in the configs that the program has made, if it was asked to set any."""
     settings: dict[str, str] = {}
     """What the Trainer and its model really got."""
     hyperparameters: dict[str, float] = {}

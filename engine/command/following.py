@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from engine import protocol
+from engine.command.fields import FieldCheck
 from engine.command.outputs import Ending, Outputs, checkpoints_in, is_ours, mark_as_ours
 from engine.command.steps import StepGuard
 from engine.errors import InputError
@@ -74,6 +75,7 @@ class Follower:
         """The objective was null between evaluations, as in a table with the same columns in every row."""
 
         self.started: protocol.CommandStarted | None = None
+        self.fields = FieldCheck(())
         self.host_peak = 0
         self.step = 0
         self.earlier_steps = 0
@@ -120,6 +122,8 @@ class Follower:
             self._device_peak = max(self._device_peak, event["peak"])
         elif kind == "end":
             self._on_end(event)
+        elif kind == "fields":
+            self.fields.add(event)
         elif kind == "read":
             self._channel.send(protocol.FileRead(path=event["path"]))
         elif kind == "notice":
@@ -193,6 +197,7 @@ class Follower:
                 self._on_rung(passed[-1])
 
     def _start(self, started: protocol.CommandStarted) -> protocol.CommandOrders:
+        self.fields.refuse_unset()
         self.started = started.model_copy(update={"startup_seconds": time.monotonic() - self._launched_at})
         self._channel.send(self.started)
         answer = self._channel.receive()
@@ -222,6 +227,8 @@ class Follower:
                 earlier_steps=self.earlier_steps,
                 is_watched=True,
                 can_resume=event["can_resume"],
+                has_held_out=event["evaluates"],
+                fields=sorted(self.fields.offered),
                 settings=event.get("settings", {}),
                 hyperparameters=event.get("hyperparameters", {}),
                 held_out_tokens=event.get("held_out_tokens", 0),

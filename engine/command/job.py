@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from engine import protocol
+from engine.command.fields import FieldCheck
 from engine.command.following import Follower, Stopped
 from engine.command.guardian import kill_writers_of, oom_kills
 from engine.command.outputs import Outputs, checkpoints_in, step_of
@@ -21,7 +22,7 @@ from engine.failures.logs.settings import Settings
 from engine.failures.modes import Finding, TrialError
 from engine.failures.remedies import advise
 from engine.failures.signatures import match_signal
-from engine.runtime.cache import WorkerCache
+from engine.runtime.workspace import Workspace
 from engine.units import parse_seconds
 
 _POLL_SECONDS = 0.05
@@ -33,13 +34,12 @@ _KILLED = re.compile(
 )
 
 
-def run_command(job: protocol.RunCommand, worker: WorkerCache) -> protocol.Result:
-    worker.drop_base()
+def run_command(job: protocol.RunCommand, worker: Workspace) -> protocol.Result:
     return _Attempt(job, worker).run()
 
 
 class _Attempt:
-    def __init__(self, job: protocol.RunCommand, worker: WorkerCache) -> None:
+    def __init__(self, job: protocol.RunCommand, worker: Workspace) -> None:
         self.job = job
         self.worker = worker
         self.channel = worker.channel
@@ -69,6 +69,7 @@ class _Attempt:
         port = free_port()
         launch = launch_of(self.job.config, self.outputs.folder, port)
         self._prepare(launch)
+        self.follower.fields = FieldCheck(launch.fields)
         env = environment_of(
             launch, folder=self.folder, outputs=self.outputs, watch=self.watch, port=port, gpus=self._gpus()
         )
@@ -117,6 +118,7 @@ class _Attempt:
             "folder": str(Path(self.folder).absolute()),
             "own_folder": str(outputs.folder),
             "copies": str(outputs.copies),
+            "fields": launch.fields,
             "run_started": job.run_started,
             "checkpoint": checkpoint and str(checkpoint),
             "needs_evaluation": job.needs_evaluation,
@@ -196,6 +198,7 @@ class _Attempt:
 
     def _finished(self) -> protocol.Result:
         follower = self.follower
+        follower.fields.refuse_unset()
         ending = follower.ending
         # A Trainer that ends its loop early was told to, by one of the program's own callbacks.
         if not ending and (follower.is_watched or follower.step < follower.last_step):

@@ -19,6 +19,9 @@ from orchestrator.spec.writing import dump_yaml
 from orchestrator.store.recipe import Recipe
 from orchestrator.store.records import Trial
 
+# The Trainer's pickled arguments would carry a Hub token along. The others quote data rows.
+_PRIVATE_FILES = ("training_args.bin", "*.log", "generated_predictions.jsonl", "val_dataset.jsonl", "completions")
+
 
 def _refuse_without_weights(trial: Trial, files: Path) -> None:
     """A program with no Trainer may save in any format, so whatever it wrote counts."""
@@ -46,8 +49,7 @@ def hand_over(stored: StoredSweep, trial: Trial, recipe: Recipe | None, target: 
     near = target if target.exists() else target.parent
     with TemporaryDirectory(prefix=".finesweep-", dir=near) as name, removed_if_killed(Path(name)):
         scratch = Path(name)
-        # The Trainer's pickled arguments would carry a Hub token along.
-        ignored = shutil.ignore_patterns("training_args.bin")
+        ignored = shutil.ignore_patterns(*_PRIVATE_FILES)
         files = shutil.copytree(stored.adapter(trial, scratch), scratch / "files", ignore=ignored)
         _refuse_without_weights(trial, files)
         _drop_saved_secrets(files)

@@ -106,6 +106,9 @@ def show_command_plan(console: Console, plan: dict[str, Any]) -> None:
     say(console, plan["command_line"])
     if plan["env"]:
         say(console, f"It also sets {', '.join(plan['env'])}")
+    if plan["fields"]:
+        fields = ", ".join(f"{name}={value}" for name, value in plan["fields"].items())
+        say(console, f"In the script's own TrainingArguments and peft config, it sets {fields}")
     if plan["config"]:
         say(console, "\nIts copy of the config:", "bold")
         say(console, plan["config"].rstrip())

@@ -53,7 +53,7 @@ def _for_mlflow(stored: StoredSweep, verdict: Verdict | None) -> tuple[StoredSwe
     verdict = verdict_of(shared)
     # A command repeats the `--set` options of the user's last run.
     advice = [replace(one, text=f"{one.text.rstrip(':.')}.", command=None) for one in verdict.advice]
-    return shared, replace(verdict, advice=advice)
+    return shared, replace(verdict, advice=advice, retraining=None)
 
 
 def _attach(stored: StoredSweep, verdict: Verdict | None) -> Trial | None:

@@ -81,6 +81,8 @@ def show_best(console: Console, stored: StoredSweep, verdict: Verdict) -> None:
     if verdict.winner.params:
         say(console, f"  {describe_params(verdict.winner.params)}")
     show_verdict(console, verdict)
+    if verdict.retraining:
+        _show_advice(console, verdict.retraining, "\n")
 
 
 def _show_lines(console: Console, lines: Sequence[str]) -> None:

@@ -22,6 +22,7 @@ from orchestrator.results.next_steps import (
     settling,
 )
 from orchestrator.results.ranking import ranked
+from orchestrator.results.retraining import retraining
 from orchestrator.results.significance import FEWEST_GROUPS, Contender, Lead, Run, Standings, leads
 from orchestrator.results.stored import StoredSweep
 from orchestrator.results.winner import failed_seeds, run_of
@@ -44,6 +45,8 @@ class Verdict(Standings):
     """The number of held-out prompts, if that is what keeps trials from being told apart."""
     gain: str | None = None
     """Over the sweep that this one follows on from."""
+    retraining: Advice | None = None
+    """The user's own command, with the winner's values."""
 
     @property
     def headline(self) -> str:
@@ -119,6 +122,7 @@ def verdict_of(stored: StoredSweep) -> Verdict:
         warnings=list(_warnings(stored, winner)),
         too_few=prompt_count if lacks_examples else 0,
         gain=gain.text if gain else None,
+        retraining=retraining(stored, winner),
     )
 
 

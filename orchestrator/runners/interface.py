@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from engine.config import TrialConfig
 from engine.data.split import SplitRules
@@ -109,6 +109,21 @@ class Replaying:
     hardware: str | None
 
 
+@dataclass(frozen=True)
+class Finalizing:
+    """A trial that `final` is to train once more, as the sweep of this name."""
+
+    stored: StoredSweep
+    trial: Trial
+    name: str
+    given: dict[str, Any]
+    """What `--set` changes."""
+    tracking: dict[str, Any]
+    """The settings that put it beside its sweep in MLflow."""
+    device: str
+    reporter: Reporter
+
+
 class TrialKind(Protocol):
     """All that differs between our own engine and the user's own program. `kinds.py` chooses one."""
 
@@ -124,8 +139,11 @@ class TrialKind(Protocol):
     def replays(self, replaying: Replaying) -> list[tuple[Trial, TrialRunner]]:
         """Return each replay with what runs it."""
 
-    def refuse_unsupported(self, command: Literal["doctor", "final"]) -> None:
-        """Say what to do instead, if this command cannot work on such trials."""
+    def final(self, finalizing: Finalizing) -> Spec:
+        """Return the spec of that one training, and say what it is."""
+
+    def refuse_doctor(self) -> None:
+        """Say what to do instead, if `doctor` cannot try such trials."""
 
     def why_not_loadable(self, stored: StoredSweep, trial: Trial) -> str | None:
         """Return why our engine cannot evaluate or check what a complete trial made, if it cannot."""

@@ -103,7 +103,7 @@ def _spec_of(root: Node, path: Path, start: Place, overrides: Overrides, problem
             problems.add(Place(start.source), "", reason)
         problems.raise_any()
         raise
-    if has_command and spec.search.confirm and not takes_seed(spec):
+    if has_command and spec.search.confirm and not takes_seed(spec, spec.space.keys):
         problems.add(start, "search.confirm", "needs a seed to reach the program; put {seed} in command.run")
     for key, reason in command_conflicts(spec, read.values, space):
         problems.add(read.places.get(key) or read.places.get(f"space.{key}", start), key, reason)

@@ -52,7 +52,7 @@ def run_replays(
     with (
         stored.store.own(stored.name, "replay"),
         open_outbox(stored, "replay", reporter) as outbox,
-        _pool(stored, device) as pool,
+        _pool(stored, device, only_commands=not originals[0].config.names_model) as pool,
     ):
         for notice in stored.notices:
             reporter.notify(notice)
@@ -71,11 +71,11 @@ def run_replays(
 
 
 @contextmanager
-def _pool(stored: StoredSweep, device: str) -> Iterator[Pool]:
+def _pool(stored: StoredSweep, device: str, only_commands: bool) -> Iterator[Pool]:
     scratch = stored.store.replays(stored.name) / "scratch"  # the sweep's own may be in use
     shutil.rmtree(scratch, ignore_errors=True)
     try:
-        with local_pool.LocalPool([device], scratch, stored.store.cache) as pool:
+        with local_pool.LocalPool([device], scratch, stored.store.cache, only_commands=only_commands) as pool:
             yield pool
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

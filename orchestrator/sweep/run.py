@@ -112,4 +112,7 @@ def _pool(store: Store, spec: Spec, devices: Sequence[str], cluster: str | None,
         from orchestrator.workers.dask.pool import ClusterPool
 
         return ClusterPool(cluster, reporter.notify)
-    return local_pool.LocalPool(devices, store.scratch(spec.name), store.cache, spec.devices, reporter.notify)
+    scratch = store.scratch(spec.name)
+    return local_pool.LocalPool(
+        devices, scratch, store.cache, spec.devices, reporter.notify, only_commands=not spec.names_model
+    )

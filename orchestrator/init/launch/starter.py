@@ -63,7 +63,6 @@ def command_starter(text: str, out: Path, given: dict[str, Any]) -> Draft:
     if out.parent.resolve() != invocation.folder.resolve():
         settings["command.folder"] = relative(invocation.folder, out.parent)
     settings["command.run"] = line.text()
-    settings["search.trials"] = 16
     return draft
 
 

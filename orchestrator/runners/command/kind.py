@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 from engine.errors import InputError
 from engine.protocol import CHECK_FILE
@@ -13,12 +13,13 @@ from orchestrator.results.rescoring import refuse_other_scores
 from orchestrator.results.stored import StoredSweep
 from orchestrator.runners.command.comparability import check_space, edits_since, has_results
 from orchestrator.runners.command.examples import score_in_detail
+from orchestrator.runners.command.final import command_final
 from orchestrator.runners.command.plan import plan_command
 from orchestrator.runners.command.replay import command_replays
 from orchestrator.runners.command.runner import CommandRunner
 from orchestrator.runners.engine.final_evaluation import FinalEvaluation
 from orchestrator.runners.engine.opening import checked_preflight, sweep_info
-from orchestrator.runners.interface import Opening, OpenSweep, Replaying, TrialRunner
+from orchestrator.runners.interface import Finalizing, Opening, OpenSweep, Replaying, TrialRunner
 from orchestrator.spec.schema import Spec
 from orchestrator.spec.secrets import masked_settings
 from orchestrator.store import identity
@@ -30,10 +31,6 @@ from orchestrator.tracking.runs import has_artifact
 from orchestrator.tracking.writer import Writer
 from orchestrator.workers.interface import Pool
 
-_UNSUPPORTED = {
-    "doctor": "`doctor` tries finesweep's own engine. `finesweep plan` shows a command, and `run` tries it",
-    "final": "`final` cannot tell your own program to train on more data; `replay --set args.NAME=VALUE` can",
-}
 _UNRECORDED = (
     "An earlier release ran this sweep's first trials, and did not record the program's files. If you have edited "
     "the program, its data or command.env since, pass --restart"
@@ -83,8 +80,11 @@ class CommandKind:
     def replays(self, replaying: Replaying) -> list[tuple[Trial, TrialRunner]]:
         return command_replays(replaying)
 
-    def refuse_unsupported(self, command: Literal["doctor", "final"]) -> None:
-        raise InputError(_UNSUPPORTED[command])
+    def final(self, finalizing: Finalizing) -> Spec:
+        return command_final(finalizing)
+
+    def refuse_doctor(self) -> None:
+        raise InputError("`doctor` tries finesweep's own engine. `finesweep plan` shows a command, and `run` tries it")
 
     def why_not_loadable(self, stored: StoredSweep, trial: Trial) -> str | None:
         files = stored.files(trial)

@@ -21,6 +21,7 @@ from orchestrator.runners.command.comparability import check_trainer, edits_sinc
 from orchestrator.runners.command.effect import check_settings, differing_keys, name_of, observe
 from orchestrator.runners.command.examples import HeldOutExamples, StartScores, known_start
 from orchestrator.runners.command.inputs import RecordedInputs, named_files
+from orchestrator.runners.command.recipe import recipe_for, without_trainer
 from orchestrator.runners.command.scores import Scores, unscored_weights
 from orchestrator.runners.interface import Supervisor
 from orchestrator.runners.trial_run import TrialRun
@@ -82,6 +83,7 @@ class CommandRun(TrialRun):
         runner = self.runner
         config = runner.live_config(trial)
         runner.refuse_changed_config()
+        self.recipe = recipe_for(config, has_gpus=device.backend == "cuda")
         self._refuse_edits()
         self._adopt_todays_settings()
         self.inputs = RecordedInputs.read(self.files) or RecordedInputs.begin(runner.command)
@@ -183,6 +185,7 @@ class CommandRun(TrialRun):
         if is_first:
             self.scores = Scores(event.is_watched)
             self.scores.restore(self.files.journal, event.first_step - 1, [one.name for one in self.objectives])
+            (self.recipe if event.is_watched else without_trainer(self.recipe)).write(self.files)
             shown = event.hyperparameters
             trial.hyperparameters = trial.hyperparameters | {
                 name: shown[name] for name in PROGRAM_NAMES if name in shown
@@ -222,6 +225,8 @@ class CommandRun(TrialRun):
         runner = self.runner
         found = event.held_out
         metrics = runner.metrics if self.generation.examples != 0 else ()
+        if runner.spec.origin.final_of and not event.has_held_out:
+            metrics = ()
         examples = HeldOutExamples(found, metrics, self.generation, runner.samples)
         why_not = found.why_not or found.why_no_answers
         try:
@@ -352,7 +357,7 @@ class CommandRun(TrialRun):
             # A score that the program reports by itself is the one that was meant.
             self.answer_metrics = [metric for metric in self.answer_metrics if metric.name not in figures]
         missing = self._missing_score(weights_step)
-        if missing:
+        if missing and not self.runner.spec.origin.final_of:  # `final` may train with nothing held out
             self._fail(missing, "save", last_step)
             return
         trial.total_steps = max(1, last_step)

@@ -1,7 +1,7 @@
 """Planning, opening and replaying a sweep that our own engine trains."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 from engine.errors import FinesweepError, InputError
 from orchestrator.base.reporter import Reporter
@@ -10,13 +10,14 @@ from orchestrator.report.reporter import TerminalReporter
 from orchestrator.report.terminal import make_console
 from orchestrator.results.rescoring import refuse_other_scores, scoring_difference
 from orchestrator.results.stored import StoredSweep
+from orchestrator.runners.engine.final import engine_final
 from orchestrator.runners.engine.final_evaluation import FinalEvaluation
 from orchestrator.runners.engine.opening import checked_preflight, one_plan, refuse_other_training, sweep_info
 from orchestrator.runners.engine.plan import plan_sweep
 from orchestrator.runners.engine.preflight import Preflight
 from orchestrator.runners.engine.reproduction import Reproduction
 from orchestrator.runners.engine.runner import EngineRunner
-from orchestrator.runners.interface import Opening, OpenSweep, Replaying, TrialRunner
+from orchestrator.runners.interface import Finalizing, Opening, OpenSweep, Replaying, TrialRunner
 from orchestrator.spec.schema import Spec
 from orchestrator.store import identity
 from orchestrator.store.records import Trial
@@ -72,8 +73,11 @@ class EngineKind:
             replays += [(reproduction.trial(preflight, seed), runner) for seed in replaying.seeds or (None,)]
         return replays
 
-    def refuse_unsupported(self, command: Literal["doctor", "final"]) -> None:
-        """Every command works on these trials."""
+    def final(self, finalizing: Finalizing) -> Spec:
+        return engine_final(finalizing)
+
+    def refuse_doctor(self) -> None:
+        """It works on these trials."""
 
     def why_not_loadable(self, stored: StoredSweep, trial: Trial) -> str | None:
         return None

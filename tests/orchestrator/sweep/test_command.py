@@ -263,3 +263,4 @@ def test_trls_adapter_is_evaluated_and_exported_as_ours_are(sweeps, command, tin
     assert finesweep.predict("sweep", "rows/test.jsonl", "out.csv", overrides=short)["rows"] == 8
     assert "Reloaded with peft" in command("export", "sweep", "--out", "out", "--merged")
     assert "Another program trained it" in Path("out/README.md").read_text()
+    assert "lora_r: 4" in Path("out/sft.yaml").read_text() and Path("out/train_again.sh").exists()
