@@ -62,6 +62,11 @@ def _train(program: str, folder: Path, config: dict[str, Any]) -> dict[str, floa
     return dict(json.loads((output / "all_results.json").read_bytes()))
 
 
+def _processor_seconds() -> float:
+    """Return the time of this process and of its children that have ended, which other work does not add to."""
+    return sum(os.times()[:4])
+
+
 def _optuna(program: str, folder: Path, config: dict[str, Any]) -> tuple[float, float]:
     """Return the seconds and the best loss of a study with Optuna's defaults. A command cannot be pruned by it."""
 
@@ -70,11 +75,11 @@ def _optuna(program: str, folder: Path, config: dict[str, Any]) -> tuple[float, 
         rank = trial.suggest_categorical("lora_rank", _RANKS)
         return _train(program, folder, config | {"learning_rate": rate, "lora_rank": rank})["eval_loss"]
 
-    began = time.perf_counter()
+    began = _processor_seconds()
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0))
     study.enqueue_trial({"learning_rate": config["learning_rate"], "lora_rank": config["lora_rank"]})
     study.optimize(objective, n_trials=_TRIALS)
-    return time.perf_counter() - began, study.best_value
+    return _processor_seconds() - began, study.best_value
 
 
 def _compare_sweeps(program: str, folder: Path, config: dict[str, Any], command: dict[str, Any]) -> None:
@@ -82,9 +87,11 @@ def _compare_sweeps(program: str, folder: Path, config: dict[str, Any], command:
         "space.args.learning_rate": {"low": _RATES[0], "high": _RATES[1], "log": True},
         "space.args.lora_rank": _RANKS,
     }
-    trials, seconds = sweep(folder, "ours", command | space)
+    began = _processor_seconds()
+    trials, _ = sweep(folder, "ours", command | space)
+    seconds = _processor_seconds() - began
     best = min(trial.metrics["eval_loss"] for trial in trials if trial.state == "complete")
-    header("", "Time", "Steps", "Best `eval_loss`")
+    header("", "Processor time", "Steps", "Best `eval_loss`")
     row("finesweep", f"{seconds:.0f} s", f"{sum(trial.metrics['steps'] for trial in trials):.0f}", f"{best:.4f}")
     their_seconds, their_best = _optuna(program, folder, config)
     row("Optuna", f"{their_seconds:.0f} s", _TRIALS * config["max_steps"], f"{their_best:.4f}")
