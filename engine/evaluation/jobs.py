@@ -17,7 +17,7 @@ from engine.errors import InputError
 from engine.evaluation.check_text import load_check_text, make_check_text
 from engine.evaluation.decoding import Prompt, is_exact
 from engine.evaluation.generation import generate_all, generate_stock
-from engine.evaluation.questions import Question, answer_questions, first_questions, questions_of
+from engine.evaluation.questions import Question, answer_questions, first_questions, questions_of, with_shots
 from engine.evaluation.scoring import example_scores, mean_loss, score_each
 from engine.model.base import Base
 from engine.model.saved_adapters import load_adapter
@@ -49,7 +49,7 @@ def _loaded(config: TrialConfig, worker: WorkerCache) -> Base:
 
 
 class _Assessment:
-    def __init__(self, job: protocol.Assess, worker: WorkerCache) -> None:
+    def __init__(self, job: protocol.Assess | protocol.AssessBaselines, worker: WorkerCache) -> None:
         self.job = job
         self.worker = worker
         self.done = 0
@@ -59,7 +59,7 @@ class _Assessment:
         self.cutoff = model_info.facts.scoring_cutoff(job.config)
         self.examples = Examples(self.tokens, self.cutoff, "all" if job.preferences else "good")
         self.limit = job.config.generation.limit
-        if job.fits_limit:
+        if isinstance(job, protocol.Assess) and job.fits_limit:
             self.limit = max(self.limit, new_tokens_for(self.tokens.longest_answer(), self.cutoff))
 
     def _advance(self, count: int) -> None:
@@ -78,10 +78,10 @@ class _Assessment:
     def first_questions(self) -> list[Question]:
         return first_questions(self.chat, Path(self.job.data.path), self.job.answers, self.cutoff)
 
-    def hardest_questions(self, nats: np.ndarray, tokens: np.ndarray) -> list[Question]:
+    def hardest_questions(self, count: int, nats: np.ndarray, tokens: np.ndarray) -> list[Question]:
         losses = nats / np.maximum(tokens, 1)
         numbers = dict.fromkeys(self.examples.conversations[np.argsort(-losses)].tolist())
-        hardest = [number for number in numbers if number >= 0][: self.job.hardest]
+        hardest = [number for number in numbers if number >= 0][:count]
         conversations = enumerate(read_conversations(Path(self.job.data.path)))
         return list(questions_of(self.chat, (one for one in conversations if one[0] in hardest), self.cutoff))
 
@@ -115,7 +115,7 @@ def assess(job: protocol.Assess, worker: WorkerCache) -> protocol.Assessed:
     model = load_adapter(base.model, Path(job.adapter))
     after, _ = work.score(model, base)
     if job.hardest:
-        questions += work.hardest_questions(nats=-after[:, GOOD], tokens=tokens[:, GOOD])
+        questions += work.hardest_questions(job.hardest, nats=-after[:, GOOD], tokens=tokens[:, GOOD])
     return protocol.Assessed(
         cutoff=work.cutoff,
         counts=examples.good().counts,
@@ -125,6 +125,26 @@ def assess(job: protocol.Assess, worker: WorkerCache) -> protocol.Assessed:
         answers=work.answer(model, base, questions),
         base_answers=base_answers,
         max_new_tokens=work.limit,
+    )
+
+
+def assess_baselines(job: protocol.AssessBaselines, worker: WorkerCache) -> protocol.BaselinesAssessed:
+    work = _Assessment(job, worker)
+    config = job.config
+    base = _loaded(config, worker)
+    base_scores = example_scores(work.examples, base, work.score(base.model, base))
+    questions = work.first_questions()
+    positions = base.positions(base.model)
+    shots, prompted = with_shots(work.chat, questions, job.shots, cutoff=work.cutoff, room=positions - work.limit)
+    few_shot_answers = work.answer(base.model, base, prompted)
+    start = None
+    start_answers = []
+    if config.adapter.init_from:
+        model = load_adapter(base.model, Path(config.adapter.init_from), whole=False)
+        start = example_scores(work.examples, base, work.score(model, base))
+        start_answers = work.answer(model, base, questions)
+    return protocol.BaselinesAssessed(
+        base=base_scores, shots=shots, few_shot_answers=few_shot_answers, start=start, start_answers=start_answers
     )
 
 

@@ -1,7 +1,7 @@
 """The turns that generated metrics score: every trained answer, given the true history before it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,17 @@ from typing import Any
 import numpy as np
 
 from engine.data.chat import Chat
-from engine.data.conversation import Conversation, read_conversations
+from engine.data.conversation import Conversation, Turn, read_conversations
 from engine.data.cutting import ANSWER, Example, cut, floor
 from engine.data.templates.template import UnrenderableError
 from engine.evaluation.decoding import Prompt
 from engine.evaluation.generation import generate_tokens
 from engine.model.base import Base
 from engine.protocol import Answer, Plan
+
+# Every generated token attends to the examples, so this bounds the time and memory that they take.
+_MOST_TOKENS_OF_SHOTS = 4096
+_UNCUT = 2**30
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,34 @@ def first_questions(chat: Chat, path: Path, conversations: int | None, cutoff: i
     """Return the questions of the first so many conversations that have a prompt, or of all."""
     chats = ((number, one) for number, one in enumerate(read_conversations(path)) if one.questions)
     return list(questions_of(chat, islice(chats, conversations), cutoff))
+
+
+def _after(shots: Sequence[Sequence[Turn]], history: Conversation) -> Conversation:
+    start = 0 if history.system_prompt is None else 1
+    earlier = [turn for shot in shots for turn in shot]
+    return replace(history, messages=[*history.messages[:start], *earlier, *history.messages[start:]])
+
+
+def with_shots(
+    chat: Chat, questions: Sequence[Question], shots: Sequence[Sequence[Turn]], *, cutoff: int, room: float
+) -> tuple[int, list[Question]]:
+    """Return how many of the first `shots` fit before every question, and the questions with those as earlier turns.
+
+    All get the same ones, so that generation runs them once. No prompt grows beyond `room` tokens.
+    """
+    if not questions:
+        return 0, []
+    longest = max(questions, key=lambda question: len(question.prompt))
+    alone = len(scored_prompt(chat, longest.history, _UNCUT) or ())
+    for count in range(len(shots), 0, -1):
+        added = len(scored_prompt(chat, _after(shots[:count], longest.history), _UNCUT) or ()) - alone
+        if not 0 < added <= min(_MOST_TOKENS_OF_SHOTS, room - len(longest.prompt)):
+            continue
+        prompts = [scored_prompt(chat, _after(shots[:count], one.history), cutoff + added) for one in questions]
+        prompted = [replace(one, prompt=prompt) for one, prompt in zip(questions, prompts, strict=True) if prompt]
+        if len(prompted) == len(questions):
+            return count, prompted
+    return 0, []
 
 
 def answer_questions(

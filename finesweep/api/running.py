@@ -129,6 +129,7 @@ def replay(
     trials: Sequence[int] = (),
     failed: bool = False,
     seeds: int | None = None,
+    data_curve: bool = False,
     hardware: str | None = None,
     overrides: Settings = (),
     device: str = "auto",
@@ -140,35 +141,40 @@ def replay(
     from orchestrator.report.ranking import show_failures
     from orchestrator.report.reporter import TerminalReporter
     from orchestrator.report.terminal import make_console, say
-    from orchestrator.report.views import show_replays, show_seeded_replays
+    from orchestrator.report.views import show_data_curve, show_replays, show_seeded_replays
     from orchestrator.results.commands import command_line
     from orchestrator.results.stored import StoredSweep
     from orchestrator.runners.engine.reproduction import why_not_in_a_replay
     from orchestrator.spec.loading import read_changes
     from orchestrator.store.store import Store
-    from orchestrator.sweep.replay import fresh_seeds, run_replays, select
+    from orchestrator.sweep.replay import data_curve_variants, fresh_seeds, run_replays, select
 
     changes = read_changes(overrides, why_not_in_a_replay)
     if seeds and "seed" in changes:
         raise InputError("--seeds chooses the seeds, so it cannot go with --set seed")
+    if data_curve and (top or trials or failed or seeds):
+        raise InputError("--data-curve trains the winner, so it cannot go with --top, --trial, --failed or --seeds")
     stored = StoredSweep(sweep, Store(store), tracking)
     originals = select(stored, top, trials, failed, default_top=2 if seeds else 1)
     new_seeds = fresh_seeds(stored.trials, seeds or 0)
     console = make_console()
     with TerminalReporter(console) as reporter:
-        replays = run_replays(stored, originals, changes, reporter, seeds=new_seeds, device=device, hardware=hardware)
+        variants = data_curve_variants(stored, changes, reporter) if data_curve else [changes]
+        replays = run_replays(stored, originals, variants, reporter, seeds=new_seeds, device=device, hardware=hardware)
     verdict = publish_verdict(StoredSweep(sweep, stored.store, tracking), reporter)
     if show:
         say(console)
         if seeds:
             show_seeded_replays(console, stored, originals, replays, verdict)
+        elif data_curve and verdict and verdict.data_curve:
+            show_data_curve(console, verdict.data_curve)
         else:
             show_replays(console, stored, originals, replays)
         show_failures(console, replays)
     found = [one.public() | {"changes": one.replay} for one in replays]
     if not any(one.state == "complete" for one in replays):
         raise FinesweepError("no replay completed").with_result(found)
-    if show:
+    if show and not data_curve:
         server = []
         if tracking and stored.tracking.address:
             server = ["--tracking", stored.tracking.address]

@@ -85,6 +85,9 @@ def replay(
     seeds: Annotated[
         int | None, typer.Option(min=2, metavar="N", help="Run each under N new seeds, and test the lead.")
     ] = None,
+    data_curve: Annotated[
+        bool, typer.Option("--data-curve", help="Train the winner on a quarter and on a half of its examples.")
+    ] = False,
     hardware: options.Hardware = None,
     overrides: options.Overrides = None,
     device: options.Device = "auto",
@@ -99,6 +102,7 @@ def replay(
         trials=trials or (),
         failed=failed,
         seeds=seeds,
+        data_curve=data_curve,
         hardware=hardware,
         overrides=overrides or (),
         device=device,

@@ -68,6 +68,7 @@ def with_answers(
     found: dict[str, object] = {"notices": notices}
     if metrics and answers:
         found["metrics"] = result.metrics | score_answers(metrics, answers, base, groups, notices)
+        found["answer_groups"] = list(groups)
         if any(metric.name == "json_f1" for metric in metrics):
             found["fields"] = field_scores(answers)
         elif are_labels([answer.reference for answer in answers], metrics):

@@ -13,6 +13,8 @@ from orchestrator.base.reporter import Notice
 from orchestrator.export import modelfile, snippets, vllm
 from orchestrator.export.llama_cpp import SERVER_OPTIONS
 from orchestrator.inference.adapter import OpenAdapter
+from orchestrator.results.baselines import baselines_of
+from orchestrator.results.evidence import Evidence
 from orchestrator.runners.kinds import kind_of
 from orchestrator.spec.writing import dump_yaml
 from orchestrator.store.records import Trial
@@ -93,6 +95,16 @@ def _prompt_format(config: TrialConfig, result: Exported) -> list[str]:
     return [*parts, "A made-up question, as the model is given it:", _fenced(result.example)]
 
 
+def _baselines(chosen: OpenAdapter) -> list[str]:
+    found = baselines_of(chosen.stored, chosen.trial, Evidence(chosen.stored))
+    sentence = found.sentence()
+    if not (found.gain and sentence):
+        return []
+    name = found.gain.metric.name
+    scores = {found.title(one): round(scores[name], 4) for one, scores in found.scores.items() if name in scores}
+    return ["## Baselines", sentence, "On the same held-out examples:", _yaml({name: scores})]
+
+
 def _training(published: TrialConfig, trial: Trial) -> list[str]:
     if not kind_of(published).has_portable_spec:
         return ["Another program trained it. Its swept arguments were:", _yaml(trial.params)]
@@ -124,6 +136,7 @@ def model_card(
         "## Scores",
         _yaml({key: round(value, 4) for key, value in trial.public_metrics().items() if value is not None}),
         *(str(notice) for notice in notices if not notice.is_private),
+        *_baselines(chosen),
         "## Use",
         _fenced(snippets.example(chosen, result, merged), "python"),
         "## Serve",

@@ -1,18 +1,19 @@
-"""Scoring examples and answers, beside the base model and the majority, and with intervals."""
+"""Scoring examples and answers, beside the base model and a constant answer, and with intervals."""
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import product
 
 import numpy as np
+from pydantic import AliasChoices, Field, computed_field
 
 from engine.errors import FinesweepError, InputError
 from engine.protocol import Answer, Value
 from engine.scores import ExampleScores
 from orchestrator.metrics.bootstrap import RESAMPLES, Interval, interval, resample
+from orchestrator.metrics.constants import commonest_label
 from orchestrator.metrics.judge import JudgeError
-from orchestrator.metrics.labels import commonest, look_like_labels
+from orchestrator.metrics.labels import look_like_labels
 from orchestrator.metrics.table import Direction, Metric
 
 _TRIED_ON = 64
@@ -30,12 +31,25 @@ class Score(Value):
     """Of the adapter's score."""
     difference_interval: Interval | None = None
     """Of the adapter's score less the base's, on the same rows."""
-    majority: float | None = None
-    """The score of always giving the commonest label."""
-    majority_difference_interval: Interval | None = None
+    constant: float | None = Field(default=None, validation_alias=AliasChoices("constant", "majority"))
+    """The score of the best answer that ignores the prompt."""
+    constant_difference_interval: Interval | None = Field(
+        default=None, validation_alias=AliasChoices("constant_difference_interval", "majority_difference_interval")
+    )
     direction: Direction = "maximize"
     is_own: bool = False
     """It comes from a function of the user's, whatever its name."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def majority(self) -> float | None:
+        """The usual name of `constant` for a classifier."""
+        return self.constant
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def majority_difference_interval(self) -> Interval | None:
+        return self.constant_difference_interval
 
 
 def score_of(metric: Metric, answers: Sequence[Answer]) -> float:
@@ -65,15 +79,26 @@ def are_labels(references: Iterable[str], metrics: Iterable[Metric] = ()) -> boo
     return any(metric.takes_labels for metric in metrics) or look_like_labels(references)
 
 
-def _rivals(
-    metrics: Sequence[Metric], answers: Sequence[Answer], base: Sequence[Answer]
-) -> dict[str, Sequence[Answer]]:
-    """Return the answers that an adapter has to beat: the base model's, and for labels always the commonest."""
-    rivals = {"base": base} if base else {}
+def constant_answers(metrics: Sequence[Metric], answers: Sequence[Answer]) -> dict[str, list[Answer]]:
+    """Return the same questions with the best answer that ignores them, for each metric that has such an answer."""
     references = [answer.reference for answer in answers]
-    if are_labels(references, metrics):
-        rivals["majority"] = answered_with(answers, [commonest(references)] * len(answers))
-    return rivals
+    found = {}
+    for metric in metrics if answers else ():
+        propose = metric.constants
+        if not (propose or metric.is_detail) and are_labels(references, metrics):
+            propose = commonest_label
+        texts = dict.fromkeys(propose(references)) if propose else {}
+        proposed = [answered_with(answers, [text] * len(answers)) for text in texts]
+        if len(proposed) > 1:
+            costs = [metric.cost(score_of(metric, one)) for one in proposed]
+            found[metric.name] = proposed[costs.index(min(costs))]
+        elif proposed:
+            found[metric.name] = proposed[0]
+    return found
+
+
+def _rivals(base: Sequence[Answer], constant: Sequence[Answer]) -> dict[str, Sequence[Answer]]:
+    return {name: answers for name, answers in (("base", base), ("constant", constant)) if answers}
 
 
 def _defined(metrics: Sequence[Metric], answers: Sequence[Answer]) -> list[Metric]:
@@ -85,13 +110,22 @@ def _defined(metrics: Sequence[Metric], answers: Sequence[Answer]) -> list[Metri
 def answer_metrics(
     metrics: Sequence[Metric], answers: Sequence[Answer], base: Sequence[Answer] = ()
 ) -> dict[str, float]:
-    """Return a trial's figures: each metric's score, and with `base` answers its `base_` and `majority_` scores."""
+    """Return a trial's figures: each metric's score, and with `base` answers its `base_` and `constant_` scores.
+
+    For labels, a `constant_` score is also given as `majority_`.
+    """
     metrics = _defined(metrics, answers)
     figures = {metric.name: score_of(metric, answers) for metric in metrics}
-    if base:
-        for (rival, theirs), metric in product(_rivals(metrics, answers, base).items(), metrics):
+    if not base:
+        return figures
+    constants = constant_answers(metrics, answers)
+    has_labels = are_labels((answer.reference for answer in answers), metrics)
+    for metric in metrics:
+        for rival, theirs in _rivals(base, constants.get(metric.name, ())).items():
             with suppress(MetricError):  # a user's function may take only answers of the trained form
                 figures[f"{rival}_{metric.name}"] = score_of(metric, theirs)
+        if has_labels and f"constant_{metric.name}" in figures:
+            figures[f"majority_{metric.name}"] = figures[f"constant_{metric.name}"]
     return figures
 
 
@@ -138,10 +172,10 @@ def _score(metric: Metric, values: Mapping[str, float], draws: Mapping[str, np.n
     return Score(
         adapter=values["adapter"],
         base=values.get("base"),
-        majority=values.get("majority"),
+        constant=values.get("constant"),
         interval=interval(own),
         difference_interval=leads.get("base"),
-        majority_difference_interval=leads.get("majority"),
+        constant_difference_interval=leads.get("constant"),
         direction=metric.direction,
         is_own=metric.function is not None,
     )
@@ -168,11 +202,12 @@ def score_answers(
 
     The notices reach a tracking server, so they leave out an error's text, which may quote an answer.
     """
-    rivals = _rivals(metrics, answers, base)
-    everyone = {"adapter": answers} | rivals
+    constants = constant_answers(metrics, answers)
     found = {}
     for metric in _defined(metrics, answers):
         name = metric.name
+        rivals = _rivals(base, constants.get(name, ()))
+        everyone = {"adapter": answers} | rivals
         values = {"adapter": score_of(metric, answers)}
         for rival, theirs in rivals.items():
             try:

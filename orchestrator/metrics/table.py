@@ -13,7 +13,7 @@ from engine import scores
 from engine.protocol import Answer
 from engine.scores import ExampleScores, Statistic, Weights
 from orchestrator.base.functions import takes_rows
-from orchestrator.metrics import calls, fitting, labels, numbers, structured, text
+from orchestrator.metrics import calls, constants, fitting, labels, numbers, structured, text
 
 Direction = Literal["minimize", "maximize"]
 Source = Literal["held_out", "preferences", "retain", "answers", "resource", "reported"]
@@ -57,6 +57,8 @@ class Metric:
     """It takes each answer for the label of a class."""
     why_unfit: Callable[[Sequence[str], Sequence[str]], str | None] | None = None
     """Says why it cannot score these references, if so. It also gets some of the training answers."""
+    constants: Callable[[Sequence[str]], list[str]] | None = None
+    """Proposes answers that ignore the prompt, for these references. The best is the baseline `constant`."""
     needs: Literal["text", "tool_calls", "judge"] = "text"
     """What it takes to score an answer, besides the texts. A judge's metrics have no `of_answers` until loaded."""
     explain: Callable[[Answer], str | None] | None = None
@@ -138,7 +140,7 @@ METRICS = {
         Metric("retain_loss", "minimize", "retain", of_examples=scores.loss_per_token),
         Metric("peak_memory_gib", "minimize", "resource", header="peak GiB", number_format=".2f"),
         Metric("tokens_per_second", source="resource", header="tokens/s", number_format=",.0f"),
-        Metric("exact_match", of_answers=text.exact_match_values, perfect=1),
+        Metric("exact_match", of_answers=text.exact_match_values, constants=constants.repeated_answer, perfect=1),
         *(
             Metric(
                 name,
@@ -150,12 +152,19 @@ METRICS = {
             )
             for name, summarize, other in (("accuracy", labels.accuracy, "f1"), ("f1", labels.macro_f1, "accuracy"))
         ),
-        Metric("multilabel_f1", of_answers=structured.multilabel_values, summarize=structured.micro_f1, perfect=1),
+        Metric(
+            "multilabel_f1",
+            of_answers=structured.multilabel_values,
+            summarize=structured.micro_f1,
+            constants=constants.commonest_labels,
+            perfect=1,
+        ),
         Metric(
             "json_f1",
             of_answers=structured.json_f1_values,
             summarize=structured.micro_f1,
             why_unfit=fitting.why_not_json,
+            constants=constants.commonest_json,
             beside=("json_valid", "json_exact"),
             perfect=1,
             revision="2",
@@ -164,6 +173,7 @@ METRICS = {
         Metric(
             "json_exact",
             of_answers=structured.json_exact_values,
+            constants=constants.commonest_json,
             why_unfit=fitting.why_not_json,
             perfect=1,
             revision="2",
@@ -172,6 +182,7 @@ METRICS = {
             "numeric_match",
             of_answers=numbers.numeric_match_values,
             why_unfit=fitting.why_not_numbers,
+            constants=constants.commonest_number,
             beside=("no_number",),
             perfect=1,
             revision="2",
@@ -190,6 +201,7 @@ METRICS = {
             summarize=calls.share_of_calling_turns,
             why_unfit=fitting.why_not_calls,
             needs="tool_calls",
+            constants=constants.no_tool_call,
             beside=("tool_call_match_on_calls", "tool_name_match"),
             perfect=1,
             revision="2",

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from orchestrator.metrics.scoring import Score
-from orchestrator.metrics.table import format_score
+from orchestrator.metrics.table import METRICS, Metric, format_score
+from orchestrator.results.baselines import Baselines
 from orchestrator.results.verdict import Verdict
 from orchestrator.spec.objectives import Objective, loss_metric
 from orchestrator.store.eval_results import EvalResult
 from orchestrator.store.records import Trial
 
-_RIVALS = {"base": "before tuning", "majority": "for guessing the commonest label"}
+_BETTER = {"maximize": "higher is better", "minimize": "lower is better"}
 
 
 class Card(NamedTuple):
@@ -34,12 +35,28 @@ def _loss(title: str, best: Trial, name: str) -> Iterator[Card]:
         yield Card(title, change(best, name), f"{name} {before} before, {after} after; lower is better")
 
 
-def _beside(value: float | None, name: str, rival: str) -> list[str]:
-    return [] if value is None else [f"{format_score(name, value)} {_RIVALS[rival]}"]
+def _beside(name: str, value: float | None, rival: str) -> list[str]:
+    return [] if value is None else [f"{format_score(name, value)} {rival}"]
 
 
 def _rivals(score: Score, name: str) -> list[str]:
-    return [*_beside(score.base, name, "base"), *_beside(score.majority, name, "majority")]
+    return [*_beside(name, score.base, "before tuning"), *_beside(name, score.constant, "for a constant answer")]
+
+
+def _score(metric: Metric, value: float, baselines: Baselines) -> Card:
+    details = [_BETTER[metric.direction]]
+    best = baselines.best_in(metric)
+    if best:
+        details += _beside(metric.name, baselines.scores[best][metric.name], f"for {baselines.title(best)}")
+    return Card(metric.name, format_score(metric.name, value), "; ".join(details))
+
+
+def _gain(baselines: Baselines) -> Iterator[Card]:
+    gain = baselines.gain
+    # The loss's own card has its change from the base model.
+    if gain and not (gain.metric.is_loss and baselines.best == "base"):
+        detail = f"{gain.metric.name}, over {baselines.rival}; {gain.interval_text}"
+        yield Card("Gain from tuning", f"{gain.size:+.4f}", detail)
 
 
 def cards(
@@ -47,14 +64,20 @@ def cards(
 ) -> Iterator[Card]:
     metrics = best.metrics
     loss = loss_metric(objectives)
-    for name in (o.name for o in objectives if o.metric.source in ("answers", "reported") and o.name in metrics):
-        rivals = [text for who in ("base", "majority") for text in _beside(metrics.get(f"{who}_{name}"), name, who)]
-        yield Card(name, format_score(name, metrics[name]), "; ".join(rivals))
+    baselines = verdict.baselines if verdict else Baselines()
+    for metric in (objective.metric for objective in objectives):
+        has_own_card = metric.name == loss and change(best, loss)
+        if metric.source in ("answers", "reported", "held_out") and metric.name in metrics and not has_own_card:
+            yield _score(metric, metrics[metric.name], baselines)
     # A classifier that was ranked by its loss.
     for scores in (result.metrics for result in eval_results if result.kind == "held_out"):
         score = scores.get("accuracy")
         if score and "accuracy" not in metrics:
-            yield Card("accuracy", format_score("accuracy", score.adapter), "; ".join(_rivals(score, "accuracy")))
+            if "accuracy" in baselines.tuned:
+                yield _score(METRICS["accuracy"], score.adapter, baselines)
+            else:
+                yield Card("accuracy", format_score("accuracy", score.adapter), "; ".join(_rivals(score, "accuracy")))
+    yield from _gain(baselines)
     if "preference_accuracy" in metrics:
         yield Card("Prefers the better answer", f"{metrics['preference_accuracy']:.1%}", "chance is 50%")
     yield from _loss("Loss on held-out examples", best, loss)

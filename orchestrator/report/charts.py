@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from orchestrator.report.terminal import printable
+from orchestrator.results.data_curve import DataCurve
 from orchestrator.results.importance import is_numeric
 from orchestrator.results.ranking import pareto_front
 from orchestrator.spec.objectives import Objective
@@ -178,6 +179,22 @@ def trade_off(trials: Sequence[Trial], across: Objective, up: Objective) -> Figu
             axes.annotate(
                 str(number), points[number], offset, textcoords="offset points", color=_BLUE, ha="center", va="center"
             )
+    return figure
+
+
+@_as_svg
+def data_curve(curve: DataCurve) -> Figure:
+    """Draw only the sizes that were trained, on an axis where each doubling is as wide as the last."""
+    figure, axes = _panel(2.6)
+    sizes = [point.examples for point in curve.points]
+    axes.plot(sizes, [point.score for point in curve.points], "o-", color=_BLUE, markersize=4.5)
+    for point in curve.points:
+        if point.interval:
+            axes.plot([point.examples] * 2, point.interval, "_-", color=_BLUE, linewidth=1)
+    axes.set(xscale="log", xlabel="training examples", ylabel=curve.last_gain.metric.name)
+    axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.margins(0.1)
     return figure
 
 

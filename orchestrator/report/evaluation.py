@@ -23,7 +23,7 @@ def _shortened(text: str, most: int = _CHARACTERS) -> str:
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
-def _span(interval: Interval | None, sign: str = "") -> str:
+def span(interval: Interval | None, sign: str = "") -> str:
     if interval:
         return f"{interval[0]:{sign}.4f} to {interval[1]:{sign}.4f}"
     return ""
@@ -36,14 +36,14 @@ def shortfalls(result: EvalResult) -> Iterator[str]:
     if classes:
         always = f"always answering {_shortened(classes.majority_label, 60)!r}"
     else:
-        always = "the commonest answer"
+        always = "a constant answer"
     for name, score in result.metrics.items():
         if metric_named(name).is_detail or score.adapter == score.base == metric_named(name).perfect:
             continue
         if result.kind == "retain":
             if score.difference_interval and score.difference_interval[0] > 0:
                 yield f"{who} has a higher loss than the base model here. Its answers show whether that matters."
-        elif (verdict := _verdict(score, score.majority, score.majority_difference_interval, always)) or (
+        elif (verdict := _verdict(score, score.constant, score.constant_difference_interval, always)) or (
             verdict := _verdict(score, score.base, score.difference_interval, "the base model")
         ):
             yield f"{who} {verdict} on {name}."
@@ -72,16 +72,16 @@ def _verdict(score: Score, other: float | None, lead: Interval | None, rival: st
 
 
 def score_table(result: EvalResult) -> tuple[list[str], list[list[str]]]:
-    with_majority = any(score.majority is not None for score in result.metrics.values())
+    has_constant = any(score.constant is not None for score in result.metrics.values())
     headers = ["", "adapter", "95% interval", "base", "change from base, 95%"]
-    if with_majority:
-        headers.append("commonest label")
+    if has_constant:
+        headers.append("commonest label" if result.classification else "constant answer")
     rows = []
     for name, score in result.metrics.items():
-        row = [name, format_score(name, score.adapter), _span(score.interval)]
-        row += [format_score(name, score.base), _span(score.difference_interval, "+")]
-        if with_majority:
-            row.append(format_score(name, score.majority))
+        row = [name, format_score(name, score.adapter), span(score.interval)]
+        row += [format_score(name, score.base), span(score.difference_interval, "+")]
+        if has_constant:
+            row.append(format_score(name, score.constant))
         rows.append(row)
     return headers, rows
 
@@ -120,7 +120,7 @@ def show_top(console: Console, results: Sequence[EvalResult], ranked_by: str) ->
     rows = []
     for result in results:
         score = result.metrics[ranked_by]
-        row = [str(result.trial), format_score(ranked_by, score.adapter), _span(score.interval)]
+        row = [str(result.trial), format_score(ranked_by, score.adapter), span(score.interval)]
         row.append(format_score(ranked_by, score.base))
         rows.append(row + [format_score(name, result.metrics[name].adapter) for name in others])
     show_table(console, ["trial", ranked_by, "95% interval", "base", *others], rows)

@@ -11,7 +11,7 @@ import jinja2
 
 from engine.protocol import Answer
 from orchestrator.metrics.table import format_score, header_of
-from orchestrator.report import charts, evaluation, layout
+from orchestrator.report import baselines, charts, evaluation, layout
 from orchestrator.report.cards import cards, change
 from orchestrator.report.evaluation import cautions
 from orchestrator.report.ranking import by_mean, front_numbers, shortfalls, shown_metrics
@@ -169,8 +169,11 @@ def _fixed_settings(trials: Sequence[Trial]) -> list[tuple[str, str]]:
     return [(key, as_text(v)) for key, v in first.items() if v is not None and all(o.get(key) == v for o in others)]
 
 
-def _cautions(best: Trial, contents: Contents) -> list[str]:
-    return [*shortfalls(best, contents.objectives), *cautions(contents.eval_results, contents.objectives)]
+def _cautions(contents: Contents) -> list[str]:
+    found = list(cautions(contents.eval_results, contents.objectives))
+    if contents.verdict:  # which speaks of the first objective itself
+        return [*shortfalls(contents.objectives[1:], contents.verdict.baselines), *found]
+    return found
 
 
 def _template() -> jinja2.Template:
@@ -183,7 +186,8 @@ def _template() -> jinja2.Template:
     )
     environment.filters |= {"short": short, "breakable": layout.breakable, "one_a_prompt": _one_a_prompt}
     return environment.get_template(
-        "page.html.jinja", globals={"format_score": format_score, "layout": layout, "evaluation": evaluation}
+        "page.html.jinja",
+        globals={"format_score": format_score, "layout": layout, "evaluation": evaluation, "tables": baselines},
     )
 
 
@@ -191,6 +195,7 @@ def render(contents: Contents) -> str:
     trials = contents.trials
     objectives = contents.objectives
     winner = contents.winner
+    verdict = contents.verdict
     ordered = in_rank_order(trials, objectives, winner)
     best = [trial for trial in ordered if trial.state == "complete"]
     loss = loss_metric(objectives)
@@ -205,9 +210,9 @@ def render(contents: Contents) -> str:
         loss=loss,
         trials=ordered,
         ranking=_ranking(ordered, objectives, loss),
-        verdict=contents.verdict,
-        cards=list(cards(winner, objectives, contents.verdict, contents.eval_results)) if winner and scored else [],
-        cautions=_cautions(winner, contents) if winner and scored else [],
+        verdict=verdict,
+        cards=list(cards(winner, objectives, verdict, contents.eval_results)) if winner and scored else [],
+        cautions=_cautions(contents) if winner and scored else [],
         by_mean=by_mean(trials, objectives, winner) if winner and scored else None,
         eval_results=contents.eval_results,
         states=Counter(trial.state for trial in trials),
@@ -218,6 +223,7 @@ def render(contents: Contents) -> str:
         front=front_numbers(trials, objectives),
         colours=colours,
         curves=_curves(contents, loss, colours),
+        data_curve=charts.data_curve(verdict.data_curve) if verdict and verdict.data_curve else None,
         trade_offs=_trade_offs(best, objectives, loss),
         importance=_importance(trials, objectives),
         groups=groups,

@@ -103,9 +103,12 @@ def _run_tags(stored: StoredSweep, verdict: Verdict, swept: list[str]) -> dict[s
 
 def _announce(stored: StoredSweep, verdict: Verdict) -> None:
     swept = distinct(key for trial in stored.trials for key in trial.params)
-    facts = filter(None, [summary(verdict.winner, stored.objectives), describe_params(verdict.winner.params)])
+    facts = filter(
+        None, [summary(verdict.winner, stored.objectives, verdict.baselines), describe_params(verdict.winner.params)]
+    )
     paragraphs = [
         *(f"Warning: {warning}" for warning in verdict.warnings),
+        *verdict.findings(),
         " ".join([*(f"{fact}." for fact in facts), *verdict.reasons()]),
         # Without its command, which names this machine's files.
         *(f"Next step: {advice.text.removesuffix(':').removesuffix('.')}." for advice in verdict.advice[:1]),

@@ -6,8 +6,9 @@ from statistics import fmean, stdev
 from rich.console import Console
 
 from engine.units import counted
-from orchestrator.metrics.table import RESOURCES, format_score, header_of, metric_named
+from orchestrator.metrics.table import RESOURCES, Metric, format_score, header_of, metric_named
 from orchestrator.report.terminal import say, show_table
+from orchestrator.results.baselines import Baselines
 from orchestrator.results.failures import group_failures, remedy_among
 from orchestrator.results.ranking import (
     compared_seeds,
@@ -77,20 +78,19 @@ def show_ranking(
     for trial in ordered:
         if trial.warning:
             say(console, f"! Trial {trial.number}: {trial.warning}", "yellow")
-    if winner and objectives[0].name in winner.metrics:
-        say(console)
-        show_winner(console, trials, objectives, winner)
 
 
-def show_winner(console: Console, trials: Sequence[Trial], objectives: Sequence[Objective], winner: Trial) -> None:
-    line = summary(winner, objectives)
+def show_winner(
+    console: Console, trials: Sequence[Trial], objectives: Sequence[Objective], winner: Trial, baselines: Baselines
+) -> None:
+    line = summary(winner, objectives, baselines)
     if not line:
         return
     say(console, line, "bold")
     means = by_mean(trials, objectives, winner)
     if means:
         say(console, means)
-    for shortfall in shortfalls(winner, objectives):
+    for shortfall in shortfalls(objectives, baselines):
         say(console, shortfall, "bold yellow")
 
 
@@ -105,28 +105,27 @@ def show_failures(console: Console, trials: Sequence[Trial]) -> None:
         say(console, f"  Remedy: {remedy_among(group.trials[0], trials)}")
 
 
-def _against(name: str, metrics: dict[str, float]) -> str:
-    own = metrics[name]
-    base = metrics.get(f"base_{name}")
-    majority = metrics.get(f"majority_{name}")
+def _against(metric: Metric, baselines: Baselines) -> str:
+    name = metric.name
+    own = baselines.tuned[name]
     text = f"{name} {format_score(name, own)}"
-    if base and metric_named(name).is_loss:
-        return (
-            f"{text}, {abs(1 - own / base):.1%} {'lower' if own <= base else 'higher'} than the base model's {base:.4f}"
-        )
-    rivals = {"the base model's {:.4f}": base, "{:.4f} for always giving the commonest label": majority}
-    shown = " and ".join(words.format(value) for words, value in rivals.items() if value is not None)
-    return f"{text}, against {shown}" if shown else text
+    best = baselines.best_in(metric)
+    if not best:
+        return text
+    other = baselines.scores[best][name]
+    if other and best == "base" and metric_named(name).is_loss:
+        change = f"{abs(1 - own / other):.1%} {'lower' if own <= other else 'higher'}"
+        return f"{text}, {change} than the base model's {other:.4f}"
+    return f"{text}, against {format_score(name, other)} for {baselines.title(best)}"
 
 
-def summary(best: Trial, objectives: Sequence[Objective]) -> str | None:
+def summary(best: Trial, objectives: Sequence[Objective], baselines: Baselines) -> str | None:
     """Return the line that names the winner. The loss follows if no objective says how well it learned."""
     metrics = [objective.metric for objective in objectives]
-    names = [metric.name for metric in metrics]
-    names += [name for metric in metrics if not metric.is_generated for name in metric.beside]
+    shown = [*metrics, *(metric_named(name) for metric in metrics if not metric.is_generated for name in metric.beside)]
     if all(metric.source in ("resource", "retain") for metric in metrics):
-        names.append(loss_metric(objectives))
-    scores = "; ".join(_against(name, best.metrics) for name in names if name in best.metrics)
+        shown.append(metric_named(loss_metric(objectives)))
+    scores = "; ".join(_against(metric, baselines) for metric in shown if metric.name in best.metrics)
     return f"Best: trial {best.number}, {scores}" if scores else None
 
 
@@ -152,17 +151,12 @@ def by_mean(trials: Sequence[Trial], objectives: Sequence[Objective], winner: Tr
     return text
 
 
-def shortfalls(best: Trial, objectives: Sequence[Objective]) -> Iterator[str]:
+def shortfalls(objectives: Sequence[Objective], baselines: Baselines) -> Iterator[str]:
     """Yield a sentence for each objective on answers in which the winner does not beat a baseline."""
-    rivals = {"majority": "the majority baseline, which always gives the commonest label", "base": "the base model"}
-    for metric in (objective.metric for objective in objectives):
-        if not metric.is_generated or metric.name not in best.metrics:
-            continue
-        for key, rival in rivals.items():
-            other = best.metrics.get(f"{key}_{metric.name}")
-            if other is not None and not metric.beats(best.metrics[metric.name], other):
-                yield f"On {metric.name}, the winner does not beat {rival}."
-                break
+    for metric in (objective.metric for objective in objectives if objective.metric.is_generated):
+        best = baselines.best_in(metric)
+        if best and not metric.beats(baselines.tuned[metric.name], baselines.scores[best][metric.name]):
+            yield f"On {metric.name}, the winner does not beat {baselines.title(best)}."
 
 
 def seed_table(replays: Sequence[Trial], objectives: Sequence[Objective]) -> tuple[list[str], list[list[str]]]:

@@ -9,12 +9,15 @@ from rich.console import Console
 from engine.errors import FinesweepError
 from engine.units import counted, format_bytes
 from orchestrator.metrics.table import format_score
+from orchestrator.report.baselines import baseline_table, data_curve_table, model_table
 from orchestrator.report.evaluation import show_exchanges, show_final_evaluation
 from orchestrator.report.ranking import front_numbers, seed_table, show_failures, show_ranking, show_winner
 from orchestrator.report.terminal import say, show_table
 from orchestrator.results import comparison
+from orchestrator.results.baselines import baselines_of
 from orchestrator.results.between_sweeps import Winners
 from orchestrator.results.commands import Advice, command_line
+from orchestrator.results.data_curve import DataCurve
 from orchestrator.results.ranking import ranked
 from orchestrator.results.stored import StoredSweep
 from orchestrator.results.verdict import Verdict, among_replays
@@ -32,6 +35,9 @@ def _winner_if_any(stored: StoredSweep) -> Trial | None:
 def show_trials(console: Console, stored: StoredSweep) -> None:
     winner = _winner_if_any(stored)
     show_ranking(console, stored.trials, stored.objectives, winner)
+    if winner and stored.objectives[0].name in winner.metrics:
+        say(console)
+        show_winner(console, stored.trials, stored.objectives, winner, baselines_of(stored, winner))
     show_failures(console, stored.trials)
     if not winner:
         return
@@ -77,7 +83,7 @@ def show_sweeps(console: Console, sweeps: Sequence[dict[str, Any]]) -> None:
 
 
 def show_best(console: Console, stored: StoredSweep, verdict: Verdict) -> None:
-    show_winner(console, stored.trials, stored.objectives, verdict.winner)
+    show_winner(console, stored.trials, stored.objectives, verdict.winner, verdict.baselines)
     if verdict.winner.params:
         say(console, f"  {describe_params(verdict.winner.params)}")
     show_verdict(console, verdict)
@@ -125,6 +131,8 @@ def show_pareto_choice(console: Console, stored: StoredSweep) -> None:
         shown = [trial for trial in stored.trials if trial.number in front or trial.number == winner.number]
         say(console, f"Taking the best on {stored.objectives[0].name}. --trial picks another from the Pareto front:")
         show_ranking(console, shown, stored.objectives, winner)
+        say(console)
+        show_winner(console, shown, stored.objectives, winner, baselines_of(stored, winner))
 
 
 def show_generation(console: Console, answers: dict[str, Any]) -> None:
@@ -148,12 +156,21 @@ def _show_advice(console: Console, advice: Advice, lead_in: str, style: str = ""
         say(console, f"    {advice.command}", "cyan")
 
 
+def show_data_curve(console: Console, curve: DataCurve) -> None:
+    show_table(console, *data_curve_table(curve))
+    _show_lines(console, [curve.sentence()])
+
+
 def show_verdict(console: Console, verdict: Verdict) -> None:
+    for table in (baseline_table(verdict.baselines, verdict.winner.number), model_table(verdict.models)):
+        if table:
+            say(console)
+            show_table(console, *table)
     say(console)
     for warning in verdict.warnings:
         say(console, f"Warning: {warning}", "bold red")
-    say(console, f"Verdict: {verdict.headline}.", "bold green" if verdict.standing == "clear" else "bold yellow")
-    for reason in verdict.reasons():
+    say(console, f"Verdict: {verdict.headline}.", "bold green" if verdict.is_good_news else "bold yellow")
+    for reason in (*verdict.findings(), *verdict.reasons()):
         say(console, f"  {reason}")
     if verdict.advice:
         _show_advice(console, verdict.advice[0], "\nNext step: ", "bold")

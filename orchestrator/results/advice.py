@@ -124,7 +124,7 @@ class Adviser:
         trials = self._alike(key) if key else []
         rate = learning_rate_to_try(trials, metric, base)
         if not key or not rate:
-            return Advice("repair", f"{text}.")
+            return Advice("no_gain", f"{text}.")
         tried = [trial.learning_rate for trial in trials if trial.learning_rate]
         if rate < min(tried):
             change = f"a lower {key}"
@@ -132,7 +132,7 @@ class Adviser:
             change = f"a higher {key}"
         else:
             change = f"a value of {key} between those that were tried"
-        return Advice("repair", f"{text}, and try {change}:", self._commands.replay([winner], {key: _scaled(rate, 1)}))
+        return Advice("no_gain", f"{text}, and try {change}:", self._commands.replay([winner], {key: _scaled(rate, 1)}))
 
     def _at_an_edge(self, key: str) -> Advice | None:
         value = self._winner.params[key]

@@ -17,7 +17,7 @@ from orchestrator.store.records import Trial
 Sequel = Literal["longer", "shorter", "rescored"]
 """What advice adds to a sweep's name, for a change that needs a new sweep."""
 
-Purpose = Literal["repair", "train_longer", "score_more", "widen", "confirm", "take", "optional"]
+Purpose = Literal["repair", "no_gain", "train_longer", "score_more", "widen", "confirm", "take", "optional"]
 """From the most pressing to the least. The first piece of advice in this order is the one that is recommended."""
 
 

@@ -1,10 +1,12 @@
 """Advice that follows from how sure the winner's lead is, and the order in which all advice is given."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
 from engine.data.groups import HELD_OUT_CAP
 from engine.units import counted
+from orchestrator.results.baselines import Baselines
 from orchestrator.results.between_sweeps import Gain
 from orchestrator.results.commands import Advice, Commands, Purpose
 from orchestrator.results.ranking import is_no_worse, leaders
@@ -20,6 +22,12 @@ _RIVALS_REPLAYED = 3
 _FEW_GROUPS = 30
 _WIDE_MARGIN = 0.02
 _LARGEST_SHARE = 0.3
+_WITHOUT_A_GAIN = {
+    "base": "Keep the base model, or check that the training and held-out data are alike.",
+    "few_shot": "Put examples in the prompt instead, or train for longer or on more data.",
+    "constant": "It has not learned to use its prompt: train for longer, or at another learning rate.",
+    "start": "Keep that adapter, or check that the training and held-out data are alike.",
+}
 
 
 class _Saving(NamedTuple):
@@ -51,6 +59,21 @@ def most_pressing_first(advice: Sequence[Advice], gain: Gain | None) -> list[Adv
     if gain and not gain.is_worthwhile:  # the last sweep that advice led to brought nothing
         order.append(order.pop(order.index("train_longer")))
     return sorted(advice, key=lambda piece: order.index(piece.purpose))
+
+
+def against_baselines(advice: Sequence[Advice], baselines: Baselines) -> list[Advice]:
+    """Return the advice with a first step that says so, if the winner is no better than a baseline."""
+    first, *others = advice
+    if baselines.falls_short and baselines.best:
+        if baselines.best == "base" and first.purpose == "no_gain":
+            return list(advice)
+        warning = f"The winner does not beat {baselines.rival}, so do not ship it."
+        if first.purpose in ("repair", "no_gain", "train_longer", "widen"):
+            return [replace(first, text=f"{warning} {first.text}"), *others]
+        return [Advice("no_gain", f"{warning} {_WITHOUT_A_GAIN[baselines.best]}"), *advice]
+    if baselines.may_be_luck and first.purpose == "take":
+        return [replace(first, text=f"Its gain over {baselines.rival} may be luck. {first.text}"), *others]
+    return list(advice)
 
 
 def settling(standings: Standings, stored: StoredSweep, commands: Commands, prompt_count: int) -> Iterator[Advice]:

@@ -36,7 +36,7 @@ class SeedReplays:
 
 def read_seed_replays(tracking: Tracking, read_runs: Callable[[], Sequence[Trial]], folder: Path | None) -> SeedReplays:
     """`read_runs` asks MLflow for the sweep's runs. `folder` is the sweep's own, if it is in the store."""
-    if not tracking.address and not _has_any_replay(tracking.store.mlflow_db):
+    if not may_have_replays(tracking):
         return SeedReplays(_read_copy(folder))
     try:
         runs = [run for run in read_runs() if run.finished and _changes_only_the_seed(run)]
@@ -55,8 +55,11 @@ def _changes_only_the_seed(run: Trial) -> bool:
     return [key for key in run.replay or () if not may_change(key)] == ["seed"]
 
 
-def _has_any_replay(database: Path) -> bool:
+def may_have_replays(tracking: Tracking) -> bool:
     """Look into the store's own MLflow database, since importing MLflow takes seconds and most stores have none."""
+    if tracking.address:
+        return True
+    database = tracking.store.mlflow_db
     if not database.exists():
         return False
     try:

@@ -20,6 +20,9 @@ class Requirement:
     def __str__(self) -> str:
         return f"{self.metric}{self.sign}{self.bound:g}"
 
+    def is_met(self, scores: Mapping[str, float]) -> bool:
+        return self.metric in scores and _COMPARISONS[self.sign](scores[self.metric], self.bound)
+
 
 def read_requirements(texts: str | Sequence[str]) -> list[Requirement]:
     requirements = []
@@ -38,10 +41,6 @@ def enforce(requirements: Sequence[Requirement], trial: int, scores: Mapping[str
     for wanted in requirements:
         if wanted.metric not in scores:
             raise InputError(f"--require {wanted}: trial {trial} has no such score. It has {', '.join(scores)}")
-    missed = [
-        f"{wanted} (it has {scores[wanted.metric]:.6g})"
-        for wanted in requirements
-        if not _COMPARISONS[wanted.sign](scores[wanted.metric], wanted.bound)
-    ]
+    missed = [f"{wanted} (it has {scores[wanted.metric]:.6g})" for wanted in requirements if not wanted.is_met(scores)]
     if missed:
         raise RequirementError(f"trial {trial} misses {' and '.join(missed)}").with_result(result)

@@ -22,6 +22,7 @@ from orchestrator.spec.loading import load_spec
 from orchestrator.spec.objectives import load_metrics
 from orchestrator.spec.schema import Spec
 from orchestrator.spec.writing import short
+from orchestrator.store.baselines import BASELINE_SCORES, BaselineScores, read_baseline_scores
 from orchestrator.store.data_sets import pinned
 from orchestrator.store.eval_results import EVAL_RESULTS, EvalResult, read_eval_results
 from orchestrator.store.identity import data_locations, may_change
@@ -253,6 +254,10 @@ class StoredSweep:
     def row_scores(self, trial: Trial) -> RowScores:
         with tempfile.TemporaryDirectory() as folder:
             return read_row_scores(self.artifact(trial, ROW_SCORES, Path(folder)))
+
+    def baseline_scores(self, trial: Trial) -> BaselineScores | None:
+        with tempfile.TemporaryDirectory() as folder:
+            return read_baseline_scores(self.artifact(trial, BASELINE_SCORES, Path(folder)))
 
     def eval_results(self, trial: Trial) -> list[EvalResult]:
         """Return the results of the held-out classes, `data.test` and `data.retain`, then of each file that was

@@ -3,16 +3,20 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from engine.errors import FinesweepError
 from engine.units import counted
 from orchestrator.results.advice import Adviser
+from orchestrator.results.baselines import Baselines, baselines_of
 from orchestrator.results.between_sweeps import gain_over_parent
 from orchestrator.results.commands import Advice, Commands
+from orchestrator.results.data_curve import DataCurve, data_curve_of
 from orchestrator.results.evidence import Evidence
+from orchestrator.results.models import Models, models_of
 from orchestrator.results.next_steps import (
+    against_baselines,
     cheapest_as_good,
     choosing,
     has_too_few_examples,
@@ -22,6 +26,7 @@ from orchestrator.results.next_steps import (
     settling,
 )
 from orchestrator.results.ranking import ranked
+from orchestrator.results.requirements import Requirement
 from orchestrator.results.significance import FEWEST_GROUPS, Contender, Lead, Run, Standings, leads
 from orchestrator.results.stored import StoredSweep
 from orchestrator.results.winner import failed_seeds, run_of
@@ -44,9 +49,22 @@ class Verdict(Standings):
     """The number of held-out prompts, if that is what keeps trials from being told apart."""
     gain: str | None = None
     """Over the sweep that this one follows on from."""
+    baselines: Baselines = field(default_factory=Baselines)
+    models: Models = field(default_factory=Models)
+    data_curve: DataCurve | None = None
+
+    @property
+    def is_good_news(self) -> bool:
+        return self.standing == "clear" and not (self.baselines.falls_short or self.baselines.may_be_luck)
 
     @property
     def headline(self) -> str:
+        if self.baselines.falls_short:
+            return f"{self._among_trials}. It does not beat {self.baselines.rival}"
+        return self._among_trials
+
+    @property
+    def _among_trials(self) -> str:
         who = f"Trial {self.winner.number}"
         if self.standing == "tied":
             rivals = numbered(self.rivals("tied"))
@@ -58,6 +76,13 @@ class Verdict(Standings):
                 return f"{who} is the clear winner on the program's own evaluation"
             return f"{who} is the clear winner"
         return f"{who} leads, but that is unconfirmed"
+
+    def findings(self) -> Iterator[str]:
+        """Yield whether tuning was worth it, which model is enough, and what more data did."""
+        yield from filter(None, [self.baselines.sentence()])
+        yield from self.models.sentences()
+        if self.data_curve:
+            yield self.data_curve.sentence()
 
     def reasons(self) -> Iterator[str]:
         """Yield the rivals that decide the standing. Of those that are clearly beaten, only the nearest."""
@@ -83,10 +108,15 @@ class Verdict(Standings):
             "objective": self.metric,
             "metrics": self.winner.public_metrics(),
             "leads": [lead.public() for lead in self.leads],
+            "findings": list(self.findings()),
+            **self.baselines.public(),
+            **self.models.public(),
+            "data_curve": self.data_curve.public() if self.data_curve else [],
         }
 
 
-def verdict_of(stored: StoredSweep) -> Verdict:
+def verdict_of(stored: StoredSweep, requirements: Sequence[Requirement] = ()) -> Verdict:
+    """With `requirements`, the model that is good enough is the smallest that meets them."""
     winner = stored.winner()
     objective = stored.objectives[0]
     if objective.name not in winner.metrics:
@@ -111,14 +141,21 @@ def verdict_of(stored: StoredSweep) -> Verdict:
     except FinesweepError as error:
         evidence.notices.append(f"The winner's curve could not be read. {error}")
     gain = gain_over_parent(stored)
+    baselines = baselines_of(stored, winner, evidence)
+    models = models_of(stored, evidence, verdict, baselines, requirements)
+    advice += models.advice(winner, commands)
+    data_curve = data_curve_of(stored, evidence, winner)
     return replace(
         verdict,
         caveats=[*stored.notices, *_caveats(verdict, stored, evidence, first, prompt_count), *evidence.notices],
         cheapest=cheapest.number if verdict.rivals("tied") else None,
-        advice=most_pressing_first(advice, gain),
+        advice=against_baselines(most_pressing_first(advice, gain), baselines),
         warnings=list(_warnings(stored, winner)),
         too_few=prompt_count if lacks_examples else 0,
         gain=gain.text if gain else None,
+        baselines=baselines,
+        models=models,
+        data_curve=data_curve,
     )
 
 

@@ -55,6 +55,8 @@ class EvalResult(Value):
     worst: list[Exchange] = []
     answers: list[Exchange] = []
     """Every answer that was generated, in the file's order."""
+    answer_groups: list[str] = []
+    """For each of `answers`, as in `RowScores`."""
     notices: list[str] = []
 
     @property
@@ -75,17 +77,18 @@ class EvalResult(Value):
             key = _plain(name)
             while score.is_own and not (ours | values.keys()).isdisjoint(_keys_of(key)):
                 key = f"own_{key}"
-            figures = (score.adapter, *(score.interval or (None, None)), score.base, score.majority)
+            majority = score.constant if self.classification else None
+            figures = (score.adapter, *(score.interval or (None, None)), score.base, score.constant, majority)
             values |= dict(zip(_keys_of(key), figures, strict=True))
         return {prefix + name: value for name, value in values.items() if value is not None}
 
     def public(self) -> dict[str, Any]:
         """Return it as `evaluate --json` prints it."""
-        return self.model_dump(mode="json", exclude={"kind", "answers"})
+        return self.model_dump(mode="json", exclude={"kind", "answers", "answer_groups"})
 
 
 def _keys_of(name: str) -> tuple[str, ...]:
-    return name, f"{name}_low", f"{name}_high", f"base_{name}", f"majority_{name}"
+    return name, f"{name}_low", f"{name}_high", f"base_{name}", f"constant_{name}", f"majority_{name}"
 
 
 def _plain(name: str) -> str:

@@ -8,12 +8,14 @@ from typing import Any
 
 from engine.errors import FinesweepError, InputError
 from orchestrator.base.reporter import Reporter
+from orchestrator.results.data_curve import subset_changes
 from orchestrator.results.evidence import Evidence
 from orchestrator.results.ranking import in_rank_order, leaders, ranked, ranked_seed_groups
 from orchestrator.results.significance import leads
 from orchestrator.results.stored import StoredSweep
 from orchestrator.runners.interface import Replaying, TrialRunner
 from orchestrator.runners.kinds import kind_of
+from orchestrator.store.identity import may_change
 from orchestrator.store.records import Trial
 from orchestrator.sweep.outbox import open_outbox
 from orchestrator.workers import local_pool
@@ -38,17 +40,32 @@ def select(stored: StoredSweep, top: int | None, numbers: Sequence[int], failed:
     return [trial for trial in in_rank_order(stored.trials, stored.objectives, winner) if trial.number in wanted]
 
 
+def data_curve_variants(stored: StoredSweep, changes: Mapping[str, Any], reporter: Reporter) -> list[dict[str, Any]]:
+    """Return the changes of each replay that `--data-curve` makes of the winner."""
+    winner = stored.winner()
+    objective = stored.objectives[0]
+    for key in changes:
+        if not may_change(key):
+            raise InputError(f"--set {key}: --data-curve trains the winner as it was, on fewer examples")
+    examples = kind_of(winner.config).training_examples(stored, stored.trial(winner.number), changes, reporter)
+    if objective.name not in winner.metrics:
+        raise InputError("--data-curve: with data.eval: none, nothing is scored")
+    if objective.metric.is_resource:
+        raise InputError(f"--data-curve: {objective.name} ranks this sweep, and says nothing about what was learned")
+    return [{**changes, **subset} for subset in subset_changes(winner, examples)]
+
+
 def run_replays(
     stored: StoredSweep,
     originals: Sequence[Trial],
-    changes: Mapping[str, Any],
+    variants: Sequence[Mapping[str, Any]],
     reporter: Reporter,
     *,
     seeds: Sequence[int] = (),
     device: str = "auto",
     hardware: str | None = None,
 ) -> list[Trial]:
-    """Run each original with these changes: once, or under each of `seeds`."""
+    """Run each original with each of these sets of changes: once, or under each of `seeds`."""
     with (
         stored.store.own(stored.name, "replay"),
         open_outbox(stored, "replay", reporter) as outbox,
@@ -56,16 +73,18 @@ def run_replays(
     ):
         for notice in stored.notices:
             reporter.notify(notice)
-        replaying = Replaying(
-            stored=stored,
-            originals=originals,
-            changes=changes,
-            seeds=seeds,
-            worker=pool.first(),
-            reporter=reporter,
-            hardware=hardware,
-        )
-        replays = kind_of(originals[0].config).replays(replaying)
+        replays: list[tuple[Trial, TrialRunner]] = []
+        for changes in variants:
+            replaying = Replaying(
+                stored=stored,
+                originals=originals,
+                changes=changes,
+                seeds=seeds,
+                worker=pool.first(),
+                reporter=reporter,
+                hardware=hardware,
+            )
+            replays += kind_of(originals[0].config).replays(replaying)
         outbox.run(replays, [pool.first()], reporter)
     return [trial for trial, _ in replays]
 

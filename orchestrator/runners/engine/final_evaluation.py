@@ -1,4 +1,4 @@
-"""What is asked of a sweep's winner at the end: its scores in detail, `data.test`, and a few answers."""
+"""What is asked of a sweep's winner at the end: its scores in detail, its baselines, `data.test`, and a few answers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -19,8 +19,10 @@ from orchestrator.evaluation.samples import Sample, TrainOverlap, read_whole, so
 from orchestrator.evaluation.training_data import UNKNOWN_SPLIT, all_it_may_have_read, has_known_examples
 from orchestrator.metrics.scoring import are_labels, refuse_unfit_metrics
 from orchestrator.metrics.table import Metric
+from orchestrator.results.models import best_of_each_model
 from orchestrator.results.ranking import ranked
 from orchestrator.results.stored import StoredSweep
+from orchestrator.runners.engine.baselines import BaselineEvaluation
 from orchestrator.runners.engine.preflight import Preflight
 from orchestrator.store.eval_results import (
     EVAL_RESULTS,
@@ -58,6 +60,7 @@ class FinalEvaluation:
         self._reporter = reporter
         spec = preflight.spec
         self._trained = preflight.data if knows_split else all_it_may_have_read(spec.data, preflight.cache, reporter)
+        self._knows_split = knows_split
         self._is_share_unknown = not knows_split and isinstance(spec.data.eval, float)
         # A program's own held-out examples give those scores.
         self._scores_held_out = not self._is_share_unknown and (knows_split or not metrics)
@@ -110,7 +113,46 @@ class FinalEvaluation:
         return notices
 
     def run(self, info: SweepInfo, trials: Sequence[Trial], store: Store, pool: Pool, writer: Writer) -> None:
-        """Score the winner on each file, unless it has been scored on that content already."""
+        """Score the winner on each file, and then the baselines. What has been scored already is not scored again."""
+        self._score_winner(info, trials, store, pool, writer)
+        if self._knows_split and self._preflight.held_out:
+            self._score_baselines(info, trials, store, pool, writer)
+
+    def _score_baselines(
+        self, info: SweepInfo, trials: Sequence[Trial], store: Store, pool: Pool, writer: Writer
+    ) -> None:
+        """Give each model's best trial its baselines."""
+        best = ranked(trials, info.objectives)
+        if not best:
+            return
+        winner = StoredSweep(info.name, store).winner()
+        best.sort(key=lambda trial: trial.number != winner.number)
+        files = {trial.number: TrialFiles(store.trial(info.name, trial.number)) for trial in best}
+        for trial in best_of_each_model(best):
+            preflight = self._preflight
+            config = preflight.current_config(trial, info.execution)
+            if not config:
+                continue
+            own = files[trial.number]
+            candidate = TrialAdapter(trial=trial, config=config, adapter=own.adapter, worker=pool.first())
+            held_out = preflight.held_out_sample
+            if not self._wanted.on_answers and "held_out" in self._samples():  # labels, which no objective scored
+                if "held_out" not in _made(own) and own.adapter.exists():
+                    keep_eval_result(own, self._score_held_out(candidate, held_out, own))
+                    writer.finish(own)
+                candidate = _answering_labels(candidate, held_out)
+            baselines = BaselineEvaluation(
+                spec=preflight.spec,
+                wanted=self._wanted,
+                held_out=held_out,
+                training=preflight.data_of(config.data),
+                parameters=preflight.models[config.model.name].facts.parameters,
+                reporter=self._reporter,
+            )
+            if baselines.run(candidate, own, others=files.values()):
+                writer.finish(own)
+
+    def _score_winner(self, info: SweepInfo, trials: Sequence[Trial], store: Store, pool: Pool, writer: Writer) -> None:
         best = ranked(trials, info.objectives)
         if not best:
             return
@@ -226,10 +268,7 @@ class FinalEvaluation:
         seen = self._seen(sample, winner)
         answers = read_answers(files.artifacts / ANSWERS)
         if not (answers and self._wanted.on_answers):
-            # Nobody asked for these answers, so a base model must not ramble on in them.
-            longest = max(len(label.encode()) for label in sample.references()) + _TOKENS_PAST_A_LABEL
-            most = min(longest, winner.config.generation.limit)
-            return assess(_with_token_limit(winner, most), "held_out", sample, wanted, seen, self._reporter)
+            return assess(_answering_labels(winner, sample), "held_out", sample, wanted, seen, self._reporter)
         result = EvalResult(
             kind="held_out",
             trial=winner.trial.number,
@@ -252,6 +291,12 @@ class FinalEvaluation:
 
 def _with_token_limit(winner: TrialAdapter, tokens: int) -> TrialAdapter:
     return replace(winner, config=winner.config.with_values({"generation.max_new_tokens": tokens}))
+
+
+def _answering_labels(winner: TrialAdapter, sample: Sample) -> TrialAdapter:
+    """Nobody asked for these answers, so a base model must not ramble on in them."""
+    longest = max(len(label.encode()) for label in sample.references()) + _TOKENS_PAST_A_LABEL
+    return _with_token_limit(winner, min(longest, winner.config.generation.limit))
 
 
 def _made(files: TrialFiles) -> dict[Kind, str]:

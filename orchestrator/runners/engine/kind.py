@@ -1,6 +1,6 @@
 """Planning, opening and replaying a sweep that our own engine trains."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from engine.errors import FinesweepError, InputError
@@ -71,6 +71,11 @@ class EngineKind:
             runner = EngineRunner(preflight, reporter, metrics=metrics, hardware=replaying.hardware)
             replays += [(reproduction.trial(preflight, seed), runner) for seed in replaying.seeds or (None,)]
         return replays
+
+    def training_examples(
+        self, stored: StoredSweep, trial: Trial, changes: Mapping[str, Any], reporter: Reporter
+    ) -> int:
+        return Reproduction(trial, changes, stored, reporter).training_examples
 
     def refuse_unsupported(self, command: Literal["doctor", "final"]) -> None:
         """Every command works on these trials."""

@@ -70,6 +70,12 @@ class Reproduction:
             values.setdefault("model.revision", None)
         self.config = _changed(original.config, values)
 
+    @property
+    def training_examples(self) -> int:
+        """How many the original had, without those of `data.mix`."""
+        with (self._data.unmixed or self._data.train).open("rb") as lines:
+            return sum(1 for _ in lines)
+
     def _original_data(self, config: TrialConfig) -> PreparedData:
         # A supervised trial's data has the bad answers too if others in its sweep needed them.
         stored = self._stored
