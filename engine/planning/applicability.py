@@ -16,6 +16,22 @@ _LORA = (
 )
 
 
+def idle_settings(config: TrialConfig, quantization: str) -> dict[str, str]:
+    """Return the settings that the others leave with no effect, each with the reason."""
+    optimizer = config.optimizer
+    rules = (
+        (("model.int8_threshold",), quantization != "int8", "without model.quantization: int8"),
+        (_ADAM, optimizer.name == "sgd", "with optimizer.name: sgd"),
+        (_LORA, not config.adapter.kind.adapts_layers, "with adapter.method: prefix"),
+        (("adapter.prefix_len",), config.adapter.kind.adapts_layers, "without adapter.method: prefix"),
+        (("optimizer.step_size", "optimizer.gamma"), optimizer.schedule != "step", "without optimizer.schedule: step"),
+        (("train.beta",), config.train.loss == "sft", "with train.loss: sft"),
+        (("adapter.precision",), config.model.precision == "fp32", "when model.precision is fp32"),
+        (("train.eval_every", "generation.examples"), config.data.eval == "none", "with data.eval: none"),
+    )
+    return {key: reason for keys, applies, reason in rules if applies for key in keys}
+
+
 def inert(config: TrialConfig, facts: ModelFacts, device: Device, swept: Collection[str]) -> Iterator[str]:
     """Yield the notices about hardware that goes unused, and settings that were sampled or changed to no effect."""
     yield from (f"{device.host}: {notice}" for notice in device.notices)
@@ -27,22 +43,13 @@ def inert(config: TrialConfig, facts: ModelFacts, device: Device, swept: Collect
     quantization = facts.quantization(config)
     optimizer = config.optimizer
     stored = facts.quantized or facts.expanded
-    rules = (
-        (("model.int8_threshold",), quantization != "int8", "without model.quantization: int8"),
-        (("model.quantization",), bool(stored), f"on a checkpoint that is already {stored}"),
-        (_ADAM, optimizer.name == "sgd", "with optimizer.name: sgd"),
-        (_LORA, not config.adapter.kind.adapts_layers, "with adapter.method: prefix"),
-        (("adapter.prefix_len",), config.adapter.kind.adapts_layers, "without adapter.method: prefix"),
-        (("optimizer.step_size", "optimizer.gamma"), optimizer.schedule != "step", "without optimizer.schedule: step"),
-        (("train.beta",), config.train.loss == "sft", "with train.loss: sft"),
-        (("adapter.precision",), config.model.precision == "fp32", "when model.precision is fp32"),
-        (("train.eval_every", "generation.examples"), config.data.eval == "none", "with data.eval: none"),
-    )
+    idle = idle_settings(config, quantization)
+    if stored:
+        idle["model.quantization"] = f"on a checkpoint that is already {stored}"
     values = config.flat()
-    for keys, applies, reason in rules:
-        for key in keys:
-            if applies and (key in swept or values[key] not in (DEFAULTS[key], 0 if "examples" in key else None)):
-                yield f"{key} has no effect {reason}"
+    for key, reason in idle.items():
+        if key in swept or values[key] not in (DEFAULTS[key], 0 if "examples" in key else None):
+            yield f"{key} has no effect {reason}"
     if device.backend == "cpu" and quantization == "int8":
         yield "model.int8_threshold has no effect on training on a CPU; here it changes only the evaluation"
     if device.backend != "cuda":

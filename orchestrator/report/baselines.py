@@ -2,14 +2,13 @@
 
 from orchestrator.metrics.table import RESOURCES, format_score, header_of
 from orchestrator.report.evaluation import span
+from orchestrator.report.words import STANDINGS
 from orchestrator.results.baselines import Baselines
 from orchestrator.results.data_curve import DataCurve
 from orchestrator.results.models import ModelResult, Models
 from orchestrator.spec.space import distinct
 
 Table = tuple[list[str], list[list[str]]]
-
-_STANDINGS = {"clear": "clearly behind", "tied": "too close to tell", "unconfirmed": "behind, unconfirmed"}
 
 
 def baseline_table(baselines: Baselines, trial: int) -> Table | None:
@@ -35,7 +34,7 @@ def _model_row(result: ModelResult, metric: str) -> dict[str, str]:
         "parameters": result.size,
         "best trial": str(result.trial.number),
         metric: format_score(metric, scores.get(metric)),
-        "against the winner": _STANDINGS[result.lead.standing] if result.lead else "the winner",
+        "against the winner": STANDINGS[result.lead.standing] if result.lead else "the winner",
     }
     if gain:
         row["its best baseline"] = f"{gain.metric.name} {format_score(gain.metric.name, gain.other)}"

@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 from orchestrator.metrics.scoring import Score
 from orchestrator.metrics.table import METRICS, Metric, format_score
+from orchestrator.report.words import BETTER
 from orchestrator.results.baselines import Baselines
 from orchestrator.results.verdict import Verdict
 from orchestrator.spec.objectives import Objective, loss_metric
 from orchestrator.store.eval_results import EvalResult
 from orchestrator.store.records import Trial
-
-_BETTER = {"maximize": "higher is better", "minimize": "lower is better"}
 
 
 class Card(NamedTuple):
@@ -44,7 +43,7 @@ def _rivals(score: Score, name: str) -> list[str]:
 
 
 def _score(metric: Metric, value: float, baselines: Baselines) -> Card:
-    details = [_BETTER[metric.direction]]
+    details = [BETTER[metric.direction]]
     best = baselines.best_in(metric)
     if best:
         details += _beside(metric.name, baselines.scores[best][metric.name], f"for {baselines.title(best)}")
@@ -81,7 +80,7 @@ def cards(
     if "preference_accuracy" in metrics:
         yield Card("Prefers the better answer", f"{metrics['preference_accuracy']:.1%}", "chance is 50%")
     yield from _loss("Loss on held-out examples", best, loss)
-    for lead in verdict.leads[:1] if verdict else ():
+    for lead in verdict.deciding[:1] if verdict else ():
         noise = {"clear": "more than luck", "tied": "may be luck", "unconfirmed": "not yet confirmed"}[lead.standing]
         if lead.standing == "clear" and lead.is_reported:
             noise = "more than luck with the seeds"
@@ -102,5 +101,7 @@ def cards(
         yield Card("Speed", format_score("tokens_per_second", metrics["tokens_per_second"]), "tokens a second")
     if "peak_memory_gib" in metrics:
         yield Card(
-            "Peak memory", f"{format_score('peak_memory_gib', metrics['peak_memory_gib'])} GiB", f"on {best.hardware}"
+            "Peak memory in training",
+            f"{format_score('peak_memory_gib', metrics['peak_memory_gib'])} GiB",
+            f"on {best.hardware}",
         )

@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, TypeVar
+from typing import Any
 
 import jinja2
 
+from engine.planning.applicability import idle_settings
 from engine.protocol import Answer
 from orchestrator.metrics.table import format_score, header_of
-from orchestrator.report import baselines, charts, evaluation, layout
+from orchestrator.report import baselines, charts, evaluation, layout, words
 from orchestrator.report.cards import cards, change
 from orchestrator.report.evaluation import cautions
 from orchestrator.report.ranking import by_mean, front_numbers, shortfalls, shown_metrics
@@ -30,7 +31,6 @@ _MOST_CURVES = 30
 _MOST_FAILED_CURVES = 6
 _MOST_ANSWERS = 8
 _ROWS_SHOWN = 16
-_Asked = TypeVar("_Asked", Answer, Exchange)
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Contents:
     trials: Sequence[Trial]
     curve: Callable[[Trial, str], charts.Curve]
     """Called only for the trials that are drawn, since each may be a request to a server."""
-    answers: Sequence[Answer]
+    answers: Sequence[Answer | Exchange]
     """The best trial's."""
     runs: Sequence[tuple[str, Trial]] | None
     """Trials and replays; None if MLflow, which alone knows the replays, could not be read."""
@@ -105,9 +105,9 @@ def _keys(trials: Sequence[Trial]) -> list[str]:
     return distinct(key for trial in trials for key in trial.params)
 
 
-def _one_a_prompt(answers: Sequence[_Asked]) -> list[_Asked]:
+def _one_a_prompt(answers: Sequence[Answer | Exchange]) -> list[Answer | Exchange]:
     """Data often has several references for a prompt, in neighbouring rows."""
-    first: dict[str, _Asked] = {}
+    first: dict[str, Answer | Exchange] = {}
     for answer in answers:
         first.setdefault(answer.prompt, answer)
     return list(first.values())
@@ -154,9 +154,10 @@ def _hardware(contents: Contents) -> dict[str, Any]:
     originals = {one.original.digest for one in compared if one.original}
     repeated = [one for one in compared if len(one.results) > 1 or one.original or one.digest in originals]
     headers, rows = comparison.table(repeated or compared, contents.objectives)
+    filled = [at for at in range(len(headers)) if any(row[at] for row in rows)]
     return {
-        "headers": headers,
-        "rows": rows,
+        "headers": [headers[at] for at in filled],
+        "rows": [[row[at] for at in filled] for row in rows],
         "repeated": bool(repeated),
         "labels": Counter(run.hardware for _, run in runs if run.hardware),
         "remarks": comparison.notices(compared),
@@ -164,9 +165,18 @@ def _hardware(contents: Contents) -> dict[str, Any]:
     }
 
 
+def _settings_in_effect(trial: Trial) -> dict[str, Any]:
+    config = trial.config
+    idle = idle_settings(config, config.model.quantization)
+    settings = {key: value for key, value in config.in_effect().items() if key not in idle}
+    if config.generation.examples == 0:
+        settings = {key: value for key, value in settings.items() if not key.startswith("generation.")}
+    return {key: value for key, value in settings.items() if value not in (None, [], {})}
+
+
 def _fixed_settings(trials: Sequence[Trial]) -> list[tuple[str, str]]:
-    first, *others = [trial.config.in_effect() for trial in trials] or [{}]
-    return [(key, as_text(v)) for key, v in first.items() if v is not None and all(o.get(key) == v for o in others)]
+    first, *others = [_settings_in_effect(trial) for trial in trials] or [{}]
+    return [(key, as_text(value)) for key, value in first.items() if all(one.get(key) == value for one in others)]
 
 
 def _cautions(contents: Contents) -> list[str]:
@@ -187,7 +197,13 @@ def _template() -> jinja2.Template:
     environment.filters |= {"short": short, "breakable": layout.breakable, "one_a_prompt": _one_a_prompt}
     return environment.get_template(
         "page.html.jinja",
-        globals={"format_score": format_score, "layout": layout, "evaluation": evaluation, "tables": baselines},
+        globals={
+            "format_score": format_score,
+            "layout": layout,
+            "evaluation": evaluation,
+            "tables": baselines,
+            "words": words,
+        },
     )
 
 

@@ -1,10 +1,13 @@
 """Writing a stored sweep's report to a file, and attaching it to the sweep in MLflow."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from engine.errors import FinesweepError, InputError
 from engine.files import write_whole
+from engine.protocol import Answer
 from orchestrator.base.reporter import Reporter
 from orchestrator.report.layout import SIGNATURE, without_links
 from orchestrator.report.ranking import summary
@@ -14,10 +17,11 @@ from orchestrator.results.stored import SharedSweep, StoredSweep
 from orchestrator.results.verdict import Verdict, verdict_of
 from orchestrator.spec.space import distinct
 from orchestrator.spec.writing import describe_params
+from orchestrator.store.eval_results import Exchange, sample_answers
 from orchestrator.store.recorder import markdown, run_name
 from orchestrator.store.records import Trial
 from orchestrator.tracking.experiments import REPORT, Announcement, announce, attach_report, report_holder
-from orchestrator.tracking.runs import delete_artifact
+from orchestrator.tracking.runs import delete_artifact, has_artifact
 from orchestrator.tracking.views import COLOR_TAG, RANK_TAG, RUN_NAME_TAG, VERDICT_TAG, view_tags
 
 _MOST_CHARACTERS = 600
@@ -101,6 +105,15 @@ def _run_tags(stored: StoredSweep, verdict: Verdict, swept: list[str]) -> dict[s
     return tags
 
 
+def _adapter_run(stored: StoredSweep, winner: Trial) -> str | None:
+    """Return the run that has the winner's adapter. A program may have saved something else, or nothing."""
+    holder = stored.with_adapter(winner)
+    with suppress(FinesweepError):  # a server may take tags and no files
+        if holder and holder.run_id and has_artifact(stored.tracking, holder.run_id, "adapter/adapter_config.json"):
+            return holder.run_id
+    return None
+
+
 def _announce(stored: StoredSweep, verdict: Verdict) -> None:
     swept = distinct(key for trial in stored.trials for key in trial.params)
     facts = filter(
@@ -113,13 +126,17 @@ def _announce(stored: StoredSweep, verdict: Verdict) -> None:
         # Without its command, which names this machine's files.
         *(f"Next step: {advice.text.removesuffix(':').removesuffix('.')}." for advice in verdict.advice[:1]),
     ]
-    with_adapter = stored.with_adapter(verdict.winner)
     announcement = Announcement(
         run_tags=_run_tags(stored, verdict, swept),
-        views=view_tags(stored.objectives, swept, ranked=all(trial.finished for trial in stored.trials)),
+        views=view_tags(
+            stored.objectives,
+            swept,
+            ranked=all(trial.finished for trial in stored.trials),
+            measured={name for trial in stored.trials for name in trial.metrics},
+        ),
         headline=verdict.headline + (", with a warning" if verdict.warnings else ""),
         details="\n\n".join(markdown(text[:_MOST_CHARACTERS]) for text in paragraphs),
-        adapter_run=with_adapter.run_id if with_adapter else None,
+        adapter_run=_adapter_run(stored, verdict.winner),
     )
     announce(stored.tracking, stored.name, stored.id, announcement)
 
@@ -156,24 +173,26 @@ def write_report(stored: StoredSweep, out: Path, reporter: Reporter) -> None:
         reporter.notify(f"the sweep in MLflow could not be brought up to date. {error}")
 
 
+def _answers(stored: StoredSweep, winner: Trial) -> Sequence[Answer | Exchange]:
+    if isinstance(stored, SharedSweep):
+        return stored.answers(winner) if winner.shares_answers else []
+    files = stored.files(winner)
+    return stored.answers(winner) or (sample_answers(files) if files else [])
+
+
 def _page(stored: StoredSweep, verdict: Verdict | None, runs: list[tuple[str, Trial]] | None) -> str:
     from orchestrator.report.page import Contents, render  # loads matplotlib, which takes a second
 
-    answers, eval_results = (
-        (stored.answers(verdict.winner), stored.eval_results(verdict.winner)) if verdict else ([], [])
-    )
-    if isinstance(stored, SharedSweep) and verdict and not verdict.winner.shares_answers:
-        answers = []
     return render(
         Contents(
             name=stored.name,
             objectives=stored.objectives,
             trials=stored.trials,
             curve=stored.curve,
-            answers=answers,
+            answers=_answers(stored, verdict.winner) if verdict else [],
             runs=runs,
             verdict=verdict,
-            eval_results=eval_results,
+            eval_results=stored.eval_results(verdict.winner) if verdict else [],
         )
     )
 

@@ -75,6 +75,7 @@ class StoredSweep:
         self.metric_revisions = found.metric_revisions
         self.held_out_digest = found.held_out_digest
         self.held_out_overlap = found.held_out_overlap
+        self.held_out_recalled = found.held_out_recalled
         self.held_out_is_capped = found.held_out_is_capped
         self._parent = found.parent
         self.retain_digest = found.retain_digest

@@ -84,10 +84,14 @@ class Verdict(Standings):
         if self.data_curve:
             yield self.data_curve.sentence()
 
+    @property
+    def deciding(self) -> list[Lead]:
+        """The leads that give the verdict its standing, from the nearest rival down."""
+        return [lead for lead in self.leads if lead.standing == self.standing]
+
     def reasons(self) -> Iterator[str]:
         """Yield the rivals that decide the standing. Of those that are clearly beaten, only the nearest."""
-        deciding = [lead for lead in self.leads if lead.standing == self.standing]
-        for lead in deciding[: _RIVALS_DESCRIBED if self.standing == "tied" else 1]:
+        for lead in self.deciding[: _RIVALS_DESCRIBED if self.standing == "tied" else 1]:
             yield lead.describe(self.metric)
         yield from self.caveats
         if self.gain:
@@ -124,7 +128,7 @@ def verdict_of(stored: StoredSweep, requirements: Sequence[Requirement] = ()) ->
     evidence = Evidence(stored)
     commands = Commands(stored)
     first, *rivals = evidence.contenders()
-    found = leads(first, rivals, objective, evidence.tried)
+    found = _tied_in_order(leads(first, rivals, objective, evidence.tried))
     verdict = Verdict(winner, objective.name, found)
     prompt_count = max(len(set(run.groups)) if run.statistic else 0 for run in first.runs)
     lacks_examples = has_too_few_examples(verdict, prompt_count)
@@ -159,6 +163,18 @@ def verdict_of(stored: StoredSweep, requirements: Sequence[Requirement] = ()) ->
     )
 
 
+def _tied_in_order(found: Sequence[Lead]) -> list[Lead]:
+    """Each rival has its own margin, so luck may explain a far one's gap and not a nearer one's.
+
+    It would be absurd to rule out the nearer one alone, unless new seeds have done so.
+    """
+    ordered = []
+    for lead in found:
+        further = [other.rival for other in found if other.standing == "tied" and other.size >= lead.size]
+        ordered.append(replace(lead, ahead_of_tied=further[0]) if further and lead.standing == "unconfirmed" else lead)
+    return ordered
+
+
 def _warnings(stored: StoredSweep, winner: Trial) -> Iterator[str]:
     if stored.held_out_overlap:
         yield (
@@ -182,6 +198,11 @@ def _warnings(stored: StoredSweep, winner: Trial) -> Iterator[str]:
         )
     if winner.warning:
         yield f"Trial {winner.number}: {winner.warning}."
+    if stored.held_out_recalled:
+        yield (
+            f"Most held-out answers ({stored.held_out_recalled:,}) also occur in training, so the scores reward "
+            "recalling them. If rows are rewordings of one another, keep them on one side with data.group_by."
+        )
 
 
 def among_replays(replays: Sequence[Trial], objective: Objective) -> list[str]:

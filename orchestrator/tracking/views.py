@@ -1,7 +1,7 @@
 """Saved views for MLflow's UI, whose own table opens with no metric or param in it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from orchestrator.spec.objectives import Objective
@@ -11,6 +11,10 @@ RANK_TAG = "trial.rank"
 VERDICT_TAG = "trial.verdict"
 COLOR_TAG = "mlflow.runColor"
 RUN_NAME_TAG = "mlflow.runName"
+_COLUMNS = ("eval_loss", "peak_memory_gib", "tokens_per_second")
+# Each curve, and the figure in a trial's result that shows that it has that curve.
+_CURVES = {"eval_loss": "eval_loss", "train_loss": "train_loss", "memory_gib": "peak_memory_gib"}
+USUAL_METRICS = frozenset([*_COLUMNS, *_CURVES.values()])
 _TAG = "mlflow.sharedViewState."
 _RANKING = "finesweep-ranking"
 _FAILURES = "finesweep-failures"
@@ -37,14 +41,13 @@ def _view(name: str, columns: list[str], **state: Any) -> str:
     return json.dumps({"name": name, "createdAt": 0, "state": json.dumps(state)})
 
 
-def _charts(objectives: list[str], followed: list[str], swept: Sequence[str]) -> dict[str, Any]:
+def _charts(objectives: list[str], curves: list[str], swept: Sequence[str]) -> dict[str, Any]:
     """The UI draws each metric that has no chart yet in the section `Model metrics`, which starts closed."""
 
     def chart(name: str, section: str, **fields: Any) -> dict[str, Any]:
         return {"uuid": name, "metricSectionId": section, "deleted": False, "isGenerated": False, **fields}
 
     line = {"type": "LINE", "xAxisKey": "step", "scaleType": "linear", "xAxisScaleType": "linear", "lineSmoothness": 0}
-    curves = list(dict.fromkeys([*followed, "eval_loss", "train_loss", "memory_gib"]))
     # On a linear scale, one trial that diverges flattens all the others.
     logarithmic = line | {"scaleType": "log"}
     charts = [chart(key, "curves", metricKey=key, **(logarithmic if "loss" in key else line)) for key in curves]
@@ -58,13 +61,16 @@ def _charts(objectives: list[str], followed: list[str], swept: Sequence[str]) ->
     return {"compareRunCharts": charts, "compareRunSections": sections, "isAccordionReordered": True}
 
 
-def view_tags(objectives: Sequence[Objective], swept: Sequence[str], ranked: bool) -> dict[str, str]:
+def view_tags(
+    objectives: Sequence[Objective], swept: Sequence[str], ranked: bool, measured: Collection[str]
+) -> dict[str, str]:
     """Return experiment tags, in the form that the UI's own `Save view` writes.
 
     Until the runs are `ranked`, the ranking goes by a metric, in which a trial that ended early could come first.
+    Besides the objectives, only what the trials have `measured` gets a column or a chart.
     """
     names = [metric_key(objective.name) for objective in objectives]
-    metrics = _columns("metrics", *dict.fromkeys([*names, "eval_loss", "peak_memory_gib", "tokens_per_second"]))
+    metrics = _columns("metrics", *dict.fromkeys([*names, *(name for name in _COLUMNS if name in measured)]))
     settings = _columns("params", *swept)
     (rank, verdict) = _columns("tags", RANK_TAG, VERDICT_TAG)
     by_score = {"orderByKey": metrics[0], "orderByAsc": objectives[0].direction == "minimize"}
@@ -77,7 +83,8 @@ def view_tags(objectives: Sequence[Objective], swept: Sequence[str], ranked: boo
     if ranked:
         columns = [verdict, *columns, rank]
     followed = [metric_key(one.name) for one in objectives if one.metric.source in _MEASURED_BY_STEP]
-    ranking = _view("Ranking", columns, runsHiddenMode="SHOW_ALL", **order, **_charts(names, followed, swept))
+    curves = list(dict.fromkeys([*followed, *(curve for curve, figure in _CURVES.items() if figure in measured)]))
+    ranking = _view("Ranking", columns, runsHiddenMode="SHOW_ALL", **order, **_charts(names, curves, swept))
     failures = _view(
         "Failures",
         [

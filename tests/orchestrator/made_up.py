@@ -55,7 +55,7 @@ def crowded():
         "widen", "Widen it:", "finesweep run spec.yaml --set 'space.optimizer.lr={low: 1e-5, high: 0.1, log: true}'"
     )
     verdict = Verdict(best, "eval_loss", [Lead(second.number, 0.004, 0.02, None, 1)], advice=[advice])
-    score = Score(adapter=0.81, base=0.4, interval=(0.7, 0.9), difference_interval=(0.3, 0.5), majority=0.2)
+    score = Score(adapter=0.81, base=0.4, interval=(0.7, 0.9), difference_interval=(0.3, 0.5), constant=0.2)
     lost = Score(adapter=2.1, base=2.0, difference_interval=(0.05, 0.15), direction="minimize")
     classes = Classification(
         labels=["billing", "delivery"],

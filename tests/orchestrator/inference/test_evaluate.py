@@ -115,7 +115,8 @@ def stock(swept, tiny):
 def test_a_sweep_ends_with_its_objective_its_classes_the_test_and_what_it_forgot(swept, stored, stock):
     (folder, printed), best, (tuned, base) = swept, stored.winner(), stock
     held_out, test, retain = stored.eval_results(best)
-    assert f"Best: trial {best.number}, f1 {best.metrics['f1']:.4f}, against the base model's 0.0000 and" in printed
+    assert f"Best: trial {best.number}, f1 {best.metrics['f1']:.4f}, against " in printed
+    assert "the best baseline, a constant answer: f1" in printed
     assert best.metrics["f1"] == held_out.metrics["f1"].adapter > best.metrics["majority_f1"] > 0
     assert "does not beat" not in printed
 
@@ -165,7 +166,8 @@ def test_a_classifier_that_always_says_yes_is_called_that_and_a_test_can_be_adde
     printed = command("run", write_spec(Path("skewed.yaml"), settings)).stdout
     assert f"Best: trial 0, {objective}" in printed
     assert "Trial 0 does not beat always answering 'y'" in printed
-    assert ("does not beat the majority baseline" in printed) == (objective == "exact_match")
+    assert ("the winner does not beat a constant answer" in printed) == (objective == "exact_match")
+    assert "Next step: The winner does not beat a constant answer" in printed
     with pytest.raises(InputError, match=r"data\.test: .*no such file"):
         command("run", "skewed.yaml", "--set", "data.test=missing.csv")
     printed = command("run", "skewed.yaml", "--set", "data.test=general.jsonl").stdout

@@ -33,12 +33,12 @@ def test_a_low_loss_does_not_hide_a_constant_answer():
         labels=["no", "yes"], confusion=[[0, 1, 0], [0, 3, 0]], no_label=0, base_no_label=4, majority_label="yes"
     )
     of = {"trial": 0, "data_digest": "", "examples": 4, "classification": classes}
-    constant, better = ({"accuracy": Score(adapter=own, base=0, majority=0.75)} for own in (0.75, 1))
+    constant, better = ({"accuracy": Score(adapter=own, base=0, constant=0.75)} for own in (0.75, 1))
     judgements = [
         EvalResult(kind="held_out", source="the held-out data", metrics=constant, **of),
         EvalResult(kind="test", source="data.test", metrics=better, **of),
     ]
     text = top("eval_loss", [LOSSES], judgements)
-    assert "accuracy 0.7500 0.0000 before tuning; 0.7500 for guessing the commonest label" in text
+    assert "accuracy 0.7500 0.0000 before tuning; 0.7500 for a constant answer" in text
     assert "On the held-out data: Trial 0 does not beat always answering 'yes' on accuracy." in text
-    assert "On the test data 1.0000 accuracy; 0.0000 before tuning; 0.7500 for guessing the commonest label" in text
+    assert "On the test data 1.0000 accuracy; 0.0000 before tuning; 0.7500 for a constant answer" in text

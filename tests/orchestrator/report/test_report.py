@@ -259,7 +259,7 @@ def test_the_hardware_table_keeps_to_what_was_replayed():
     trials = [trial(0, 2.0), trial(1, 3.0)]
     runs = [("id", run) for run in (*trials, trial(1, mode="oom_device", hardware="small", replay={}))]
     page = Page(page_of(trials, runs=runs))
-    assert [row[2:4] for row in page.rows["hardware"][1:]] == [["card", "complete"], ["small", "oom_device"]]
+    assert [row[1:3] for row in page.rows["hardware"][1:]] == [["card", "complete"], ["small", "oom_device"]]
     assert "fails on small" in page.text["hardware"]
 
 
