@@ -73,7 +73,7 @@ def test_clean_keeps_tied_trials_and_the_advice_always_works(sweeps, command):
 
 
 def test_a_pruned_trial_that_was_replayed_can_be_exported_and_trained_on_all_data(sweeps, command, data):
-    settings = {"space.optimizer.lr": [1e-2, 1e-6], "optimizer.lr": None, "train.steps": 16}
+    settings = {"space.adapter.alpha": [16, 1e-3, 8], "train.steps": 16}
     assert sweeps.run(settings | {"search.sampler": "grid"})[1].state == "pruned"
     with pytest.raises(InputError, match="`finesweep replay` with --trial 1"):
         finesweep.export("sweep", "out", trial=1)
@@ -82,7 +82,7 @@ def test_a_pruned_trial_that_was_replayed_can_be_exported_and_trained_on_all_dat
     assert finesweep.export("sweep", "out", trial=1)["loss"] == pytest.approx(min(losses), abs=1e-5)
     assert json.loads(command("evaluate", "sweep", "--trial", 1, "--data", data, "--json"))["trial"] == 1
     command("final", "sweep", "--trial", 1)
-    assert read_trials(sweeps.store, "sweep-final")[0].config.optimizer.lr == 1e-6
+    assert read_trials(sweeps.store, "sweep-final")[0].config.adapter.alpha == 1e-3
 
 
 def test_a_sweep_confirms_its_leaders_while_a_replay_runs(sweeps):
