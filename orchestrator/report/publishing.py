@@ -126,13 +126,16 @@ def _announce(stored: StoredSweep, verdict: Verdict) -> None:
         # Without its command, which names this machine's files.
         *(f"Next step: {advice.text.removesuffix(':').removesuffix('.')}." for advice in verdict.advice[:1]),
     ]
+    measured = {name for trial in stored.trials for name in trial.metrics}
+    if stored.curve(verdict.winner, "train_loss"):  # which is no part of a result
+        measured.add("train_loss")
     announcement = Announcement(
         run_tags=_run_tags(stored, verdict, swept),
         views=view_tags(
             stored.objectives,
             swept,
             ranked=all(trial.finished for trial in stored.trials),
-            measured={name for trial in stored.trials for name in trial.metrics},
+            measured=measured,
         ),
         headline=verdict.headline + (", with a warning" if verdict.warnings else ""),
         details="\n\n".join(markdown(text[:_MOST_CHARACTERS]) for text in paragraphs),

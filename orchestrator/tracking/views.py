@@ -12,8 +12,8 @@ VERDICT_TAG = "trial.verdict"
 COLOR_TAG = "mlflow.runColor"
 RUN_NAME_TAG = "mlflow.runName"
 _COLUMNS = ("eval_loss", "peak_memory_gib", "tokens_per_second")
-# Each curve, and the figure in a trial's result that shows that it has that curve.
-_CURVES = {"eval_loss": "eval_loss", "train_loss": "train_loss", "memory_gib": "peak_memory_gib"}
+# Each curve, and the metric that comes with it.
+_CURVES = {"eval_loss": "eval_loss", "train_loss": "train_loss", "memory_gib": "train_loss"}
 USUAL_METRICS = frozenset([*_COLUMNS, *_CURVES.values()])
 _TAG = "mlflow.sharedViewState."
 _RANKING = "finesweep-ranking"

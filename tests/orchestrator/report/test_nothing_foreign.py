@@ -54,7 +54,8 @@ def test_the_report_has_what_run_printed_and_no_idle_setting(sweeps, command):
     assert len(prompts) == 3 and all(prompt in text for prompt in prompts)
     assert "Most held-out answers (8) also occur in training" in text.partition("Ranking")[0]
     assert "adapter.rank" in text and not re.search(r"prefix_len|int8_threshold|train\.beta|optimizer\.gamma", text)
-    assert "Get the adapter" in sweeps.mlflow.get_experiment_by_name("sweep").tags["mlflow.note.content"]
+    tags = " ".join(sweeps.mlflow.get_experiment_by_name("sweep").tags.values())
+    assert "Get the adapter" in tags and "train_loss" in tags and "It beats the base model" in tags
 
 
 def test_no_rival_is_tied_while_a_nearer_one_is_not_and_the_card_names_the_headlines():

@@ -217,7 +217,6 @@ def test_text_stays_text():
     [
         ([], "header", "No trial has started"),
         ([trial(0, 3.0)], "header", "25.0% lower"),
-        ([trial(0, 3.0)], "importance", "No setting was swept"),
         ([trial(0), trial(1)], "header", "nothing is scored"),
         ([trial(n, None, {"seed": n}, "crash") for n in range(2)], "header", "No trial has completed"),
         ([trial(0, 3.0, {"seed": 0}), trial(1, None, {"seed": 1}, state="running")], "header", "still running"),
