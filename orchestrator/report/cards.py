@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from orchestrator.metrics.scoring import Score
 from orchestrator.metrics.table import METRICS, Metric, format_score
+from orchestrator.report.ranking import is_measured
 from orchestrator.report.words import BETTER
 from orchestrator.results.baselines import Baselines
 from orchestrator.results.verdict import Verdict
@@ -99,7 +100,7 @@ def cards(
     yield from _loss("Forgetting: loss on data.retain", best, "retain_loss")
     if objectives[0].name == "tokens_per_second":
         yield Card("Speed", format_score("tokens_per_second", metrics["tokens_per_second"]), "tokens a second")
-    if "peak_memory_gib" in metrics:
+    if is_measured("peak_memory_gib", metrics):
         yield Card(
             "Peak memory in training",
             f"{format_score('peak_memory_gib', metrics['peak_memory_gib'])} GiB",

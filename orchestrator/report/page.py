@@ -154,7 +154,7 @@ def _hardware(contents: Contents) -> dict[str, Any]:
     originals = {one.original.digest for one in compared if one.original}
     repeated = [one for one in compared if len(one.results) > 1 or one.original or one.digest in originals]
     headers, rows = comparison.table(repeated or compared, contents.objectives)
-    filled = [at for at in range(len(headers)) if any(row[at] for row in rows)]
+    filled = [at for at in range(len(headers)) if any(row[at] not in ("", "0.00") for row in rows)]
     return {
         "headers": [headers[at] for at in filled],
         "rows": [[row[at] for at in filled] for row in rows],

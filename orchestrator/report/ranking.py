@@ -1,6 +1,6 @@
 """A sweep's ranking and failures, for a terminal or a spreadsheet."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, stdev
 
 from rich.console import Console
@@ -25,13 +25,19 @@ from orchestrator.spec.writing import short
 from orchestrator.store.records import Trial
 
 _PREFERENCE = ("preference_accuracy", "reward_margin")
+_LEAST_GIB = 0.005
+
+
+def is_measured(name: str, metrics: Mapping[str, float]) -> bool:
+    """A program that ends before its memory is first sampled has a peak of nothing, which is no measurement."""
+    return name in metrics and not (name == "peak_memory_gib" and metrics[name] < _LEAST_GIB)
 
 
 def shown_metrics(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[str]:
     """Return the objectives, the loss and the costs, less those that no trial has."""
     loss = loss_metric(objectives)
     names = distinct([*(objective.name for objective in objectives), *_PREFERENCE, loss, "retain_loss", *RESOURCES])
-    return [name for name in names if any(name in trial.metrics for trial in trials)]
+    return [name for name in names if any(is_measured(name, trial.metrics) for trial in trials)]
 
 
 def _marked_number(trial: Trial, on_front: bool) -> str:

@@ -217,3 +217,14 @@ def test_a_data_curve_trains_nested_subsets_for_the_same_steps(sweeps, command):
     files = [set(path.read_text().splitlines()) for path in sweeps.store.cache.rglob("*.jsonl")]
     (half,) = (lines for lines in files if len(lines) == 16)
     assert any(len(lines) == 8 and lines < half for lines in files)
+
+
+def test_a_users_metric_is_tested_too_and_examples_that_do_not_fit_are_dropped(sweeps, command):
+    (sweeps.folder / "own.py").write_text("def size(answers, references): return sum(map(len, answers)) / len(answers)")
+    rows = [{"prompt": f"{n:02} " + "x" * 1400, "completion": f"Row {n}."} for n in range(12)]
+    data = {"data.train": str(write_jsonl(sweeps.folder / "long.jsonl", rows)), "data.eval": 0.5}
+    short = {"train.steps": 1, "train.batch_size": 1, "data.cutoff_len": 1500, "generation.max_new_tokens": 2}
+    sweeps.run(data | short | {"search.objective": "own:size"})
+    assert "the few-shot baseline has 2 examples, and not 4" in sweeps.output
+    found = finesweep.best("sweep")
+    assert list(found["baselines"]) == ["base", "few_shot"] and found["gain"]["interval"]
