@@ -269,6 +269,19 @@ class Assess(Message):
     preferences: bool
 
 
+class AssessBaselines(Message):
+    """Scores a file with the base model, alone and after `shots`, and with the adapter in `adapter.init_from`."""
+
+    config: TrialConfig
+    data: DataFile
+    batch_size: int
+    answers: int | None
+    """This many of the first conversations are answered, or all."""
+    preferences: bool
+    shots: list[list[dict[str, Any]]]
+    """The turns of each training example. Those that do not fit are dropped from the end."""
+
+
 class Predict(Message):
     config: TrialConfig
     adapter: str
@@ -516,6 +529,15 @@ class Assessed(Result):
     answers: list[Answer]
     base_answers: list[Answer]
     max_new_tokens: int
+
+
+class BaselinesAssessed(Result):
+    base: ExampleScores
+    shots: int
+    """How many of them fitted."""
+    few_shot_answers: list[Answer]
+    start: ExampleScores | None
+    start_answers: list[Answer]
 
 
 class Predicted(Result):

@@ -77,6 +77,8 @@ class PreparedData(BaseModel):
     """The held-out examples whose prompt or group is also trained on."""
     eval_is_capped: bool
     """A higher `max_eval_examples` would hold out more."""
+    eval_recalled: int = 0
+    """The held-out answers that also occur in training, if most do and they are no labels."""
     unmixed: Path | None = None
     """Where `data.mix` has added to `train`: the file without those examples."""
 
@@ -232,9 +234,9 @@ def _build(
         overlapping = overlap.either
         for notice in overlap.notices("data.eval", "data.train", config.group_by):
             tally.remark(notice)
-    if not source.labelled:
-        for notice in _recalled_answers(source.answers[in_train], eval_source.answers[in_eval]):
-            tally.remark(notice)
+    recalled = (
+        0 if source.labelled else _recalled_answers(source.answers[in_train], eval_source.answers[in_eval], tally)
+    )
     return PreparedData(
         train=train_path,
         eval=eval_path,
@@ -251,6 +253,7 @@ def _build(
         system_prompt=source.system_prompt,
         eval_overlap=overlapping,
         eval_is_capped=bool(is_capped),
+        eval_recalled=recalled,
     )
 
 
@@ -283,14 +286,16 @@ def _same_for_same_examples(keys: Keys, source: Spool, share: float) -> Keys:
     return lowest[groups]
 
 
-def _recalled_answers(trained: Keys, held_out: Keys) -> Iterator[str]:
+def _recalled_answers(trained: Keys, held_out: Keys, tally: Tally) -> int:
     count = int((np.isin(held_out, trained) & (held_out != 0)).sum())
-    if 2 * count > np.count_nonzero(held_out):
-        yield (
-            f"Most held-out answers ({count:,} of {counted(len(held_out), 'example')}) also occur in training, so the "
-            "scores reward recalling them. If rows are rewordings of one another, keep them on one side with "
-            "data.group_by"
-        )
+    if 2 * count <= np.count_nonzero(held_out):
+        return 0
+    tally.remark(
+        f"Most held-out answers ({count:,} of {counted(len(held_out), 'example')}) also occur in training, so the "
+        "scores reward recalling them. If rows are rewordings of one another, keep them on one side with "
+        "data.group_by"
+    )
+    return count
 
 
 def _hold_out(prompts: Keys, seen: Mask, share: float, config: DataConfig, tally: Tally) -> tuple[Mask, Mask]:

@@ -79,6 +79,7 @@ def _serve(channel: Channel, device: str, scratch: Path, cache: Path) -> None:
         protocol.Check: evaluation_jobs.check,
         protocol.Generate: evaluation_jobs.generate,
         protocol.Assess: evaluation_jobs.assess,
+        protocol.AssessBaselines: evaluation_jobs.assess_baselines,
         protocol.Predict: evaluation_jobs.predict,
         protocol.Clock: jobs.clock,
         protocol.MakeTinyModel: jobs.make_tiny_model,

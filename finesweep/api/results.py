@@ -51,7 +51,7 @@ def best(
 
     requirements = read_requirements(require)
     stored = StoredSweep(sweep, Store(store), tracking)
-    verdict = verdict_of(stored)
+    verdict = verdict_of(stored, requirements)
     if show:
         show_best(make_console(), stored, verdict)
     if requirements:

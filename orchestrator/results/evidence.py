@@ -51,19 +51,20 @@ class Evidence:
 
     def _contender(self, group: SeedGroup) -> Contender:
         def runs(trials: Sequence[Trial]) -> dict[int, Run]:
-            return {seed: self._run(trial) for seed, trial in scored_by_seed(trials, self.objective).items()}
+            return {seed: self.run(trial) for seed, trial in scored_by_seed(trials, self.objective).items()}
 
         return Contender(group[0].number, runs(group), runs(self.replays_of(group)))
 
     @cached_property
-    def _metric(self) -> Metric | None:
+    def metric(self) -> Metric | None:
         """The first objective's metric, unless it is a function that may not be imported here."""
         if self.objective.is_built_in:
             return self.objective.scored_as
         trusted = self._stored.trusted_metrics(lambda text: self._notify(f"{text}."))
         return next((metric for metric in trusted if metric.name == self.objective.name), None)
 
-    def _run(self, trial: Trial) -> Run:
+    def run(self, trial: Trial) -> Run:
+        """Return a trial or a replay with its rows, as far as they are kept."""
         run = run_of(trial, self.objective)
         is_out_of_reach = trial.replay is not None and self._stored.seed_replays.notice
         metric = self.objective.scored_as
@@ -85,23 +86,21 @@ class Evidence:
         return replace(run, statistic=statistic, groups=rows.groups)
 
     def _statistic_of_answers(self, trial: Trial, kept: RowScores) -> Statistic | None:
-        if not kept.answer_groups or not self._metric:
+        if not kept.answer_groups or not self.metric:
             return None
-        if self._metric.name in kept.answer_values:
-            return self._metric.summarize(np.array(kept.answer_values[self._metric.name], float))
+        if self.metric.name in kept.answer_values:
+            return self.metric.summarize(np.array(kept.answer_values[self.metric.name], float))
         answers = self._stored.answers(trial)
-        if not answers or self._metric.needs == "judge" or (self._metric.takes_rows and answers[0].row is None):
+        if not answers or self.metric.needs == "judge" or (self.metric.takes_rows and answers[0].row is None):
             return None
-        statistic = _forgiving(self._metric.statistic(answers))
-        if not is_same_score(statistic(np.ones(len(answers), np.intp)), trial.metrics[self._metric.name]):
-            self._notify(
-                f"{self._metric.name} no longer gives the scores that rank these trials, so no lead is tested."
-            )
+        statistic = forgiving(self.metric.statistic(answers))
+        if not is_same_score(statistic(np.ones(len(answers), np.intp)), trial.metrics[self.metric.name]):
+            self._notify(f"{self.metric.name} no longer gives the scores that rank these trials, so no lead is tested.")
             return None
         return statistic
 
 
-def _forgiving(statistic: Statistic) -> Statistic:
+def forgiving(statistic: Statistic) -> Statistic:
     def value(weights: np.ndarray) -> float:
         try:
             return statistic(weights)

@@ -38,6 +38,8 @@ class Lead:
     """A gap that a sample of this size may hide entirely, where examples are either right or wrong."""
     noise: float = 0.0
     """How far a measurement of memory or speed may be off, under any seed."""
+    ahead_of_tied: int | None = None
+    """A rival that is further behind and still tied with the winner, which makes this one tied too."""
 
     @property
     def _luck(self) -> float:
@@ -72,7 +74,7 @@ class Lead:
 
     @property
     def standing(self) -> Standing:
-        if self.explained_by:
+        if self.explained_by or self.ahead_of_tied is not None:
             return "tied"
         tested = self.seed_margin is not None and (self.sample_margin is not None or self.is_reported)
         return "clear" if tested and self.size > self.margin else "unconfirmed"
@@ -90,6 +92,8 @@ class Lead:
             return f"{who} has the same {metric}{seeds}."
         if self.explained_by:
             return f"{gap}, but luck with {self.explained_by} alone could give a gap of up to {self.margin:.3g}."
+        if self.ahead_of_tied is not None:
+            return f"{gap}, which is no further than trial {self.ahead_of_tied}, whose gap may be luck."
         if self.standing == "clear":
             luck = "Luck with the seeds" if self.sample_margin is None else "Luck"
             return f"{gap}. {luck} would give a gap of at most {self.margin:.3g}."

@@ -124,6 +124,11 @@ class TrialKind(Protocol):
     def replays(self, replaying: Replaying) -> list[tuple[Trial, TrialRunner]]:
         """Return each replay with what runs it."""
 
+    def training_examples(
+        self, stored: StoredSweep, trial: Trial, changes: Mapping[str, Any], reporter: Reporter
+    ) -> int:
+        """Return how many examples of `data.train` the trial had, for a replay that is to have fewer."""
+
     def refuse_unsupported(self, command: Literal["doctor", "final"]) -> None:
         """Say what to do instead, if this command cannot work on such trials."""
 

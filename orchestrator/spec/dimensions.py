@@ -156,7 +156,7 @@ def _conditions(node: Node, problems: Problems, label: str) -> dict[str, list[An
     for key, item in dotted(node, problems).items():
         if not is_setting(key):
             problems.add(item.place, f"{label}.{key}", unknown_key(key))
-        elif key.startswith(("name", "search.", "judge.", "tracking.")):
+        elif key.startswith(("name", "search.", "baseline.", "judge.", "tracking.")):
             problems.add(item.place, f"{label}.{key}", "a condition can depend only on a setting of the trial")
         else:
             several = item if isinstance(item.value, list) and not _is_one_value(key, item) else None

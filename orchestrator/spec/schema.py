@@ -74,6 +74,11 @@ class SearchConfig(Section):
         return tuple(Objective(name=item) if isinstance(item, str) else item for item in given)
 
 
+class BaselineConfig(Section):
+    examples: NonNegativeInt | None = None
+    """Training examples in the few-shot baseline's prompt: by default 4, or one of each class. 0 leaves it out."""
+
+
 class TrackingConfig(Section):
     model_config = ConfigDict(hide_input_in_errors=True)
 
@@ -112,6 +117,7 @@ class Spec(TrialConfig):
     space: SkipJsonSchema[Space] = Space()
     """The settings to vary: choices, a range, or a list of cases."""
     search: SearchConfig = Field(SearchConfig(), validate_default=True)
+    baseline: BaselineConfig = BaselineConfig()
     judge: JudgeConfig = JudgeConfig()
     tracking: TrackingConfig = TrackingConfig()
     folder: SkipJsonSchema[Path] = Field(default_factory=Path.cwd)

@@ -36,7 +36,7 @@ _UNSWEEPABLE = (
     (("data.cutoff_len", "data.max_train_examples", "data.mix."), None),
     (("data.", "generation.", "model.chat_template", "model.template_"), "it changes what the trials are scored on"),
     (("model.revision", "model.trust_remote_code", "limits.", "name", "search.", "tracking."), "it holds for a sweep"),
-    (("command.", "execution.devices_per_trial"), "it holds for a sweep"),
+    (("baseline.", "command.", "execution.devices_per_trial"), "it holds for a sweep"),
     (("judge.",), "it changes how the trials are scored"),
 )
 _BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most", "exclusiveMaximum": "below"}

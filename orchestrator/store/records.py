@@ -49,6 +49,8 @@ class SweepInfo(BaseModel):
     held_out_overlap: int = 0
     """How many held-out examples are also trained on. This and the next are known from format 3."""
     held_out_is_capped: bool = False
+    held_out_recalled: int = 0
+    """How many held-out answers also occur in training, if most do."""
     retain_digest: str | None = None
     locations: dict[str, Any] = {}
     """Where the last run found the data. They identify nothing."""

@@ -16,7 +16,7 @@ from orchestrator.store.records import SweepInfo, Trial
 from orchestrator.store.store import FORMAT
 from orchestrator.store.tags import trial_of
 from orchestrator.tracking.connection import NAME_TAG, Tracking
-from orchestrator.tracking.views import view_tags
+from orchestrator.tracking.views import USUAL_METRICS, view_tags
 
 SWEEP_TAG = "finesweep.sweep"
 
@@ -32,6 +32,7 @@ class SweepTag(BaseModel):
     held_out_digest: str | None = None
     held_out_overlap: int = 0
     held_out_is_capped: bool = False
+    held_out_recalled: int = 0
     metric_revisions: dict[str, str] = {}
     parent: str | None = None
     retain_digest: str | None = None
@@ -40,7 +41,8 @@ class SweepTag(BaseModel):
 
 
 def experiment_tags(info: SweepInfo) -> dict[str, str]:
-    views = view_tags(info.objectives, info.swept, ranked=False)
+    # Of a sweep that names no data, nothing is known yet but its objectives.
+    views = view_tags(info.objectives, info.swept, ranked=False, measured=USUAL_METRICS if info.data_digest else ())
     identity = {SWEEP_TAG: SweepTag.model_validate(info, from_attributes=True).model_dump_json()}
     if info.experiment:
         identity[NAME_TAG] = info.name

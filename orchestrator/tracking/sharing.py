@@ -21,6 +21,7 @@ from engine.failures.remedies import advise, remedy_for
 from engine.protocol import CHECK_FILE
 from orchestrator.spec.secrets import holds_secret
 from orchestrator.spec.writing import as_text, dump_yaml
+from orchestrator.store.baselines import BASELINE_SCORES, BASELINES
 from orchestrator.store.eval_results import EVAL_RESULTS, EvalResult, read_eval_results
 from orchestrator.store.journal import Event, metric_key
 from orchestrator.store.recorder import outcome_tags, run_name, settings_tags
@@ -56,6 +57,7 @@ _SPEC = "spec.yaml"
 _ADAPTER_CONFIG = "adapter_config.json"
 _PLAIN_FILES = (
     ROW_SCORES,
+    BASELINE_SCORES,
     SYSTEM_PROMPT,
     "adapter/adapter_model.safetensors",
     "adapter/adapter_model.bin",
@@ -127,7 +129,7 @@ def shared_events(batch: Sequence[tuple[Event, int]], files: TrialFiles) -> list
 
 
 def _with_shared_metrics(event: Event, objectives: Collection[str]) -> Event:
-    if event.folder == EVAL_RESULTS:  # finesweep scored and named these itself
+    if event.folder in (EVAL_RESULTS, BASELINES):  # finesweep scored and named these itself
         return event
     tags = dict(event.tags)
     if "trial.metrics" in tags:

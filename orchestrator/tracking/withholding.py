@@ -32,7 +32,7 @@ _LONG_INTEGER = re.compile(r"\d{6,}")
 _QUERY = re.compile(rf"(://[^\s?]*\?)(?!{WITHHELD})(\S+)")
 # What finesweep, transformers, TRL and their like build the names of metrics from.
 _METRIC_WORD = re.compile(
-    r"(base|majority|unended|answers|json|rung|best|"
+    r"(base|constant|majority|unended|answers|json|rung|best|"
     r"train|training|eval|val|valid|validation|test|dev|predict|loss|losses|nll|ppl|perplexity|lr|"
     r"learning|rate|grad|norm|scale|epoch|epochs|step|steps|global|time|runtime|seconds?|elapsed|speed|iter|per|sec|s|"
     r"samples?|examples|tokens?|num|input|seen|total|trainable|flos|flops|gpu|peak|memory|gib|gb|active|allocated|"

@@ -12,8 +12,11 @@ from engine.config import GenerationConfig
 from engine.data.templates.formalities import answer_text
 from engine.data.templates.tool_calls import DIALECTS
 from engine.files import write_whole
+from engine.scores import ExampleScores
+from orchestrator.evaluation.baselines import score_baselines
 from orchestrator.evaluation.results import with_answers
 from orchestrator.metrics.table import Metric
+from orchestrator.store.baselines import BASELINE_SCORES, BaselineName, BaselineScores, keep_baseline_scores
 from orchestrator.store.eval_results import (
     EVAL_RESULTS,
     SAMPLES_SHOWN,
@@ -180,3 +183,17 @@ def score_in_detail(trial: Trial, files: TrialFiles, metrics: Sequence[Metric]) 
         result, metrics, answers=answers, base=base, groups=groups, losses=[0] * len(answers), known_labels=()
     )
     keep_eval_result(files, detailed)
+
+
+def keep_baselines(files: TrialFiles, metrics: Sequence[Metric]) -> None:
+    """Keep how a winner's model did before training, and a constant answer. Its training examples are not known."""
+    path = files.artifacts / ROW_SCORES
+    if not path.exists() or (files.artifacts / BASELINE_SCORES).exists():
+        return
+    start = StartScores.of(files)
+    rows: dict[BaselineName, ExampleScores] = {}
+    if start and start.scored and read_row_scores(path).held_out:
+        numbers = list(range(len(start.scored.nats)))
+        rows["base"] = ExampleScores(conversations=numbers, nats=start.scored.nats, tokens=start.scored.tokens)
+    tuned, base = (read_answers(files.artifacts / name) for name in (ANSWERS, BASE_ANSWERS))
+    keep_baseline_scores(files, BaselineScores(baselines=score_baselines(files, metrics, tuned, {"base": base}, rows)))

@@ -1,18 +1,19 @@
 """Planning, opening and replaying a sweep of the user's own program."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from engine.errors import InputError
 from engine.protocol import CHECK_FILE
+from orchestrator.base.reporter import Reporter
 from orchestrator.report.forecast import show_command_plan
 from orchestrator.report.reporter import TerminalReporter
 from orchestrator.report.terminal import make_console
 from orchestrator.results.rescoring import refuse_other_scores
 from orchestrator.results.stored import StoredSweep
 from orchestrator.runners.command.comparability import check_space, edits_since, has_results
-from orchestrator.runners.command.examples import score_in_detail
+from orchestrator.runners.command.examples import keep_baselines, score_in_detail
 from orchestrator.runners.command.plan import plan_command
 from orchestrator.runners.command.replay import command_replays
 from orchestrator.runners.command.runner import CommandRunner
@@ -73,6 +74,7 @@ class CommandKind:
                 files = stored.files(stored.winner())
                 if files:
                     score_in_detail(stored.winner(), files, metrics)
+                    keep_baselines(files, metrics)
                     writer.finish(files)
             if final:
                 final.run(info, trials, store, pool, writer)
@@ -82,6 +84,13 @@ class CommandKind:
 
     def replays(self, replaying: Replaying) -> list[tuple[Trial, TrialRunner]]:
         return command_replays(replaying)
+
+    def training_examples(
+        self, stored: StoredSweep, trial: Trial, changes: Mapping[str, Any], reporter: Reporter
+    ) -> int:
+        raise InputError(
+            "--data-curve cannot tell your own program to train on less data; `replay --set args.NAME=VALUE` can"
+        )
 
     def refuse_unsupported(self, command: Literal["doctor", "final"]) -> None:
         raise InputError(_UNSUPPORTED[command])

@@ -92,6 +92,7 @@ def sweep_info(preflight: Preflight, opening: Opening) -> SweepInfo:
         held_out_digest=preflight.held_out and preflight.held_out.digest,
         held_out_overlap=preflight.all_data.eval_overlap,
         held_out_is_capped=preflight.all_data.eval_is_capped,
+        held_out_recalled=preflight.all_data.eval_recalled,
         retain_digest=retain_digest,
         locations=identity.data_locations(spec),
         day=preflight.day,

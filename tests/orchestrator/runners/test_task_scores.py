@@ -58,6 +58,11 @@ def test_a_task_score_ranks_and_watching_changes_no_loss(sweeps, command, trl, t
     assert sum(rows.nats) / sum(rows.tokens) == pytest.approx(good.metrics["eval_loss"], rel=0.1)
     assert finesweep.best("sweep")["leads"][0]["sample_margin"] is not None
     assert stored.eval_results(good)[0].metrics["exact_match"].difference_interval == (1, 1)
+    found = finesweep.best("sweep")
+    assert {name: one["exact_match"] for name, one in found["baselines"].items()} == {"base": 0, "constant": 0.5}
+    assert (found["gain"]["baseline"], found["gain"]["size"]) == ("constant", 0.5) and found["gain"]["interval"]
+    with pytest.raises(InputError, match="--data-curve cannot tell your own program"):
+        finesweep.replay("sweep", data_curve=True)
     command("report", "sweep", "--out", "report.html")
     assert "49 y=" in Path("report.html").read_text()
 

@@ -42,7 +42,7 @@ def test_a_sweep_is_recorded_under_the_public_names(sweeps):
         assert run.data.tags.items() >= (expected | {"hardware": shown["hardware"]}).items()
         assert run.data.tags.keys() >= {"version.torch", "execution.checkpointing", "data.digest", "config.digest"}
         files = {a.path for a in sweeps.mlflow.list_artifacts(trial.run_id)}
-        assert files == {"adapter", "log.txt", "row_scores.json", "spec.yaml", "system_prompt.json"}
+        assert files - {"baselines"} == {"adapter", "log.txt", "row_scores.json", "spec.yaml", "system_prompt.json"}
         assert shown["metrics"]["eval_loss"] == min(trial.evaluations.values()) < shown["metrics"]["base_eval_loss"]
 
 
