@@ -3,16 +3,20 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from engine.errors import FinesweepError
 from engine.units import counted
 from orchestrator.results.advice import Adviser
+from orchestrator.results.baselines import Baselines, baselines_of
 from orchestrator.results.between_sweeps import gain_over_parent
 from orchestrator.results.commands import Advice, Commands
+from orchestrator.results.data_curve import DataCurve, data_curve_of
 from orchestrator.results.evidence import Evidence
+from orchestrator.results.models import Models, models_of
 from orchestrator.results.next_steps import (
+    against_baselines,
     cheapest_as_good,
     choosing,
     has_too_few_examples,
@@ -22,6 +26,7 @@ from orchestrator.results.next_steps import (
     settling,
 )
 from orchestrator.results.ranking import ranked
+from orchestrator.results.requirements import Requirement
 from orchestrator.results.retraining import retraining
 from orchestrator.results.significance import FEWEST_GROUPS, Contender, Lead, Run, Standings, leads
 from orchestrator.results.stored import StoredSweep
@@ -47,9 +52,22 @@ class Verdict(Standings):
     """Over the sweep that this one follows on from."""
     retraining: Advice | None = None
     """The user's own command, with the winner's values."""
+    baselines: Baselines = field(default_factory=Baselines)
+    models: Models = field(default_factory=Models)
+    data_curve: DataCurve | None = None
+
+    @property
+    def is_good_news(self) -> bool:
+        return self.standing == "clear" and not (self.baselines.falls_short or self.baselines.may_be_luck)
 
     @property
     def headline(self) -> str:
+        if self.baselines.falls_short:
+            return f"{self._among_trials}. It does not beat {self.baselines.rival}"
+        return self._among_trials
+
+    @property
+    def _among_trials(self) -> str:
         who = f"Trial {self.winner.number}"
         if self.standing == "tied":
             rivals = numbered(self.rivals("tied"))
@@ -62,10 +80,21 @@ class Verdict(Standings):
             return f"{who} is the clear winner"
         return f"{who} leads, but that is unconfirmed"
 
+    def findings(self) -> Iterator[str]:
+        """Yield whether tuning was worth it, which model is enough, and what more data did."""
+        yield from filter(None, [self.baselines.sentence()])
+        yield from self.models.sentences()
+        if self.data_curve:
+            yield self.data_curve.sentence()
+
+    @property
+    def deciding(self) -> list[Lead]:
+        """The leads that give the verdict its standing, from the nearest rival down."""
+        return [lead for lead in self.leads if lead.standing == self.standing]
+
     def reasons(self) -> Iterator[str]:
         """Yield the rivals that decide the standing. Of those that are clearly beaten, only the nearest."""
-        deciding = [lead for lead in self.leads if lead.standing == self.standing]
-        for lead in deciding[: _RIVALS_DESCRIBED if self.standing == "tied" else 1]:
+        for lead in self.deciding[: _RIVALS_DESCRIBED if self.standing == "tied" else 1]:
             yield lead.describe(self.metric)
         yield from self.caveats
         if self.gain:
@@ -86,10 +115,15 @@ class Verdict(Standings):
             "objective": self.metric,
             "metrics": self.winner.public_metrics(),
             "leads": [lead.public() for lead in self.leads],
+            "findings": list(self.findings()),
+            **self.baselines.public(),
+            **self.models.public(),
+            "data_curve": self.data_curve.public() if self.data_curve else [],
         }
 
 
-def verdict_of(stored: StoredSweep) -> Verdict:
+def verdict_of(stored: StoredSweep, requirements: Sequence[Requirement] = ()) -> Verdict:
+    """With `requirements`, the model that is good enough is the smallest that meets them."""
     winner = stored.winner()
     objective = stored.objectives[0]
     if objective.name not in winner.metrics:
@@ -97,7 +131,7 @@ def verdict_of(stored: StoredSweep) -> Verdict:
     evidence = Evidence(stored)
     commands = Commands(stored)
     first, *rivals = evidence.contenders()
-    found = leads(first, rivals, objective, evidence.tried)
+    found = _tied_in_order(leads(first, rivals, objective, evidence.tried))
     verdict = Verdict(winner, objective.name, found)
     prompt_count = max(len(set(run.groups)) if run.statistic else 0 for run in first.runs)
     lacks_examples = has_too_few_examples(verdict, prompt_count)
@@ -114,16 +148,35 @@ def verdict_of(stored: StoredSweep) -> Verdict:
     except FinesweepError as error:
         evidence.notices.append(f"The winner's curve could not be read. {error}")
     gain = gain_over_parent(stored)
+    baselines = baselines_of(stored, winner, evidence)
+    models = models_of(stored, evidence, verdict, baselines, requirements)
+    advice += models.advice(winner, commands)
+    data_curve = data_curve_of(stored, evidence, winner)
     return replace(
         verdict,
         caveats=[*stored.notices, *_caveats(verdict, stored, evidence, first, prompt_count), *evidence.notices],
         cheapest=cheapest.number if verdict.rivals("tied") else None,
-        advice=most_pressing_first(advice, gain),
+        advice=against_baselines(most_pressing_first(advice, gain), baselines),
         warnings=list(_warnings(stored, winner)),
         too_few=prompt_count if lacks_examples else 0,
         gain=gain.text if gain else None,
         retraining=retraining(stored, winner),
+        baselines=baselines,
+        models=models,
+        data_curve=data_curve,
     )
+
+
+def _tied_in_order(found: Sequence[Lead]) -> list[Lead]:
+    """Each rival has its own margin, so luck may explain a far one's gap and not a nearer one's.
+
+    It would be absurd to rule out the nearer one alone, unless new seeds have done so.
+    """
+    ordered = []
+    for lead in found:
+        further = [other.rival for other in found if other.standing == "tied" and other.size >= lead.size]
+        ordered.append(replace(lead, ahead_of_tied=further[0]) if further and lead.standing == "unconfirmed" else lead)
+    return ordered
 
 
 def _warnings(stored: StoredSweep, winner: Trial) -> Iterator[str]:
@@ -149,6 +202,11 @@ def _warnings(stored: StoredSweep, winner: Trial) -> Iterator[str]:
         )
     if winner.warning:
         yield f"Trial {winner.number}: {winner.warning}."
+    if stored.held_out_recalled:
+        yield (
+            f"Most held-out answers ({stored.held_out_recalled:,}) also occur in training, so the scores reward "
+            "recalling them. If rows are rewordings of one another, keep them on one side with data.group_by."
+        )
 
 
 def among_replays(replays: Sequence[Trial], objective: Objective) -> list[str]:

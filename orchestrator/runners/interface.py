@@ -145,5 +145,10 @@ class TrialKind(Protocol):
     def refuse_doctor(self) -> None:
         """Say what to do instead, if `doctor` cannot try such trials."""
 
+    def training_examples(
+        self, stored: StoredSweep, trial: Trial, changes: Mapping[str, Any], reporter: Reporter
+    ) -> int:
+        """Return how many examples of `data.train` the trial had, for a replay that is to have fewer."""
+
     def why_not_loadable(self, stored: StoredSweep, trial: Trial) -> str | None:
         """Return why our engine cannot evaluate or check what a complete trial made, if it cannot."""

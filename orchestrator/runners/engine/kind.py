@@ -1,6 +1,6 @@
 """Planning, opening and replaying a sweep that our own engine trains."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from engine.errors import FinesweepError, InputError
@@ -78,6 +78,11 @@ class EngineKind:
 
     def refuse_doctor(self) -> None:
         """It works on these trials."""
+
+    def training_examples(
+        self, stored: StoredSweep, trial: Trial, changes: Mapping[str, Any], reporter: Reporter
+    ) -> int:
+        return Reproduction(trial, changes, stored, reporter).training_examples
 
     def why_not_loadable(self, stored: StoredSweep, trial: Trial) -> str | None:
         return None

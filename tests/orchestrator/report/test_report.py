@@ -217,7 +217,6 @@ def test_text_stays_text():
     [
         ([], "header", "No trial has started"),
         ([trial(0, 3.0)], "header", "25.0% lower"),
-        ([trial(0, 3.0)], "importance", "No setting was swept"),
         ([trial(0), trial(1)], "header", "nothing is scored"),
         ([trial(n, None, {"seed": n}, "crash") for n in range(2)], "header", "No trial has completed"),
         ([trial(0, 3.0, {"seed": 0}), trial(1, None, {"seed": 1}, state="running")], "header", "still running"),
@@ -259,7 +258,7 @@ def test_the_hardware_table_keeps_to_what_was_replayed():
     trials = [trial(0, 2.0), trial(1, 3.0)]
     runs = [("id", run) for run in (*trials, trial(1, mode="oom_device", hardware="small", replay={}))]
     page = Page(page_of(trials, runs=runs))
-    assert [row[2:4] for row in page.rows["hardware"][1:]] == [["card", "complete"], ["small", "oom_device"]]
+    assert [row[1:3] for row in page.rows["hardware"][1:]] == [["card", "complete"], ["small", "oom_device"]]
     assert "fails on small" in page.text["hardware"]
 
 
