@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -33,6 +33,7 @@ from engine.data.readers.records import Tally, suggestion
 from engine.data.seen import Seen
 from engine.data.sources import Located, locate, locate_training, read_located
 from engine.data.spool import Kind, Spool, spool
+from engine.data.wording import Wording, with_bare_templates
 from engine.errors import InputError
 from engine.files import file_digest
 from engine.serving import SystemPrompt
@@ -50,6 +51,8 @@ class SplitRules:
     """Keep only identical prompts together, or only identical cells, as a stored sweep may have done."""
     never_held_out: Seen = field(default_factory=Seen)
     """What `adapter.init_from` was trained on."""
+    wordings: tuple[Wording, ...] | None = None
+    """The bare wordings in which examples are told apart. None is the data's own. With (), the text as written."""
 
 
 class PreparedData(BaseModel):
@@ -102,8 +105,10 @@ def prepare(
     Answers that are marked as bad are skipped and counted, unless `keep_bad`. `like` is another
     `PreparedData.train`, whose spelling of class labels wins.
     """
-    if not (split and isinstance(config.eval, float)):
-        split = SplitRules()
+    if not isinstance(config.eval, float):
+        split = SplitRules(wordings=())
+    split = split or SplitRules()
+    wordings = (Wording.of(config).bare,) if split.wordings is None else split.wordings
     tally = Tally()
     train = locate_training(config, tally)
     if config.eval == "none" or isinstance(config.eval, float):
@@ -112,6 +117,7 @@ def prepare(
         given = locate(held_out_sources(config), tally)
     never_held_out = hashlib.sha256(split.never_held_out.to_bytes()).hexdigest()
     options: list[object] = [tally.notices(), keep_bad, split.exact, never_held_out, like and like.name]
+    options += [wording.key for wording in wordings]
     key = _cache_key(config, train, given, options)
     manifest = cache / f"{key}.json"
     prepared = _cached(manifest)
@@ -121,6 +127,12 @@ def prepare(
     def read_given(system_prompt: str | None) -> Iterator[Conversation]:
         return read_located(given, with_system_prompt(config, system_prompt), tally, keep_bad, like=train)
 
+    def read_bare(wording: Wording) -> Iterator[Conversation] | None:
+        places = list(map(with_bare_templates, train))
+        if wording == Wording.of(config) and places == train:
+            return None
+        return read_located(places, wording.applied_to(config), Tally(), keep_bad)
+
     cache.mkdir(parents=True, exist_ok=True)
     # Every file is written aside and renamed, and equal names mean equal content, so writers need no lock.
     with TemporaryDirectory(prefix="partial-", dir=cache) as folder:
@@ -129,6 +141,7 @@ def prepare(
             config,
             train=read_located(train, config, tally, keep_bad, like=like or ()),
             given=read_given if given else None,
+            bare=list(map(read_bare, wordings)),
             scratch=scratch,
             tally=tally,
             progress=progress or (lambda _: None),
@@ -191,21 +204,27 @@ def _build(
     config: DataConfig,
     train: Iterable[Conversation],
     given: Callable[[str | None], Iterable[Conversation]] | None,
+    bare: Sequence[Iterable[Conversation] | None],
     scratch: Path,
     tally: Tally,
     progress: Callable[[int], None],
     split: SplitRules,
 ) -> PreparedData:
-    """`given` reads the files in `data.eval`, with the system prompt that all of training has."""
+    """`given` reads the files in `data.eval`, with the system prompt that all of training has.
+
+    `bare` is the training data in each wording that decides the split, or None where that is `train` itself.
+    """
     source = eval_source = spool(train, scratch / "train", config, progress)
     in_train = source.everything()
     in_eval = ~source.everything()
     is_capped = False
     if isinstance(config.eval, float):
         is_capped = round(config.eval * len(in_train)) > (config.max_eval_examples or HELD_OUT_CAP)
-        keys = _shuffling_keys(source, config.eval, config, tally)
-        if not split.exact:
-            keys = _same_for_same_examples(keys, source, config.eval)
+        readings = [
+            source if one is None else spool(one, scratch / f"bare-{at}", config, progress)
+            for at, one in enumerate(bare)
+        ]
+        keys = _split_keys(source, readings or [source], config, split, tally)
         source.origins.tofile(scratch / "origins")
         seen = split.never_held_out.among(GroupedFile(source.path, scratch / "origins"))
         in_train, in_eval = _hold_out(keys, seen, config.eval, config, tally)
@@ -225,7 +244,7 @@ def _build(
     train_origins = publish_origins(source.origins[in_train], scratch)
     eval_origins = publish_origins(eval_source.origins[in_eval], scratch)
     overlapping = 0
-    if eval_path and (given or config.group_by or split.exact):  # any other split has no overlap
+    if eval_path and (given or config.group_by or split.exact or any(bare)):  # any other split has no overlap
         trained = GroupedFile(train_path, train_origins)
         scored = GroupedFile(eval_path, eval_origins)
         overlap = find_overlap(trained, scored, with_system=source.system_prompt.varies)
@@ -254,6 +273,32 @@ def _build(
     )
 
 
+def _split_keys(source: Spool, readings: Sequence[Spool], config: DataConfig, split: SplitRules, tally: Tally) -> Keys:
+    """Return a key for each example of `source`, which is equal for those that any of the readings shows to be one."""
+    share = config.eval
+    assert isinstance(share, float)
+
+    def keys_in(reading: Spool) -> Keys:
+        keys = _shuffling_keys(reading, share, config, tally)
+        if not split.exact:
+            groups = group_numbers(same_prompts([reading.path], share), reading.origins["cell"], share)
+            keys = _lowest_of_each(keys, groups)
+        return _by_record(keys, reading.origins["row"], source.origins["row"])
+
+    keys, *others = map(keys_in, readings)
+    for other in others:
+        keys = _lowest_of_each(keys, group_numbers(other, keys, share))
+    return keys
+
+
+def _by_record(keys: Keys, their_records: Keys, records: Keys) -> Keys:
+    """Return the keys in the order of `records`. One that the other reading has skipped is its own key."""
+    if np.array_equal(their_records, records):
+        return keys
+    found = dict(zip(their_records.tolist(), keys.tolist(), strict=True))
+    return np.array([found.get(record, record) for record in records.tolist()], np.uint64)
+
+
 def _shuffling_keys(source: Spool, share: float, config: DataConfig, tally: Tally) -> Keys:
     """Return seeded keys whose order decides what is held out. They are equal for identical prompts, or cells."""
     keys = source.prompts
@@ -275,9 +320,8 @@ def _shuffling_keys(source: Spool, share: float, config: DataConfig, tally: Tall
     return keys
 
 
-def _same_for_same_examples(keys: Keys, source: Spool, share: float) -> Keys:
+def _lowest_of_each(keys: Keys, groups: NDArray[np.intp]) -> Keys:
     """Give all of a group of examples the lowest of their keys, so that they stay on one side."""
-    groups = group_numbers(same_prompts([source.path], share), source.origins["cell"], share)
     lowest = np.full(groups.max() + 1, np.iinfo(np.uint64).max, np.uint64)
     np.minimum.at(lowest, groups, keys)
     return lowest[groups]

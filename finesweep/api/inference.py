@@ -11,10 +11,10 @@ from orchestrator.base.hosting import hosted
 
 if TYPE_CHECKING:
     from engine.config import FileSource
-    from orchestrator.inference.evaluate import Metrics
+    from orchestrator.inference.metric_choice import Metrics
 
 
-def _source(file: str | Path, sheet: str | None) -> "FileSource":
+def file_source(file: str | Path, sheet: str | None) -> "FileSource":
     from engine.config import FileSource
 
     return FileSource(path=os.path.abspath(os.path.expanduser(file)), sheet=sheet)
@@ -58,7 +58,7 @@ def evaluate(
     with TerminalReporter(make_console(stderr=True)) as reporter:
         found = evaluate_trials(
             stored,
-            None if data is None else _source(data, sheet),
+            None if data is None else file_source(data, sheet),
             reporter,
             metrics=metrics,
             minimized=[minimize] if isinstance(minimize, str) else minimize,
@@ -74,7 +74,8 @@ def evaluate(
     elif show:
         show_top(make_console(), found.results, found.ranked_by)
     public = first.public() if top is None else [result.public() for result in found.results]
-    enforce(requirements, first.trial, {name: score.adapter for name, score in first.metrics.items()}, public)
+    scores = {name: score.adapter for name, score in first.metrics.items()}
+    enforce(requirements, f"trial {first.trial}", scores, public)
     return public
 
 
@@ -141,7 +142,7 @@ def predict(
         try:
             done = answer_rows(
                 stored,
-                _source(file, sheet),
+                file_source(file, sheet),
                 Path(out),
                 reporter,
                 number=trial,

@@ -2,10 +2,17 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from engine.errors import InputError
+from finesweep.api import FileOrTable, Settings
+from finesweep.api.inference import file_source
+from finesweep.api.objects import takes_objects
 from orchestrator.base.hosting import hosted
+
+if TYPE_CHECKING:
+    from orchestrator.inference.metric_choice import Metrics
+    from orchestrator.results.stored import StoredSweep
 
 
 @hosted
@@ -55,37 +62,78 @@ def best(
     if show:
         show_best(make_console(), stored, verdict)
     if requirements:
-        enforce(requirements, verdict.winner.number, stored.scores(verdict.winner), verdict.public())
+        enforce(requirements, f"trial {verdict.winner.number}", stored.scores(verdict.winner), verdict.public())
     return verdict.public()
 
 
+@takes_objects
 @hosted
 def compare(
     sweep: str | Path | Sequence[str | Path],
     store: str | Path = "mlruns",
     *,
+    data: FileOrTable | None = None,
+    metrics: "Metrics" = (),
+    minimize: str | Sequence[str] = (),
+    require: str | Sequence[str] = (),
+    out: str | Path | None = None,
+    sheet: str | None = None,
+    overrides: Settings = (),
+    device: str = "auto",
     tracking: str | None = None,
     show: bool = False,
 ) -> list[dict[str, Any]] | dict[str, Any]:
-    """Return each configuration of a sweep with its runs by hardware, or for a list of sweeps, their winners."""
+    """Compare candidates row by row: sweeps, `SWEEP:TRIAL`, adapters, whole models and files of answers.
+
+    The first metric ranks them. Raise if the first candidate misses a `require`, such as `f1>=0.8` or `lead_low>0`.
+    For one sweep alone, return each of its configurations with its runs by hardware.
+    """
+    from orchestrator.inference.candidates import find_candidates
+    from orchestrator.inference.compare import Request, compare_candidates
+    from orchestrator.report.candidates import show_candidates, write_candidates_page
+    from orchestrator.report.publishing import prepare_out
     from orchestrator.report.reporter import TerminalReporter
     from orchestrator.report.terminal import make_console
-    from orchestrator.report.views import show_comparison, show_winners
-    from orchestrator.results.between_sweeps import compare_winners
-    from orchestrator.results.comparison import configurations
-    from orchestrator.results.stored import StoredSweep
-    from orchestrator.spec.objectives import loss_metric
+    from orchestrator.results.between_sweeps import SweepTrial
+    from orchestrator.results.requirements import enforce, read_requirements
     from orchestrator.store.store import Store
 
-    names = [sweep] if isinstance(sweep, str | Path) else sweep
-    if not names:
-        raise InputError("name a sweep to compare")
-    stored, *others = (StoredSweep(name, Store(store), tracking) for name in names)
-    if others:
-        winners = compare_winners([stored, *others])
-        if show:
-            show_winners(make_console(), winners)
-        return winners.public()
+    requirements = read_requirements(require)
+    candidates = find_candidates([sweep] if isinstance(sweep, str | Path) else sweep, Store(store), tracking)
+    first = candidates[0]
+    if len(candidates) == 1 and data is None and not (metrics or requirements or out or overrides):
+        if isinstance(first, SweepTrial) and first.number is None:
+            return _by_hardware(first.stored, show)
+        raise InputError(f"name another candidate to compare {first.name} with")
+    page = Path(out).expanduser() if out else None
+    if page:
+        prepare_out(page)
+    request = Request(
+        data=None if data is None else file_source(data, sheet),
+        metrics=metrics,
+        minimized=[minimize] if isinstance(minimize, str) else minimize,
+        required=[requirement.metric for requirement in requirements],
+        overrides=overrides,
+        device=device,
+    )
+    with TerminalReporter(make_console(stderr=True)) as reporter:
+        found = compare_candidates(candidates, request, Store(store), reporter)
+    if show:
+        show_candidates(make_console(), found)
+    if page:
+        write_candidates_page(found, page)
+        TerminalReporter(make_console(stderr=not show)).say(f"Wrote {page}")
+    enforce(requirements, first.name, found.scores_of(first.name), found.public())
+    return found.public()
+
+
+def _by_hardware(stored: "StoredSweep", show: bool) -> list[dict[str, Any]]:
+    from orchestrator.report.reporter import TerminalReporter
+    from orchestrator.report.terminal import make_console
+    from orchestrator.report.views import show_comparison
+    from orchestrator.results.comparison import configurations
+    from orchestrator.spec.objectives import loss_metric
+
     compared = configurations(stored.runs)
     missing = stored.not_in_mlflow()
     if missing:

@@ -12,6 +12,14 @@ import finesweep
 from engine.errors import InputError
 from finesweep.cli import options
 
+_CANDIDATES = (
+    "The new one first: a sweep, SWEEP:TRIAL, an adapter's or a model's folder or Hub id, or a file of answers."
+)
+_DATA = "The rows to score. The default is the sweeps' data.test, or else held-out rows that none of them trained on."
+_METRIC = "Such as f1, json_f1 or module:function. The first ranks. The default is the first sweep's objective."
+_MINIMIZE = "Score this module:function, for which lower is better."
+_REQUIRE = "Exit with 3 unless the first candidate meets this, such as 'f1>=0.8' or 'lead_low>0'."
+
 
 def trials(
     sweep: Annotated[str | None, typer.Argument(metavar="[SWEEP]", help="A sweep's name, or its spec file.")] = None,
@@ -43,13 +51,35 @@ def best(
 
 
 def compare(
-    sweeps: Annotated[list[str], typer.Argument(metavar="SWEEP...", help="Sweeps' names, or their spec files.")],
+    candidates: Annotated[list[str], typer.Argument(metavar="CANDIDATE...", help=_CANDIDATES)],
+    data: Annotated[str | None, typer.Option(metavar="FILE", help=_DATA)] = None,
+    metric: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_METRIC)] = None,
+    minimize: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_MINIMIZE)] = None,
+    require: Annotated[list[str] | None, typer.Option(metavar="CONDITION", help=_REQUIRE)] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the comparison as an HTML page.")] = None,
+    sheet: options.Sheet = None,
     as_json: options.Json = False,
+    overrides: options.Overrides = None,
+    device: options.Device = "auto",
     store: options.StoreDir = options.DEFAULT_STORE,
     tracking: options.TrackingUri = None,
 ) -> None:
-    """Compare the winners of several sweeps, or one sweep's trials and replays across hardware."""
-    options.print_result(partial(finesweep.compare, sweeps, store, tracking=tracking), as_json)
+    """Compare sweeps, adapters, models and files of answers row by row, or one sweep's runs across hardware."""
+    call = partial(
+        finesweep.compare,
+        candidates,
+        store,
+        data=data,
+        metrics=list(dict.fromkeys([*(metric or ()), *(minimize or ())])),
+        minimize=minimize or (),
+        require=require or (),
+        out=out,
+        sheet=sheet,
+        overrides=overrides or (),
+        device=device,
+        tracking=tracking,
+    )
+    options.print_result(call, as_json)
 
 
 def report(

@@ -9,9 +9,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from engine.config import DataConfig, Sources
 from engine.data.conversation import Conversation, read_conversations
-from engine.data.groups import GroupedFile, Overlap, find_overlap
+from engine.data.groups import ORIGIN, GroupedFile, Overlap, find_overlap, origin_of
 from engine.data.other_files import held_out_sources, reading, with_system_prompt
 from engine.data.readers.records import Tally, json_of
 from engine.data.seen import Seen
@@ -19,6 +21,7 @@ from engine.data.sources import locate, locate_training, read_located
 from engine.data.split import PreparedData, prepare, retain_config
 from engine.data.templates.formalities import answer_text, references_of
 from engine.errors import InputError
+from engine.files import file_digest
 from engine.protocol import Answer, DataFile
 from orchestrator.base.reporter import Reporter
 from orchestrator.evaluation.training_data import UNKNOWN_START
@@ -124,6 +127,30 @@ def read_whole(
     except InputError as error:
         raise InputError("\n".join([*notices, str(error)])) from None
     return replace(sample, notices=[*notices, *sample.notices])
+
+
+def stream_whole(
+    data: DataConfig, sources: Sources, *, system_prompt: str | None, trained: PreparedData | None, keep_bad: bool
+) -> tuple[Iterator[Conversation], list[str]]:
+    """Return what `read_whole` reads, with the records, and the notices on how it is read."""
+    like = (trained.unmixed or trained.train) if trained else ()
+    config, notices = reading(data, sources, system_prompt)
+    config = config.model_copy(update={"group_by": data.group_by})
+    return read_located(locate(config.train, Tally()), config, Tally(), keep_bad, like=like), notices
+
+
+def sample_of_these(name: str, conversations: Sequence[Conversation], group_by: str | None, path: Path) -> Sample:
+    """Write conversations that have their records to `path`, and return them as a sample."""
+    path.write_bytes("".join(f"{one.to_json()}\n" for one in conversations).encode())
+    origins = path.with_suffix(".origins")
+    np.array([origin_of(one, group_by) for one in conversations], ORIGIN).tofile(origins)
+    return Sample(
+        name,
+        DataFile(path=str(path), digest=file_digest(path)),
+        has_bad_answers=any(one.bad or one.rejected for one in conversations),
+        origins=origins,
+        read_again=lambda: conversations,
+    )
 
 
 def held_out_sample(file: DataFile, data: DataConfig, prepared: PreparedData | None, keep_bad: bool) -> Sample:

@@ -16,6 +16,7 @@ from engine.data.seen import UNKNOWN, Seen
 from engine.data.split import PreparedData, SplitRules, joint_digest, prepare
 from engine.errors import FinesweepError, InputError
 from orchestrator.base.reporter import Reporter
+from orchestrator.results.held_out import held_out_digest
 from orchestrator.results.stored import StoredSweep
 from orchestrator.store.identity import content_of
 from orchestrator.store.older_formats import has_exact_split, split_ignores_start
@@ -50,17 +51,18 @@ def keep_split(store: Store, name: str, split: SplitRules) -> None:
 
 def kept_split(store: Store, info: SweepInfo) -> SplitRules:
     never_held_out = _read(store.sweep(info.name) / _NEVER_HELD_OUT) or Seen()
-    return SplitRules(exact=has_exact_split(info.made_in_format), never_held_out=never_held_out)
+    return SplitRules(has_exact_split(info.made_in_format), never_held_out, wordings=info.split_wordings)
 
 
 def split_of(stored: StoredSweep, config: TrialConfig, reporter: Reporter) -> SplitRules:
     """Return how a sweep split its data. A server has no keys, so there the trial's own start has to tell."""
     if stored.source.is_local:
         return kept_split(stored.store, stored.store.info(stored.name))
+    wordings = stored.source.identity.split_wordings
     if not config.adapter.init_from or split_ignores_start(stored.made_in_format):
-        return SplitRules(exact=has_exact_split(stored.made_in_format))
+        return SplitRules(exact=has_exact_split(stored.made_in_format), wordings=wordings)
     start = seen_by_adapter(Path(config.adapter.init_from), stored.store, reporter)
-    return SplitRules(never_held_out=start)
+    return SplitRules(never_held_out=start, wordings=wordings)
 
 
 def _cache_of(stored: StoredSweep, scratch: Path) -> Path:
@@ -69,7 +71,8 @@ def _cache_of(stored: StoredSweep, scratch: Path) -> Path:
 
 def _is_trained_by(train_digest: str, stored: StoredSweep, trial: Trial) -> bool:
     """Go by the training half alone, since a later release may read the held-out file differently."""
-    return joint_digest(train_digest, stored.held_out_digest or hashlib.sha256().hexdigest()) == trial.data_digest
+    held_out = held_out_digest(stored, trial) or hashlib.sha256().hexdigest()
+    return joint_digest(train_digest, held_out) == trial.data_digest
 
 
 def find_training_data(

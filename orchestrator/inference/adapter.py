@@ -27,7 +27,7 @@ from orchestrator.store.identity import config_digest, content_of, losses_agree
 from orchestrator.store.older_formats import computed_in_stored_type
 from orchestrator.store.records import Trial
 from orchestrator.store.trial_files import SYSTEM_PROMPT
-from orchestrator.workers.interface import OutOfMemoryError, WorkerLostError
+from orchestrator.workers.interface import OutOfMemoryError, Worker, WorkerLostError
 from orchestrator.workers.local_pool import temporary_pool
 
 _MAY_BE_SET = ("model.name", "model.trust_remote_code", "generation.max_new_tokens", "generation.examples")
@@ -151,12 +151,21 @@ def open_adapter(
     """
     is_sure = not check_base or _is_the_same_base(choice)
     with temporary_pool([device], near=near) as (pool, scratch), removed_if_killed(scratch):
-        adapter = choice.stored.adapter(choice.trial, scratch)
-        opened = OpenAdapter(**vars(choice), adapter=adapter, worker=pool.first(), scratch=scratch)
-        opened.worker.on_download = reporter.downloading
+        opened = adapter_on(pool.first(), choice, scratch, reporter)
         if not is_sure:
             _refuse_other_loss(opened)
         yield opened
+
+
+def adapter_on(worker: Worker, choice: AdapterChoice, scratch: Path, reporter: Reporter) -> OpenAdapter:
+    worker.on_download = reporter.downloading
+    adapter = choice.stored.adapter(choice.trial, scratch)
+    return OpenAdapter(**vars(choice), adapter=adapter, worker=worker, scratch=scratch)
+
+
+def refuse_another_base(chosen: OpenAdapter) -> None:
+    if not _is_the_same_base(chosen):
+        _refuse_other_loss(chosen)
 
 
 def _another_base(choice: AdapterChoice, evidence: str) -> InputError:

@@ -1,14 +1,12 @@
 """`evaluate`: adapters and their base model on the whole of a file, or on the held-out data."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pydantic import ValidationError
-
-from engine.config import FEWEST_NEW_TOKENS, FileSource, Sources, TrialConfig, nest
+from engine.config import FEWEST_NEW_TOKENS, FileSource, Sources, TrialConfig
 from engine.data.seen import Seen
 from engine.data.split import PreparedData
 from engine.errors import InputError
@@ -19,26 +17,24 @@ from orchestrator.base.processes import removed_if_killed
 from orchestrator.base.reporter import Reporter
 from orchestrator.evaluation.assessment import assess
 from orchestrator.evaluation.results import MetricSet
-from orchestrator.evaluation.samples import Sample, TrainOverlap, held_out_sample, read_whole, some_training_answers
+from orchestrator.evaluation.samples import Sample, TrainOverlap, held_out_sample, read_whole
 from orchestrator.evaluation.training_data import UNKNOWN_SPLIT, find_seen_data, has_known_examples, seen_by_trial
 from orchestrator.inference.adapter import AdapterChoice, OpenAdapter, choose_adapter, open_adapter
+from orchestrator.inference.metric_choice import Metrics, choose_metrics, refuse_unfit
 from orchestrator.metrics.judge import JudgeConfig
-from orchestrator.metrics.scoring import refuse_unfit_metrics
-from orchestrator.metrics.table import OBJECTIVES, Metric, MetricFunction, metric_named
+from orchestrator.metrics.table import Metric
+from orchestrator.results.held_out import held_out_file
 from orchestrator.results.ranking import in_rank_order
 from orchestrator.results.stored import StoredSweep
 from orchestrator.spec.loading import read_changes
-from orchestrator.spec.objectives import Objective, load_metrics, with_minimized
 from orchestrator.spec.overrides import Overrides
-from orchestrator.spec.values import own_reasons
 from orchestrator.store.eval_results import EvalResult, keep_eval_result
 from orchestrator.store.identity import FOLDER_KEYS, config_digest
 from orchestrator.store.records import Trial
 from orchestrator.store.trial_files import Cursor, TrialFiles
 from orchestrator.tracking.writer import Writer
 
-Metrics = str | MetricFunction | Sequence[str | MetricFunction] | Mapping[str, MetricFunction]
-_MAY_BE_SET = (
+MAY_BE_SET = (
     "data.eval_cutoff_len",
     "data.encoding",
     "adapter.init_from",
@@ -68,17 +64,15 @@ def evaluate_trials(
 ) -> Evaluation:
     """Score one trial, or the `top` ones, on a file or else on the held-out data."""
     numbers = [number] if top is None else _top_numbers(stored, number, top, reporter)
-    choices = [choose_adapter(stored, one, overrides, reporter, also=_MAY_BE_SET, asks=True) for one in numbers]
+    choices = [choose_adapter(stored, one, overrides, reporter, also=MAY_BE_SET, asks=True) for one in numbers]
     changes = read_changes(overrides, lambda _: None)
-    judge = JudgeConfig.model_validate(stored.judge.model_dump() | nest(changes).get("judge", {}))
-    wanted = _with_required(_wanted(stored, metrics, judge, reporter), required, stored, judge)
-    wanted = replace(wanted, on_answers=with_minimized(wanted.on_answers, minimized))
+    wanted = choose_metrics(stored, stored.store, reporter, metrics, minimized, required, changes)
     for choice in choices:
         if wanted.preferences:
-            _refuse_another_reference(choice.trial, choice.config)
+            refuse_another_reference(choice.trial, choice.config)
 
     results = []
-    base_answers: dict[str, list[Answer]] = {}
+    base_answers: dict[str, dict[str, list[Answer]]] = {}  # by the file, which each prompt words differently
     with TemporaryDirectory() as name, removed_if_killed(Path(name)):
         for choice in choices:
             trained = find_seen_data(stored, choice.trial, choice.config, Path(name), reporter)
@@ -87,7 +81,7 @@ def evaluate_trials(
             else:
                 called = Path(data.path).name + (f" ({data.sheet})" if data.sheet else "")
                 sample = _file(choice, called, data, trained, wanted, Path(name), reporter)
-            _refuse_unfit(sample, wanted, trained, is_asked_for=bool(metrics))
+            refuse_unfit(sample, wanted, trained, is_asked_for=bool(metrics))
             if not metrics:
                 wanted = wanted.suited_to(sample.references())
             if not trained:
@@ -101,7 +95,14 @@ def evaluate_trials(
                 sample = replace(sample, notices=[*sample.notices, *chosen.check_prompt_format(reporter)])
                 seen = _overlap(chosen, trained, sample, reporter) if trained else None
                 result = assess(
-                    chosen, "file", sample, wanted, seen, reporter, fits_limit=fits_limit, base_answers=base_answers
+                    chosen,
+                    "file",
+                    sample,
+                    wanted,
+                    seen,
+                    reporter,
+                    fits_limit=fits_limit,
+                    base_answers=base_answers.setdefault(sample.file.digest, {}),
                 )
                 _keep(stored, choice.trial, result, chosen.scratch, reporter)
             results.append(result)
@@ -170,7 +171,7 @@ def _held_out(
             )
         if data.eval != "none" and (trained or choice.format_changes):
             return _file(choice, "the held-out data", data.eval, trained, wanted, scratch, reporter)
-    path = stored.source.held_out()
+    path = held_out_file(stored, choice.trial)
     if not path and trained and trained.digest == choice.trial.data_digest:
         path = trained.eval
     if not path:
@@ -179,7 +180,7 @@ def _held_out(
     return held_out_sample(DataFile(path=str(path), digest=file_digest(path)), data, trained, wanted.preferences)
 
 
-def _refuse_another_reference(trial: Trial, config: TrialConfig) -> None:
+def refuse_another_reference(trial: Trial, config: TrialConfig) -> None:
     """Preferences are gains over `adapter.init_from`."""
     folders = trial.config.with_values({key: config.flat()[key] for key in FOLDER_KEYS})
     if (trial.config.adapter.init_from or config.adapter.init_from) and (
@@ -189,77 +190,6 @@ def _refuse_another_reference(trial: Trial, config: TrialConfig) -> None:
             f"trial {trial.number} is measured against adapter.init_from, and {config.adapter.init_from} or the base "
             "model is not as it was. Say where it is with --set adapter.init_from=FOLDER"
         )
-
-
-def _with_required(wanted: MetricSet, required: Sequence[str], stored: StoredSweep, judge: JudgeConfig) -> MetricSet:
-    """Add the built-in metrics on answers that `--require` names."""
-    have = {metric.name for metric in wanted.on_answers}
-    lacking = [name for name in required if name in OBJECTIVES and metric_named(name).is_generated and name not in have]
-    more = load_metrics([_objective(name, stored) for name in lacking], stored.folder, judge, stored.store.cache)
-    if not more:
-        return wanted
-    on_answers = {metric.name: metric for metric in (*wanted.on_answers, *more)}
-    return replace(wanted, on_answers=list(on_answers.values()))
-
-
-def _wanted(stored: StoredSweep, given: Metrics, judge: JudgeConfig, reporter: Reporter) -> MetricSet:
-    """Return the metrics to score: with none given, the sweep's objectives."""
-    if not given:
-        return MetricSet.of(stored.objectives, stored.trusted_metrics(reporter.notify, judge))
-    on_answers: dict[str, Metric] = {}
-    objectives = []
-    for name, function in _named(given):
-        if function is None:
-            objective = _objective(name, stored)
-            objectives.append(objective)
-            folder = stored.folder if objective in stored.objectives else Path.cwd()
-            on_answers |= {
-                metric.name: metric for metric in load_metrics([objective], folder, judge, stored.store.cache)
-            }
-        elif not callable(function):
-            raise InputError(f"the metric {name} is neither a name nor a function")
-        else:
-            while name in on_answers or not metric_named(name).is_generated:
-                name += "_"
-            on_answers[name] = Metric(name, function=function)
-    first = next(_named(given))[0]
-    return replace(MetricSet.of(objectives, list(on_answers.values())), first=first)
-
-
-def _named(given: Metrics) -> Iterator[tuple[str, MetricFunction | None]]:
-    if isinstance(given, Mapping):
-        yield from given.items()
-        return
-    items = [given] if isinstance(given, str) or callable(given) else given
-    yield from ((item, None) for item in items if isinstance(item, str))
-    yield from ((getattr(item, "__name__", type(item).__name__), item) for item in items if not isinstance(item, str))
-
-
-def _objective(name: str, stored: StoredSweep) -> Objective:
-    """The sweep's own of that name has its pattern and direction."""
-    try:
-        objective = next((own for own in stored.objectives if own.name == name), None) or Objective(name=name)
-    except ValidationError as error:
-        raise InputError(f"--metric: {'; '.join(own_reasons(error))}") from None
-    if name == "retain_loss":
-        raise InputError("--metric: retain_loss is the eval_loss of the file in data.retain; evaluate that file")
-    if objective.metric.is_resource:
-        raise InputError(f"--metric: {name} is measured in training, and not on a file")
-    return objective
-
-
-def _refuse_unfit(sample: Sample, wanted: MetricSet, trained: PreparedData | None, is_asked_for: bool) -> None:
-    """Refuse a metric that does not fit the file, before any time is spent."""
-    if is_asked_for and wanted.preferences and not sample.has_bad_answers:
-        raise InputError(f"--metric: preference_accuracy needs rejected or bad answers, and {sample.name} has none")
-    if not wanted.on_answers:
-        return
-    right = sample.right_answers(wanted.on_answers)
-    if right:
-        where = "--metric" if is_asked_for else f"{sample.name}, for which --metric can name another"
-        refuse_unfit_metrics(wanted.on_answers, right, some_training_answers(trained) if trained else (), where)
-    elif is_asked_for:
-        raise InputError(f"--metric: {wanted.on_answers[0].name} needs prompts, and {sample.name} is plain text")
 
 
 def _keep(stored: StoredSweep, trial: Trial, result: EvalResult, scratch: Path, reporter: Reporter) -> None:

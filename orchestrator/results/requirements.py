@@ -33,15 +33,15 @@ def read_requirements(texts: str | Sequence[str]) -> list[Requirement]:
     return requirements
 
 
-def enforce(requirements: Sequence[Requirement], trial: int, scores: Mapping[str, float], result: object) -> None:
+def enforce(requirements: Sequence[Requirement], who: str, scores: Mapping[str, float], result: object) -> None:
     """Raise unless the scores meet every requirement. The error carries the `result`. NaN meets none."""
     for wanted in requirements:
         if wanted.metric not in scores:
-            raise InputError(f"--require {wanted}: trial {trial} has no such score. It has {', '.join(scores)}")
+            raise InputError(f"--require {wanted}: {who} has no such score. It has {', '.join(scores)}")
     missed = [
         f"{wanted} (it has {scores[wanted.metric]:.6g})"
         for wanted in requirements
         if not _COMPARISONS[wanted.sign](scores[wanted.metric], wanted.bound)
     ]
     if missed:
-        raise RequirementError(f"trial {trial} misses {' and '.join(missed)}").with_result(result)
+        raise RequirementError(f"{who} misses {' and '.join(missed)}").with_result(result)

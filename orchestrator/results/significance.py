@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import chdtrc, stdtrit
 
 from engine.scores import Statistic
-from orchestrator.metrics.bootstrap import FEWEST_RESAMPLES, resample
+from orchestrator.metrics.bootstrap import FEWEST_RESAMPLES, Interval, interval, resample
 from orchestrator.metrics.table import Metric
 from orchestrator.results.ranking import negligible, noise
 from orchestrator.spec.objectives import Objective
@@ -226,6 +226,14 @@ def leads(winner: Contender, rivals: Sequence[Contender], objective: Objective, 
     if margins:
         return [replace(lead, seed_margin=median(margins)) if lead.seeds == 1 else lead for lead in found]
     return found
+
+
+def leads_on_rows(runs: Sequence[Run], metric: Metric, tried: int) -> tuple[list[Lead], list[Interval | None]]:
+    """Return the first run's lead over each of the others, and every run's interval. All have the same rows."""
+    draws = _draws(runs, timed=metric.function is not None)
+    first, *rivals = (Contender(place, {0: run}) for place, run in enumerate(runs))
+    intervals = [interval(draws[run]) if run in draws else None for run in runs]
+    return [_lead(first, rival, metric, draws, tried) for rival in rivals], intervals
 
 
 def mean_cost(runs: Sequence[Run], metric: Metric) -> float:

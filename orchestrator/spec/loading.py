@@ -237,9 +237,12 @@ def _conflicts(read: _Read, space: Space) -> Iterator[tuple[str, str]]:
                 yield key, "missing; the objective judge_score has no default judge"
     if generated and values.get("generation.examples") == 0:
         yield "generation.examples", f"0 leaves no answers for the objective {generated[0]}"
-    for key, other in (("data.prompt", "data.response"), ("data.response", "data.prompt")):
-        if values.get(key) is not None and values.get(other) is None and not read.is_wrong(other):
-            yield key, f"needs {other} too"
+    prompts = space.extremes("data.prompt") if space.settings else [values.get("data.prompt")]
+    if values.get("data.response") is None:
+        if any(prompt is not None for prompt in prompts) and not read.is_wrong("data.response"):
+            yield "data.prompt", "needs data.response too"
+    elif None in prompts and not read.is_wrong("data.prompt"):
+        yield "data.response", "needs data.prompt too"
 
 
 def read_changes(overrides: Overrides, why_not: Callable[[str], str | None]) -> dict[str, Any]:

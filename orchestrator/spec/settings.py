@@ -33,7 +33,7 @@ SECTIONS = tuple(dict.fromkeys(key.partition(".")[0] for key in FIELDS if "." in
 
 # The first prefix that matches gives the reason why a key cannot be swept; None if it can.
 _UNSWEEPABLE = (
-    (("data.cutoff_len", "data.max_train_examples", "data.mix."), None),
+    (("data.cutoff_len", "data.max_train_examples", "data.mix.", "data.prompt", "data.system"), None),
     (("data.", "generation.", "model.chat_template", "model.template_"), "it changes what the trials are scored on"),
     (("model.revision", "model.trust_remote_code", "limits.", "name", "search.", "tracking."), "it holds for a sweep"),
     (("command.", "execution.devices_per_trial"), "it holds for a sweep"),

@@ -61,7 +61,7 @@ def _started(pool: Pool) -> list[Device]:
 def sweep_info(preflight: Preflight, opening: Opening) -> SweepInfo:
     earlier = opening.resumed
     spec = preflight.spec
-    first = spec.trial({"model.name": spec.space.extremes("model.name")[0]})
+    first = spec.trial({"model.name": spec.space.extremes("model.name")[0]} | preflight.wording.settings)
     sample = earlier.data_sample if earlier else largest_sample(spec)
     revision = spec.model.revision
     if earlier and revision in earlier.revisions.values():
@@ -85,11 +85,17 @@ def sweep_info(preflight: Preflight, opening: Opening) -> SweepInfo:
             if key in spec.space.keys
             for name in filter(None, spec.space.extremes(key))
         }
-        | {f"data.mix.{name}": f"digest {source.digest[:12]}" for name, source in preflight.mix.sources.items()},
+        | {f"data.mix.{name}": f"digest {source.digest[:12]}" for name, source in preflight.mix.sources.items()}
+        | {
+            f"the data in prompt {wording.key}": f"digest {one.prepared(sample).digest[:12]}"
+            for wording, one in preflight.reworded.items()
+        },
         data_digest=preflight.prepared(sample).digest,
         data_sample=sample,
         made_in_format=earlier.made_in_format if earlier else FORMAT,
         held_out_digest=preflight.held_out and preflight.held_out.digest,
+        reworded_digests={one.wording.key: one.held_out.digest for one in preflight.reworded.values() if one.held_out},
+        split_wordings=preflight.split.wordings or (),
         held_out_overlap=preflight.all_data.eval_overlap,
         held_out_is_capped=preflight.all_data.eval_is_capped,
         retain_digest=retain_digest,
@@ -106,12 +112,13 @@ def sweep_info(preflight: Preflight, opening: Opening) -> SweepInfo:
 
 
 def refuse_other_training(preflight: Preflight, earlier: SweepInfo, store: Store, worker: Worker) -> None:
-    check = TrainingCheck(StoredSweep(earlier.name, store), preflight.held_out, worker)
+    stored = StoredSweep(earlier.name, store)
+    checks = {one.wording: TrainingCheck(stored, one.held_out, worker) for one in preflight.in_each_wording}
     for trial in read_trials(store, earlier.name):
         config = preflight.current_config(trial, earlier.execution)
         if trial.state == "failed" or not config:
             continue
-        difference = check.difference(trial, config, preflight.train_file(config))
+        difference = checks[preflight.of(config).wording].difference(trial, config, preflight.train_file(config))
         if difference:
             raise identity.incomparable(earlier, [f"trial {trial.number} would not run as it did: {difference}"])
 

@@ -102,7 +102,7 @@ def _spread(items: list[Any]) -> list[Any]:
 def _ranked_corners(preflight: Preflight, device: Device) -> list[dict[str, Any]]:
     def cost(params: dict[str, Any]) -> int:
         config = preflight.resolve(preflight.spec.trial(params))
-        found = preflight.models[config.model.name]
+        found = preflight.of(config).models[config.model.name]
         batch = config.train.batch_size
         length = min(config.data.cutoff_len, max(found.train.lengths))
         size = Pass(length * batch, length * batch, length)

@@ -14,6 +14,7 @@ from engine.data.groups import find_overlap
 from engine.data.mixing import Mix
 from engine.data.seen import UNKNOWN, Seen
 from engine.data.split import PreparedData, SplitRules, prepare, sampled
+from engine.data.wording import Wording
 from engine.errors import InputError, OutsideError
 from engine.facts import Counts, Device
 from engine.files import file_digest
@@ -35,6 +36,7 @@ from orchestrator.runners.engine.checks import (
     saved_settings,
     unpaired_notices,
 )
+from orchestrator.runners.engine.prompts import refuse_other_examples, whole_cutoff, wordings_of
 from orchestrator.spec.schema import Spec
 from orchestrator.store.identity import FOLDER_KEYS, config_digest, content_of, incomparable, may_change
 from orchestrator.store.records import SweepInfo, Trial
@@ -52,6 +54,8 @@ class Preflight:
     """What was found, and what the spec left open and is now settled."""
 
     spec: Spec
+    wording: Wording
+    """The prompt that the data below is in."""
     device: Device
     precision: Precision
     eval_cutoff: int
@@ -73,9 +77,32 @@ class Preflight:
     retain: Sample | None = None
     earlier_limit: int | None = None
     """The `generation.max_new_tokens` of a sweep that exists."""
+    _by_wording: dict[Wording, "Preflight"] = field(default_factory=dict, repr=False, compare=False)
+    """The same records in each of the sweep's prompts. All of them share this."""
     _samples: dict[int | None, PreparedData] = field(default_factory=dict)
     _mixtures: dict[str, PreparedData] = field(default_factory=dict)
     _seen: dict[str, Seen] = field(default_factory=dict)
+
+    def of(self, config: TrialConfig) -> "Preflight":
+        """Return what was found in this trial's own prompt."""
+        return self._in(Wording.of(config.data))
+
+    def _in(self, wording: Wording) -> "Preflight":
+        return self if wording == self.wording else self._by_wording.get(wording, self)
+
+    @property
+    def reworded(self) -> dict[Wording, "Preflight"]:
+        """What was found in the sweep's other prompts."""
+        return {wording: one for wording, one in self._by_wording.items() if wording != self.wording}
+
+    @property
+    def in_each_wording(self) -> list["Preflight"]:
+        return [self, *self.reworded.values()]
+
+    @property
+    def data_config(self) -> DataConfig:
+        """The settings that read a file in this wording."""
+        return self.wording.applied_to(self.spec.data)
 
     @cached_property
     def any_start(self) -> Seen:
@@ -99,9 +126,10 @@ class Preflight:
         return self._samples[sample]
 
     def data_of(self, config: DataConfig) -> PreparedData:
-        key = repr((config.max_train_examples, config.shares))
+        own = self._in(Wording.of(config))
+        key = repr((own.wording, config.max_train_examples, config.shares))
         if key not in self._mixtures:
-            self._mixtures[key] = self.mix.into(self.prepared(config.max_train_examples), config.shares)
+            self._mixtures[key] = own.mix.into(own.prepared(config.max_train_examples), config.shares)
         return self._mixtures[key]
 
     def held_out_groups(self) -> Grouping:
@@ -125,7 +153,7 @@ class Preflight:
     @cached_property
     def held_out_sample(self) -> Sample:
         assert self.held_out
-        return held_out_sample(self.held_out, self.spec.data, self.all_data, self.spec.prefers)
+        return held_out_sample(self.held_out, self.data_config, self.all_data, self.spec.prefers)
 
     def refuse_unfit_metrics(self, metrics: Sequence[Metric]) -> None:
         if not (metrics and self.held_out):
@@ -171,14 +199,14 @@ class Preflight:
         return config.with_values(values | {key: value for key, value in execution.items() if flat[key] == "auto"})
 
     def workload(self, config: TrialConfig) -> Workload:
-        found = self.models[config.model.name]
+        found = self.of(config).models[config.model.name]
         return Workload(
             config, found.facts, found.train, found.held_out, mixed_share=sum(_largest_shares(self.spec).values())
         )
 
     def current_config(self, trial: Trial, execution: Mapping[str, Any]) -> TrialConfig | None:
         """Return a trial's settings with today's paths, limits and execution keys, unless its model left the space."""
-        asked = self.spec.trial(trial.params)
+        asked = self.spec.trial(Wording.of(trial.config.data).settings | trial.params)
         if asked.model.name not in self.models:
             return None
         today = self.resolve(asked, execution)
@@ -220,6 +248,7 @@ class Preflight:
                 yield f"{prefix}Training data at cutoff_len {cutoff}: {describe_counts(counts)}"
             if found.held_out_counts:
                 yield f"{prefix}Held-out data at {self.eval_cutoff} tokens: {describe_counts(found.held_out_counts)}"
+        yield from self._wording_notices()
         if any(_values(self.spec, "adapter.init_from")):
             yield "adapter.init_from decides the method, targets, rank and alpha; the spec's own have no effect"
             for values in (values for name in self.models for values in _variants(self.spec, name)):
@@ -227,6 +256,27 @@ class Preflight:
                 if notice:
                     yield notice
                     break
+
+    def _wording_notices(self) -> Iterator[str]:
+        first_with = {self.all_data.digest: self.wording}
+        for wording, other in self.reworded.items():
+            twin = first_with.setdefault(other.all_data.digest, wording)
+            if twin != wording:
+                yield (
+                    f"{wording} gives the same examples as {twin}. A source's own template, or a row's own system "
+                    "prompt, takes the place of these settings"
+                )
+            for name, found in other.models.items():
+                prefix = f"{name}: " if len(self.models) > 1 else ""
+                for cutoff, counts in found.counts.items():
+                    if counts.cut or counts.skipped:
+                        yield f"{prefix}In {wording}, at cutoff_len {cutoff}: {describe_counts(counts)}"
+        held_out = [found.held_out_counts for one in self.in_each_wording for found in one.models.values()]
+        if self.reworded and any(counts and counts.cut for counts in held_out):
+            yield (
+                f"Some held-out examples are cut at {self.eval_cutoff:,} tokens, where a longer prompt may leave less "
+                "of the answer to score. Set data.eval_cutoff_len to fit them whole"
+            )
 
 
 def run_preflight(
@@ -247,21 +297,26 @@ def run_preflight(
     `store` has that sweep, and may know what `adapter.init_from` was trained on. `peers` starts the sweep's other
     workers, and returns their devices.
     """
-    config = spec.data.model_copy(update={"max_train_examples": _only_sample(spec, earlier)})
     keep_bad = spec.prefers if keep_bad is None else keep_bad
+    wordings = wordings_of(spec, earlier, store)
     starts = {name: seen_by_adapter(Path(name), store, reporter) for name in _start_folders(spec)}
     any_start = reduce(Seen.__or__, starts.values(), Seen())
     if earlier and store:
         split = kept_split(store, earlier)
-    split = split or SplitRules(never_held_out=any_start)
-    all_data = prepare(config, cache, partial(reporter.count, "Reading"), keep_bad=keep_bad, split=split)
-    all_data = _with_inherited_overlap(all_data, any_start, spec, split, earlier)
-    for most in _values(spec, "data.max_train_examples") if spec.prefers else [None]:
-        refuse_unfit_training(spec, sampled(all_data, most, spec.data.seed))
+    split = split or SplitRules(never_held_out=any_start, wordings=tuple(dict.fromkeys(one.bare for one in wordings)))
+
+    def read(wording: Wording) -> tuple[PreparedData, Mix]:
+        config = wording.applied_to(spec.data).model_copy(update={"max_train_examples": _only_sample(spec, earlier)})
+        all_data = prepare(config, cache, partial(reporter.count, "Reading"), keep_bad=keep_bad, split=split)
+        all_data = _with_inherited_overlap(all_data, any_start, spec, split, earlier)
+        for most in _values(spec, "data.max_train_examples") if spec.prefers else [None]:
+            refuse_unfit_training(spec, sampled(all_data, most, spec.data.seed))
+        mix = Mix.read(spec.data, all_data, cache, partial(reporter.count, "Reading data.mix"), keep_bad)
+        refuse_unfit_mix(spec, mix)
+        return all_data, mix
+
     retain = read_retain(spec.data, cache, reporter)
-    mix = Mix.read(spec.data, all_data, cache, partial(reporter.count, "Reading data.mix"), keep_bad)
-    refuse_unfit_mix(spec, mix)
-    data = mix.into(sampled(all_data, largest_sample(spec), spec.data.seed), _largest_shares(spec))
+    readings = {wording: read(wording) for wording in wordings}
     reporter.status("Starting a worker")
     device = worker.ready()
     others = peers() if device.backend == "cuda" else []
@@ -269,7 +324,6 @@ def run_preflight(
     cutoff = spec.data.eval_cutoff_len or (
         earlier.eval_cutoff_len if earlier else max(_values(spec, "data.cutoff_len"))
     )
-    held_out = _file(data.eval, data.eval_digest) if data.eval else None
     pinned = {}
     if earlier and earlier.settings["model.revision"] == spec.model.revision:
         pinned = earlier.revisions
@@ -278,41 +332,62 @@ def run_preflight(
     models = [m.model_copy(update={"revision": pinned.get(m.name, m.revision), "template_date": day}) for m in models]
     folders = (spec.trial({key: value}).flat()[key] for key in FOLDER_KEYS for value in _values(spec, key))
     contents = {name: content_of(name) for name in folders if name}
-    found = Preflight(
-        spec=spec,
-        device=device,
-        precision=precision,
-        eval_cutoff=cutoff,
-        cache=cache,
-        all_data=all_data,
-        mix=mix,
-        data=data,
-        held_out=held_out,
-        models={},
-        contents=contents,
-        day=day,
-        split=split,
-        starts=starts,
-        retain=retain,
-        earlier_limit=earlier.settings["generation.max_new_tokens"] if earlier else None,
-    )
-    found = _inspected(found, models, worker, reporter)
-    differ = len({model.vocabulary_digest for model in found.models.values()}) > 1
-    if differ and any(objective.name == "retain_loss" for objective in spec.search.objectives):
+    by_wording: dict[Wording, Preflight] = {}
+    each = []
+    for wording, (all_data, mix) in readings.items():
+        found = Preflight(
+            spec=spec,
+            wording=wording,
+            device=device,
+            precision=precision,
+            eval_cutoff=cutoff,
+            cache=cache,
+            all_data=all_data,
+            mix=mix,
+            data=mix.into(sampled(all_data, largest_sample(spec), spec.data.seed), _largest_shares(spec)),
+            held_out=_file(all_data.eval, all_data.eval_digest) if all_data.eval else None,
+            models={},
+            contents=contents,
+            day=day,
+            split=split,
+            starts=starts,
+            retain=retain,
+            earlier_limit=earlier.settings["generation.max_new_tokens"] if earlier else None,
+            _by_wording=by_wording,
+        )
+        each.append(_inspected(found, models, worker, reporter))
+    if len(each) > 1 and not (earlier or spec.data.eval_cutoff_len):
+        whole = whole_cutoff([model for one in each for model in one.models.values()])
+        if whole > cutoff:  # a longer prompt would leave less of an answer to score
+            each = [_inspected(replace(one, eval_cutoff=whole), models, worker, reporter) for one in each]
+    for found in each:
+        by_wording[found.wording] = _comparable_across_models(found, models, worker, reporter)
+    for found in by_wording.values():
+        _refuse_what_cannot_train(found, earlier)
+    refuse_other_examples({wording: (one.held_out, one.models) for wording, one in by_wording.items()}, earlier)
+    reporter.status(None)
+    return by_wording[wordings[0]]
+
+
+def _comparable_across_models(
+    found: Preflight, models: list[ModelConfig], worker: Worker, reporter: Reporter
+) -> Preflight:
+    objectives = [objective.name for objective in found.spec.search.objectives]
+    if len({model.vocabulary_digest for model in found.models.values()}) == 1:
+        return found
+    if "retain_loss" in objectives:
         raise InputError(
             "the models in model.name have different tokenizers or chat templates, so their retain_loss, which is a "
             "loss per token, cannot be compared. Take it out of search.objective"
         )
-    if held_out and differ:
-        if any(objective.name == "eval_loss" for objective in spec.search.objectives):
-            raise InputError(
-                "the models in model.name have different tokenizers or chat templates, so their eval_loss, which is "
-                "a loss per token, cannot be compared. Set search.objective: eval_bits_per_byte"
-            )
-        found = cut_as_text(found, models, worker, reporter)
-    _refuse_what_cannot_train(found, earlier)
-    reporter.status(None)
-    return found
+    if not found.held_out:
+        return found
+    if "eval_loss" in objectives:
+        raise InputError(
+            "the models in model.name have different tokenizers or chat templates, so their eval_loss, which is "
+            "a loss per token, cannot be compared. Set search.objective: eval_bits_per_byte"
+        )
+    return cut_as_text(found, models, worker, reporter)
 
 
 def _start_folders(spec: Spec) -> list[str]:
