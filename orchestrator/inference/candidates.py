@@ -69,7 +69,7 @@ def _candidate(given: str | Path, store: Store, tracking: str | None) -> Candida
     if colon and number.isdecimal() and not path.exists():
         return SweepTrial(StoredSweep(stem, store, tracking), int(number))
     if path.is_dir():
-        if tracking and path.name == name:
+        if path.name == name:  # a tracking server may have a sweep of that name
             with suppress(InputError):
                 return SweepTrial(StoredSweep(name, store, tracking))
         return _folder(name, path)

@@ -307,7 +307,8 @@ class _RowComparison:
         if not chats:
             raise InputError(f"{source} has no prompts for {file.name} to answer")
         response = Template.parse(self._reader.data.prompt_templates.get("response", ""), "data.response")
-        pairing = pair_answers(file, list(chats.values()), source, response.columns)
+        encoding = self._changes.get("data.encoding", "utf-8")
+        pairing = pair_answers(file, list(chats.values()), source, response.columns, encoding)
         self._notices += pairing.notices
         for at, (row, conversation) in enumerate(chats.items()):
             if at in pairing.answers:

@@ -37,12 +37,14 @@ class _Given:
     answer: str | None
 
 
-def pair_answers(file: AnswerFile, rows: Sequence[Conversation], source: str, answer_columns: Sequence[str]) -> Pairing:
+def pair_answers(
+    file: AnswerFile, rows: Sequence[Conversation], source: str, answer_columns: Sequence[str], encoding: str
+) -> Pairing:
     """Find each row's answer by the columns that make its prompt, or else by an id.
 
     The reference takes no part, since a file may lack it or have another. `answer_columns` are `data.response`'s.
     """
-    given = _read(file)
+    given = _read(file, encoding)
     cells = [_cells(row.record) for row in rows]
     shared = [name for name in _columns(cells) if any(name in one.cells for one in given)]
     references = {*map(fold, answer_columns), *_reference_columns(rows, cells)}
@@ -151,7 +153,7 @@ def _key_columns(
     )
 
 
-def _read(file: AnswerFile) -> list[_Given]:
+def _read(file: AnswerFile, encoding: str) -> list[_Given]:
     container = container_of(file.path)
     if container == "text":
         raise InputError(f"{file.name} is running text. Answers go in a .csv or .jsonl file, as `predict` writes them")
@@ -161,7 +163,7 @@ def _read(file: AnswerFile) -> list[_Given]:
 
     given = []
     columns: dict[str, None] = {}
-    for record in read_records(file.path, FileSource(path=str(file.path)), "utf-8", is_header, Tally()):
+    for record in read_records(file.path, FileSource(path=str(file.path)), encoding, is_header, Tally()):
         if record.problem:
             raise InputError(f"{record.where}: {record.problem}")
         values = dict(record.values)

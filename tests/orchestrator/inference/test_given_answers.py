@@ -88,7 +88,7 @@ def test_what_predict_writes_is_read_back(tmp_path_factory, texts, form):
         [{"role": "user", "content": one["text"]}, {"role": "assistant", "content": one["answer"]}] for one in records
     ]
     rows = [Conversation(messages, record=record) for messages, record in zip(turns, records, strict=True)]
-    found = pair_answers(AnswerFile("file", path), rows, "the data", ()).answers
+    found = pair_answers(AnswerFile("file", path), rows, "the data", (), "utf-8").answers
     # An apostrophe before a formula cannot be told from the one that a table adds.
     assert [found[at].lstrip("'") for at in range(len(rows))] == [answer.lstrip("'") for answer in answers]
 
