@@ -255,7 +255,8 @@ class Assess(Message):
     """Scores a file with the base model, and then with an adapter."""
 
     config: TrialConfig
-    adapter: str
+    adapter: str | None
+    """With none, the model stands in its place."""
     data: DataFile
     batch_size: int
     answers: int | None

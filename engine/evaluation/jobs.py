@@ -112,8 +112,10 @@ def assess(job: protocol.Assess, worker: WorkerCache) -> protocol.Assessed:
         reference, _ = work.score(load_adapter(base.model, Path(config.adapter.init_from), whole=False), base)
         del base
         base = _loaded(config, worker)
-    model = load_adapter(base.model, Path(job.adapter))
-    after, _ = work.score(model, base)
+    model, after = base.model, before
+    if job.adapter:
+        model = load_adapter(base.model, Path(job.adapter))
+        after, _ = work.score(model, base)
     if job.hardest:
         questions += work.hardest_questions(nats=-after[:, GOOD], tokens=tokens[:, GOOD])
     return protocol.Assessed(

@@ -34,6 +34,15 @@ class TrialAdapter:
     worker: Worker
 
 
+@dataclass(frozen=True)
+class AnyModel:
+    """A model from anywhere, with or without an adapter, and a worker to run it on."""
+
+    config: TrialConfig
+    adapter: Path | None
+    worker: Worker
+
+
 R = TypeVar("R", bound=protocol.Result)
 
 
@@ -123,7 +132,7 @@ def _count_examples(scores: ExampleScores, conversations: Sequence[Conversation]
 
 
 def ask_about(
-    candidate: TrialAdapter,
+    candidate: TrialAdapter | AnyModel,
     sample: Sample,
     reporter: Reporter,
     *,
@@ -143,7 +152,7 @@ def ask_about(
     def job(size: int) -> protocol.Assess:
         return protocol.Assess(
             config=worker.put_config(candidate.config),
-            adapter=worker.put(candidate.adapter),
+            adapter=worker.put(candidate.adapter) if candidate.adapter else None,
             data=worker.put_data(sample.file),
             batch_size=size,
             answers=answers,

@@ -14,6 +14,7 @@ from orchestrator.export.card import SIGNATURE
 from orchestrator.export.gguf import TYPES
 from orchestrator.export.snippets import made_up_question
 from orchestrator.inference.adapter import OpenAdapter, has_its_own_base
+from orchestrator.results.held_out import held_out_file
 from orchestrator.results.stored import StoredSweep
 
 _NOT_SCORED_AGAIN = "the held-out data no longer gives the loss that it gave, since it now becomes other tokens."
@@ -36,8 +37,8 @@ def refuse_overwriting(out: Path, force: bool) -> None:
             raise InputError(f"--out: {out} holds an earlier export; name a new folder, or replace it with --force")
 
 
-def _held_out(stored: StoredSweep) -> protocol.DataFile | None:
-    path = stored.source.held_out()
+def _held_out(chosen: OpenAdapter) -> protocol.DataFile | None:
+    path = held_out_file(chosen.stored, chosen.trial)
     if not path:
         return None
     return protocol.DataFile(path=str(path), digest=file_digest(path))
@@ -71,7 +72,7 @@ def write_and_verify(
 ) -> tuple[protocol.Exported, list[Notice]]:
     """Have the worker write and score the files, and answer this many questions. Refuse files with another loss."""
     config = chosen.config
-    held_out = _held_out(stored)
+    held_out = _held_out(chosen)
     # With nothing held out, as after `final`, only the training data has questions to ask.
     stand_in = _trained_on(stored, chosen, reporter) if config.data.eval == "none" else None
     job = protocol.Export(

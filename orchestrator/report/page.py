@@ -173,7 +173,8 @@ def _cautions(best: Trial, contents: Contents) -> list[str]:
     return [*shortfalls(best, contents.objectives), *cautions(contents.eval_results, contents.objectives)]
 
 
-def _template() -> jinja2.Template:
+def fill(template: str, /, **values: Any) -> str:
+    """Return the page that one of this folder's templates makes of these values."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("orchestrator.report", ""),
         autoescape=True,
@@ -182,9 +183,11 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {"short": short, "breakable": layout.breakable, "one_a_prompt": _one_a_prompt}
-    return environment.get_template(
-        "page.html.jinja", globals={"format_score": format_score, "layout": layout, "evaluation": evaluation}
-    )
+    helpers = {"format_score": format_score, "layout": layout, "evaluation": evaluation}
+    body = environment.get_template(template, globals=helpers).render(**values)
+    # A log can hold control codes, which a browser drops, and half a surrogate pair, which UTF-8 cannot hold.
+    text = printable(body.replace("\r\n", "\n")).encode(errors="backslashreplace").decode()
+    return f"{layout.SIGNATURE}\n{text}\n"
 
 
 def render(contents: Contents) -> str:
@@ -198,7 +201,8 @@ def render(contents: Contents) -> str:
     colours = dict(zip((trial.number for trial in best), charts.LEADERS, strict=False))
     groups = group_failures(trials)
     scored = any(objectives[0].name in trial.metrics for trial in best)
-    body = _template().render(
+    return fill(
+        "page.html.jinja",
         name=contents.name,
         written=datetime.now(UTC),
         objectives=objectives,
@@ -228,6 +232,3 @@ def render(contents: Contents) -> str:
         answer_count=len(_one_a_prompt(contents.answers)),
         fixed=_fixed_settings(trials),
     )
-    # A log can hold control codes, which a browser drops, and half a surrogate pair, which UTF-8 cannot hold.
-    text = printable(body.replace("\r\n", "\n")).encode(errors="backslashreplace").decode()
-    return f"{layout.SIGNATURE}\n{text}\n"

@@ -32,7 +32,7 @@ def _is_report(path: Path) -> bool:
         return file.read(len(SIGNATURE)) == SIGNATURE.encode()
 
 
-def _prepare(out: Path) -> None:
+def prepare_out(out: Path) -> None:
     try:
         if out.is_dir():
             raise InputError(f"--out: {out} is a folder; name a file, such as {out / REPORT}")
@@ -123,7 +123,7 @@ def _announce(stored: StoredSweep, verdict: Verdict) -> None:
 
 def write_report(stored: StoredSweep, out: Path, reporter: Reporter) -> None:
     out = out.expanduser()
-    _prepare(out)
+    prepare_out(out)
     for notice in stored.notices:
         reporter.notify(notice)
     try:

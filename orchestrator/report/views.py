@@ -13,12 +13,10 @@ from orchestrator.report.evaluation import show_exchanges, show_final_evaluation
 from orchestrator.report.ranking import front_numbers, seed_table, show_failures, show_ranking, show_winner
 from orchestrator.report.terminal import say, show_table
 from orchestrator.results import comparison
-from orchestrator.results.between_sweeps import Winners
 from orchestrator.results.commands import Advice, command_line
 from orchestrator.results.ranking import ranked
 from orchestrator.results.stored import StoredSweep
 from orchestrator.results.verdict import Verdict, among_replays
-from orchestrator.spec.space import distinct
 from orchestrator.spec.writing import describe_params
 from orchestrator.store.eval_results import sample_answers
 from orchestrator.store.identity import may_change
@@ -161,16 +159,3 @@ def show_verdict(console: Console, verdict: Verdict) -> None:
         say(console, "\nOther options:")
     for advice in verdict.advice[1:]:
         _show_advice(console, advice, "- ")
-
-
-def show_winners(console: Console, winners: Winners) -> None:
-    names = distinct(objective.name for stored in winners.sweeps for objective in stored.objectives)
-    names = distinct([*names, "eval_loss", "steps"])
-    rows = []
-    for stored in winners.sweeps:
-        best = stored.winner()
-        scores = [format_score(name, best.metrics.get(name)) for name in names[:-1]]
-        steps = f"{best.metrics.get('steps', 0):,.0f}"
-        rows.append([stored.name, str(best.number), *scores, steps, describe_params(best.params)])
-    show_table(console, ["sweep", "best trial", *names, "settings"], rows)
-    _show_lines(console, winners.sentences())

@@ -49,6 +49,9 @@ class Evidence:
     def winner(self) -> Contender:
         return self._contender(self.configurations[0])
 
+    def alone(self, trial: Trial) -> Contender:
+        return self._contender([trial])
+
     def _contender(self, group: SeedGroup) -> Contender:
         def runs(trials: Sequence[Trial]) -> dict[int, Run]:
             return {seed: self._run(trial) for seed, trial in scored_by_seed(trials, self.objective).items()}

@@ -92,6 +92,8 @@ class OpenSweep:
     runner: TrialRunner
     notices: Sequence[str]
     held_out: DataFile | None = None
+    reworded: Sequence[DataFile] = ()
+    """The held-out examples in the sweep's other prompts."""
     split: SplitRules | None = None
     score_winner: Callable[[SweepInfo, Sequence[Trial], Store, Pool, Writer], None] | None = None
 

@@ -18,6 +18,8 @@ MEMORY_KEYS = (
     "model.precision",
     "model.quantization",
     "data.cutoff_len",
+    "data.prompt",
+    "data.system",
     "train.batch_size",
     "train.loss",
     "adapter.method",

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from engine.config import Precision, TrialConfig
+from engine.data.wording import Wording
 from engine.facts import Counts, Fingerprint
 from engine.failures.modes import Failure
 from engine.planning.plans import Attempt
@@ -46,6 +47,10 @@ class SweepInfo(BaseModel):
     data_sample: int | None = None
     """The `max_train_examples` that `data_digest` is for."""
     held_out_digest: str | None = None
+    reworded_digests: dict[str, str] = {}
+    """Where prompts are swept: the held-out examples in each of the other wordings, by `Wording.key`."""
+    split_wordings: tuple[Wording, ...] = ()
+    """See `SplitRules.wordings`. Sweeps before format 4 have none."""
     held_out_overlap: int = 0
     """How many held-out examples are also trained on. This and the next are known from format 3."""
     held_out_is_capped: bool = False

@@ -7,6 +7,7 @@ from typing import get_args
 from engine.errors import InputError
 from orchestrator.evaluation.training_data import keep_split
 from orchestrator.results.commands import Sequel
+from orchestrator.results.held_out import reworded_file
 from orchestrator.runners.interface import OpenSweep
 from orchestrator.spec.schema import Spec
 from orchestrator.store.inputs import Inputs, inputs_in, use_of
@@ -34,6 +35,7 @@ def save_sweep(opened: OpenSweep, earlier: SweepInfo | None, spec: Spec, store: 
         info.swept = list(dict.fromkeys(earlier.swept + info.swept))
         info.revisions = earlier.revisions | info.revisions
         info.contents = earlier.contents | info.contents
+        info.reworded_digests = earlier.reworded_digests | info.reworded_digests
         info.seconds = earlier.seconds
     else:
         # Whatever has this name is left from a restart or a removal that was cut short.
@@ -45,6 +47,8 @@ def save_sweep(opened: OpenSweep, earlier: SweepInfo | None, spec: Spec, store: 
     is_new_data = not earlier or earlier.held_out_digest != info.held_out_digest
     if opened.held_out and is_new_data:  # `export` scores it again
         shutil.copyfile(Path(opened.held_out.path), store.sweep(info.name) / HELD_OUT)
+    for file in opened.reworded:
+        shutil.copyfile(file.path, reworded_file(store.sweep(info.name), file.digest))
     store.save(info)
 
 

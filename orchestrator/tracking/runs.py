@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from engine.data.wording import Wording
 from engine.errors import InputError
 from orchestrator.spec.objectives import Objective
 from orchestrator.spec.problems import suggestion
@@ -30,6 +31,8 @@ class SweepTag(BaseModel):
     made_in_format: MadeInFormat = 1
     final_of: FinalOf | None = None
     held_out_digest: str | None = None
+    reworded_digests: dict[str, str] = {}
+    split_wordings: tuple[Wording, ...] = ()
     held_out_overlap: int = 0
     held_out_is_capped: bool = False
     metric_revisions: dict[str, str] = {}

@@ -68,7 +68,7 @@ class FinalEvaluation:
             try:
                 test = read_whole(
                     "data.test",
-                    spec.data,
+                    preflight.data_config,
                     spec.data.test,
                     system_prompt=preflight.all_data.system_prompt.text,
                     trained=preflight.all_data,

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from engine.data.wording import Wording
 from engine.errors import FinesweepError, InputError
 from orchestrator.base.reporter import Reporter
 from orchestrator.report.forecast import show_forecast
 from orchestrator.report.reporter import TerminalReporter
 from orchestrator.report.terminal import make_console
+from orchestrator.results.ranking import ranked
 from orchestrator.results.rescoring import refuse_other_scores, scoring_difference
 from orchestrator.results.stored import StoredSweep
 from orchestrator.runners.engine.final_evaluation import FinalEvaluation
@@ -19,9 +21,10 @@ from orchestrator.runners.engine.runner import EngineRunner
 from orchestrator.runners.interface import Opening, OpenSweep, Replaying, TrialRunner
 from orchestrator.spec.schema import Spec
 from orchestrator.store import identity
-from orchestrator.store.records import Trial
+from orchestrator.store.records import SweepInfo, Trial
 from orchestrator.store.store import Store
-from orchestrator.workers.interface import Worker
+from orchestrator.tracking.writer import Writer
+from orchestrator.workers.interface import Pool, Worker
 
 
 class EngineKind:
@@ -39,7 +42,10 @@ class EngineKind:
     def open(self, opening: Opening) -> OpenSweep:
         reporter = opening.reporter
         preflight = checked_preflight(opening)
-        final = FinalEvaluation(preflight, opening.metrics, reporter, samples=opening.samples)
+        finals = {
+            one.wording: FinalEvaluation(one, opening.metrics, reporter, samples=opening.samples)
+            for one in preflight.in_each_wording
+        }
         info = sweep_info(preflight, opening)
         if opening.resumed:
             identity.refuse_changes(opening.resumed, info)
@@ -50,9 +56,21 @@ class EngineKind:
         runner = EngineRunner(
             preflight, reporter, metrics=opening.metrics, hardware=opening.hardware, execution=info.execution
         )
-        notices = [*preflight.notices(), *final.notices()]
+        notices = [*preflight.notices(), *finals[preflight.wording].notices()]
+
+        def score_winner(info: SweepInfo, trials: Sequence[Trial], store: Store, pool: Pool, writer: Writer) -> None:
+            if ranked(trials, info.objectives):
+                winner = StoredSweep(info.name, store).winner()
+                finals[Wording.of(winner.config.data)].run(info, trials, store, pool, writer)
+
         return OpenSweep(
-            info, runner, notices, held_out=preflight.held_out, split=preflight.split, score_winner=final.run
+            info,
+            runner,
+            notices,
+            held_out=preflight.held_out,
+            reworded=[one.held_out for one in preflight.reworded.values() if one.held_out],
+            split=preflight.split,
+            score_winner=score_winner,
         )
 
     def replays(self, replaying: Replaying) -> list[tuple[Trial, TrialRunner]]:

@@ -12,10 +12,12 @@ from engine import protocol
 from engine.config import ModelConfig, TrialConfig, nest
 from engine.data.mixing import prepare_trial
 from engine.data.split import PreparedData
+from engine.data.wording import WORDING_KEYS
 from engine.errors import InputError
 from engine.files import file_digest
 from orchestrator.base.reporter import Reporter
 from orchestrator.evaluation.training_data import split_of
+from orchestrator.results.held_out import held_out_digest, held_out_file
 from orchestrator.results.stored import TRUST, StoredSweep
 from orchestrator.runners.engine.fingerprint import TrainingCheck
 from orchestrator.runners.engine.preflight import Preflight, cut_as_text, run_preflight
@@ -26,7 +28,6 @@ from orchestrator.spec.values import own_reasons
 from orchestrator.store.identity import DATA_LOCATION_KEYS, FOLDER_KEYS, config_digest, may_change
 from orchestrator.store.older_formats import reading_hint
 from orchestrator.store.records import Trial
-from orchestrator.store.store import HELD_OUT
 from orchestrator.workers.interface import Worker
 
 _ELSEWHERE = "If the sweep's data lies elsewhere, pass --set data.train=PATH, and data.eval and data.test likewise"
@@ -40,7 +41,8 @@ def why_not_in_a_replay(key: str) -> str | None:
             hint = "a replay changes only a trial's settings"
         return f"that belongs to the sweep; {hint}"
     decides_text = key.startswith(("data.", "model.chat_template", "model.template_"))
-    if key == "adapter.train_tokens" or (decides_text and key not in DATA_LOCATION_KEYS and why_unsweepable(key)):
+    is_fixed = decides_text and key not in DATA_LOCATION_KEYS and why_unsweepable(key)
+    if is_fixed or key in ("adapter.train_tokens", *WORDING_KEYS):
         return (
             "it changes what is scored, so a replay could not be compared with its original. Run a new sweep for that"
         )
@@ -131,7 +133,7 @@ class Reproduction:
         preflight.refuse_missing_weights()
         if preflight.retain and stored.retain_digest not in (None, preflight.retain.file.digest):
             raise InputError("data.retain is not what the sweep scored. Pass --set data.retain=PATH, or =null")
-        if preflight.held_out and stored.held_out_digest not in (None, preflight.held_out.digest):
+        if preflight.held_out and held_out_digest(stored, self.original) not in (None, preflight.held_out.digest):
             preflight = self._with_common_text(preflight, worker)
         if "model.name" not in self._changed_keys:
             self._refuse_other_training(preflight, worker)
@@ -151,9 +153,9 @@ class Reproduction:
     def _with_common_text(self, preflight: Preflight, worker: Worker) -> Preflight:
         """A sweep over several tokenizers scored text that was cut to fit all of them."""
         stored = self._stored
-        digest = self._stored.held_out_digest or ""
-        for path in (stored.store.sweep(stored.name) / HELD_OUT, stored.store.cache / f"{digest}.jsonl"):
-            if path.is_file() and file_digest(path) == digest:
+        digest = held_out_digest(stored, self.original) or ""
+        for path in (held_out_file(stored, self.original), stored.store.cache / f"{digest}.jsonl"):
+            if path and path.is_file() and file_digest(path) == digest:
                 return replace(preflight, held_out=protocol.DataFile(path=str(path), digest=digest))
         models = [self._model(name, revision) for name, revision in stored.revisions.items()]
         preflight = cut_as_text(preflight, models, worker, self._reporter)

@@ -98,7 +98,7 @@ class _EngineRun(TrialRun):
     ) -> None:
         super().__init__(trial, recorder, worker, supervisor)
         self.runner = runner
-        self.preflight = runner.preflight
+        self.preflight = runner.preflight.of(trial.config)
         self.answer_metrics = runner.metrics if runner.preflight.held_out else ()
         self.objectives = runner.preflight.spec.search.objectives
         self.keeps_its_plan = any(objective.metric.is_resource for objective in self.objectives)
