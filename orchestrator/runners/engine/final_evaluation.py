@@ -71,7 +71,7 @@ class FinalEvaluation:
             try:
                 test = read_whole(
                     "data.test",
-                    spec.data,
+                    preflight.data_config,
                     spec.data.test,
                     system_prompt=preflight.all_data.system_prompt.text,
                     trained=preflight.all_data,
@@ -129,7 +129,7 @@ class FinalEvaluation:
         best.sort(key=lambda trial: trial.number != winner.number)
         files = {trial.number: TrialFiles(store.trial(info.name, trial.number)) for trial in best}
         for trial in best_of_each_model(best):
-            preflight = self._preflight
+            preflight = self._preflight.of(trial.config)
             config = preflight.current_config(trial, info.execution)
             if not config:
                 continue
