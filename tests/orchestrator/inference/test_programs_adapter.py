@@ -89,3 +89,13 @@ def test_another_prompt_format_is_refused_until_it_is_set(sweeps, program):
     assert "another prompt format" in sweeps.output and "test" not in kinds_scored(sweeps)
     with pytest.raises(InputError, match="cannot change after training"):
         finesweep.evaluate("maker", overrides=remedy)
+
+
+def test_it_is_compared_on_the_rows_that_it_cannot_have_read(sweeps, program):
+    sweeps.run(program)
+    write_jsonl(sweeps.folder / "vendor.jsonl", rows(range(38, 78)))
+    found = finesweep.compare(["sweep", "vendor.jsonl"], data="new.jsonl")
+    assert (found["metric"], found["rows"], found["left_out"]["trained_on"]) == ("accuracy", 38, 2)
+    assert (found["sweeps"][0]["name"], found["sweeps"][0]["metrics"]["accuracy"]) == ("vendor.jsonl", 1)
+    with pytest.raises(InputError, match="not known which rows your program held out"):
+        finesweep.compare(["sweep", "vendor.jsonl"])
