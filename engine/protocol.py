@@ -187,7 +187,8 @@ class RunCommand(Message):
     """Its rungs and its result need the Trainer to evaluate."""
     wants_answers: bool
     run_started: float
-    """A file from before this time is the user's, and no trial's."""
+    """A file from before this time is the user's, unless it is in `made`."""
+    made: list[str] = []
 
 
 class CommandOrders(Message):
@@ -400,6 +401,12 @@ class Noticed(Message):
 
 class FileRead(Message):
     """The program reads this file of the user's."""
+
+    path: str
+
+
+class FileMade(Message):
+    """The program has made this file outside its trial's folder."""
 
     path: str
 

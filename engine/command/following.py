@@ -126,6 +126,8 @@ class Follower:
             self.fields.add(event)
         elif kind == "read":
             self._channel.send(protocol.FileRead(path=event["path"]))
+        elif kind == "made":
+            self._channel.send(protocol.FileMade(path=event["path"]))
         elif kind == "notice":
             self._notify(event["text"])
         elif kind == "destroys":

@@ -120,6 +120,7 @@ class _Attempt:
             "copies": str(outputs.copies),
             "fields": launch.fields,
             "run_started": job.run_started,
+            "made": job.made,
             "checkpoint": checkpoint and str(checkpoint),
             "needs_evaluation": job.needs_evaluation,
             "wants_answers": job.wants_answers,

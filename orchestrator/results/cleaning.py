@@ -48,7 +48,7 @@ def removals(
         def spare_copies(trial: Trial) -> list[Path]:
             copies = [store.artifacts / str(trial.run_id) / "artifacts" / "adapter"]
             if trial.replay is None:
-                copies.append(folders[trial.number].adapter)
+                copies += [folders[trial.number].adapter, folders[trial.number].written]
             if trial in kept or any(use_of(path, inputs) for path in copies):
                 return []
             return [path for path in copies if path.exists()]

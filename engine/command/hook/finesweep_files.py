@@ -32,9 +32,9 @@ class _State(threading.local):
 
 
 _state = _State()
-_places = Places(orders()["folder"], [orders()["own_folder"], WATCH], orders()["run_started"])
+_places = Places(orders()["folder"], [orders()["own_folder"], WATCH], orders()["run_started"], orders()["made"])
 _COPIES = os.path.realpath(orders()["copies"])
-_reported: dict[str, set[str]] = {"code": set(), "data": set()}
+_reported: dict[str, set[str]] = {"code": set(), "data": set(), "made": set()}
 
 
 @contextmanager
@@ -104,12 +104,22 @@ def for_writing(path: Any, is_weights: bool = False, keeps_content: bool = False
     with _unwrapped():
         entry = _entry(path)
         if not _needs_copy(entry, is_weights):
-            _places.made.add(entry)
+            _note_making(entry)
             return path
         copy = _made_copy_of(entry)
         if keeps_content and os.path.isfile(entry) and not os.path.exists(copy):
             shutil.copyfile(entry, copy)
         return copy
+
+
+def _note_making(entry: str) -> None:
+    """Name a new file, such as a log, so that the sweep's later runs do not take it for one of the user's."""
+    is_new = not os.path.lexists(entry)
+    _places.made.add(entry)
+    reported = _reported["made"]
+    if is_new and len(reported) < _MOST_FILES_REPORTED and not (_places.is_own(entry) or _places.is_cache(entry)):
+        reported.add(entry)
+        emit("made", path=entry)
 
 
 def _needs_copy(entry: str, is_weights: bool) -> bool:

@@ -53,13 +53,13 @@ def is_called_by_a_cache() -> bool:
 class Places:
     """Every path that it is given has had its links resolved."""
 
-    def __init__(self, folder: str, own: list[str], run_started: float) -> None:
+    def __init__(self, folder: str, own: list[str], run_started: float, made: list[str]) -> None:
         """`folder` is where the command runs, and `own` are the trial's folders."""
         self.folder = os.path.realpath(folder)
         self._own = [os.path.realpath(path) for path in own]
         self._run_started = run_started
-        self.made: set[str] = set()
-        """The files that this process has made. One that is copied or unpacked may look older than the run."""
+        self.made = set(made)
+        """The files that this process or an earlier trial has made. They may look older than the run."""
         caches = ["/proc", "/sys", sys.prefix, *filter(None, map(os.environ.get, _CACHE_VARIABLES))]
         self._caches = [path for path in map(os.path.realpath, caches) if not is_within(self.folder, path)]
         temporary = ["/tmp", "/var/tmp", "/dev/shm", os.environ.get("TMPDIR") or "/tmp"]
@@ -84,7 +84,7 @@ class Places:
         return bool(folders)
 
     def is_users(self, path: str) -> bool:
-        """Return whether this is a file, or a folder with a file, that no trial of this run has made."""
+        """Return whether this is a file, or a folder with a file, that no trial has made."""
         if os.path.isdir(path) and not os.path.islink(path):
             return any(self.is_users(os.path.join(path, name)) for name in os.listdir(path))
         if not (os.path.isfile(path) or os.path.islink(path)) or path in self.made:

@@ -51,15 +51,17 @@ def check_trainer(spec: Spec, trial: Trial, trials: Sequence[Trial]) -> Iterator
     """Refuse a trial whose Trainer shows that its loss would not compare. Yield a notice where it may not."""
     loss = _loss_objective(spec)
     ours = trial.observed
-    if not loss or not ours:
+    if not ours or not spec.command.check_comparable:
         return
+    first = spec.search.objectives[0]
+    is_held_out = first.name.startswith("eval") or first.scored_as.is_generated
     for other in trials:
         theirs = other.observed
         if not theirs or other.failure:
             continue
         keys = [key for key in differing_keys(trial, other) if key in spec.space.keys]
         for key in keys:
-            if name_of(key) == "beta" and ours.swept.get(key) != theirs.swept.get(key):
+            if loss and name_of(key) == "beta" and ours.swept.get(key) != theirs.swept.get(key):
                 raise InputError(
                     f"the sweep has stopped, since {loss} does not compare across beta, which is part of the "
                     f"Trainer's loss. {_OTHER_OBJECTIVE}"
@@ -69,18 +71,19 @@ def check_trainer(spec: Spec, trial: Trial, trials: Sequence[Trial]) -> Iterator
             is_same = ours.held_out == theirs.held_out
         else:
             is_same = 0 in counts or counts[0] == counts[1]
-        if not loss.startswith("eval") or is_same:
+        if not is_held_out or is_same:
             continue
         lengths = [name_of(key) for key in keys if LENGTH_NAME.fullmatch(name_of(key))]
-        if lengths:
+        if lengths and loss:
             raise InputError(
                 f"the sweep has stopped, since {loss} does not compare across {lengths[0]}: it changes the held-out "
                 f"tokens that trials {other.number} and {trial.number} are scored on. {_OTHER_OBJECTIVE}"
             )
-        yield (
-            f"The trials are not all scored on the same held-out tokens, so their {loss} may differ for that reason "
-            "alone. Seed the program's split, and sweep nothing that changes its held-out data"
-        )
+        if not lengths:
+            yield (
+                f"The trials are not all scored on the same held-out tokens, so their {first.name} may differ for "
+                "that reason alone. Seed the program's split, and sweep nothing that changes its held-out data"
+            )
 
 
 def has_results(trial: Trial) -> bool:

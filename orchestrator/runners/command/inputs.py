@@ -95,6 +95,8 @@ class RecordedInputs(BaseModel):
     """Digests, by the path from the command's folder if the file lies in it."""
     variables: dict[str, str] = {}
     """Salted digests of the values of `command.env`. A secret has none, since it may be renewed."""
+    made: list[str] = []
+    """The files that it made outside its own folder, which are no inputs."""
     salt: str = Field(default_factory=lambda: secrets.token_hex(8))
 
     @classmethod
@@ -130,3 +132,8 @@ class RecordedInputs(BaseModel):
         now = _variables(command, self.salt)
         names = [name for name in self.variables | now if self.variables.get(name) != now.get(name)]
         return [*changed, *(f"{name} in command.env" for name in names)]
+
+
+def made_by(trials: Iterable[TrialFiles]) -> list[str]:
+    recorded = filter(None, map(RecordedInputs.read, trials))
+    return sorted({path for inputs in recorded for path in inputs.made if os.path.lexists(path)})

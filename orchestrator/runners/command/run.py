@@ -20,7 +20,7 @@ from orchestrator.metrics.table import METRICS
 from orchestrator.runners.command.comparability import check_trainer, edits_since, has_results
 from orchestrator.runners.command.effect import check_settings, differing_keys, name_of, observe
 from orchestrator.runners.command.examples import HeldOutExamples, StartScores, known_start
-from orchestrator.runners.command.inputs import RecordedInputs, named_files
+from orchestrator.runners.command.inputs import RecordedInputs, made_by, named_files
 from orchestrator.runners.command.recipe import recipe_for, without_trainer
 from orchestrator.runners.command.scores import Scores, unscored_weights
 from orchestrator.runners.interface import Supervisor
@@ -30,7 +30,7 @@ from orchestrator.spec.secrets import without_secrets
 from orchestrator.store.identity import config_digest
 from orchestrator.store.recorder import Recorder
 from orchestrator.store.records import Trial
-from orchestrator.store.trial_files import PROGRAM_LOG, SYSTEM_PROMPT
+from orchestrator.store.trial_files import PROGRAM_LOG, SYSTEM_PROMPT, TrialFiles
 from orchestrator.workers.interface import Worker
 
 if TYPE_CHECKING:
@@ -85,9 +85,10 @@ class CommandRun(TrialRun):
         runner.refuse_changed_config()
         self.recipe = recipe_for(config, has_gpus=device.backend == "cuda")
         self._refuse_edits()
+        made = made_by(map(TrialFiles, self.files.folder.parent.iterdir()))
         self._adopt_todays_settings()
         self.inputs = RecordedInputs.read(self.files) or RecordedInputs.begin(runner.command)
-        self._record_reading(named_files(config, before=runner.started_at))
+        self._record_reading([path for path in named_files(config, before=runner.started_at) if str(path) not in made])
         trial.hardware = (
             runner.hardware or (f"{self.config.devices}× " if self.config.devices > 1 else "") + device.name
         )
@@ -105,6 +106,7 @@ class CommandRun(TrialRun):
             needs_evaluation=self.objectives[0].name.startswith("eval") or self.objectives[0].scored_as.is_generated,
             wants_answers=bool(runner.metrics or runner.samples or self.generation.examples),
             run_started=runner.started_at,
+            made=made,
         )
         try:
             result = self.watch(job)
@@ -174,6 +176,9 @@ class CommandRun(TrialRun):
             self.files.checkpoint.unlink(missing_ok=True)
         elif isinstance(event, protocol.FileRead):
             self._record_reading([Path(event.path)])
+        elif isinstance(event, protocol.FileMade):
+            self.inputs.made.append(event.path)
+            self.inputs.write(self.files)
         elif isinstance(event, protocol.Noticed):
             self.runner.reporter.notify(self._masked(event.text))
         if time.monotonic() - self.logged_at > _LOG_SECONDS:

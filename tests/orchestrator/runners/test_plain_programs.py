@@ -157,7 +157,7 @@ def test_the_users_files_stay_and_the_program_reads_back_what_it_wrote(sweeps, s
     assert [trial.state for trial in sweeps.run(settings | {"space.args.lr": [0.1, 0.2]})] == ["complete"] * 2
     assert users_files(sweeps.folder) == before
     finesweep.export("sweep", "out")
-    assert users_files(Path("out")).keys() == {"README.md", "model/weights.pt"}
+    assert users_files(Path("out")).keys() == {"README.md", "train_again.sh", "model/weights.pt"}
     assert Path("out/model/weights.pt").read_text() == "0.1"
 
 
@@ -169,6 +169,17 @@ def test_a_program_that_removes_the_users_files_is_stopped_first(sweeps, script,
     with pytest.raises(InputError, match=r"old.*which was there before the sweep.*\{output\}"):
         sweeps.run(script(line))
     assert (sweeps.folder / "old" / "a.txt").read_text() == "mine"
+
+
+def test_a_file_that_an_earlier_run_made_is_still_the_programs_own(sweeps, script):
+    settings = script("""
+        with open(args["log"], "a") as file:
+            print(args["lr"], file=file)
+        report(step=1, eval_loss=len(open(args["log"]).readlines()))
+    """)
+    for rates in ([0.1], [0.1, 0.2, 0.3]):
+        sweeps.run(settings | {"args.log": "calls.txt", "space.args.lr": rates})
+    assert (sweeps.folder / "calls.txt").read_text().split() == ["0.1", "0.2", "0.3"]
 
 
 def test_a_second_attempt_finds_what_the_first_left(sweeps, script):
