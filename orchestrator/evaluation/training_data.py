@@ -15,6 +15,7 @@ from engine.data.mixing import prepare_trial
 from engine.data.seen import UNKNOWN, Seen
 from engine.data.split import PreparedData, SplitRules, joint_digest, prepare
 from engine.errors import FinesweepError, InputError
+from engine.files import file_digest
 from orchestrator.base.reporter import Reporter
 from orchestrator.results.held_out import held_out_digest
 from orchestrator.results.stored import StoredSweep
@@ -26,7 +27,6 @@ from orchestrator.store.store import Store
 TRAINED_ON = "trained_on.keys"
 """A `Seen` in the folder of a trial's adapter. Neither an export nor a tracking server gets it."""
 _NEVER_HELD_OUT = "never_held_out.keys"
-_ADAPTERS = "sweeps/*/trials/*/artifacts/adapter"
 _WEIGHTS = "adapter_model.safetensors"
 UNKNOWN_START = "It is not known what adapter.init_from was trained on"
 UNKNOWN_SPLIT = "data.eval is a share of the training data, and it is not known which rows your program held out"
@@ -149,13 +149,15 @@ def seen_by_adapter(folder: Path, store: Store | None, reporter: Reporter, desce
     own = _read(folder / TRAINED_ON)
     if own:
         return own
-    for parent in folder.absolute().parents:  # an export usually lies near the store that it came from
-        for adapter in _copies(folder, parent.glob(f"mlruns/{_ADAPTERS}")):
-            if found := _read(adapter / TRAINED_ON):
-                return found
+    # An export usually lies near the store that it came from.
+    roots = [*([store.root] if store else []), *(parent / "mlruns" for parent in folder.absolute().parents)]
+    name = _exported_name(folder)
+    for root in roots if name else ():
+        if found := _read(root / name):
+            return found
     if not store:
         return UNKNOWN
-    for adapter in _copies(folder, store.root.glob(_ADAPTERS)):
+    for adapter in _copies(folder, store.root.glob("sweeps/*/trials/*/artifacts/adapter")):
         # A trial that learned nothing has the weights of its start.
         if adapter not in descendants:
             sweep, _, number = adapter.relative_to(store.root / "sweeps").parts[:3]
@@ -165,6 +167,20 @@ def seen_by_adapter(folder: Path, store: Store | None, reporter: Reporter, desce
     for adapter in _copies(folder, store.artifacts.glob("*/artifacts/adapter")):  # replays are only there
         return _read(adapter / TRAINED_ON) or UNKNOWN
     return UNKNOWN
+
+
+def _exported_name(folder: Path) -> str:
+    weights = folder / _WEIGHTS
+    return f"exported/{file_digest(weights)[:32]}.keys" if weights.is_file() else ""
+
+
+def remember_export(stored: StoredSweep, trial: Trial, adapter: Path, export: Path, reporter: Reporter) -> None:
+    """Keep what an export was trained on in the store, where it outlasts its sweep. The export may be published."""
+    name = _exported_name(export)
+    if name and stored.source.cache():
+        path = stored.store.root / name
+        path.parent.mkdir(exist_ok=True)
+        seen_by_trial(stored, trial, adapter, reporter).save(path)
 
 
 def _copies(folder: Path, adapters: Iterator[Path]) -> Iterator[Path]:

@@ -10,6 +10,7 @@ from typing import Any
 from engine.errors import FinesweepError, InputError
 from engine.protocol import Exported
 from orchestrator.base.reporter import Notice, Reporter
+from orchestrator.evaluation.training_data import remember_export
 from orchestrator.export import folder, gguf, modelfile, ollama, registry
 from orchestrator.export.agreement import Agreement, compare
 from orchestrator.export.card import Contents, model_card, repository_name
@@ -120,6 +121,7 @@ def _drafted(stored: StoredSweep, chosen: OpenAdapter, request: ExportRequest, r
         questions = chosen.config.generation.examples or _QUESTIONS
     result, notices = folder.write_and_verify(stored, chosen, request.merged or bool(request.gguf), questions, reporter)
     chosen.worker.fetch(result.path, chosen.scratch / "unmerged")
+    remember_export(stored, chosen.trial, chosen.adapter, chosen.scratch / "unmerged", reporter)
     if result.merged_path:
         chosen.worker.fetch(result.merged_path, chosen.scratch / "merged")
     name = f"{stored.name[:150]}-trial-{chosen.trial.number}"

@@ -204,8 +204,8 @@ def _warnings(stored: StoredSweep, winner: Trial) -> Iterator[str]:
         yield f"Trial {winner.number}: {winner.warning}."
     if stored.held_out_recalled:
         yield (
-            f"Most held-out answers ({stored.held_out_recalled:,}) also occur in training, so the scores reward "
-            "recalling them. If rows are rewordings of one another, keep them on one side with data.group_by."
+            f"Most held-out answers ({stored.held_out_recalled:,} of them) also occur in training, so the scores "
+            "reward recalling them. If rows are rewordings of one another, keep them on one side with data.group_by."
         )
 
 

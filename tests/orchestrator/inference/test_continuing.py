@@ -55,7 +55,7 @@ def test_what_any_ancestor_was_trained_on_is_not_held_out_and_counts_as_overlap(
     assert "adapter.init_from was trained on 4" in sweeps.output
 
 
-def test_an_export_is_known_by_the_store_or_by_its_data(sweeps):
+def test_an_export_is_known_by_its_store_even_once_its_sweep_has_gone(sweeps):
     write(sweeps, range(60))
     sweeps.run(SHORT, name="first")
     trained = set(range(60)) - held_out(sweeps, "first")

@@ -52,7 +52,7 @@ def test_the_report_has_what_run_printed_and_no_idle_setting(sweeps, command):
     text = report_text(sweeps)
     prompts = re.findall(r"Say \d+\.", printed.partition("Sample answers")[2])
     assert len(prompts) == 3 and all(prompt in text for prompt in prompts)
-    assert "Most held-out answers (8) also occur in training" in text.partition("Ranking")[0]
+    assert "Most held-out answers (8 of them) also occur in training" in text.partition("Ranking")[0]
     assert "adapter.rank" in text and not re.search(r"prefix_len|int8_threshold|train\.beta|optimizer\.gamma", text)
     tags = " ".join(sweeps.mlflow.get_experiment_by_name("sweep").tags.values())
     assert "Get the adapter" in tags and "train_loss" in tags and "It beats the base model" in tags

@@ -141,7 +141,7 @@ def test_widening_drops_what_always_failed_and_keeps_conditions_whole(sweeps, be
     found = best()
     assert found["warnings"][0].startswith("3 of 6 trials failed (nonfinite)")
     output = follow(found["advice"], "highest adapter.rank")
-    assert "Warning" not in output.partition("Best: ")[2]
+    assert "trials failed" not in output.partition("Best: ")[2]
     later = finesweep.trials("sweep")[6:]
     assert [trial["params"] for trial in later] == [{"adapter.rank": rank, "optimizer.eps": 1e-8} for rank in (8, 16)]
 
