@@ -117,7 +117,9 @@ def test_a_crowded_report_is_whole_on_every_screen_and_in_the_dark(page, tmp_pat
     (out := tmp_path / "report.html").write_text(render(crowded()), encoding="utf-8")
     page.goto(out.as_uri())
     header = page.locator("header").inner_text()
-    assert all(words in header for words in ("be told apart", "On the test data", "Forgetting", "0.0100 before tuning"))
+    assert all(
+        words in header for words in ("be told apart", "On the test data", "Forgetting", "0.0100 for the base model")
+    )
     assert "+0.3000 to +0.5000" in page.locator("#scores").inner_text()
     assert page.locator("#answers td:first-child").all_inner_texts() == [f"Question {n}" for n in range(8)]
     rows = page.locator("#ranking tbody tr:visible")

@@ -7,6 +7,7 @@ from engine.failures.modes import Failure
 from engine.protocol import Answer
 from orchestrator.metrics.scoring import Score
 from orchestrator.report.page import Contents
+from orchestrator.results.baselines import Baselines
 from orchestrator.results.commands import Advice
 from orchestrator.results.ranking import ranked
 from orchestrator.results.significance import Lead
@@ -54,7 +55,8 @@ def crowded():
     advice = Advice(
         "widen", "Widen it:", "finesweep run spec.yaml --set 'space.optimizer.lr={low: 1e-5, high: 0.1, log: true}'"
     )
-    verdict = Verdict(best, "eval_loss", [Lead(second.number, 0.004, 0.02, None, 1)], advice=[advice])
+    before = Baselines(scores={"base": {"f1": best.metrics["base_f1"]}}, tuned=best.metrics)
+    verdict = Verdict(best, "eval_loss", [Lead(second.number, 0.004, 0.02, None, 1)], advice=[advice], baselines=before)
     score = Score(adapter=0.81, base=0.4, interval=(0.7, 0.9), difference_interval=(0.3, 0.5), constant=0.2)
     lost = Score(adapter=2.1, base=2.0, difference_interval=(0.05, 0.15), direction="minimize")
     classes = Classification(
