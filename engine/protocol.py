@@ -389,6 +389,8 @@ class CommandStarted(Message):
     hyperparameters: dict[str, float] = {}
     held_out_tokens: int = 0
     """How many tokens of the first held-out examples a loss is taken on. 0 if that is not known."""
+    examples_seen: int = 0
+    """How many examples the Trainer will train on, counting each time that it meets one."""
     held_out: ProgramHeldOut = ProgramHeldOut(why_not="the program uses no transformers.Trainer")
     example: TrainingExample | None = None
     versions: dict[str, str] = {}

@@ -235,6 +235,7 @@ class Follower:
                 hyperparameters=event.get("hyperparameters", {}),
                 held_out_tokens=event.get("held_out_tokens", 0),
                 held_out=event["held_out"],
+                examples_seen=event["steps"] * event["batch_size"],
                 example=event.get("training_example"),
                 versions=event["versions"],
             )

@@ -199,7 +199,8 @@ def _programs_obstacle(one: Trial, another: Trial, both: str) -> str | None:
         return f"it is not known that {both} were scored on the same examples"
     if len(digests) > 1:
         return f"{both} were scored on different examples, or tokenize them differently"
-    if one.config.generation.examples != another.config.generation.examples:
+    answered = {trial.config.generation.examples or trial.default_answers for trial in (one, another) if trial.trained}
+    if len(answered) > 1:
         return f"{both} answered different numbers of examples"
     return None
 

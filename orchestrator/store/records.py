@@ -154,6 +154,8 @@ class Trial(BaseModel):
     pauses: bool = True
     """It can resume, and that would be worth the start-up. Otherwise a rung stops it for good, or lets it go on."""
     observed: Observed | None = None
+    default_answers: int = 0
+    """For a command: how many examples it answers unless the spec says. It is the same throughout a sweep."""
     hyperparameters: dict[Hyperparameter, float] = {}
     """What a program's config file or its Trainer showed of these. Read them through `value_of`."""
     counts: Counts | None = None

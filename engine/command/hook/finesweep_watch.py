@@ -142,6 +142,7 @@ class _Watch:
             step=state.global_step,
             steps=state.max_steps,
             ranks=args.world_size,
+            batch_size=args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
             can_resume=self._can_resume,
             evaluates=self._has_held_out or bool(_last_evaluation),
             held_out_sets=self._named_sets(),

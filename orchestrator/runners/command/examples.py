@@ -37,12 +37,20 @@ from orchestrator.store.trial_files import (
     read_row_scores,
 )
 
-_DEFAULT_ANSWERS = 64
+_MOST_DEFAULT_ANSWERS = 64
+_FEWEST_DEFAULT_ANSWERS = 16
+# On a CPU, answering an example takes about as long as training on one.
+_EXAMPLES_TRAINED_AN_ANSWER = 4
 _TOKENS_OF_A_SAMPLE = 64
 _END_OF_REASONING = "</think>"
 _CALL_TAGS = ("<tool_call>", "</tool_call>")
 # A Trainer averages its batches' means, and may have more examples than are scored one by one.
 _SAME_LOSS = 0.25
+
+
+def default_answers(examples_seen: int) -> int:
+    """Return how many answers a trial can afford, so that generating them is a small part of it."""
+    return min(_MOST_DEFAULT_ANSWERS, max(_FEWEST_DEFAULT_ANSWERS, examples_seen // _EXAMPLES_TRAINED_AN_ANSWER))
 
 
 class StartScores(BaseModel):
@@ -68,7 +76,13 @@ class StartScores(BaseModel):
 
 class HeldOutExamples:
     def __init__(
-        self, found: protocol.ProgramHeldOut, metrics: Sequence[Metric], generation: GenerationConfig, samples: bool
+        self,
+        found: protocol.ProgramHeldOut,
+        metrics: Sequence[Metric],
+        generation: GenerationConfig,
+        *,
+        samples: bool,
+        default_count: int,
     ) -> None:
         """`metrics` score the answers. With `samples`, a few prompts are answered even if nothing scores them."""
         self._found = found
@@ -83,7 +97,7 @@ class HeldOutExamples:
         self._are_samples = generation.examples is None and not metrics
         if generation.examples is None and metrics:
             takes_labels = any(metric.takes_labels for metric in metrics)
-            self.count = len(found.groups) if takes_labels else _DEFAULT_ANSWERS
+            self.count = len(found.groups) if takes_labels else default_count
         elif self._are_samples and samples:
             self.count = SAMPLES_SHOWN
             self.max_new_tokens = generation.max_new_tokens or _TOKENS_OF_A_SAMPLE

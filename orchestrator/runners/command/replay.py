@@ -92,6 +92,7 @@ def command_replays(replaying: Replaying) -> list[tuple[Trial, TrialRunner]]:
                 raise InputError(f"trial {original.number} cannot be replayed, since {edits}")
         for seeded in [{"seed": seed} for seed in seeds] or [{}]:
             own = CommandRunner(spec, reporter, preflight, hardware, changes={**changes, **seeded}, metrics=metrics)
+            own.default_answers = original.default_answers
             config = as_first_recorded(own.configure(original.params), original.config, swept=original.params)
             replay = own.new_trial(original.number, original.params, config)
             now = replay.config.flat()

@@ -19,7 +19,7 @@ from orchestrator.metrics.scoring import refuse_unfit_metrics
 from orchestrator.metrics.table import METRICS
 from orchestrator.runners.command.comparability import check_trainer, edits_since, has_results
 from orchestrator.runners.command.effect import check_settings, differing_keys, name_of, observe
-from orchestrator.runners.command.examples import HeldOutExamples, StartScores, known_start
+from orchestrator.runners.command.examples import HeldOutExamples, StartScores, default_answers, known_start
 from orchestrator.runners.command.inputs import RecordedInputs, made_by, named_files
 from orchestrator.runners.command.recipe import recipe_for, without_trainer
 from orchestrator.runners.command.scores import Scores, unscored_weights
@@ -232,7 +232,11 @@ class CommandRun(TrialRun):
         metrics = runner.metrics if self.generation.examples != 0 else ()
         if runner.spec.origin.final_of and not event.has_held_out:
             metrics = ()
-        examples = HeldOutExamples(found, metrics, self.generation, runner.samples)
+        # The first trial settles it, since all have to answer the same examples.
+        earlier = next((one.default_answers for one in self.supervisor.trials if one.default_answers), 0)
+        runner.default_answers = runner.default_answers or earlier or default_answers(event.examples_seen)
+        count = self.trial.default_answers = runner.default_answers
+        examples = HeldOutExamples(found, metrics, self.generation, samples=runner.samples, default_count=count)
         why_not = found.why_not or found.why_no_answers
         try:
             if metrics and why_not:
@@ -248,7 +252,7 @@ class CommandRun(TrialRun):
             if event.is_watched:
                 runner.reporter.notify(f"{error}. So the program has to report it")
             metrics = ()
-            examples = HeldOutExamples(found, metrics, self.generation, runner.samples)
+            examples = HeldOutExamples(found, metrics, self.generation, samples=runner.samples, default_count=count)
         self.answer_metrics = metrics
         if metrics and self.objectives[0].scored_as.is_generated:  # generating at each rung would cost too much
             self.metric = METRICS["eval_loss"]

@@ -67,6 +67,8 @@ class CommandRunner:
     """Those that are scored on generated answers."""
     samples: bool = False
     """Each trial answers a few held-out prompts, even if no objective needs answers."""
+    default_answers: int = 0
+    """See `Trial.default_answers`."""
     has_tried_metrics: bool = field(default=False, init=False)
     has_trained: bool = field(default=False, init=False)
     """Some trial has got as far as its first step in this run."""

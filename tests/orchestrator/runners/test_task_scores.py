@@ -13,6 +13,7 @@ import transformers
 import finesweep
 from engine.errors import InputError, OutsideError
 from orchestrator.results.stored import StoredSweep
+from orchestrator.runners.command.examples import default_answers
 from orchestrator.store.ledger import read_trials
 from tests.support import ROOT
 
@@ -103,3 +104,7 @@ def test_examples_with_no_answer_part_are_refused_before_any_training(sweeps, tr
 def test_a_program_with_no_trainer_reports_such_a_score_by_itself(sweeps, script):
     (trial,) = sweeps.run(script("report(step=1, json_f1=0.5)") | {"search.objective": "json_f1"})
     assert trial.metrics["json_f1"] == 0.5
+
+
+def test_a_short_training_answers_fewer_examples():
+    assert [default_answers(examples_seen) for examples_seen in (8, 96, 10_000)] == [16, 24, 64]
