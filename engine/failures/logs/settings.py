@@ -77,7 +77,7 @@ _SPELLINGS = {
     "fused attention": ("flash_attn: fa2", "flash_attention: true", 'attn_implementation="sdpa"'),
     "eval_batch_size": ("per_device_eval_batch_size", "eval_batch_size", "per_device_eval_batch_size"),
 }
-_OUR_KEY = re.compile(r"`((?!command\.)\w+\.\w+(?:: [^`]+)?)`(?: in a spec)?")
+_OUR_KEY = re.compile(r"`((?!command\.|search\.)\w+\.\w+(?:: [^`]+)?)`(?: in a spec)?")
 
 
 def _on(*names: str) -> str:

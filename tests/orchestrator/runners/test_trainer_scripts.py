@@ -109,4 +109,5 @@ def test_a_trial_that_could_not_be_ranked_is_stopped_before_it_trains(sweeps, tu
 def test_named_sets_are_refused_at_the_start_with_the_names_to_choose_from(sweeps, tutorial):
     settings = tutorial | {"args.habits": "named-sets", "args.learning_rate": None}
     (trial,) = sweeps.run(settings | {"space.args.learning_rate": [0.01, 0.1]})
-    assert trial.failure.step == 0 and "`eval_news_loss` or `eval_chat_loss`" in trial.failure.remedy
+    assert trial.failure.step == 0
+    assert trial.failure.remedy == "Set `search.objective` to `eval_news_loss` or `eval_chat_loss`."
