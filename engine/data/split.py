@@ -164,7 +164,10 @@ def retain_config(config: DataConfig) -> DataConfig:
 
 
 def sampled(whole: PreparedData, most: int | None, seed: int) -> PreparedData:
-    """Return what `prepare` would give for this `max_train_examples`, with no file read. The notices stay `whole`'s."""
+    """Return what `prepare` would give for this `max_train_examples`, with no file read.
+
+    The notices stay `whole`'s, and so does `eval_recalled`, which one of them states.
+    """
     chosen = sample_of(np.ones(whole.train_count, dtype=bool), most, seed)
     if chosen.all():
         return whole

@@ -34,8 +34,11 @@ def states(trials):
 def test_a_sample_of_the_split_is_the_sample_that_reading_gives(data, tmp_path, most):
     config = DataConfig(train=str(data), eval=0.2, seed=3)
     read = prepare(config.model_copy(update={"max_train_examples": most}), tmp_path)
-    taken = sampled(prepare(config, tmp_path), most, 3)
-    assert taken.model_dump(exclude={"notices"}) == read.model_dump(exclude={"notices"})
+    whole = prepare(config, tmp_path)
+    taken = sampled(whole, most, 3)
+    noticed = {"notices", "eval_recalled"}
+    assert taken.model_dump(exclude=noticed) == read.model_dump(exclude=noticed)
+    assert taken.model_dump(include=noticed) == whole.model_dump(include=noticed)
 
 
 def test_data_that_is_edited_during_a_sweep_is_not_read_again(sweeps, monkeypatch):
