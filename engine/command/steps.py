@@ -16,7 +16,7 @@ class StepGuard:
     """Takes the steps of one training in order, and raises a `TrialError` once it has failed."""
 
     def __init__(self, scales_loss: bool) -> None:
-        """With `scales_loss`, fp16 may overflow. Such a step is skipped, and its norm is NaN, or 0 under DeepSpeed."""
+        """`scales_loss` allows for fp16's skipped steps, whose gradient norm is NaN, or 0 under DeepSpeed."""
         self._scales_loss = scales_loss
         self._curve: CurveWatch | None = None
         self._is_policy = False

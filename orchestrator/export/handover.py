@@ -25,8 +25,7 @@ _PRIVATE_FILES = ("training_args.bin", "*.log", "generated_predictions.jsonl", "
 
 def _refuse_without_weights(trial: Trial, files: Path) -> None:
     """A program with no Trainer may save in any format, so whatever it wrote counts."""
-    had_trainer = trial.observed and trial.observed.others
-    if any(weights_in(files)) or (not had_trainer and any(path.is_file() for path in files.rglob("*"))):
+    if any(weights_in(files)) or (not trial.had_trainer and any(path.is_file() for path in files.rglob("*"))):
         return
     raise FinesweepError(
         f"trial {trial.number} has no weights, so nothing was exported. Have the program save them, as "

@@ -174,6 +174,11 @@ class Trial(BaseModel):
         return self.config.with_values({"generation.examples": None})
 
     @property
+    def had_trainer(self) -> bool:
+        """Its program has shown the settings of a `transformers.Trainer`."""
+        return bool(self.observed and self.observed.others)
+
+    @property
     def is_beyond_budget(self) -> bool:
         return self.added or self.retry_of is not None
 

@@ -151,7 +151,7 @@ def check_results(spec: Spec, trial: Trial, trials: Sequence[Trial], trials_fold
         if not unseen or other.failure:
             continue
         if len(unseen) < len(differing_keys(trial, other)):
-            for key in unseen if trial.observed and trial.observed.others else ():
+            for key in unseen if trial.had_trainer else ():
                 yield f"{key} changes nothing in what the Trainer got. Check that the program knows this name"
             continue
         if trial.state == other.state == "complete" and trial.total_steps != other.total_steps:

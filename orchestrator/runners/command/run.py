@@ -101,7 +101,7 @@ class CommandRun(TrialRun):
             config=config,
             folder=str(self.files.program_files.absolute()),
             checkpoint=self._checkpoint(),
-            is_watched=bool(trial.observed and trial.observed.others),
+            is_watched=trial.had_trainer,
             objective=self.objectives[0].name,
             needs_evaluation=self.objectives[0].name.startswith("eval") or self.objectives[0].scored_as.is_generated,
             wants_answers=bool(runner.metrics or runner.samples or self.generation.examples),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from engine.command.rendering import config_values, launch_of, placeholders_of
+from engine.command.rendering import config_values, flat_values, launch_of, placeholders_of
 from engine.config import TrialConfig
 from engine.errors import InputError, OutsideError
 from orchestrator.base.reporter import Reporter
@@ -33,18 +33,8 @@ def config_file_digest(path: str | None) -> str | None:
     return hashlib.sha256(repr(sorted(config_values(path).items())).encode()).hexdigest()[:16]
 
 
-def _flat(tree: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in tree.items():
-        if isinstance(value, dict):
-            flat |= _flat(value, f"{prefix}{name}.")
-        else:
-            flat[f"{prefix}{name}"] = value
-    return flat
-
-
 def _hyperparameters_in(config: Mapping[str, Any]) -> dict[Hyperparameter, float]:
-    values = _flat(config, "args.")
+    values = {f"args.{name}": value for name, value in flat_values(config).items()}
     found: dict[Hyperparameter, float] = {}
     for name in PROGRAM_NAMES:
         with suppress(KeyError, TypeError, ValueError):
