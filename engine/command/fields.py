@@ -17,7 +17,7 @@ class FieldCheck:
         self.offered: set[str] = set()
 
     def add(self, event: dict[str, Any]) -> None:
-        """The program has made one of its configs."""
+        """Note a config that the program has made, and which of the `args` the hook set in it."""
         self._unset = [name for name in self._unset if name not in event["names"]]
         self._configs[event["config"]] = None
         self.offered.update(event["offered"])

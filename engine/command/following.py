@@ -278,7 +278,7 @@ class Follower:
         self._outputs.add_save(folder, step)
 
     def refuse_if_unsound(self) -> None:
-        """Raise a `TrialError` for what shows only once the program has ended."""
+        """Raise a `TrialError` for the failures that show only once the program has ended."""
         if self.started and self.started.first_step == self.earlier_steps + 1:
             self._guard.refuse_if_untrained()
         if self._null_at is not None and not self._null_means_unevaluated:
@@ -286,7 +286,7 @@ class Follower:
             raise TrialError("nonfinite", f"{self._job.objective} has no value at step {self._null_at}.")
 
     def _speed(self, tokens: int) -> dict[str, float]:
-        """Return the tokens a second, where the program counts tokens."""
+        """Return `tokens_per_second`, or nothing until there is a long enough stretch to measure."""
         now = time.monotonic()
         self._first_tokens = self._first_tokens or (now, tokens)
         since, before = self._first_tokens
@@ -343,7 +343,7 @@ class Follower:
         return decision
 
     def _on_checkpoint(self, event: dict[str, Any]) -> None:
-        """A checkpoint is whole once every rank has saved its part. Those that were made only for us are then spare."""
+        """Count one rank's save. Once all have saved, report the checkpoint and delete older ones made only for us."""
         path = Path(event["path"])
         self._saves[event["path"]] += 1
         if self._saves[event["path"]] < self._ranks or not path.is_dir():

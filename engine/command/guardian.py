@@ -32,7 +32,7 @@ def oom_kills() -> int:
 
 
 def _kill_all(find: Callable[[], list[psutil.Process]]) -> None:
-    """Look again until none is left, since one may have forked meanwhile."""
+    """Kill the processes that `find` returns, and repeat until none is left, since one may have forked meanwhile."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
         living = 0

@@ -151,7 +151,8 @@ class _Attempt:
                 is_busy = seconds - cpu_seconds > 0.1 * _MEASURE_SECONDS
                 measured_at = now
                 cpu_seconds = seconds
-            # Read first, so that the hook's word that it is watching comes before any loss that was printed after it.
+            # Read the output before the events, so that the hook's report that it is watching is handled before any
+            # loss that was printed after it.
             lines = printed.lines(follower.has_ended)
             for line in events.lines(is_last=False):
                 follower.add_event(line)

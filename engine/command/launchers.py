@@ -117,7 +117,7 @@ def confined(words: Sequence[str], devices: int, port: int | str) -> list[str]:
 
 
 def _changed(words: Sequence[str], launcher: Launcher, changes: Mapping[str, str | None]) -> list[str]:
-    """A value of None takes the option out."""
+    """Return the words with these options of the launcher set. A value of None removes the option."""
     kept: list[str | None] = list(words[: launcher.end])
     for name, value in changes.items():
         option = launcher.options.get(name)

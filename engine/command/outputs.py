@@ -89,7 +89,7 @@ class Outputs:
         self._began_at = 0.0
 
     def begin_training(self, began_at: float) -> None:
-        """What an earlier Trainer of the program saved is not the result."""
+        """Forget the saves so far, since what an earlier Trainer of the program saved is not the result."""
         self._saves = []
         self._began_at = began_at
 
@@ -172,7 +172,7 @@ class Outputs:
                 shutil.rmtree(checkpoint.folder)
 
     def _remove_training_state(self, checkpoint: Path) -> None:
-        """DeepSpeed's `global_step` folder may hold the only copy of the weights, so it stays."""
+        """Delete what only resuming needs. DeepSpeed's `global_step` folder stays, as it may hold the only weights."""
         for path in checkpoint.iterdir():
             if _TRAINING_STATE.fullmatch(path.name) or path.name == _OURS:
                 remove(path)

@@ -113,7 +113,7 @@ def _is_json(path: str) -> bool:
 
 
 def launch_of(config: TrialConfig, folder: Path, port: int | str) -> Launch:
-    """`folder` is the trial's own."""
+    """Return the launch of a trial that keeps its output and its config in `folder`."""
     config_path = folder / f"config{Path(config.command.config or '').suffix}"
     return launch_at(config, output=folder / OUTPUT, config_path=config_path, port=port)
 
@@ -160,7 +160,7 @@ def launch_at(config: TrialConfig, *, output: Path, config_path: Path, port: int
 
 
 def _placed(value: Any, places: Mapping[str, Any]) -> Any:
-    """Only a whole value, or the start of a path, is a placeholder. In other text, such as a prompt, braces stay."""
+    """Fill in a placeholder that is the whole value, or starts a path. Braces in other text, such as a prompt, stay."""
     if not isinstance(value, str):
         return value
     if value.startswith("{output}/"):

@@ -54,7 +54,7 @@ class StepGuard:
             raise TrialError(finding.mode, finding.evidence)
 
     def refuse_if_untrained(self) -> None:
-        """A short run may end before the scaler has let one step through."""
+        """Raise a `TrialError` if every step was skipped. A short run may end before the fp16 scaler has settled."""
         if self._is_policy or not self.has_steps or self._skipped_in_a_row < self._steps:
             return
         evidence = f"The gradient norm is {self._last_norm:g} in all {self._steps} steps, so nothing was learned."

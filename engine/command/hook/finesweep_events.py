@@ -1,4 +1,4 @@
-"""The hook's line to the worker.
+"""How the hook and the worker talk to each other.
 
 FINESWEEP_WATCH names a folder. Its `orders.json` says what to do, and each event is appended to its `events.jsonl`.
 Other files there tell all ranks alike where the rungs are, when to save, and whether to go on past a rung.
@@ -28,7 +28,7 @@ def orders() -> dict[str, Any]:
 
 
 def emit(kind: str, **fields: Any) -> None:
-    """Make one write to a file that is open for appending, so that the lines of several ranks stay whole."""
+    """Append an event in a single write, so that the lines of several ranks do not interleave."""
     descriptor = _open(watch_file("events.jsonl"), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     try:
         os.write(descriptor, (json.dumps({"kind": kind, **fields}) + "\n").encode())
@@ -37,7 +37,7 @@ def emit(kind: str, **fields: Any) -> None:
 
 
 def harmless(function: Callable[..., None]) -> Callable[..., None]:
-    """A fault of ours must not end the user's training."""
+    """Turn the function's exceptions into notices, since a fault of ours must not end the user's training."""
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> None:

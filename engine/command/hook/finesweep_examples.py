@@ -112,7 +112,7 @@ class HeldOut:
         self.questions = [question for at in range(len(self.examples)) for question in self._questions_of(at)]
 
     def _questions_of(self, number: int) -> Iterator[Question]:
-        """Each run of trained tokens is an answer, unless the example is trained on from its start."""
+        """Yield a question for each run of trained tokens. An example that is trained from its start has none."""
         example = self.examples[number]
         if self.task == "seq2seq":
             yield Question(number, example.tokens, example.labels)
@@ -137,7 +137,7 @@ class HeldOut:
         return None
 
     def groups(self) -> list[str]:
-        """Number the examples, alike where they have the same prompt."""
+        """Return a group for each example. Examples with the same first prompt share one."""
         prompts = {question.example: question.prompt for question in reversed(self.questions)}
         keys = [tuple(prompts.get(at, one.tokens)) for at, one in enumerate(self.examples)]
         numbers = {key: str(number) for number, key in enumerate(dict.fromkeys(keys))}
@@ -148,7 +148,7 @@ class HeldOut:
         return {number: token.content for number, token in added.items() if token.special}
 
     def stop_tokens(self, model: Any) -> list[int]:
-        """Return the model's own, and those with which the program's format ends most answers."""
+        """Return the model's EOS tokens, and the special token that ends most of the program's answers."""
         configured = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         stops = {self.tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
         special = self.special_tokens()

@@ -58,7 +58,10 @@ def _setting(initialize: Any, values: dict[str, Any], prefix: str, report: Calla
 
 
 def _set_in_subclasses(base: Any, values: dict[str, Any], prefix: str, report: Callable[..., None]) -> None:
-    """`dataclass` gives a subclass its `__init__` after the class is made, so that is wrapped at its first use."""
+    """Have every subclass of `base` take these values as arguments of its `__init__`.
+
+    `dataclass` adds `__init__` only after the class is made, so it is wrapped when the class is first instantiated.
+    """
 
     @functools.wraps(base.__init__)  # scripts look at the class's signature
     def new(cls: Any, *arguments: Any, **options: Any) -> Any:

@@ -177,7 +177,7 @@ def _open(original: Any, file: Any, mode: str = "r", *arguments: Any, **options:
 
 
 def _open_descriptor(original: Any, path: Any, flags: int, *arguments: Any, **options: Any) -> int:
-    if flags & _WRITING_FLAGS and not os.path.isdir(path):  # a file with no name is opened by its folder's
+    if flags & _WRITING_FLAGS and not os.path.isdir(path):  # O_TMPFILE opens a nameless file by its folder
         return original(for_writing(path, keeps_content=not flags & os.O_TRUNC), flags, *arguments, **options)
     return original(for_reading(path), flags, *arguments, **options)
 
@@ -194,7 +194,7 @@ def _stat(original: Any, path: Any, *arguments: Any, **options: Any) -> Any:
 
 
 def _set_times(original: Any, path: Any, *arguments: Any, **options: Any) -> None:
-    """A file of the user's keeps its time, by which it is known as theirs."""
+    """Set a file's times unless it is the user's, since its old time is how we know that it is theirs."""
     path = for_reading(path)
     with _unwrapped():
         is_users = _is_path(path) and os.path.isfile(path) and _needs_copy(_entry(path), is_weights=False)
@@ -241,7 +241,7 @@ class _Entries:
         return next(self._entries)
 
     def close(self, *_: Any) -> None:
-        """Nothing is open."""
+        """Do nothing, since nothing is held open."""
 
     __enter__ = __iter__
     __exit__ = close

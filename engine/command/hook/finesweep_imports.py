@@ -40,17 +40,17 @@ class _PatchingFinder:
 
 
 def _is_users_own(module: Any) -> bool:
-    """A script's own `datasets.py` has nothing to patch."""
+    """Return whether this is a lone file, such as a script's own `datasets.py`, and not the library of that name."""
     return "." not in module.__name__ and not hasattr(module, "__path__")
 
 
 def patch_on_import(patches: dict[str, Callable[[Any], None]]) -> None:
-    """`patches` says, by module, what is done to it."""
+    """Call each of these functions on its module, once that module has been imported."""
     sys.meta_path.insert(0, _PatchingFinder(patches))
 
 
 def run_hidden_sitecustomize() -> None:
-    """The `sitecustomize.py` beside this file hides the environment's own."""
+    """Run the environment's own `sitecustomize`, which the one beside this file hides."""
     path = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", path)
     if spec and spec.loader:

@@ -12,7 +12,7 @@ def _accelerate(module: Any) -> None:
 
     @functools.wraps(validate)
     def confined(args: Any) -> Any:
-        """The config file fills in only what is still unset here."""
+        """Set the trial's GPUs and port before validation, since the config file fills in only what is still unset."""
         args.gpu_ids = "all"
         args.main_process_port = int(os.environ["MASTER_PORT"])
         if args.num_processes is None:

@@ -12,7 +12,7 @@ _WEIGHTS = re.compile(
 )
 _CACHE_NAME = re.compile(r"(?i)(.*[._-])?cache|__pycache__|last_run_prepared|.*\.lock")
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "XDG_CACHE_HOME", "TRITON_CACHE_DIR")
-# These keep downloads, compiled code or records of their own, wherever they are told to.
+# These libraries write downloads, compiled code or records of their own, to wherever they are told.
 _CACHE_KEEPERS = re.compile(
     r"(huggingface_hub\.(file_download|_snapshot_download|_local_folder|utils)|torch\.(hub|_inductor|_dynamo)"
     r"|torch\.utils\.cpp_extension|unsloth_zoo\.compiler|filelock|modelscope|triton|wandb|mlflow)(\..*)?"
@@ -38,7 +38,10 @@ def is_installed(path: str) -> bool:
 
 
 def is_called_by_a_cache() -> bool:
-    """Go by the nearest caller outside the standard library, since a whole script may run under `wandb.agent`."""
+    """Return whether a library that keeps a cache is making this call.
+
+    Only the nearest caller outside the standard library counts, since a whole script may run under `wandb.agent`.
+    """
     frame = sys._getframe().f_back
     while frame:
         module = frame.f_globals.get("__name__") or ""
@@ -51,7 +54,7 @@ def is_called_by_a_cache() -> bool:
 
 
 class Places:
-    """Every path that it is given has had its links resolved."""
+    """Tells whose a path is. Its methods take paths whose links have been resolved."""
 
     def __init__(self, folder: str, own: list[str], run_started: float, made: list[str]) -> None:
         """`folder` is where the command runs, and `own` are the trial's folders."""

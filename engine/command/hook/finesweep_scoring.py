@@ -33,7 +33,7 @@ def _inference(trainer: Any) -> Iterator[None]:
 
 
 def _batches(lengths: Sequence[int], most: int, most_tokens: int = sys.maxsize) -> Iterator[list[int]]:
-    """Yield the places of the items of each batch, which are alike in length."""
+    """Yield batches of indices, grouped so that the items of a batch have similar lengths."""
     order = sorted(range(len(lengths)), key=lambda at: -lengths[at])
     while order:
         size = max(1, min(most, most_tokens // lengths[order[0]]))
@@ -50,7 +50,7 @@ class Scorer:
         self._stops = self.held_out.stop_tokens(trainer.model) if self._can_answer else []
 
     def describe(self, with_questions: bool) -> dict[str, Any]:
-        """Say what can be scored, having tried it on a few examples. Their loss also tells two models apart."""
+        """Report what can be scored, after trying a few examples. Their loss also tells two models apart."""
         held_out = self.held_out
         with _inference(self._trainer):
             probe = sum(self._losses(held_out.examples[:_PROBED_EXAMPLES]))
@@ -71,7 +71,7 @@ class Scorer:
         return {**found, "questions": questions, "special_tokens": list(held_out.special_tokens().values())}
 
     def score(self, answers: int, max_new_tokens: int | None) -> dict[str, Any]:
-        """Return each example's loss, and the answers to the prompts of the first so many examples."""
+        """Return each example's loss, and generate answers for the first `answers` examples."""
         held_out = self.held_out
         questions = [one for one in held_out.questions if one.example < answers and self._can_answer]
         longest = max((len(one.reference) for one in questions), default=0)
@@ -83,7 +83,10 @@ class Scorer:
         return {"nats": nats, "tokens": [len(one) for one in labels], "replies": replies}
 
     def _on_all_ranks(self, work: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]:
-        """Have each rank take its share. One that fails must still meet the others."""
+        """Share the items among the ranks, and gather the results in order.
+
+        A rank that fails still joins the gather, or the others would wait for it forever.
+        """
         args = self._trainer.args
         if args.world_size == 1:
             return work(items)

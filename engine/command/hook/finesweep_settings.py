@@ -26,7 +26,7 @@ def _stable(value: Any) -> str:
 
 
 def _learning_rates(trainer: Any) -> list[float]:
-    """A script may bring its own optimizer, which the Trainer's arguments say nothing about."""
+    """Return the optimizer's learning rates. A script may bring its own, unknown to the Trainer's arguments."""
     groups = getattr(trainer.optimizer, "param_groups", ())
     rates = {float(group["initial_lr"]) for group in groups if "initial_lr" in group}
     return sorted(rates or {float(group["lr"]) for group in groups if group.get("lr")} or [trainer.args.learning_rate])

@@ -26,7 +26,7 @@ _TRAINING_PER_SAVE = 20
 # What a Trainer needs to evaluate as another one did.
 _EVALUATION_PARTS = ("eval_dataset", "data_collator", "compute_metrics", "preprocess_logits_for_metrics")
 _last_evaluation: dict[type, dict[str, Any]] = {}
-"""By class, those parts of the last Trainer that had held-out data."""
+"""By Trainer class, the attributes with which its last instance that had held-out data evaluated."""
 
 
 @harmless
@@ -54,7 +54,7 @@ def _numbers(logs: dict[str, Any]) -> dict[str, float]:
 
 @contextmanager
 def _same_random_numbers() -> Iterator[None]:
-    """Work that the program did not ask for must not change its dropout or its shuffling."""
+    """Restore the random state afterwards, so that our extra work changes neither dropout nor shuffling."""
     torch = sys.modules["torch"]
     numpy = sys.modules["numpy"]
     states = random.getstate(), numpy.random.get_state()
@@ -108,7 +108,7 @@ class _Watch:
 
     @property
     def _has_held_out(self) -> bool:
-        """A sentence-transformers trainer may have only an evaluator."""
+        """Whether the Trainer can evaluate. A sentence-transformers trainer may have only an evaluator."""
         return self.held_out is not None or getattr(self.trainer, "evaluator", None) is not None
 
     @property
@@ -118,7 +118,7 @@ class _Watch:
 
     @property
     def _can_resume(self) -> bool:
-        """Under `save_strategy: best`, each evaluation decides anew whether to save."""
+        """Whether we can ask for a checkpoint to resume from. `save_strategy: best` would overrule the request."""
         args = self.trainer.args
         return self.is_first and not args.save_only_model and args.save_strategy != "best"
 
@@ -177,7 +177,10 @@ class _Watch:
         return found
 
     def _score_examples(self, step: int) -> None:
-        """`step` is that of the weights. A failure ends the program only if the trial is ranked by these scores."""
+        """Score each held-out example with the weights of `step`, and report the scores.
+
+        A failure ends the program only if the trial is ranked by these scores.
+        """
         if not self.scorer:
             return
         start = _start_orders()
@@ -208,7 +211,7 @@ class _Watch:
             self._wait_at_rung(state.global_step, control)
 
     def _save_if_stopping(self, args: Any, control: Any) -> None:
-        """A program that stops early, and saves only checkpoints, would lose the weights that are scored."""
+        """Save when training stops early, or a program that saves only checkpoints would lose the scored weights."""
         if control.should_training_stop and args.save_strategy == "steps" and not args.load_best_model_at_end:
             control.should_save = True
             self.is_extra_save = False
@@ -250,7 +253,7 @@ class _Watch:
 
     @contextmanager
     def scoring(self, examples: Any) -> Iterator[None]:
-        """Note whether an evaluation is of the trained model on the held-out data. Only such a one ranks."""
+        """Note whether this evaluation is of the trained model on the held-out data. No other ranks the trial."""
         if examples is None:
             examples = self.trainer.eval_dataset
         if self.held_out is None:  # then the first set that the program evaluates stands for it
@@ -263,7 +266,7 @@ class _Watch:
 
     @harmless
     def _wait_at_rung(self, step: int, control: Any) -> None:
-        """The worker answers with a file, or ends the program."""
+        """Report the rung, and wait until the worker writes a file that says to go on or pause, or ends the program."""
         self._report("rung", step=step)
         while not os.path.exists(watch_file(f"go-{step}")):
             if os.path.exists(watch_file(f"pause-{step}")):
@@ -339,7 +342,7 @@ class _Watch:
         self._after_training(args, state, has_loaded_best)
 
     def _score_last_weights(self, args: Any, control: Any) -> None:
-        """The score has to be that of the weights that are kept."""
+        """Evaluate the final weights, since the trial's score has to be that of the weights that are kept."""
         trainer = self.trainer
         if self._has_held_out:
             # A program that generates in its own last evaluation passes options for that, which we do not know.

@@ -30,7 +30,7 @@ def _watch() -> None:
 
 
 def _put_own_programs_first() -> None:
-    """A `torchrun` or `accelerate` that the program calls has to be of its own environment, as if that were active."""
+    """Put this environment first on PATH, so that a `torchrun` or `accelerate` that the program calls is its own."""
     if sys.prefix != sys.base_prefix or os.path.isdir(os.path.join(sys.prefix, "conda-meta")):
         own = os.path.dirname(sys.executable)
         others = [entry for entry in os.environ.get("PATH", os.defpath).split(os.pathsep) if entry != own]
