@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 
 class Order:
-    """Each epoch is a fresh shuffle, and a batch runs on into the next epoch. A step's batch needs no earlier step."""
+    """The order of the training examples, in which any step's batch can be found without the earlier ones.
+
+    Each epoch is a fresh shuffle, and a batch runs on into the next epoch.
+    """
 
     def __init__(self, examples: int, batch_size: int, seed: int) -> None:
         self._examples = examples
@@ -25,7 +28,7 @@ class Order:
         self._shuffle = np.zeros(0, int)
 
     def batch(self, step: int) -> list[int]:
-        """Steps count from 1."""
+        """Return the indices of this step's examples. Steps count from 1."""
         indices = []
         for position in range((step - 1) * self._batch_size, step * self._batch_size):
             epoch, at = divmod(position, self._examples)
@@ -51,23 +54,23 @@ class Batch:
     answers: np.ndarray
     """Which answer each target belongs to, as an index into the flattened `tokens`."""
     tokens: np.ndarray
-    """As `labelled_tokens` gives them."""
+    """The number of trained tokens in each answer, as `labelled_tokens` gives them."""
     positions: np.ndarray | None = None
     bounds: np.ndarray | None = None
     """When packed into one row: where each sequence starts, then the row's end."""
     spread: np.ndarray | None = None
-    """When common starts are left out of the row: where in it every token of every whole sequence is found."""
+    """When the row holds shared prefixes only once: the index in it of every token of every whole sequence."""
     spread_bounds: np.ndarray | None = None
     """Where each sequence starts in `spread`, then its end."""
 
 
 def _sequences(examples: Sequence[Example]) -> list[Example]:
-    """A pair has two."""
+    """Return the examples' token sequences. A pair has two."""
     return [side for example in examples for side in example.sides if side]
 
 
 def labelled_tokens(examples: Iterable[Example]) -> np.ndarray:
-    """Return how many each example's `GOOD` and `BAD` answer have: 0 if it has no such answer."""
+    """Count the trained tokens in each example's `GOOD` and `BAD` answer: 0 if it has no such answer."""
     return np.array([[len(side.predicting) if side else 0 for side in e.sides] for e in examples], np.float32)
 
 
@@ -86,7 +89,7 @@ def _labels(
 
 
 def fixed_size(tokens: int, least: int = 128) -> int:
-    """Return the next of a few sizes: steps of `least` tokens, and once those are small, four to each doubling."""
+    """Round up to one of a few sizes: multiples of `least`, or four sizes to each doubling where that is coarser."""
     step = max(least, 2 ** (tokens.bit_length() - 1) // 4)
     return -(-tokens // step) * step
 
@@ -128,10 +131,10 @@ def pack(examples: Sequence[Example]) -> Batch:
 
 
 def share(examples: Sequence[Example]) -> Batch:
-    """Pack the sequences in the order of `by_start`, each less what it has in common with the one before.
+    """Pack the sequences in the order of `by_start`, each without the prefix that it shares with the one before.
 
     A causal model computes the same for a system prompt, or a pair's prompt, in every sequence that begins with it.
-    Only attention needs its keys and values in each.
+    Only attention needs the prefix again for each sequence, as keys and values.
     """
     batch = pack(examples)
     sequences = _sequences(examples)
@@ -160,7 +163,7 @@ def fill(batch: Batch, examples: int) -> Batch:
     """Grow a packed batch of at most this many examples to a fixed size, with one unlabelled filler example."""
     assert batch.positions is not None and batch.bounds is not None
     real = batch.ids.size
-    # The filler takes the spare keys, so it needs a token of its own for them to be the keys of.
+    # The spare keys belong to the filler, so it needs at least one token of its own.
     size = fixed_size(real + (batch.spread is not None))
     extra = ((0, 0), (0, size - real))
     unused = (0, examples * (2 if batch.tokens.all(1).any() else 1) + 2 - len(batch.bounds))

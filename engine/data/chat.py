@@ -162,7 +162,7 @@ class Chat:
         return np.concatenate([start[0], ids[dropped:]]), np.concatenate([start[1], ends])
 
     def _tokenize_slowly(self, rendered: Rendered) -> tuple[np.ndarray, np.ndarray]:
-        """Without offsets, the tokens before a place are counted by encoding the text up to it."""
+        """Tokenize without offsets: count the tokens before a position by encoding the text up to it."""
         seam, lead_in = rendered.seam or (len(rendered.text), "")
 
         def up_to(at: int) -> list[int]:
@@ -191,7 +191,7 @@ def _first_taken(tried: Iterable[Form], render: Callable[[Form], T]) -> T:
 
 
 def _refuse_lost_results(prompt: str, messages: list[Turn]) -> None:
-    """Some templates write only the results that they can match with a call."""
+    """Raise if the prompt lacks a tool's result. Some templates write only results that they can match with a call."""
     for message in reversed(messages):
         if message["role"] != "tool":
             return

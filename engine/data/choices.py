@@ -31,7 +31,7 @@ def option_names(names: Set[str]) -> list[str]:
 
 
 def options_of(row: Row) -> list[tuple[str, str]]:
-    """Return each option with the mark that the file gives it, if any. A row that is no quiz has none."""
+    """Return each option with the file's own label for it, if any. A row that is not multiple choice has none."""
     columns = option_names(row.columns.names)
     if len(columns) != 1:
         marked: list[tuple[str, Any]] = [(name[-1], row.peek(name)) for name in columns]

@@ -37,14 +37,14 @@ class Conversation:
 
     @property
     def answers(self) -> list[int]:
-        """Where the messages to learn from are. A pair or a bad mark judges only the last; the rest is its prompt."""
+        """The indices of the messages to learn from. Of a pair or a bad answer, that is only the last."""
         if self.rejected or self.bad:
             return [len(self.messages) - 1]
         return [at for at, turn in enumerate(self.messages) if turn["role"] == "assistant" and turn.get("weight") != 0]
 
     @property
     def questions(self) -> list["Conversation"]:
-        """Return the conversation up to and including each answer that has a prompt."""
+        """The conversation up to and including each answer that has a prompt."""
         return [Conversation(self.messages[: at + 1], self.tools) for at in self.answers if at]
 
     @property
@@ -58,7 +58,7 @@ class Conversation:
 
     @property
     def sides(self) -> list["Conversation"]:
-        """Itself, and if it is a pair, the same with the rejected answer, marked bad."""
+        """This conversation and, if it is a pair, the same with the rejected answer, marked bad."""
         if not self.rejected:
             return [self]
         return [self, replace(self, messages=[*self.messages[:-1], self.rejected], rejected=None, bad=True)]
@@ -69,7 +69,7 @@ class Conversation:
 
 
 def read_conversations(path: Path, keep_bad: bool = False) -> Iterator[Conversation]:
-    """Read back a file of `to_json` lines. Only what asks for the answers marked bad gets them."""
+    """Read back a file of `to_json` lines. Answers that are marked bad are skipped, unless `keep_bad`."""
     with path.open(encoding="utf-8", newline="\n") as lines:
         for line in lines:
             conversation = Conversation(**json.loads(line))

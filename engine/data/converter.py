@@ -210,7 +210,7 @@ class Converter:
     def _asked(self, row: Row, name: str | None, own: bool = True, context: str | None = None) -> list[Turn]:
         """Return the turns before the answer.
 
-        `name` is the prompt's column, and `own` reads the columns beside it too.
+        `name` is the prompt's column. With `own`, the history and context columns beside it are read too.
         """
         if name in _TURN_COLUMNS and "prompt" not in self._templates:
             return self._turns.messages(row.take(name), row)

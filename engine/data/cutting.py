@@ -31,8 +31,9 @@ class Example:
 
 
 def floor(kinds: np.ndarray, answer: int = 1) -> int:
-    """Return the shortest that an example can be cut to: its template, this much of the answer, and as much of the
-    prompt.
+    """Return the shortest length that an example can be cut to.
+
+    That keeps its chat template's tokens, `answer` tokens of the answer, and as many of the prompt.
     """
     prompt = kinds[: np.argmax(kinds >= ANSWER)]
     return max(2, int((prompt == TEMPLATE).sum()) + min(int((prompt == CONTEXT).sum()), answer) + answer)
@@ -61,7 +62,7 @@ def cut(example: Example, cutoff: int) -> Example:
 
 
 def _within_reach(example: Example, cutoff: int) -> Example:
-    """Return the example, less what no cut can keep, so that the work that follows is no larger for a huge record."""
+    """Drop the tokens that no cut could keep, so that a huge record costs no more work than a long one."""
     first = int(np.argmax(example.kinds >= ANSWER))
     keep = np.ones(min(len(example), first + cutoff), bool)
     is_context = np.concatenate([[False], example.kinds[:first] == CONTEXT, [False]])

@@ -1,4 +1,4 @@
-"""Thumbs up and down: a column that says whether a row's answer is good."""
+"""Binary feedback: a column that marks each row's answer as good or bad."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -18,7 +18,7 @@ _IS_GOOD = {word: not at for pair in _OPPOSITES.split() for at, word in enumerat
 
 
 def is_good(value: Any) -> bool | None:
-    """Return whether the mark is good, or None for a value that is no mark."""
+    """Return whether this feedback means good, or None for a value that is not binary feedback."""
     if isinstance(value, str | int | float):
         return _IS_GOOD.get(fold(str(value)).replace(" ", "_"))
     return None
@@ -27,7 +27,7 @@ def is_good(value: Any) -> bool | None:
 def marked(
     conversation: Conversation, row: Row, names: list[str], holds_marks: Callable[[str], bool], keep_bad: bool
 ) -> Conversation:
-    """Return the conversation as the columns of these `names` judge it."""
+    """Return the conversation with the binary feedback in the columns of these `names` applied."""
     judged = False
     for name in names:
         value = row.peek(name)
@@ -43,7 +43,7 @@ def marked(
             row.notes.append("marked as a bad answer, which kto learns from and supervised trials skip")
             return replace(conversation, bad=True)
         judged = True
-    if judged and keep_bad and len(conversation.answers) > 1:  # as beside a bad mark, so that the two compare
+    if judged and keep_bad and len(conversation.answers) > 1:  # as for a bad answer, so that the two compare
         row.notes.append("with earlier answers, which are only context: the mark is of the last one")
         earlier = [m | {"weight": 0} if m["role"] == "assistant" else m for m in conversation.messages[:-1]]
         return replace(conversation, messages=[*earlier, conversation.messages[-1]])
@@ -51,7 +51,7 @@ def marked(
 
 
 def _is_plain(value: Any) -> bool:
-    """Return whether it is a mark whatever else its column holds."""
+    """Return whether the value is true or false, which is feedback whatever else its column holds."""
     return isinstance(value, bool | str) and str(value).strip().lower() in ("true", "false")
 
 
@@ -62,9 +62,9 @@ def _is_given(value: Any) -> bool:
 
 
 def unheeded(key: str, value: Any, considered: list[str]) -> str | None:
-    """Return a note for a cell that was not read, if it looks like a bad mark.
+    """Return a note for a cell that was not read, if it looks like negative feedback.
 
-    A `label` that was considered is a class.
+    A `label` column that is among those `considered` has already been found to hold classes, so it gets none.
     """
     if fold(key) not in set(MARK_NAMES) - ({"label"} & set(considered)) or is_good(value) is not False:
         return None
@@ -75,7 +75,7 @@ def unheeded(key: str, value: Any, considered: list[str]) -> str | None:
 
 
 def are_marks(name: str, rows: Iterable[tuple[Any, Any]]) -> bool:
-    """Return whether a column holds nothing but marks. Each row is its cell and the row's answer."""
+    """Return whether a column holds only binary feedback. `rows` pairs each of its cells with that row's answer."""
     answers: set[tuple[bool | None, str]] = set()
     numbered = True
     count = 0

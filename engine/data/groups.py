@@ -109,9 +109,10 @@ def same_prompts(files: Sequence[Path], share: float = USUAL_SHARE, with_system:
 def past_openings(
     keys: Keys, files: Sequence[Path], share: float, keys_of: Callable[[list[Turn]], Iterator[int]]
 ) -> Keys:
-    """Return the first prompts' `keys` of the lines of `files`, but later prompts' where too many open alike.
+    """Return `keys`, with those of chats that open with a mere greeting replaced by the key of a later prompt.
 
-    An opening that more examples have than could be held out is a greeting. Chats that never part keep their key.
+    `keys` are those of the first prompts in `files`. An opening counts as a greeting if more examples have it than
+    could be held out. Chats that never diverge keep their key.
     """
     most = min(max(round(max(share, USUAL_SHARE) * len(keys)), _FEW), HELD_OUT_CAP, len(keys) - 1)
     groups, sizes = np.unique(keys, return_counts=True)
@@ -165,7 +166,7 @@ class Overlap:
     prompts: int
     cells: int
     inherited: int
-    """The others that `adapter.init_from` was trained on."""
+    """How many of the remaining examples `adapter.init_from` was trained on."""
     either: int
 
     def notices(self, name: str, trained: str, group_by: str | None) -> list[str]:
@@ -190,8 +191,9 @@ class Overlap:
 def find_overlap(
     trained: GroupedFile, scored: GroupedFile, with_system: bool, inherited: Mask | None = None
 ) -> Overlap:
-    """A system prompt that is the same in all of training tells no example from another: pass `with_system=False`.
+    """Count the scored examples that were also trained on.
 
+    Pass `with_system=False` if all of training has one system prompt, which then tells no example from another.
     `inherited` marks the scored examples that `adapter.init_from` was trained on.
     """
     trained_cells = trained.cell_keys()

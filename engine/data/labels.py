@@ -19,7 +19,7 @@ class Labels:
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        """By the label without its case and spacing."""
+        """How often each label occurs, whatever its case and spacing."""
         self.short = True
         """Every answer is a few words, and there are not many different ones."""
 
@@ -38,7 +38,7 @@ class Labels:
 
     @property
     def found(self) -> bool:
-        """Short answers that each come many times. Of a few, such as yes and no, a sentence will do."""
+        """Whether the answers are labels: short, and each used many times. Sentences count only if there are few."""
         sentences = len(self.counts) > _MOST_WORDS and any(" " in text and text[-1] in ".!?" for text in self.counts)
         return self.short and not sentences and 1 < len(self.counts) <= self.counts.total() / _USES_OF_A_LABEL
 

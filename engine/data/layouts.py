@@ -126,7 +126,7 @@ class Layouts:
         return sorted(fitting, key=named, reverse=True)
 
     def _allows(self, shape: Shape, columns: Columns) -> bool:
-        """One template alone replaces its half of a prompt-and-response shape."""
+        """Return whether this shape can be read beside the templates. A lone template replaces only its own half."""
         response = self._named.get("response")
         if len(shape.needs) <= ("prompt" in self.templates) + (response is not None):
             return False

@@ -18,7 +18,10 @@ _TURN_NAMES = ("tool_calls", "tool_call_id", "weight", "reasoning_content")
 
 
 def gathered(records: Iterable[Record], layouts: Layouts, shape: Shape) -> Iterator[Record]:
-    """A log interleaves its conversations, so the rows are sorted in a temporary database, which keeps memory flat."""
+    """Yield one record for each conversation.
+
+    A log interleaves its conversations, so the rows are sorted in a temporary database, which keeps memory flat.
+    """
     with closing(sqlite3.connect("")) as database:
         database.execute("CREATE TABLE messages (conversation, turn, place, message, others)")
         database.executemany("INSERT INTO messages VALUES (?, ?, ?, ?, ?)", _rows(records, layouts, shape))

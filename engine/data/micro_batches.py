@@ -12,18 +12,21 @@ from engine.data.sides import by_start, common_start
 
 @dataclass(frozen=True)
 class BatchLimit:
-    """What one pass may hold. An example that is longer than that goes alone."""
+    """What one micro-batch may hold. An example that is longer than that goes alone."""
 
     examples: int
     tokens: int | None = None
 
 
 def first_fit(sizes: Sequence[int], commons: Sequence[int], limit: BatchLimit) -> list[list[int]]:
-    """Each item joins the first pass that has room. `commons` are the tokens that each shares with the one before."""
+    """Put each item in the first micro-batch that has room, and return the indices in each.
+
+    `commons` are the lengths of the prefix that each item shares with the one before.
+    """
     passes: list[list[int]] = [[] for _ in sizes]
     used, counts, shared = np.zeros((3, len(sizes)))
     for at, (size, common) in enumerate(zip(sizes, commons, strict=True)):
-        shared = np.minimum(shared, common)  # with the last item of each pass
+        shared = np.minimum(shared, common)  # with the last item of each micro-batch
         after = used + size - shared
         chosen = np.argmax((counts == 0) | (counts < limit.examples) & (after <= (limit.tokens or math.inf)))
         used[chosen] = after[chosen]
@@ -34,7 +37,7 @@ def first_fit(sizes: Sequence[int], commons: Sequence[int], limit: BatchLimit) -
 
 
 def alike_in_length(lengths: Sequence[int], limit: BatchLimit, rows: Sequence[int] = ()) -> list[list[int]]:
-    """Group the items for passes that are padded to their longest item. An item may take several `rows`."""
+    """Group the items into micro-batches that are padded to their longest item. An item may take several `rows`."""
     passes: list[list[int]] = []
     taken = 0
     for at in sorted(range(len(lengths)), key=lambda at: -lengths[at]):
@@ -51,7 +54,7 @@ def alike_in_length(lengths: Sequence[int], limit: BatchLimit, rows: Sequence[in
 
 
 def group(examples: Sequence[Example], limit: BatchLimit, packed: bool, shared: bool) -> list[list[int]]:
-    """Return the examples of each pass, by their places. With no limit on tokens, they keep their order."""
+    """Return the indices of each micro-batch's examples. With no limit on tokens, they keep their order."""
     places = list(range(len(examples)))
     if not limit.tokens:
         return [places[start : start + limit.examples] for start in places[:: limit.examples]]
@@ -61,7 +64,7 @@ def group(examples: Sequence[Example], limit: BatchLimit, packed: bool, shared: 
     sizes = [sum(map(len, own)) for own in sides]
     if shared:
         order, commons = by_start(examples)
-        for at, own in enumerate(sides):  # one less, in case a side is the other's start
+        for at, own in enumerate(sides):  # without the last token, since one side may be a prefix of the other
             sizes[at] -= common_start(own[0].ids[:-1], own[1].ids[:-1]) if len(own) > 1 else 0
     else:
         order = sorted(places, key=lambda at: -sizes[at])

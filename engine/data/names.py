@@ -64,17 +64,17 @@ def is_surely_prompt(name: str) -> bool:
 
 
 def is_surely_answer(name: str) -> bool:
-    """`answer_text` and `gold_label` are, and `response_a` and `answer_score` are not."""
+    """Return whether it clearly names the answer: `answer_text` and `gold_label` do, `answer_score` does not."""
     return _says_only(name, _ANSWER | _CLASSES, _FILLERS | _GOOD)
 
 
 def is_part_of_prompt(name: str) -> bool:
-    """`story` and `task_definition` are, and `article_title` is not."""
+    """Return whether it clearly names a part of the prompt: `story` and `task_definition` do, `article_title` not."""
     return _says_only(name, _PASSAGES | {"question"}, _FILLERS | {"task", "input", "source"})
 
 
 def may_be_part_of_prompt(name: str) -> bool:
-    """`db_schema`, `starter_code` and `task` may be. The last word says what a column holds."""
+    """Return whether its last word may name a part of the prompt, as in `db_schema`, `starter_code` and `task`."""
     return not {*words(name)[-1:]}.isdisjoint(_PASSAGES | _PROMPT | {"code", "snippet", "constraints", "rules"})
 
 

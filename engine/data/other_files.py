@@ -50,11 +50,11 @@ def _is_bare(source: FileSource) -> bool:
 def reading(
     data: DataConfig, sources: Sources, system_prompt: str | None, answered: bool = True
 ) -> tuple[DataConfig, list[str]]:
-    """Return the settings that read all of `sources`: through the sweep's templates if it has their columns, else with
-    a notice.
+    """Return the settings that read all of `sources`, and any notices.
 
-    Rows with no system prompt get `system_prompt`, the one that all of training had. A file that is not `answered`
-    needs no columns for `data.response`.
+    The sweep's column templates are used if the file has their columns. Otherwise a notice says that they are not. Rows
+    with no system prompt get `system_prompt`, the one that all of training had. A file that is not `answered` needs no
+    columns for `data.response`.
     """
     first = each_source(sources)[0]
     is_bare = isinstance(first, FileSource) and _is_bare(first) and not isinstance(sources, tuple)
@@ -119,7 +119,7 @@ def _columns(source: FileSource, needed: Sequence[str], encoding: str, answered:
 
 
 def _like_training_file(source: FileSource, columns: set[str], data: DataConfig) -> FileSource:
-    """A bare path takes the column names and roles of the training source that it resembles most."""
+    """Give a bare path the column names and roles of the training source that it resembles most."""
     given = [s for s in (data.train if isinstance(data.train, tuple) else (data.train,)) if not isinstance(s, str)]
 
     def fitting(names: dict[str, str]) -> dict[str, str]:

@@ -21,7 +21,7 @@ def transcript(text: str) -> list[Turn] | None:
 
 
 def without_prompt(row: Row, chosen: str, rejected: str) -> tuple[list[Turn], list[Turn], list[Turn]]:
-    """Return two texts that each begin with the prompt."""
+    """Split a pair that has no prompt column into the words that both texts begin with, and the two answers."""
     others = [key for key, value in row.unread() if isinstance(value, str) and is_good(value) is None]
     if others:
         raise BadRecord(

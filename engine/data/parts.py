@@ -30,14 +30,12 @@ class Parts:
 
 
 def squeezed(holder: dict[str, Any]) -> dict[str, Any]:
-    """Return the object with keys that are the same in snake_case and camelCase, and without the empty ones that
-    Parquet adds.
-    """
+    """Normalise the keys, so that snake_case and camelCase agree, and drop the nulls that Parquet adds."""
     return {fold(key).replace("_", ""): value for key, value in holder.items() if value is not None}
 
 
 def are_parts(value: Any) -> bool:
-    """A list such as `[{"text": "Oslo", "kind": "city"}]` is not: it is an answer in JSON."""
+    """Return whether it is a list of content parts. `[{"text": "Oslo", "kind": "city"}]` is a JSON answer instead."""
     if not (isinstance(value, list) and all(isinstance(part, dict) for part in value)):
         return False
     keys = [squeezed(part).keys() - _FLAGS for part in value]
@@ -45,7 +43,7 @@ def are_parts(value: Any) -> bool:
 
 
 def are_text_parts(value: Any) -> bool:
-    """Outside a turn, only parts that say that they are text can be told from an answer in JSON."""
+    """Return whether all parts say that they are text. Outside a turn, no others can be told from a JSON answer."""
     return bool(value) and are_parts(value) and all(_is_typed_text(squeezed(part)) for part in value)
 
 

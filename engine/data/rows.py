@@ -114,7 +114,7 @@ class Row:
         return self.columns.get(self.values, name)
 
     def take(self, name: str) -> Any:
-        """Return the value like `peek`, and the column counts as read."""
+        """Return the value as `peek` does, and mark the column as read."""
         if name not in self.columns.names:
             return None
         return self.take_column(name)

@@ -86,7 +86,7 @@ def recognise(columns: Iterable[str]) -> str | None:
 
 
 def usual_columns() -> str:
-    """Return for a message: one spelling of each shape."""
+    """List one spelling of each shape's columns, for an error message."""
     spellings = {shape.name: " + ".join(shape.needs) for shape in reversed(SHAPES)}
     spellings["multiple choice"] = "question + choices + answer"
     return ", ".join(spellings[name] for name in dict.fromkeys(shape.name for shape in SHAPES))

@@ -17,9 +17,9 @@ def common_start(first: np.ndarray, second: np.ndarray) -> int:
 
 
 def by_start(sequences: Sequence[Example]) -> tuple[list[int], list[int]]:
-    """Return an order in which each begins most like the one before, and by how many tokens.
+    """Return an order that puts shared prefixes together, and how many tokens each shares with the one before.
 
-    Its last one never counts.
+    A sequence's last token never counts as shared.
     """
     order = sorted(range(len(sequences)), key=lambda at: sequences[at].ids.astype(np.int32).tobytes())
     return order, [0, *(common_start(sequences[a].ids, sequences[b].ids[:-1]) for a, b in pairwise(order))]
@@ -30,7 +30,7 @@ def _prompt_length(example: Example) -> int:
 
 
 def _joined(prompted: Example, answered: Example, cutoff: int) -> Example:
-    """Return the first one's prompt, and as much of the second one's answer as then fits."""
+    """Return the prompt of `prompted`, followed by as much of the answer of `answered` as fits."""
     prompt = _prompt_length(prompted)
     first = _prompt_length(answered)
     answer = slice(first, first + cutoff - prompt)
@@ -56,7 +56,7 @@ def pair_floor(chosen: Example, rejected: Example) -> int:
 
 
 def cut_pair(chosen: Example, rejected: Example, cutoff: int) -> Example:
-    """The longer side decides what is left of the prompt."""
+    """Cut both sides to `cutoff` with one prompt. The longer side decides what is left of that prompt."""
     longer = cut(max(chosen, rejected, key=len), cutoff)
     return replace(_joined(longer, chosen, cutoff), rejected=_joined(longer, rejected, cutoff))
 
@@ -70,7 +70,5 @@ def mismatched(examples: Sequence[Example], cutoff: int) -> list[Example]:
 
 
 def taken(takes: Takes, bad: np.ndarray, rejected: np.ndarray) -> np.ndarray:
-    """Return which records a loss learns from, given whether each is marked bad, and the
-    length of its rejected side.
-    """
+    """Return which records a loss learns from. `rejected` is the length of each one's rejected side, or 0."""
     return {"good": ~bad, "pairs": rejected > 0, "all": np.ones_like(bad)}[takes]

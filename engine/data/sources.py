@@ -172,9 +172,9 @@ def read_located(
     keep_bad: bool = False,
     like: Sequence[Located] | Path = (),
 ) -> Iterator[Conversation]:
-    """Class labels get one spelling each, which is that of the sources in `like` where those have the class.
+    """Yield the sources' conversations, with one spelling for each class label.
 
-    `like` may also be a file of conversations.
+    The spelling in `like` wins where that has the class. `like` is other sources, or a file of conversations.
     """
     spellings = Spellings()
     with suppress(InputError):  # the real reading reports it, after the records that come before it
@@ -260,7 +260,7 @@ def _files(pattern: str, tally: Tally) -> list[Path]:
 
 
 def _existing_folder(pattern: Path) -> Path:
-    """The folders that exist are taken as they are written: the spec may sit in one named `run [2]`."""
+    """Return the pattern's deepest folder that exists. It is not globbed, since its name may be like `run [2]`."""
     return next((parent for parent in pattern.parents if parent.is_dir()), Path())
 
 

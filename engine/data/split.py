@@ -157,7 +157,7 @@ def prepare(
 
 
 def retain_config(config: DataConfig) -> DataConfig:
-    """Every trial scores `data.retain`, so it is capped as a held-out share is."""
+    """Return the settings that read `data.retain`. Every trial scores it, so it is capped as a held-out share is."""
     assert config.retain
     most = max(HELD_OUT_CAP, config.max_eval_examples or 0)
     return read_alone(config, config.retain, max_train_examples=most, seed=config.seed)
@@ -183,7 +183,10 @@ def joint_digest(train: str, held_out: str) -> str:
 
 
 def _cache_key(config: DataConfig, train: list[Located], given: list[Located], options: list[object]) -> str:
-    """Paths are in the key because notices quote them. Moved data is read again, into the same files."""
+    """Digest all that decides the prepared data.
+
+    Paths are in the key because notices quote them. Moved data is read again, into the same files.
+    """
 
     def described(place: Located) -> object:
         return place.source.model_dump(), [(str(path), file_digest(path)) for path in place.files]
@@ -215,9 +218,10 @@ def _build(
     progress: Callable[[int], None],
     split: SplitRules,
 ) -> PreparedData:
-    """`given` reads the files in `data.eval`, with the system prompt that all of training has.
+    """Read, split and sample the data, and put the result in the cache.
 
-    `bare` is the training data in each wording that decides the split, or None where that is `train` itself.
+    `given` reads the files in `data.eval`, with the system prompt that all of training has. `bare` is the training data
+    in each wording that decides the split, or None where that is `train` itself.
     """
     source = eval_source = spool(train, scratch / "train", config, progress)
     in_train = source.everything()
@@ -386,7 +390,7 @@ def _hold_out(prompts: Keys, seen: Mask, share: float, config: DataConfig, tally
 
 
 def _fill(sizes: NDArray[np.intp], room: int) -> Mask:
-    """Take the groups in order, passing over those that no longer fit. If none fits, takes the smallest."""
+    """Take the groups in order, passing over those that no longer fit. If none fits, take the smallest."""
     taken = np.zeros(len(sizes), dtype=bool)
     while len(fitting := np.flatnonzero(~taken & (sizes <= room))[:room]):
         fitting = fitting[np.cumsum(sizes[fitting]) <= room]
@@ -422,7 +426,7 @@ def publish(lines: Iterable[bytes], scratch: Path) -> tuple[Path, str]:
 
 
 def publish_origins(origins: Origins, scratch: Path) -> Path:
-    """The origins have a file of their own, since the digest of the data covers only what is trained and scored."""
+    """Put the origins in the cache. They have their own file, since the data's digest must not cover them."""
     aside = scratch / "chosen"
     origins.tofile(aside)
     return aside.replace(scratch.with_name(f"{file_digest(aside)}.origins"))

@@ -25,7 +25,7 @@ class Spool:
     path: Path
     prompts: Keys
     groups: Keys
-    """These two are seeded, and of the text as it is written. They shuffle the examples for the split."""
+    """This and `prompts` are seeded keys of the text as it is written. They shuffle the examples for the split."""
     origins: Origins
     answers: Keys
     """0 for plain text and for an answer marked bad."""

@@ -87,7 +87,7 @@ class Tokens:
 
     @cached_property
     def digest(self) -> str:
-        """A digest of the tokens, of which are trained, and of where each example begins."""
+        """A digest of the token ids, of which tokens are trained, and of where each example begins."""
         digest = hashlib.sha256()
         for array in (self.ids, self.kinds, self.rows["length"], self.rows["rejected"], self.rows["bad"]):
             digest.update(np.ascontiguousarray(array).data)
@@ -130,7 +130,7 @@ class Examples:
 
     @property
     def conversations(self) -> np.ndarray:
-        """Return the number of each example's conversation. Bad answers are numbered separately, down from -1."""
+        """The number of each example's conversation. Bad answers are numbered separately, down from -1."""
         return self._rows["of"][self._layout.records]
 
     def answer_bytes(self, tokenizer: Any) -> int:

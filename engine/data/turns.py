@@ -167,7 +167,7 @@ def tools_of(value: Any) -> list[dict[str, Any]]:
 
 
 def _declared(tool: dict[str, Any]) -> list[dict[str, Any]]:
-    """Vertex lists functions inside a tool, and Bedrock has its own names for a function's parts."""
+    """Return the functions that a tool declares. Vertex nests several in one, and Bedrock has its own key names."""
     own = squeezed(tool)
     inside = own.get("functiondeclarations") or ("name" not in own and own.get("tools"))
     if inside:
@@ -227,7 +227,7 @@ def _is_context(turn: dict[str, Any], row: Row) -> bool:
 
 
 def _function(holder: dict[str, Any], what: str) -> dict[str, Any]:
-    """OpenAI wraps a function in `{"type": "function", "function": ...}`, and ShareGPT does not."""
+    """Return the function itself. OpenAI wraps it in `{"type": "function", "function": ...}`, and ShareGPT does not."""
     function = holder.get("function") or {key: value for key, value in holder.items() if key != "type"}
     if not (isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"]):
         raise BadRecord(f"{what} has no name: {json_of(holder)[:60]}")

@@ -13,7 +13,7 @@ Records = Callable[[Tally], Iterator[Record]]
 
 
 class WholeFile:
-    """Each answer costs another pass over the file, so it is found only when it is needed."""
+    """Answers questions about a file's columns. Each costs another read of the file, so they are lazy and cached."""
 
     def __init__(self, records: Records, layouts: Layouts) -> None:
         self._records = records
@@ -27,7 +27,7 @@ class WholeFile:
             yield Row(record.values, layout.columns), layout
 
     def _are_marks(self, name: str) -> bool:
-        """Return whether a column holds thumbs, and not class numbers."""
+        """Return whether a column holds binary feedback, and not class numbers."""
         marked = ((row, layout.answer_name) for row, layout in self._rows() if name in layout.mark_names)
         return feedback.are_marks(name, ((row.peek(name), answer and row.peek(answer)) for row, answer in marked))
 

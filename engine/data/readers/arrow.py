@@ -75,7 +75,7 @@ def _named(value: Any, names: list[str]) -> Any:
 
 
 def _without_padding(value: Any, in_tool: bool = False) -> Any:
-    """Arrow gives every object in a column the keys of all the others, as null. A tool must not get those."""
+    """Drop the nulls inside tools and calls. Arrow pads every object in a column with the keys of all the others."""
     if isinstance(value, list):
         return [_without_padding(item, in_tool) for item in value]
     if not isinstance(value, dict):

@@ -93,7 +93,7 @@ def _line_records(path: Path, encoding: str) -> Iterator[Record]:
 
 
 def _is_json_lines(path: Path, encoding: str) -> bool:
-    """Judge by the file's start: each line is an object, or some are and the rest is no valid JSON either."""
+    """Tell JSON Lines by the file's start: each line is an object, or some are and the whole is not valid JSON."""
     lines = (line for line in islice(read_lines(path, encoding), _SAMPLE_LINES) if line.strip())
     whole = [line.startswith("{") and _is_whole(line) for line in lines]
     if all(whole) or not any(whole):
@@ -136,7 +136,7 @@ class _Scanner:
                 self._take(",")
 
     def _record_or_problem(self) -> Record:
-        """Outside a list, the next line that opens an object ends a broken record."""
+        """Read the next record outside a list. If it is broken, skip to the next line that opens an object."""
         try:
             return self._record()
         except _Broken as broken:

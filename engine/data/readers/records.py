@@ -58,7 +58,7 @@ class Tally:
         self._first.setdefault(what, where)
 
     def unread(self, what: str, where: str) -> None:
-        """A file whose keys are data would otherwise get a notice for each."""
+        """Note a column or key that is not read. Only a few are named, since a file's keys may themselves be data."""
         if len(self._unread) < _MOST_NAMES:
             self._unread.add(what)
         if what in self._unread:
@@ -82,9 +82,7 @@ class Tally:
 
 
 def fold(name: str) -> str:
-    """Return a name without the differences that people do not see or mean: case, spacing,
-    and how accents are coded.
-    """
+    """Return a name without the differences that people do not mean: case, spacing, and how accents are encoded."""
     return " ".join(unicodedata.normalize("NFKC", name).replace("\ufeff", "").casefold().split())
 
 

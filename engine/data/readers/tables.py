@@ -33,7 +33,7 @@ IsHeader = Callable[[Sequence[str]], bool]
 class _Layout:
     delimiter: str
     header_line: int
-    """Counted from 0."""
+    """The index of the header's line, counted from 0."""
     spaced: bool = False
     """A space follows each delimiter, and is no part of the cell."""
 
@@ -47,10 +47,11 @@ def read_table(
     given: Sequence[str] | None = None,
     every_row: bool = False,
 ) -> Iterator[Record]:
-    """`delimiter` is the likeliest one. `is_header` tells whether a row names the columns that are needed.
+    """Return the records of a CSV or TSV file.
 
-    `given` names the columns of a table that has no header. With `every_row`, a blank row or a repeated header is a
-    record too, so that answers line up with the file.
+    `delimiter` is the likeliest one. `is_header` tells whether a row names the columns that are needed. `given` names
+    the columns of a table that has no header. With `every_row`, a blank row or a repeated header is a record too, so
+    that answers line up with the file.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     sample = list(islice(_whole_lines(path, encoding, _SAMPLE_LINE_CHARS), _SAMPLE_LINES))
@@ -77,9 +78,10 @@ def table_records(
     given: Sequence[str] | None,
     every_row: bool,
 ) -> Iterator[Record]:
-    """`rows` begin with the header, and each comes with its place. `below` is a sample of the rows under the header.
+    """Turn the rows of a table or a sheet into records.
 
-    A sheet has no `delimiter`, and its rows leave out their last empty cells.
+    `rows` begin with the header, and each comes with its place in the file. `below` is a sample of the rows under the
+    header. A sheet has no `delimiter`, and its rows leave out their last empty cells.
     """
     rows = without_last_empty(rows) if every_row else (row for row in rows if _filled(row[1]))
     where, header = ("`header`", list(given)) if given else next(rows, ("", []))
@@ -185,10 +187,10 @@ def _rows(
 
 
 def _quoting(path: Path, encoding: str, layout: _Layout, tally: Tally) -> Literal[0, 3]:
-    """Spreadsheets quote TSV cells and most scripts do not.
+    """Return the `csv` quoting mode. Spreadsheets quote TSV cells, and most scripts do not.
 
-    A cell such as `"Yes," she said` shows the second kind. So does a quote that would swallow whole rows, closed or
-    not, in a file with no other sign of quoting.
+    A cell such as `"Yes," she said` shows that the file is unquoted. So does a quote that would swallow whole rows,
+    closed or not, in a file with no other sign of quoting.
     """
     if layout.delimiter != "\t":
         return csv.QUOTE_MINIMAL
@@ -310,8 +312,9 @@ def _named(rows: dict[int, list[str]], is_header: IsHeader) -> int | None:
 
 
 def _first_wide(rows: dict[int, list[str]]) -> int | None:
-    """Return the first row of several cells that is not a title: one set apart by a blank row, or narrower than the
-    rest.
+    """Return the first row of several cells that is not a title.
+
+    A title is set apart by a blank row, or is narrower than the other rows.
     """
     wide = [line for line, cells in islice(rows.items(), _MOST_TITLE_ROWS) if _filled(cells) > 1]
     widths = Counter(map(len, rows.values()))

@@ -40,7 +40,7 @@ def read_lines(path: Path, encoding: str, longest: int = MAX_RECORD_CHARS + 1) -
 
 
 def without_last_empty(rows: Iterable[tuple[str, Cells]]) -> Iterator[tuple[str, Cells]]:
-    """Take pairs of a place and its content. Empty lines at the end of a file are no rows, unlike those inside it."""
+    """Yield pairs of a place and its cells, without the empty lines that end the file. Those inside it are rows."""
     held = []
     for row in rows:
         held.append(row)

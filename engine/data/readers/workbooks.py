@@ -22,7 +22,7 @@ _SAMPLE_ROWS = 200
 def read_workbook(
     path: Path, sheet: str | None, is_header: IsHeader, tally: Tally, given: Sequence[str] | None, every_row: bool
 ) -> Iterator[Record]:
-    """The arguments after `sheet` are those of `read_table`."""
+    """Return the records of one sheet. The arguments after `sheet` are those of `read_table`."""
     rows = _rows(path, sheet)
     first = list(islice(rows, _SAMPLE_ROWS))
     filled = {at: cells for at, (_, cells) in enumerate(first) if cells}

@@ -93,9 +93,7 @@ class AnswerWriter:
             return None
 
     def write(self, prompt: str, messages: list[Turn], tools: Any) -> tuple[str, set[str]]:
-        """Return the last message as it follows the prompt, and notices of what could not be trained as the data has
-        it.
-        """
+        """Return the last message as it follows the prompt, and notices of what cannot be trained as it stands."""
         turn = messages[-1]
         state = self._state(prompt)
         reasoning, content = self._parts(turn, state)
@@ -127,7 +125,7 @@ class AnswerWriter:
         return reasoning, content
 
     def _is_sound(self, written: str, state: State, reasoning: str, content: str) -> bool:
-        """Reasoning that the prompt began is ended once, and none begins after the prompt has ended it."""
+        """Return whether the reasoning brackets fit: one that the prompt opened closes once, and none reopens."""
         brackets = self.brackets
         if not brackets:
             return True

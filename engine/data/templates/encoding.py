@@ -27,10 +27,10 @@ class Encoder:
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def lead_in(self, prompt: str, answer: str) -> str | None:
-        """Return None if the prompt keeps its own tokens with the answer after it, which is how the model meets it.
+        """Return the text to encode the answer after, if it has to be encoded apart from its prompt. Else None.
 
-        Otherwise the two must be encoded apart. The answer then goes after this text, whose tokens are dropped: it
-        keeps a tokenizer from putting a space in front.
+        The two are encoded apart if the answer would change the prompt's tokens, since at generation the prompt is
+        encoded alone. The lead-in's own tokens are dropped: it keeps a tokenizer from putting a space in front.
         """
         before = prompt[-_BEFORE:]
         after = answer[:_AFTER]
@@ -51,7 +51,7 @@ class Encoder:
         return self.ids(lead_in + text)[len(self.ids(lead_in)) :]
 
     def encode(self, texts: Sequence[str]) -> list[Encoded]:
-        """This works only for a fast tokenizer."""
+        """Return each text's token ids, and where each token ends. This needs a fast tokenizer."""
         short = iter(self._whole([text for text in texts if len(text) <= _WINDOW]))
         return [next(short) if len(text) <= _WINDOW else self._in_windows(text) for text in texts]
 
@@ -77,7 +77,7 @@ class Encoder:
         return ids, ends + start
 
     def _in_windows(self, text: str) -> Encoded:
-        """Windows are joined only where both give the same tokens. Where they do not, the window grows."""
+        """Encode long text in overlapping windows. Where two disagree on the overlap's tokens, the window grows."""
         done: list[Encoded] = []
         start = 0
         kept = -1

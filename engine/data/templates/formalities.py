@@ -18,7 +18,7 @@ ONE_CALL_A_TURN = "the chat template takes one tool call a turn, so parallel cal
 
 @dataclass(frozen=True)
 class Form:
-    """Each assistant turn has a `weight`, which is 1 if it is trained."""
+    """A conversation as it is offered to a chat template. Each assistant turn has a `weight`: 1 if it is trained."""
 
     messages: list[Turn]
     tools: list[dict[str, Any]]
@@ -111,7 +111,7 @@ def _alternating(form: Form) -> Form:
 
 
 def _with_one_comment(form: Form) -> Form:
-    """gpt-oss writes the text beside a call as reasoning, and refuses a turn that has both."""
+    """Move the text beside a call into its reasoning. gpt-oss writes either as reasoning, and refuses both at once."""
     return replace(
         form,
         messages=[
@@ -159,7 +159,7 @@ def _plain_id(given: str | None, place: tuple[int, int]) -> str:
 
 
 def _with_plain_ids(form: Form) -> Form:
-    """Each call has an id of nine letters and digits, as Mistral insists, and each result its call's id and name."""
+    """Give each call an id of nine letters and digits, as Mistral insists, and each result its call's id and name."""
     messages: list[Turn] = []
     for message, results in _with_results(form.messages):
         given = message.get("tool_calls", ())

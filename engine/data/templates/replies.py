@@ -67,7 +67,7 @@ class ReplyReader:
         return answer_text(turn)
 
     def read(self, generated: str, reference: Turn, has_tools: bool) -> str:
-        """Take the generated text with its special tokens."""
+        """Return the answer as it is scored. `generated` still has its special tokens."""
         text = self._past_reasoning(generated)
         if not has_tools:
             return self._content(text)

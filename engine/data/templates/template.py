@@ -37,7 +37,7 @@ def _calling(*names: str) -> Turn:
 
 
 class ChatTemplate:
-    """A tokenizer with no template is given a plain one."""
+    """Renders conversations with a tokenizer's chat template. A tokenizer that has none is given a plain one."""
 
     def __init__(self, tokenizer: Any, adds_bos: bool) -> None:
         if not tokenizer.chat_template:
@@ -93,7 +93,7 @@ class ChatTemplate:
         return message | {"content": [{"type": "text", "text": message["content"]}]}
 
     def _take_parts_or_refuse(self, exchange: list[Turn]) -> None:
-        """Some multimodal templates read only lists of parts."""
+        """Try the content as lists of parts, which some multimodal templates need. Raise if that fails too."""
         self.takes_text = False
         if self.shows(["QUESTION", "REPLY"], exchange):
             return
@@ -139,9 +139,9 @@ class ChatTemplate:
         return tokens
 
     def closed(self, written: str, calls: bool) -> tuple[str, str]:
-        """Return what the template wrote for a turn, as the answer and the tokens that end it.
+        """Split what the template wrote for a turn into the answer and the tokens that end it.
 
-        The model writes no more.
+        Whatever follows those is dropped, since the model does not generate it.
         """
         if not self.closers:
             return written, self.end_of_call if calls else self.end_of_turn
