@@ -4,7 +4,7 @@ from typing import Self
 
 
 class FinesweepError(Exception):
-    """The work failed."""
+    """The base of finesweep's errors. Raised directly, it means that the work failed."""
 
     exit_status = 1
     result: object = None

@@ -18,28 +18,28 @@ class Device(BaseModel, frozen=True):
     """What we may use. On a GPU, that is what was free when the worker started."""
     host_memory: int
     resident: int = 0
-    """What an idle worker takes of `memory`."""
+    """The bytes of `memory` that an idle worker takes."""
     capability: str = ""
     driver: str = ""
     host: str = ""
     native_bf16: bool = False
     flash_attention: bool = False
     half_attention_leaks: bool = False
-    """In fp16 and bf16, its causal attention sees later tokens."""
+    """Whether causal attention wrongly sees later tokens in fp16 and bf16."""
     uuid: str = ""
-    """With `host`, tells one card from another."""
+    """Together with `host`, this tells one GPU from another."""
     gpus: tuple[int, ...] = ()
-    """The numbers of the host's CUDA devices that PyTorch can use."""
+    """The indices of the host's CUDA devices that PyTorch can use."""
     indices: tuple[int, ...] = ()
-    """The numbers of this worker's GPUs: its own, then any others that a model may be split over."""
+    """The indices of this worker's GPUs: its own, then any others that a model may be split over."""
     peers: tuple[int, ...] = ()
-    """The `memory` of each of those others."""
+    """The `memory` of each GPU in `indices` after the first."""
     taken: tuple[int, ...] = ()
-    """What other processes hold on each of its GPUs."""
+    """The bytes that other processes hold on each GPU in `indices`."""
     holders: str = ""
-    """Those processes, where the driver names them."""
+    """The processes that hold `taken`, where the driver names them."""
     notices: tuple[str, ...] = ()
-    """What the host could do with other software, and what to install."""
+    """Advice on hardware that the installed software cannot use, and on what to install."""
     versions: dict[str, str] = {}
 
     @property
@@ -76,7 +76,10 @@ class Device(BaseModel, frozen=True):
 
     @property
     def plans_each_shape(self) -> bool:
-        """MPS builds a graph for each new shape, and from Hopper on PyTorch may ask cuDNN to plan attention."""
+        """Whether each new tensor shape has a set-up cost.
+
+        MPS builds a graph for each shape. On Hopper and later GPUs, PyTorch may ask cuDNN to plan attention for it.
+        """
         return self.backend == "mps" or (self.backend == "cuda" and float(self.capability or 0) >= 9)
 
 
@@ -94,7 +97,7 @@ class Linear(BaseModel, frozen=True):
 
     path: str
     group: Group
-    """`experts` are a mixture's routed ones. Its shared experts are `mlp`."""
+    """In an MoE model, `experts` are the routed experts. Shared experts count as `mlp`."""
     inputs: int
     outputs: int
     count: int
@@ -104,7 +107,10 @@ class Linear(BaseModel, frozen=True):
     adaptable: bool = True
 
     def is_meant_by(self, target: str) -> bool:
-        """A name such as `down_proj` reaches routed experts only as `experts.down_proj`."""
+        """Return whether this entry of `adapter.targets` selects the layer.
+
+        A name such as `down_proj` selects routed experts only when it is written as `experts.down_proj`.
+        """
         if target in _GROUPS:
             return self.group in _GROUPS[target]
         return f".{self.path}".endswith(f".{target}") and (self.group != "experts" or "experts." in target)
@@ -124,11 +130,11 @@ class Vocabulary(BaseModel, frozen=True):
     width: int = 0
     tied: bool = False
     ids: dict[str, int] = {}
-    """Of the tokens that it was loaded with."""
+    """The id of each token of `adapter.train_tokens` that the model was loaded with."""
     added: tuple[str, ...] = ()
-    """Those of them that the tokenizer or the model did not have."""
+    """The tokens in `ids` that the tokenizer or the model did not have."""
     visible: tuple[str, ...] = ()
-    """Those of them that are added tokens, and yet appear in answers as any text does."""
+    """The tokens in `ids` that are added but not special, and so appear in decoded answers."""
     untrained: tuple[str, ...] = ()
     """Tokens of the chat template that the checkpoint seems never to have learned."""
 
@@ -137,7 +143,10 @@ class Vocabulary(BaseModel, frozen=True):
         return max(self.stored_rows, max(self.ids.values(), default=-1) + 1)
 
     def trained_rows(self, adapter: AdapterConfig) -> list[int]:
-        """Every new row is among them, since nothing else would tell a user's copy of the model its value."""
+        """Return the embedding rows that the adapter trains.
+
+        All new rows up to its highest token are included, since only trained rows are saved with the adapter.
+        """
         ids = {self.ids[token] for token in adapter.train_tokens}
         return sorted(ids | set(range(self.stored_rows, max(ids, default=0))))
 
@@ -145,7 +154,7 @@ class Vocabulary(BaseModel, frozen=True):
 class ModelFacts(BaseModel, frozen=True):
     revision: str | None = None
     auto_class: str = "AutoModelForCausalLM"
-    """What loads the class that the checkpoint names."""
+    """The `transformers` auto class that loads the architecture that the checkpoint names."""
     blocks: str = "model.layers"
     layers: int
     hidden: int
@@ -175,7 +184,7 @@ class ModelFacts(BaseModel, frozen=True):
     mixture: bool = False
     softcaps_attention: bool = False
     length_dependent: bool = False
-    """Its rotary frequencies depend on the longest example in a pass."""
+    """Whether its rotary frequencies depend on the longest example in a micro-batch, as with dynamic RoPE."""
 
     def loaded_as(self, model: ModelConfig) -> str:
         """Return the quantization that the weights have in memory."""
@@ -237,22 +246,22 @@ class Fingerprint(BaseModel, frozen=True):
 
 
 class Lengths(BaseModel, frozen=True):
-    """Tokenized examples before cutting: all of them, or of a large set a sample that has the longest."""
+    """The lengths of tokenized examples before cutting. A large set is sampled, and the sample has its longest."""
 
     total: int
     lengths: list[int]
     floors: list[int]
     plain: list[bool]
     bad: list[bool] = []
-    """Empty, like the next two, where all are good answers and none has a rival."""
+    """Whether each is an answer to avoid. This and the next two are empty if there are no bad answers or pairs."""
     rejected: list[int] = []
-    """The length of a pair's other side, else 0."""
+    """The length of each pair's rejected side, or 0 for an example that is no pair."""
     shared: list[int] = []
-    """The tokens that both sides of a pair begin with."""
+    """How many tokens both sides of each pair begin with."""
     common: int = 0
-    """The tokens that all examples begin with."""
+    """How many tokens all examples begin with."""
     alike: float = 0
-    """Those that one begins with like the next, on average."""
+    """How many leading tokens an example shares with its neighbour, on average."""
     trained_share: float
     unrendered: dict[str, int] = {}
     """Records that the chat template could not take, by reason."""

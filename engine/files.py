@@ -18,7 +18,10 @@ def file_digest(path: Path) -> str:
 
 
 def quick_digest(path: Path) -> bytes:
-    """Large weights are sampled throughout: training changes nearly every byte of a tensor."""
+    """Return a digest of the file, or of samples from throughout a large one.
+
+    Samples are enough for weights, since training changes nearly every byte of a tensor.
+    """
     found = path.stat()
     if found.st_size <= _WHOLE_FILE_BYTES:
         return bytes.fromhex(file_digest(path))

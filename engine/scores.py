@@ -33,7 +33,7 @@ class ExampleScores(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     sizes: list[float] = []
     """The good answer's size in bytes. Stores of format 2 lack it."""
     rewards: list[tuple[float | None, float | None]] = []
-    """Of the good and the bad answer, where preferences are scored."""
+    """The rewards of the good and the bad answer, where preferences are scored."""
 
     def summary(self) -> dict[str, float]:
         """Return the figures of all of the examples together."""
@@ -45,7 +45,7 @@ class ExampleScores(BaseModel, frozen=True, ser_json_inf_nan="constants"):
 
 
 def ratio(above: ArrayLike, below: ArrayLike) -> Statistic:
-    """Return the statistic that sums each of the two over the examples, and then divides."""
+    """Return the statistic that divides the weighted sum of `above` by the weighted sum of `below`."""
     tops = np.asarray(above, float)
     bottoms = np.asarray(below, float)
     return lambda weights: float(weights @ tops) / (float(weights @ bottoms) or math.nan)

@@ -9,7 +9,7 @@ TRIMMED = " \t\r\n"
 
 
 class SystemPrompt(BaseModel, frozen=True):
-    """What the chats of `data.train` open with, before any of them is held out."""
+    """The system prompt of the chats in `data.train`, before any of them is held out."""
 
     text: str | None = None
     """The system prompt that all of them have."""
@@ -64,13 +64,13 @@ class Probe(BaseModel, frozen=True):
 
 class Serving(BaseModel, frozen=True):
     format: TurnFormat | None
-    """None if not even a single question can be written that way."""
+    """None if a `TurnFormat` cannot express even a single question in this chat template."""
     misrendered: list[str]
     """The kinds of conversation for which `format` and the chat template differ."""
     takes_system: bool
     bos: str
-    """The start token, if the tokenizer adds it and prompts begin with it. Servers are then told to add it too."""
+    """The BOS token, if the tokenizer adds it and prompts begin with it. Servers are then told to add it too."""
     stops: dict[int, str]
     probes: list[Probe] = []
     probes_loss: float | None = None
-    """The merged model's, on their scored tokens."""
+    """The merged model's loss on the scored tokens of the probes."""

@@ -29,8 +29,8 @@ def export(job: protocol.Export, worker: WorkerCache) -> protocol.Exported:
     model_info = worker.model_info(model)
     chat = model_info.chat
     saved = load_check_text(Path(job.adapter))
-    # Where nothing was held out, the training data stands in for questions, and has no recorded loss.
-    # Nor has the held-out data where another program trained the adapter, and scored it in its own way.
+    # There is no recorded loss if nothing was held out, and the training data then supplies the questions. Nor is there
+    # one if another program trained the adapter, since it scored the held-out data in its own way.
     recorded = None if job.config.data.eval == "none" or not job.config.known_loss else job.held_out
     examples: Examples | list[Example] = (
         Examples(worker.tokens(recorded, model_info), cutoff) if recorded else saved.examples

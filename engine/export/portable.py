@@ -45,7 +45,7 @@ def _copy_from_base(model: ModelConfig, name: str, folder: Path) -> None:
 
 
 def fold_rslora(folder: Path) -> None:
-    """llama.cpp and older vLLM scale every adapter by alpha / rank."""
+    """Fold rsLoRA's scale into alpha, since llama.cpp and older vLLM scale every adapter by alpha / rank."""
     with _edited(folder / "adapter_config.json") as settings:
         # With ranks that differ by layer no one alpha is right, and only `peft` reads those anyway.
         if settings.get("use_rslora") and not settings.get("rank_pattern") and not settings.get("alpha_pattern"):

@@ -21,7 +21,7 @@ _STOCK = Plan(micro_batch_size=2)
 
 
 def plain_messages(conversation: Conversation) -> list[Turn] | None:
-    """Return its question, if roles and texts are all there is to it."""
+    """Return the turns before the last answer, or None if they hold more than roles and texts."""
     question = conversation.messages[:-1]
     if conversation.tools or any(m["role"] == "tool" or m.keys() - {"role", "content", "weight"} for m in question):
         return None
@@ -44,7 +44,7 @@ def _probe(chat: Chat, example: Example, conversation: Conversation | None = Non
 
 
 def held_out_probes(chat: Chat, conversations: Iterable[Conversation], cutoff: int) -> Iterator[Probe]:
-    """Leave out questions that scoring had to cut, since a server would not cut them in the same way."""
+    """Yield a probe for each question that scoring did not cut, since a server would not cut it in the same way."""
     for conversation in conversations:
         try:
             ((ids, kinds),) = chat.tokenize(chat.render(conversation, last_turn_only=True))

@@ -38,7 +38,11 @@ def write_generation_config(folder: Path, model_info: ModelInfo) -> None:
 
 
 def merge(model: ModelConfig, adapter: Path, worker: WorkerCache) -> tuple[Path, Base]:
-    """Merge into the dequantized weights: the adapter learned their rounding, and would be lost in another."""
+    """Merge the adapter into the base, and return the saved folder and the model reloaded from it.
+
+    A quantized base is dequantized first, since the adapter was trained against its rounding. The result is not
+    quantized again, which could round the adapter's small update away.
+    """
     worker.channel.enter("save")
     base = worker.fresh_base(model, to_dequantize=True)
     model_info = base.model_info

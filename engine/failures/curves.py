@@ -18,9 +18,9 @@ class CurveWatch:
     A rise has to last `patience` steps, plus `growth` for each earlier step: a long run has time to recover from a
     spike, and a short one has none. `unit` is what the evidence calls a step.
 
-    A preference loss may rightly reach exactly 0, or lose its gradient, once every margin is wide, and one lost pair
-    then takes it far above where it began. `preference_swing` says that the loss is one, and how many times as much as
-    a cross-entropy a healthy batch may add to it.
+    A preference loss may rightly reach exactly 0, or lose its gradient, once every margin is wide. One lost pair then
+    takes it far above where it began. So for such a loss, give `preference_swing`: how much a healthy batch may add to
+    it, as a multiple of what one may add to a cross-entropy.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""What a failure is, and telling one that no setting caused."""
+"""The types that describe a failure, and recognising one that no setting caused."""
 
 import errno
 from dataclasses import dataclass
@@ -71,7 +71,7 @@ class FastPathError(Exception):
     """One of our own optimisations went wrong. The trial goes on without it."""
 
     def __init__(self, evidence: str, needs_plain_plan: bool = False) -> None:
-        """With `needs_plain_plan`, the fault shows only after training, so the plans between are not worth a try."""
+        """With `needs_plain_plan`, go straight to the plain plan: the fault shows only after a whole training."""
         super().__init__(evidence)
         self.needs_plain_plan = needs_plain_plan
 

@@ -89,7 +89,7 @@ def is_too_high(learning_rate: float, optimizer: str = "adamw", all_weights: boo
 
 
 def _is_absurd(learning_rate: float, optimizer: str) -> bool:
-    """Return whether no model trains at this. Adam moves each weight by about the learning rate at every step."""
+    """Return whether no model could train at this learning rate. Adam moves each weight by about that much a step."""
     return learning_rate >= (100 if optimizer == "sgd" else 1)
 
 
@@ -379,7 +379,7 @@ def remedy_for(finding: Finding, config: TrialConfig | None) -> str:
 
 
 def advise(finding: Finding, settings: Settings, explanation: Explanation | None = None) -> str:
-    """Return advice for another program's run, in its own words, without what its log shows to be so already."""
+    """Return advice for another program's run, in that program's terms. Omit what its log shows is already set."""
     remedy = _REMEDIES[finding.mode]
     if explanation:
         advice = " ".join(_explained_memory(explanation, settings))
@@ -409,7 +409,7 @@ def _first_two(changes: Iterable[str]) -> str:
 
 
 def with_other_learning_rate(failure: Failure, config: TrialConfig, lower_to: float | None) -> str:
-    """Return the remedy with another learning rate to go down to, or with None, without that suggestion.
+    """Return the remedy with `lower_to` as the learning rate to try. If that is None, drop the suggestion.
 
     An absurd learning rate is named whatever the other trials say.
     """

@@ -38,7 +38,7 @@ class _Streak:
 
     @property
     def learning(self) -> bool:
-        """A loss that clearly falls proves that the weights move, whatever norm is logged."""
+        """Whether the loss clearly falls, which proves that the weights move whatever norm is logged."""
         return bool(self.first_loss and self.last_loss and 0 < self.last_loss < 0.8 * self.first_loss)
 
 
@@ -238,7 +238,7 @@ class LoggedRun:
         return None
 
     def _smooth_rise(self) -> Finding | None:
-        """Entries that average many steps are smooth, so a rise too small for the live rule stands out."""
+        """Find a lasting rise that is too small for the live rule. It shows here, since entries average many steps."""
         losses = list(self._trend.latest)
         if self._high.count < _LASTING or is_falling(losses):
             return None

@@ -143,7 +143,7 @@ class _Log:
 
 
 def diagnose(stream: TextIO, known: Settings | None = None) -> Diagnosis:
-    """`known` are settings that the log may not state."""
+    """Diagnose each run in a log. `known` are settings that the log may not state."""
     log = _Log(known or Settings())
     for number, line in read_lines(stream):
         log.add(number, line)

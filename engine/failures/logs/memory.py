@@ -31,7 +31,7 @@ _VOCABULARIES = {
 }
 _IN_LOSS = re.compile(r"(?<!attn_)logits|cross_entropy|lm_head|ForCausalLMLoss|loss_fct|convert_to_fp32")
 _IN_ATTENTION = re.compile(r"attn_(?:weights|logits)|attention_scores|eager_attention")
-# Neither a mixture's "8x7b" nor its active "a3b" is its size.
+# An MoE model's size is neither its "8x7b" nor its active "a3b".
 _BILLIONS = re.compile(r"(?<![a-z\d.])(\d{1,4}(?:\.\d{1,2})?)b(?![a-z\d])")
 _WIDTHS = {4: "fp32", 2: "16 bits"}
 
@@ -87,8 +87,11 @@ def _weights(message: str, settings: Settings) -> Explanation | None:
 
 
 def _logits(message: str, frames: str, settings: Settings) -> Explanation | None:
-    """A size rounded to 0.01 GiB is near some multiple of any vocabulary, so the token count has to be a round one in
-    a traceback that ends in the loss, or a batch of the length that the log states."""
+    """Explain the failed allocation as the logits, if its size or its traceback fits them.
+
+    A size rounded to 0.01 GiB is near some multiple of any vocabulary. So the token count has to be a batch of the
+    length that the log states, or a round number in a traceback that ends in the loss.
+    """
     stated = int(settings.value("vocabulary") or 0)
     named = [size for name, sizes in _VOCABULARIES.items() if re.search(name, settings.model) for size in sizes]
     if stated:

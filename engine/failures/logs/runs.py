@@ -26,7 +26,7 @@ class Position:
     bar: float | None = None
 
     def since(self, earlier: "Position", by_bar: bool = False) -> float | None:
-        """Return how far it is ahead. The epoch leads, because many scripts count steps anew in each."""
+        """Return how far this is ahead of `earlier`. The epoch decides first, since many scripts restart steps."""
         pairs = [(self.epoch, earlier.epoch), (self.step, earlier.step)]
         if by_bar:
             pairs.append((self.bar, earlier.bar))
@@ -35,7 +35,7 @@ class Position:
 
 
 class PositionReader:
-    """Scripts often print the step or the epoch on a line before the loss."""
+    """Remembers the latest step and epoch, which scripts often print on a line before the loss."""
 
     def __init__(self) -> None:
         self._epoch: float | None = None
@@ -73,8 +73,9 @@ class Progress:
             self._latest = position
 
     def starts_again(self, position: Position, after_error: bool) -> bool:
-        """Ranks log out of order and bars restart each epoch, so without an error only a return to the start
-        counts.
+        """Return whether this position begins a new run.
+
+        Ranks log out of order and bars restart each epoch, so without an error only a return to the start counts.
         """
         ahead = position.since(self._latest, after_error)
         from_start = position.since(self._first, after_error)
@@ -126,7 +127,7 @@ class Run:
 
     @property
     def dead(self) -> bool:
-        """It showed an error that ends a process."""
+        """Whether the run has shown an error that ends a process."""
         return self._errors.uncaught or bool(self._errors.finding and _DEATH.search(self._errors.message))
 
     @property

@@ -24,7 +24,7 @@ _NUMBERS = {
     "workers": "dataloader_num_workers",
 }
 _KEYS = {name: key for key, names in _NUMBERS.items() for name in names.split()}
-# Outside a command line these are a tokenizer's limit and a schedule's present rate.
+# Outside a command line, these name a tokenizer's limit and the schedule's current learning rate.
 _FLAGS_ONLY = ("model_max_length", "lr")
 _SHORTEST = 32  # A model's config has a max_length of 20, which is for generation.
 _PAIR = re.compile(
@@ -203,7 +203,7 @@ class Settings:
 
     @property
     def checkpoints(self) -> bool:
-        """LLaMA-Factory has it on unless told otherwise."""
+        """Whether gradient checkpointing is on. LLaMA-Factory has it on unless told otherwise."""
         if self.tool == "LLaMA-Factory":
             return "checkpointing disabled" not in self.facts
         return "checkpointing" in self.facts
