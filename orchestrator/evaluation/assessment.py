@@ -57,7 +57,11 @@ def assess(
     fits_limit: bool = False,
     base_answers: dict[str, list[protocol.Answer]] | None = None,
 ) -> EvalResult:
-    """`fits_limit` sizes the limit on new tokens for this file. `base_answers` keeps those from call to call."""
+    """Score the adapter and its base model on a sample.
+
+    With `fits_limit`, the limit on new tokens is raised to suit this file. `base_answers` caches the base model's
+    answers from call to call.
+    """
     conversations = list(read_conversations(Path(sample.file.path)))
     config = candidate.config
     known = {} if base_answers is None else base_answers
@@ -196,7 +200,7 @@ def unended_notice(count: int, limit: int) -> str:
 def ask_in_batches(
     worker: Worker, job: Callable[[int], protocol.Message], kind: type[R], listen: Callable[[protocol.Message], None]
 ) -> R:
-    """`job` is given the size of a batch."""
+    """Have the worker run `job(batch_size)`, with smaller batches each time that it runs out of memory."""
     size = 64 if worker.ready().backend == "cuda" else 16
     while True:
         try:

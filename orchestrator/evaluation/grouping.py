@@ -31,7 +31,7 @@ class Grouping:
         self._bad = [line for line, conversation in enumerate(self._conversations) if conversation.bad]
 
     def of_examples(self, conversations: Sequence[int]) -> list[str]:
-        """Take each example's conversation, as `Examples.conversations` numbers it."""
+        """Return each example's group. `conversations` are numbered as in `Examples.conversations`."""
         lines = [self._good[at] if at >= 0 else self._bad[-1 - at] for at in conversations]
         groups = [self._groups[line] for line in lines]
         if len(set(groups)) < _ENOUGH_TEXTS:

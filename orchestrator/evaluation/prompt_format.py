@@ -71,12 +71,12 @@ def check_prompt_format(
 
 
 def _without_spaces(text: str) -> str:
-    """Decoding tokens does not bring back every space, or the form of every character."""
+    """Normalise the text, since decoding tokens does not bring back every space or every character's form."""
     return unicodedata.normalize("NFKC", text).replace(" ", "")
 
 
 def _comparable(text: str) -> str:
-    """A chat template may print the day on which it is used."""
+    """Drop what may differ within one prompt format: leading special tokens, spaces, and a printed date."""
     return _without_spaces(_LEADING_TOKENS.sub("", _DATE.sub("DATE", text)))
 
 
@@ -107,7 +107,7 @@ def _placeholder_chats(system_prompt: SystemPrompt) -> list[Conversation]:
 
 
 def _openings(candidate: TrialAdapter, conversations: Sequence[Conversation]) -> list[str]:
-    """Return each as our chat template writes it, up to the first characters of its first answer."""
+    """Return each conversation as our chat template writes it, up to the first characters of its first answer."""
     if not conversations:
         return []
     worker = candidate.worker
@@ -122,7 +122,7 @@ def _openings(candidate: TrialAdapter, conversations: Sequence[Conversation]) ->
 
 
 def _opening(text: str, answers: Sequence[str]) -> str:
-    """What ends an answer is left out, since it is no part of any first prompt."""
+    """Return the text up to the start of its first answer. What ends an answer is no part of any first prompt."""
     start = len(text)
     for answer in reversed(answers):
         start = text.rfind(answer, 0, start)

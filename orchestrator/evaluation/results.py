@@ -108,7 +108,7 @@ def _single_scores(metric: Metric, answers: Sequence[Answer]) -> list[float]:
 
 
 def worst_first(metrics: Sequence[Metric], answers: Sequence[Answer], losses: Sequence[float]) -> list[int]:
-    """Return the places of the worst wrong answers: by the first metric, and then by the right answer's loss."""
+    """Return the indices of the worst wrong answers: by the first metric, and then by the reference's loss."""
     is_right = [answer.answer.strip() == answer.reference.strip() for answer in answers]
     badness = [0.0] * len(answers)
     if metrics and metrics[0].takes_labels:

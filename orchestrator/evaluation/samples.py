@@ -69,7 +69,7 @@ class Sample:
 
     @cached_property
     def _records(self) -> dict[int, dict[str, Any]]:
-        """Only conversations are stored, so each is looked for again in the sources."""
+        """Each conversation's record, by number. Records are not stored, so they are found again in the sources."""
         waiting: dict[str, list[int]] = {}
         for number, conversation in enumerate(read_conversations(Path(self.file.path))):
             if conversation.questions:
@@ -185,7 +185,7 @@ def read_retain(data: DataConfig, cache: Path, reporter: Reporter) -> Sample | N
 
 
 def some_training_answers(data: PreparedData) -> list[str]:
-    """Return up to a few thousand, from all parts of the file, since it may be sorted by class."""
+    """Return up to a few thousand training answers, from all parts of the file, since it may be sorted by class."""
     every = math.ceil(data.train_count / _TRAINING_ANSWERS)
     with (data.unmixed or data.train).open(encoding="utf-8", newline="\n") as lines:
         spread = (Conversation(**json.loads(line)) for line in islice(lines, 0, None, every))
@@ -212,7 +212,7 @@ class TrainOverlap:
 
     @classmethod
     def between(cls, data: PreparedData, start: Seen, sample: Sample, group_by: str | None) -> Self:
-        """`start` is what `adapter.init_from` was trained on."""
+        """Find what `sample` shares with the training data, and with `start`: what `adapter.init_from` has seen."""
         labels = set()
         for conversation in read_conversations(data.unmixed or data.train):
             labels.add(answer_text(conversation.messages[-1]).strip())

@@ -44,7 +44,7 @@ def all_it_may_have_read(data: DataConfig, cache: Path, reporter: Reporter) -> P
 
 
 def keep_split(store: Store, name: str, split: SplitRules) -> None:
-    """Keep what a new sweep's split passed over, since the adapters that it came from may be removed."""
+    """Store the keys that a new sweep's split may never hold out, since their adapters may be removed later."""
     if not split.never_held_out.is_empty:
         split.never_held_out.save(store.sweep(name) / _NEVER_HELD_OUT)
 
@@ -70,7 +70,10 @@ def _cache_of(stored: StoredSweep, scratch: Path) -> Path:
 
 
 def _is_trained_by(train_digest: str, stored: StoredSweep, trial: Trial) -> bool:
-    """Go by the training half alone, since a later release may read the held-out file differently."""
+    """Return whether the trial was trained on the examples with this digest.
+
+    The held-out half of the digest is the stored one, since a later release may read that file differently.
+    """
     held_out = held_out_digest(stored, trial) or hashlib.sha256().hexdigest()
     return joint_digest(train_digest, held_out) == trial.data_digest
 
@@ -137,7 +140,7 @@ def seen_by_trial(
 
 
 def _seen_in_cache(stored: StoredSweep, trial: Trial) -> Seen:
-    """The cache still has the training examples of a file that has changed, until it is cleaned."""
+    """Look for the trial's training examples in the cache, which keeps them even after their file has changed."""
     for path in stored.store.cache.glob("*.jsonl"):
         if _is_trained_by(path.stem, stored, trial):
             return Seen.of(GroupedFile(path))

@@ -28,7 +28,7 @@ class Agreement:
     same_answers: int
     misread_prompts: int
     metrics: dict[str, dict[str, float]]
-    """Each one's value for the `adapter`, and as `served`."""
+    """Each metric's value, under the keys `adapter` and `served`."""
 
     def notices(self, remedy: str) -> list[Notice]:
         scores = "".join(

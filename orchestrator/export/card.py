@@ -35,7 +35,7 @@ class Contents:
 
 
 def _fenced(text: str, language: str = "text") -> str:
-    """The fence is longer than any in the text, so the text cannot end it."""
+    """Return a Markdown code block, with a fence longer than any in the text so that the text cannot end it."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
 
@@ -124,7 +124,7 @@ def model_card(
     contents: Contents,
     notices: Sequence[Notice],
 ) -> str:
-    """`published` are the trial's settings without their local paths."""
+    """Return the model card as Markdown. `published` are the trial's settings without their local paths."""
     config = chosen.config
     trial = chosen.trial
     merged = contents.merged

@@ -30,7 +30,7 @@ class Gguf:
     notices: list[Notice]
     agreements: list[Agreement]
     losses: dict[str, float | None]
-    """On the first tokens of the right answers: the `merged` model's, and each type's in llama.cpp."""
+    """The loss on the first tokens of the right answers: of the `merged` model, and of each type in llama.cpp."""
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ _PRIVATE_FILES = ("training_args.bin", "*.log", "generated_predictions.jsonl", "
 
 
 def _refuse_without_weights(trial: Trial, files: Path) -> None:
-    """A program with no Trainer may save in any format, so whatever it wrote counts."""
+    """Raise if there are no weights. A program with no Trainer may save in any format, so any file of its counts."""
     if any(weights_in(files)) or (not trial.had_trainer and any(path.is_file() for path in files.rglob("*"))):
         return
     raise FinesweepError(
@@ -34,7 +34,7 @@ def _refuse_without_weights(trial: Trial, files: Path) -> None:
 
 
 def _drop_saved_secrets(files: Path) -> None:
-    """ms-swift, like many scripts, saves its arguments beside the weights. It reads them again to load those."""
+    """Blank the secrets in saved arguments. The file itself stays, since ms-swift reads it to load the weights."""
     for path in files.rglob("*args.json"):
         with suppress(ValueError, AttributeError):  # not a JSON object
             saved = json.loads(path.read_bytes())

@@ -64,15 +64,13 @@ class LlamaCpp:
         run_program("llama.cpp's converter", command, _environment(), out.parent)
 
     def reveal_tokens(self, file: Path, tokens: Sequence[int]) -> None:
-        """The converter takes any token like `<|yes|>` for a control token, which a server leaves out of answers."""
+        """Mark these tokens as text. The converter makes `<|yes|>` a control token, which servers hide."""
         script = Path(__file__).with_name("gguf_tokens.py")
         command: list[str | Path] = [sys.executable, "-P", script, self.converter.parent, file, *map(str, tokens)]
         run_program("marking the trained tokens as text", command, _environment(), file.parent)
 
     def quantize(self, source: Path, kind: str, out: Path, serving: Serving) -> None:
-        """Quantize, and fix what the converter guesses: whether prompts begin with the BOS token,
-        and what ends a turn.
-        """
+        """Quantize, and correct the converter's guesses: whether prompts begin with BOS, and what ends a turn."""
         keys = [f"add_bos_token=bool:{'true' if serving.bos else 'false'}"]
         keys += [f"eot_token_id=int:{token}" for token in list(serving.stops)[:1]]
         options = [part for key in keys for part in ("--override-kv", f"tokenizer.ggml.{key}")]
@@ -113,7 +111,10 @@ def _prompt(post: Post, probe: Probe, system_prompt: str | None) -> list[int]:
 
 
 def _nats(post: Post, probe: Probe) -> list[float]:
-    """The server scores only what it generates, so each token is forced. It reports the chance before the forcing."""
+    """Return the server's loss on each scored token of the probe.
+
+    It scores only what it generates, so each token is forced. It reports the probability from before the forcing.
+    """
     nats = []
     for at, token in enumerate(probe.continuation):
         if probe.scored[at]:

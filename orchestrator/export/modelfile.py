@@ -21,9 +21,7 @@ def _literal(text: str) -> str:
 
 
 def _quoted(text: str) -> str | None:
-    """Return the text in quotes, or None where Ollama would read other text: it has no escapes, and drops what it
-    cannot print.
-    """
+    """Return the text in quotes, or None if Ollama would misread it: it has no escapes, and drops unprintables."""
     kept = all(c.isprintable() or c in "\n\t" for c in text) and '"""' not in f'"{text}"'
     return f'"""{text}"""' if kept and text else None
 
@@ -42,7 +40,7 @@ def _trimmer(slot: Slot) -> str:
 
 
 def _definition(slot: Slot) -> str:
-    """Go's templates have no function that trims, so this one drops a byte and calls itself."""
+    """Define a Go template that trims white space. Go has no such function, so it drops a byte and recurses."""
     name = _trimmer(slot)
     spaces = " ".join(map(_literal, TRIMMED))
     ends = []
@@ -59,7 +57,10 @@ def _definition(slot: Slot) -> str:
 
 
 def _go_template(turns: TurnFormat, added_start: str, inner_system: str | None) -> str:
-    """Leave out `added_start`, which Ollama puts there itself, and write `inner_system` where a chat has none."""
+    """Return the turn format as a Go template.
+
+    It leaves out `added_start`, which Ollama puts there itself, and writes `inner_system` where a chat has none.
+    """
     slots = {(role, previous): slot for role, each in turns.slots.items() for previous, slot in each.items()}
     if inner_system is not None:
         after = slots.get(("user", "system"))

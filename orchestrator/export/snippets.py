@@ -17,7 +17,7 @@ def imports(merged: bool) -> str:
 
 
 def loading(config: TrialConfig, result: Exported, merged: bool) -> list[str]:
-    """Make `device`, `tokenizer` and `model` from `folder`."""
+    """Return lines of Python that make `device`, `tokenizer` and `model` from `folder`."""
     model = config.model
     facts = result.facts
     remote = ", trust_remote_code=True" if model.trust_remote_code else ""

@@ -1,1 +1,1 @@
-"""Using a trial's adapter: `evaluate`, `generate`, `predict` and `final`."""
+"""Using a trial's adapter: `evaluate`, `compare`, `generate`, `predict` and `final`."""

@@ -145,9 +145,9 @@ def _no_adapter(stored: StoredSweep, trial: Trial) -> FinesweepError:
 def open_adapter(
     choice: AdapterChoice, device: str, reporter: Reporter, near: Path | None, check_base: bool = True
 ) -> Iterator[OpenAdapter]:
-    """Work in a folder inside `near`, since a merged model may not fit the system's temporary folder.
+    """Yield the adapter with a worker. With `check_base`, refuse another base model than the trial's.
 
-    Refuses another base model than the trial's, unless the caller checks that by itself.
+    The temporary folder is inside `near`, since a merged model may not fit the system's own.
     """
     is_sure = not check_base or _is_the_same_base(choice)
     with temporary_pool([device], near=near) as (pool, scratch), removed_if_killed(scratch):
@@ -183,7 +183,10 @@ def has_its_own_base(choice: AdapterChoice) -> bool:
 
 
 def _is_the_same_base(choice: AdapterChoice) -> bool:
-    """Go by the Hub id or the folder's content. Return False if those cannot tell, as for a copy of a Hub model."""
+    """Return whether the Hub id or the folder's content shows the base to be the trial's. Raise if it shows not.
+
+    Return False if they cannot tell, as for a copy of a Hub model.
+    """
     trial = choice.trial
     fixed = choice.stored.source.fixed_settings
     name = choice.config.model.name

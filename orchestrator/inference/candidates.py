@@ -58,7 +58,7 @@ def find_candidates(names: Sequence[str | Path], store: Store, tracking: str | N
 
 
 def _candidate(given: str | Path, store: Store, tracking: str | None) -> Candidate:
-    """A sweep's name wins over a file's or a folder's, and `./NAME` is never a sweep."""
+    """Return what a name stands for. A sweep's name wins over a file's or a folder's, and `./NAME` is never a sweep."""
     if not isinstance(given, str | Path):  # a loaded spec
         return SweepTrial(StoredSweep(given, store, tracking))
     name = str(given)

@@ -33,7 +33,7 @@ class Reader:
     knows_split: bool = True
 
     def own_form_of(self, source: Source) -> Source:
-        """A source may have templates and column names of its own, which each sweep gives in its own way."""
+        """Return the source as this sweep gives it, with its own templates and column names."""
         named = (self.data.test, self.data.eval, self.data.train)
         own = (one for sources in named if sources and not isinstance(sources, float) for one in each_source(sources))
         return next((one for one in own if _place(one) == _place(source)), source)
@@ -128,5 +128,5 @@ def read_rows(selection: Selection, reader: Reader, keep_bad: bool) -> tuple[dic
 
 
 def _standing_alone(conversation: Conversation) -> Conversation:
-    """A passage would run on into the next row, which may be left out."""
+    """Make plain text a document, since a passage would run on into the next row, which may be left out."""
     return replace(conversation, plain="document") if conversation.plain else conversation

@@ -66,7 +66,7 @@ class Request:
 def compare_candidates(
     candidates: Sequence[Candidate], request: Request, store: Store, reporter: Reporter
 ) -> Comparison:
-    """Go by what the sweeps have stored where that answers the question, and otherwise score the rows."""
+    """Compare by the scores that the sweeps have stored if those suffice, and otherwise score the rows."""
     trials = [one for one in candidates if isinstance(one, SweepTrial)]
     if len(trials) < len(candidates) or not _may_go_by_stored(trials, request):
         return _compare_on_rows(candidates, request, store, reporter)
@@ -117,7 +117,7 @@ class _Participant:
 
 
 class _RowComparison:
-    """All that needs no model comes first, so that a fault in a file or a metric costs no time."""
+    """Scores candidates on the same rows. What needs no model comes first, so a bad file or metric costs no time."""
 
     def __init__(
         self,
@@ -141,7 +141,7 @@ class _RowComparison:
         of_trials = {one: self._open_trial(one) for one in trials}
         self._trials = list(of_trials.values())
         self._first = self._trials[0].chosen if trials else None
-        """The first sweep's trial. Whatever is no sweep is asked as it is."""
+        """The first sweep's trial. Candidates that are not sweeps are asked with its prompt."""
         self._like = self._first.config if self._first else self._config_without_sweep()
         self._reader = self._trials[0].reader if trials else Reader("", self._like.data)
         self._participants = [
@@ -292,7 +292,7 @@ class _RowComparison:
     def _find_trained_on(
         self, rendered: Mapping[Reader, Mapping[RowId, Conversation]], samples: Mapping[Reader, Sample]
     ) -> set[RowId]:
-        """An outside adapter may have been trained in any of the prompts, so all of them are tried."""
+        """Return the rows that any candidate was trained on, in any of the prompts: an outside adapter's is unknown."""
         for participant in self._participants:
             for reader, rows in rendered.items():
                 is_seen = participant.seen.among(samples[reader].grouped)
@@ -302,7 +302,7 @@ class _RowComparison:
     def _pair(
         self, participant: _Participant, file: AnswerFile, rows: Mapping[RowId, Conversation], source: str
     ) -> None:
-        """A file answers the last turn of a conversation."""
+        """Match a file's answers to the rows. Each answers the last turn of a conversation."""
         chats = {row: one for row, one in rows.items() if one.questions and not one.bad}
         if not chats:
             raise InputError(f"{source} has no prompts for {file.name} to answer")
@@ -355,7 +355,7 @@ class _RowComparison:
         wanted: MetricSet,
     ) -> dict[str, RowResult]:
         chosen = participant.chosen
-        # A limit under the default was chosen, and so is one that is given now.
+        # Leave alone a limit that the user chose: one that is set now, or one under the default.
         fits_limit = (
             "generation.max_new_tokens" not in self._changes and model.config.generation.limit >= FEWEST_NEW_TOKENS
         )
@@ -409,7 +409,7 @@ class _RowComparison:
         )
 
     def _tried(self, selection: Selection) -> int:
-        """Count the ways to be ahead by luck. A winner was also picked for its luck with the held-out rows."""
+        """Count the comparisons that luck could win. On held-out rows, those include a sweep's configurations."""
         count = len(self._participants)
         if not selection.is_held_out:
             return count * (count - 1)
@@ -425,7 +425,7 @@ class _RowComparison:
 
 
 def _encoding(changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`--set` wins over the encoding that is stored with the data's paths."""
+    """Return the `data.encoding` of `--set`, which overrides the one that is stored with the data's paths."""
     return {key: value for key, value in changes.items() if key == "data.encoding"}
 
 

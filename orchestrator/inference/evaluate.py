@@ -87,7 +87,7 @@ def evaluate_trials(
             if not trained:
                 unknown = "The training data is not here as it was, so any overlap with it is unknown"
                 sample = replace(sample, notices=[*sample.notices, unknown])
-            # A limit under the default was chosen, and so is one that is given now.
+            # Leave alone a limit that the user chose: one that is set now, or one under the default.
             fits_limit = (
                 "generation.max_new_tokens" not in changes and choice.config.generation.limit >= FEWEST_NEW_TOKENS
             )
@@ -181,7 +181,7 @@ def _held_out(
 
 
 def refuse_another_reference(trial: Trial, config: TrialConfig) -> None:
-    """Preferences are gains over `adapter.init_from`."""
+    """Raise if `adapter.init_from` or the base has changed, since preferences are scored against them."""
     folders = trial.config.with_values({key: config.flat()[key] for key in FOLDER_KEYS})
     if (trial.config.adapter.init_from or config.adapter.init_from) and (
         config_digest(folders, trial.data_digest) != trial.config_digest
@@ -193,7 +193,7 @@ def refuse_another_reference(trial: Trial, config: TrialConfig) -> None:
 
 
 def _keep(stored: StoredSweep, trial: Trial, result: EvalResult, scratch: Path, reporter: Reporter) -> None:
-    """The result is worth showing even if it can be kept nowhere."""
+    """Save the result in the store and in MLflow. A failure only warns, since the result is still worth showing."""
     try:
         files = stored.files(trial)
         if not files:  # a replay, or a sweep that is on a server only

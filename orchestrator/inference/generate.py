@@ -33,9 +33,9 @@ def _cells(fields: Sequence[str], columns: Sequence[str]) -> dict[str, str]:
 def messages_for(
     data: DataConfig, prompt: str | None, fields: Sequence[str], raw: bool = False, system_prompt: str | None = None
 ) -> list[Turn]:
-    """`prompt` fills the one column that `fields` leave open. Where there is no such column, it is the whole turn.
+    """Return the turns to answer. `system_prompt` is the one that all of training had.
 
-    `system_prompt` is the one that all of training had.
+    `prompt` fills the one column that `fields` leave open. Where there is no such column, it is the whole turn.
     """
     if raw:
         if prompt is None or fields:

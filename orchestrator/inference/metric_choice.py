@@ -33,7 +33,7 @@ def choose_metrics(
     required: Sequence[str],
     changes: Mapping[str, Any],
 ) -> MetricSet:
-    """`required` are the names in `--require`, and `changes` is `--set`, which may change the judge."""
+    """Return the metrics to score. `required` are the names in `--require`, and `changes` may change the judge."""
     known = stored.judge if stored else JudgeConfig()
     judge = JudgeConfig.model_validate(known.model_dump() | nest(changes).get("judge", {}))
     loader = _Loader(stored, judge, store.cache)
@@ -57,7 +57,7 @@ class _Loader:
     cache: Path
 
     def objective(self, name: str) -> Objective:
-        """The sweep's own of that name has its pattern and direction."""
+        """Return the objective of this name. The sweep's own is preferred, since it has a pattern and a direction."""
         own = self.stored.objectives if self.stored else ()
         try:
             objective = next((one for one in own if one.name == name), None) or Objective(name=name)

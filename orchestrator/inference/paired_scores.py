@@ -34,7 +34,7 @@ class Scored:
     kind: Kind
     trial: Trial | None
     rows: Mapping[RowId, tuple[Conversation, RowResult]]
-    """In its own prompt."""
+    """Each row in this candidate's own prompt, with its result."""
     trained_on: int | None
     lacking: int
     """How many rows were not asked of anyone, because this candidate lacks them."""
@@ -61,7 +61,10 @@ def compare_rows(
     tried: int,
     is_asked_for: bool,
 ) -> Comparison:
-    """The first candidate is the new one. Rows of one group are resampled together."""
+    """Rank the candidates, and test the leads. Rows of one group are resampled together.
+
+    Fixed and broken rows are those of the first candidate, against each of the others.
+    """
     assert wanted.first
     notices = []
     metric = next((one for one in wanted.on_answers if one.name == wanted.first), None) or METRICS[wanted.first]
@@ -86,7 +89,7 @@ def compare_rows(
     units = [groups[row] for row in paired.rows]
     runs = [Run(figures[at][metric.name], _statistic(paired, at, metric), units) for at in order]
     leads, intervals = _tested(runs, metric, tried, notices)
-    # Only a trial could be trained again under another seed. Against anything else, the adapters are what they are.
+    # Only a trial could be trained again under another seed, so a lead over anything else has no seed margin.
     leads = [
         lead if scored[order[0]].trial and scored[at].trial else replace(lead, seed_margin=0.0)
         for lead, at in zip(leads, order[1:], strict=True)
@@ -190,7 +193,7 @@ def _statistic(paired: _Paired, at: int, metric: Metric) -> Statistic:
 
 
 def _entry(scored: Scored, figures: Mapping[str, float], interval: Interval | None, unanswered: int) -> Entry:
-    """Of a trial's own metrics, only those of its training stay. The others are of other rows."""
+    """Return a candidate's entry. A trial keeps only its steps and costs, since its other metrics are of other rows."""
     metrics: dict[str, float | None] = dict.fromkeys(CORE_METRICS)
     if scored.trial:
         metrics |= {name: scored.trial.public_metrics()[name] for name in ("steps", *RESOURCES)}

@@ -41,7 +41,7 @@ class Predictions:
     unended: int = 0
     """Answers that stop at `generation.max_new_tokens`."""
     problems: list[str] = field(default_factory=list)
-    """Those of the first rows that failed."""
+    """Why the first few rows that failed did so."""
 
 
 def answer_rows(
@@ -201,7 +201,7 @@ class _Answering:
             self._reporter.count("Answering", self._written, self._result.rows)
 
     def _next_good(self) -> Record | None:
-        """Write the bad rows before it."""
+        """Return the next row that can be answered, after writing out the bad rows before it."""
         for record, question in self._rows:
             if isinstance(question, Conversation):
                 return record

@@ -27,14 +27,14 @@ from orchestrator.store.store import FORMAT
 
 
 class RowResult(Value):
-    """None stands for what has not been worked out. A row that does not fit the model has empty lists."""
+    """One row's scores and answers. None means not worked out yet. A row too long for the model has empty lists."""
 
     scores: ExampleScores | None = None
     answers: list[Answer] | None = None
 
 
 Results = dict[str, RowResult]
-"""By `key_of` the conversation."""
+"""Results by each conversation's `key_of`."""
 _RESULTS = TypeAdapter(Results)
 _OF_EACH_EXAMPLE = ("conversations", "nats", "tokens", "sizes", "rewards")
 
@@ -44,7 +44,7 @@ def key_of(conversation: Conversation) -> str:
 
 
 def by_row(file: Path, scores: ExampleScores | None, answers: Sequence[Answer], answered_all: bool) -> Results:
-    """Share out what a worker found in a file of conversations. Unless `answered_all`, only the first were answered."""
+    """Divide a worker's results for a file among its rows. Unless `answered_all`, only the first few were answered."""
     conversations = list(read_conversations(file, keep_bad=True))
     good = [one for one in conversations if not one.bad]
     bad = [one for one in conversations if one.bad]
@@ -83,7 +83,7 @@ def joined(rows: Sequence[ExampleScores]) -> ExampleScores:
 
 
 def merged(known: Results, more: Results) -> Results:
-    """Add to what is `known` whatever it lacks."""
+    """Return `known`, with whatever it lacks taken from `more`."""
     results = dict(known)
     for key, new in more.items():
         old = known.get(key, RowResult())

@@ -49,7 +49,7 @@ def task_metric(references: Sequence[str]) -> str | None:
 
 
 def _quoted(text: str) -> str:
-    """Show the end, which is where a result stands."""
+    """Quote the end of the text, which is where a result stands."""
     text = text.strip()
     return repr(text if len(text) <= _SHOWN_CHARACTERS else f"…{text[-_SHOWN_CHARACTERS:]}")
 
@@ -88,7 +88,7 @@ def why_not_calls(references: Sequence[str], trained: Sequence[str]) -> str | No
 
 
 def why_not_labels(references: Sequence[str], trained: Sequence[str]) -> str | None:
-    """The training answers count too, since a few held-out ones cannot show that classes repeat."""
+    """Return why these are not labels. Training answers count too, since a few held-out ones may not repeat."""
     texts = [text.strip() for text in (*references, *trained)]
     counts = Counter(texts)
     fitting = task_metric(texts)

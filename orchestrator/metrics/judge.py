@@ -95,7 +95,7 @@ class Grade(Value):
 
 
 class Judge:
-    """Any thread may use it. `judge.concurrency` bounds all of their requests together."""
+    """Grades answers on the server. Any thread may use it, and `judge.concurrency` bounds all requests together."""
 
     def __init__(self, config: JudgeConfig, cache: Path) -> None:
         if not (config.url and config.model):
@@ -110,7 +110,7 @@ class Judge:
         """By digest. A failure is kept too, so that all figures agree on which answers have no grade."""
 
     def values(self, answers: Sequence[Answer]) -> list[list[float]]:
-        """Return each answer's score, and 1 since it counts. Format 3 stored 0 there for an ungraded answer.
+        """Return each answer's score, and a weight of 1. Stores of format 3 have a weight of 0 for an ungraded one.
 
         An ungraded answer scores 0, so that all trials are scored on the same rows, and none gains by a failure.
         """
@@ -256,7 +256,7 @@ def _body_of(response: requests.Response) -> Any:
 
 
 def _status_of(response: requests.Response) -> int:
-    """A gateway that has already sent 200 reports a failure in the body."""
+    """Return the reply's HTTP status. A gateway that has already sent 200 reports a failure in the body."""
     if response.status_code != 200:
         return response.status_code
     return judge_replies.error_status(_body_of(response)) or 200

@@ -17,8 +17,11 @@ from orchestrator.metrics import calls, constants, fitting, labels, numbers, str
 
 Direction = Literal["minimize", "maximize"]
 Source = Literal["held_out", "preferences", "retain", "answers", "resource", "reported"]
-"""What a metric is worked out from: the held-out tokens, the held-out good and bad answers, the tokens of
-`data.retain`, the answers that the model generates, the memory and time that training took, or a command's word."""
+"""What a metric is worked out from.
+
+In order: the held-out tokens, the held-out good and bad answers, the tokens of `data.retain`, the generated answers,
+the memory and time that training took, or what a command reports.
+"""
 MetricFunction = Callable[..., float]
 """A user's own metric. It takes the generated answers and their references, and may take their records as `rows`."""
 

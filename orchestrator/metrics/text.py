@@ -46,7 +46,7 @@ def exact_match_values(answers: Sequence[Answer], pattern: str | None = None) ->
 
 
 class _Words:
-    """`rouge_score`'s own tokenizer drops everything but a to z and digits."""
+    """A tokenizer for any script, since `rouge_score`'s own drops everything but a to z and digits."""
 
     @staticmethod
     def tokenize(text: str) -> list[str]:
