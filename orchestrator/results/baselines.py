@@ -65,7 +65,7 @@ class Difference:
 
 
 def difference(own: Run, other: Run, objective: Objective, tried: int) -> Difference:
-    """`own` was chosen as the best of `tried` configurations on these rows, which widens the margin."""
+    """Compare two runs. `own` was the best of `tried` configurations on these rows, which widens the margin."""
     margin = None
     if len(own.groups) == len(other.groups):
         margin = leads(Contender(0, {0: own}), [Contender(1, {0: other})], objective, tried)[0].sample_margin
@@ -81,7 +81,7 @@ class Baselines:
     parameters: int | None = None
     """The size of the base model."""
     gain: Difference | None = None
-    """Over `best`."""
+    """The trial's gain over the `best` baseline."""
 
     def best_in(self, metric: Metric) -> BaselineName | None:
         rivals = [name for name in _NAMES if metric.name in self.scores.get(name, ()) and metric.name in self.tuned]
@@ -213,7 +213,7 @@ def _find_scores(stored: StoredSweep, trial: Trial) -> tuple[Trial, BaselineScor
 
 
 def _with_own_figures(kept: BaselineScores, trial: Trial) -> dict[BaselineName, dict[str, float]]:
-    """Every trial measures its base model and a constant answer, so those are known before a sweep has ended."""
+    """Add the baselines that every trial measures by itself, which are known before the sweep has ended."""
     scores = {name: dict(one.metrics) for name, one in kept.baselines.items()}
     # Earlier releases have only `majority_`.
     prefixes: dict[str, BaselineName] = {"base": "base", "majority": "constant", "constant": "constant"}
@@ -236,7 +236,7 @@ def _statistic(metric: Metric, scores: Scores, row_count: int) -> Statistic | No
 def _function_statistic(
     metric: Metric, name: BaselineName, stored: StoredSweep, holder: Trial, row_count: int
 ) -> Statistic | None:
-    """A user's function needs the answers themselves, which only the store has."""
+    """Return a baseline's statistic under a user's function. That needs the answers, which only the store has."""
     files = stored.files(holder)
     if not files:
         return None

@@ -52,7 +52,7 @@ class Entry:
     metrics: Mapping[str, float | None]
     trial: Trial | None = None
     interval: Interval | None = None
-    """Of the metric that ranks."""
+    """The interval of the metric that ranks."""
     trained_on: int | None = None
     """How many of the rows it is known to have trained on. None where finding none proves nothing."""
     unanswered: int = 0
@@ -82,7 +82,7 @@ class Comparison:
     obstacle: str | None = None
     """Why the scores cannot be compared."""
     leads: Sequence[Lead] = ()
-    """The best one's over each of the others."""
+    """The best candidate's lead over each of the others."""
     changes: Sequence[Changes] = ()
     """What the candidate that was named first does differently from each of the others."""
     rows: int | None = None
@@ -155,7 +155,7 @@ def _called(entry: Entry) -> str:
 
 
 def _held_out_digests(stored: StoredSweep) -> set[str | None]:
-    """All of these are the same records, in the sweep's several prompts."""
+    """Return the held-out digest under each of the sweep's prompts. All of them stand for the same records."""
     return {stored.held_out_digest, *stored.source.identity.reworded_digests.values()}
 
 
@@ -193,7 +193,7 @@ def _obstacle(first: SweepTrial, other: SweepTrial) -> str | None:
 
 
 def _programs_obstacle(one: Trial, another: Trial, both: str) -> str | None:
-    """A program chooses its own held-out examples, so only its Trainer can show which they are."""
+    """Return why two commands' scores cannot be compared. Only a Trainer shows which examples a program held out."""
     digests = {trial.observed.held_out if trial.observed else "" for trial in (one, another)}
     if "" in digests:
         return f"it is not known that {both} were scored on the same examples"

@@ -38,10 +38,10 @@ class Changes:
     rival: str
     fixed: Sequence[ChangedRow]
     broke: Sequence[ChangedRow]
-    """Both lists begin with the largest change."""
+    """This list and `fixed` both begin with the largest change."""
     by: Literal["class", "field"] | None = None
     parts: Sequence[Part] = ()
-    """From the one that lost the most."""
+    """The classes or fields, beginning with the one that lost the most."""
 
     def public(self) -> dict[str, Any]:
         return {

@@ -30,7 +30,10 @@ def _run_files(store: Store, run_id: str | None) -> list[Path]:
 def removals(
     store: Store, info: SweepInfo, trials: Sequence[Trial], logged: Sequence[Trial], kept: Sequence[Trial] | None
 ) -> Removals:
-    """`logged` are the runs in the store's MLflow. The adapters of `kept` stay. With None, the whole sweep goes."""
+    """Return what to remove. The adapters of `kept` stay, and if that is None the whole sweep goes.
+
+    `logged` are the runs in the store's MLflow.
+    """
     folders = {trial.number: TrialFiles(store.trial(info.name, trial.number)) for trial in trials}
     found: Removals = {}
     if kept is None:

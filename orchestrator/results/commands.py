@@ -75,7 +75,7 @@ class Commands:
 
     @cached_property
     def spec(self) -> Spec | None:
-        """As the sweep last ran. None if its file is unknown or gone, or is now another sweep's."""
+        """The spec as the sweep last ran it. None if its file is unknown or gone, or is now another sweep's."""
         spec = self._load(self._origin.overrides) if self._origin else None
         return spec if spec and spec.name == self._stored.name else None
 

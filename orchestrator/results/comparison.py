@@ -43,9 +43,9 @@ class Configuration:
         return {label: [result for result in self.results if result.hardware == label] for label in labels}
 
     def difference(self, result: Trial, metric: str) -> float | None:
-        """Return the difference from the first complete run of the original.
+        """Return this result's difference from the original's first complete run.
 
-        A changed replay prefers one on its own hardware.
+        A changed replay is compared with a run on its own hardware, if there is one.
         """
         complete = [other for other in (self.original or self).results if other.state == "complete"]
         complete = [other for other in complete if _scored_alike(other, result)]
@@ -84,9 +84,9 @@ class Configuration:
 
 
 def configurations(runs: Iterable[tuple[str, Trial]]) -> list[Configuration]:
-    """Return the configurations from `StoredSweep.runs`.
+    """Group `StoredSweep.runs` by configuration.
 
-    In the order of their first runs, with each changed replay after its original.
+    They come in the order of their first runs, with each changed replay after its original.
     """
     found: dict[str, Configuration] = {}
     for _, run in runs:
@@ -136,9 +136,7 @@ def _newest(configuration: Configuration) -> dict[str, Trial]:
 
 
 def disagreements(compared: Sequence[Configuration]) -> Iterator[str]:
-    """Yield what fails in one place and works in another, and what a change has
-    mended, by each place's newest result.
-    """
+    """Yield what fails in one place and works in another, and what a change has fixed, by each place's newest run."""
     for configuration in compared:
         newest = _newest(configuration)
         failures = {place: result.failure for place, result in newest.items() if result.failure}
@@ -184,7 +182,7 @@ def _scored_alike(one: Trial, other: Trial) -> bool:
 
 
 def _scored_differently(compared: Sequence[Configuration]) -> Iterator[str]:
-    """One experiment on a team's server may hold the sweeps of several releases."""
+    """Yield a notice for each run that was scored on other tokens, as one from another release may be."""
     for configuration in compared:
         for result in configuration.results:
             if not _scored_alike(configuration.first, result):

@@ -1,4 +1,4 @@
-"""What a stored sweep knows about each of its leading settings: their runs, and those runs' rows."""
+"""What a stored sweep knows about each of its leading configurations: their runs, and those runs' rows."""
 
 import math
 from collections.abc import Sequence

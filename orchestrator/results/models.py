@@ -21,10 +21,10 @@ _SEEDS = 3
 class ModelResult:
     name: str
     trial: Trial
-    """Its best one."""
+    """The model's best trial."""
     baselines: Baselines
     lead: Lead | None
-    """The winner's over it. The winner's own model has none."""
+    """The winner's lead over it. None for the winner's own model."""
 
     @property
     def is_close(self) -> bool:
@@ -120,7 +120,7 @@ def models_of(
     baselines: Baselines,
     requirements: Sequence[Requirement],
 ) -> Models:
-    """`baselines` are the winner's."""
+    """Set each model's best trial against the winner. `baselines` are the winner's."""
     winner = standings.winner
     own, *others = best_of_each_model([winner, *in_rank_order(stored.trials, stored.objectives, winner)])
     if not others or any("model.name" not in trial.params for trial in (own, *others)):

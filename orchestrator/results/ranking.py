@@ -37,7 +37,7 @@ class RankKey(NamedTuple):
 
     @property
     def order(self) -> tuple[float, ...]:
-        """Sorts the best first."""
+        """The sort key, which puts the best first."""
         return -self.reach, *self.costs, self.margin_cost, self.loss
 
 
@@ -111,7 +111,7 @@ def compared_seeds(trials: Sequence[Trial]) -> set[int]:
 
 
 def under_seeds(group: SeedGroup, seeds: set[int]) -> list[Trial]:
-    """Return the first trial under each of these seeds. Seeds that are drawn from a range are shared by no other."""
+    """Return the first trial under each of these seeds. A group with none of them, as from a range, gives its own."""
     by_seed = {trial.seed: trial for trial in reversed(group)}
     return [trial for seed, trial in by_seed.items() if seed in seeds] or list(by_seed.values())
 

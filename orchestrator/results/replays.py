@@ -35,7 +35,10 @@ class SeedReplays:
 
 
 def read_seed_replays(tracking: Tracking, read_runs: Callable[[], Sequence[Trial]], folder: Path | None) -> SeedReplays:
-    """`read_runs` asks MLflow for the sweep's runs. `folder` is the sweep's own, if it is in the store."""
+    """Read the replays from MLflow, or failing that from the store's copy.
+
+    `read_runs` asks MLflow for the sweep's runs. `folder` is the sweep's own, if it is in the store.
+    """
     if not may_have_replays(tracking):
         return SeedReplays(_read_copy(folder))
     try:
@@ -56,7 +59,7 @@ def _changes_only_the_seed(run: Trial) -> bool:
 
 
 def may_have_replays(tracking: Tracking) -> bool:
-    """Look into the store's own MLflow database, since importing MLflow takes seconds and most stores have none."""
+    """Return False if there are surely no replays. This reads SQLite directly, since importing MLflow takes seconds."""
     if tracking.address:
         return True
     database = tracking.store.mlflow_db

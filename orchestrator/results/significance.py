@@ -29,7 +29,7 @@ class Lead:
     sample_margin: float | None
     seed_margin: float | None
     seeds: int
-    """How many both ran under. With one, `seed_margin` is borrowed from other rivals."""
+    """How many seeds both ran under. With one, `seed_margin` is borrowed from other rivals."""
     ignored_seeds: int = 0
     """How many seeds gave each of them the very same result. Those count as one."""
     is_reported: bool = False
@@ -123,7 +123,7 @@ class Standings:
     winner: Trial
     metric: str
     leads: Sequence[Lead] = ()
-    """From the runner-up down."""
+    """The lead over each rival, from the runner-up down."""
 
     @property
     def standing(self) -> Standing:
@@ -148,19 +148,19 @@ _PERMUTATIONS = 500
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """One training of a setting."""
+    """One training of a configuration."""
 
     score: float
     statistic: Statistic | None = None
     """The score on a resample of its rows. None if they were not kept."""
     groups: Sequence[str] = ()
     losses: Sequence[float] = ()
-    """They show that a seed had an effect, even where the score is too coarse to."""
+    """The run's losses, which show that a seed had an effect even where the score is too coarse to."""
 
 
 @dataclass(frozen=True)
 class Contender:
-    """A setting's runs, by seed."""
+    """A configuration's runs, by seed."""
 
     number: int
     searched: Mapping[int, Run]
@@ -205,7 +205,10 @@ def _draws(runs: Sequence[Run], timed: bool) -> dict[Run, np.ndarray]:
 def _sample_margin(
     own: Sequence[Run], other: Sequence[Run], draws: Mapping[Run, np.ndarray], tried: int
 ) -> float | None:
-    """Every setting that was tried had its chance to be lucky with this sample, so they share the risk."""
+    """Return the lead that luck with the held-out sample could explain, or None if that cannot be tested.
+
+    Every configuration that was `tried` had its chance to be lucky, so the risk is divided among them (Bonferroni).
+    """
     if not all(run in draws for run in (*own, *other)):
         return None
     leads = np.mean([draws[run] for run in own], axis=0) - np.mean([draws[run] for run in other], axis=0)

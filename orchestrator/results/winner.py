@@ -25,7 +25,8 @@ def choose_winner(trials: Sequence[Trial], objectives: Sequence[Objective], repl
             leader = rival
     if leader is first:
         return best[0]
-    # One that was never replayed keeps its place ahead of that one, if it also beats that one's mean over all seeds.
+    # A rival that ranks above the leader and was never replayed keeps its place, if it also beats the leader's mean
+    # over all seeds.
     to_beat = mean_cost(_contender(leader, replays, objective).runs, objective.metric)
     for rival in rivals[: rivals.index(leader)]:
         runs = _contender(rival, replays, objective).runs

@@ -118,7 +118,7 @@ def _unplaced(config: TrialConfig, args: list[str], sweeps_seed: bool) -> Iterat
 
 
 def takes_seed(config: TrialConfig, swept: Iterable[str] = ()) -> bool:
-    """A script whose other `args` the hook sets gets its seed in the same way."""
+    """Return whether `seed` reaches the training. A script whose `args` the hook sets gets it in the same way."""
     names = [*config.args, *(key.removeprefix("args.") for key in swept if key.startswith("args."))]
     if config.command.run is None or hooked_args(config.command, names):
         return True

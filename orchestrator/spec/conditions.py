@@ -23,7 +23,10 @@ def build_space(
     excused: Collection[str],
     problems: Problems,
 ) -> Space:
-    """Conditions on `excused` keys may name values that never occur: `--set` changed those keys, or they are wrong."""
+    """Order the dimensions by their conditions, and check those.
+
+    Conditions on `excused` keys may name values that never occur: `--set` changed those keys, or they are wrong.
+    """
     every = [case for key_cases in cases.values() for case in key_cases]
     order = _ordered(cases, problems)
     if not order or _too_tangled(every, cases, problems):
@@ -47,7 +50,7 @@ def _ordered(cases: Mapping[str, list[Case]], problems: Problems) -> list[str]:
         cycle = error.args[1]
         problems.add(cases[cycle[0]][0][1], f"space.{cycle[0]}", f"the conditions form a cycle: {' -> '.join(cycle)}")
         return []
-    # A key runs as slowly as the slowest key that depends on it.
+    # In a grid, a key varies as slowly as the slowest key that depends on it.
     own = {key: next(rank for rank, start in enumerate(_SLOWEST_FIRST) if key.startswith(start)) for key in cases}
     ranks = dict(own)
     for key in reversed(order):

@@ -19,7 +19,7 @@ def _label(value: Any) -> str:
 
 
 def name_of(dimension: Dimension, space: Space) -> str:
-    """Each case of a key is a parameter of its own."""
+    """Return the dimension's name in Optuna, where each case of a key is a parameter of its own."""
     if len(space.cases(dimension.key)) == 1:
         return dimension.key
     return f"{dimension.key} when {_label(dimension.when)}"

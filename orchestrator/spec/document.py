@@ -56,7 +56,7 @@ def read_text(path: Path) -> str:
 
 
 def parse(text: str, origin: Place, problems: Problems) -> Node:
-    """Lines are numbered if `origin` has a line. Raises InputError if there is no tree to be had."""
+    """Parse YAML into a tree, or raise `InputError`. Lines are numbered if `origin` has a line."""
     builder = _Builder(text, origin, problems)
     try:
         return builder.document()
@@ -215,9 +215,9 @@ class _Builder:
 
 
 def comma_in_number(written: str) -> str | None:
-    """Return a notice for a list's own text.
+    """Return a notice if a list seems to have a decimal or thousands comma.
 
-    `[8,16,32]` is only tight; `[0,05]`, `[1,500]` and `[1,5, 2,5]` are something else.
+    `[8,16,32]` only lacks spaces, but `[0,05]`, `[1,500]` and `[1,5, 2,5]` get the notice.
     """
     inside = _NUMBERS.fullmatch(written.strip())
     if not inside:

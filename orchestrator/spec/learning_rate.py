@@ -7,7 +7,7 @@ ALPHA = 32
 _RATE = 5e-4
 _WIDTH = 2000
 _BY_WIDTH = 0.5
-# A run that is shorter than this wants a higher rate.
+# A run that is shorter than this wants a higher learning rate.
 _LONG = 500
 _BY_LENGTH = 1 / 3
 

@@ -40,7 +40,7 @@ class _Read:
 
 
 def load_spec(path: str | Path | Mapping[str, Any], overrides: Overrides = ()) -> Spec:
-    """A dict's paths are relative to the working folder."""
+    """Read and check a spec file, or the same as a dict, whose paths are relative to the working folder."""
     if isinstance(path, Mapping):
         return _spec_of(node_of(path, Place("the spec")), Path("sweep"), Place("the spec"), overrides, Problems())
     spec = read_spec(read_text(Path(path)), Path(path), overrides)

@@ -131,7 +131,8 @@ Objectives = ObjectiveName | Objective | Annotated[tuple[ObjectiveName | Objecti
 def monitor_metric(objectives: Sequence[Objective], losses: Sequence[LossName]) -> MonitorMetric:
     """Return the curve that follows a trial: the first objective that each evaluation measures.
 
-    Failing that, it is not the loss where any is a preference loss. It often rises there, so the first step would win.
+    Failing that, it is `eval_loss`, or `preference_accuracy` if any loss is a preference loss. Those often raise
+    `eval_loss`, so the first step would win.
     """
     for objective in objectives:
         for name in get_args(MonitorMetric):
@@ -187,7 +188,7 @@ def with_minimized(metrics: Sequence[Metric], names: Sequence[str]) -> list[Metr
 
 
 def _users_function(name: str, folder: Path) -> MetricFunction:
-    """A module beside the spec comes first, and then one that the calling program has imported."""
+    """Find a `module:function`: beside the spec first, and then in a module that the calling program has imported."""
     module_name, _, function_name = name.partition(":")
     file = folder.joinpath(*module_name.split(".")).with_suffix(".py")
     if module_name == "__main__" or not file.is_file():

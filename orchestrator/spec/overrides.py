@@ -13,7 +13,7 @@ Overrides = Sequence[str] | Mapping[str, Any]
 
 
 def override_nodes(overrides: Overrides, problems: Problems) -> dict[str, Node]:
-    """The last of a repeated key wins."""
+    """Parse `--set` into nodes by dotted key. The last of a repeated key wins."""
     if isinstance(overrides, Mapping):
         return dotted(node_of(overrides, COMMAND_LINE), problems)
     nodes: dict[str, Node] = {}

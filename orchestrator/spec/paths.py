@@ -46,7 +46,7 @@ def _with_paths(key: str, value: Any, folder: Path, change: Callable[[str], str]
 
 
 def keeping_options(value: Any, before: Any) -> Any:
-    """A new path for a data file keeps the columns and roles that it was read with, and so does each of a list."""
+    """Give a new path for a data file, or each of a list, the columns and roles that the old one was read with."""
     if isinstance(before, dict) and "path" in before:
         if isinstance(value, list):
             return [keeping_options(item, before) for item in value]
@@ -73,9 +73,7 @@ def _sources(source: Any, change: Callable[[str], str]) -> Any:
 
 
 def relative(path: Path, folder: Path) -> str:
-    """Return how a spec in `folder` should write this path: relative where the two are near, so that they can move as
-    one.
-    """
+    """Return how a spec in `folder` should write this path: relative if the two are near, so they can move as one."""
     path = Path(os.path.realpath(os.path.expanduser(path.parent)), path.name)
     written = Path(os.path.relpath(path, folder.resolve()))
     if written.parts.count("..") > min(2, len(folder.resolve().parts) - 2):

@@ -116,7 +116,7 @@ def described(schema: Schema) -> str:
 
 
 def unknown_key(key: str, valid: Iterable[str] = FIELDS) -> str:
-    """Names the nearest key: one in the same section, else one of that name in any section."""
+    """Return the message for an unknown key. It suggests the nearest in the same section, else in any section."""
     if key.startswith("args."):
         return "an argument's name has letters, digits, _ and -, and no dashes in front"
     if key.startswith("data.mix."):

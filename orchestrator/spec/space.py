@@ -142,7 +142,7 @@ class Space:
         return set(params) <= set(self.keys) and self._count(params) > 0
 
     def grid(self) -> Iterator[dict[str, Any]]:
-        """Return each point once, with the first key varying slowest."""
+        """Yield each point once, with the first key varying slowest."""
         return self._points(self.keys, {})
 
     def extremes(self, key: str) -> list[Any]:
@@ -172,7 +172,7 @@ class Space:
                 yield from self._points(keys[1:], params | {case.key: case.value_at(index)})
 
     def _count(self, wanted: Mapping[str, Any], only: Dimension | None = None) -> int:
-        """Return the points with these values. Points that no condition tells apart are counted together."""
+        """Count the points with these values. Points that no condition tells apart are counted together."""
         states: Counter[tuple[tuple[str, int], ...]] = Counter({(): 1})
         named = {key: distinct(v for d in self.dimensions for v in d.when.get(key, ())) for key in self.keys}
         for key in self.keys:

@@ -27,7 +27,7 @@ def dump_yaml(tree: Any, flow: bool = False) -> str:
 def dump_trial(
     config: TrialConfig, name: str, objectives: Iterable[Objective] = (), modules: Path | None = None
 ) -> str:
-    """Defaults are written too, so that the trial stays the same when they change."""
+    """Return the trial as YAML. Defaults are written too, so that the trial stays the same when they change."""
     tree: dict[str, Any] = {"name": name}
     tree |= config.model_dump(mode="json", include=set(TrialConfig.model_fields), exclude_none=True)
     if config.command.run:

@@ -22,7 +22,7 @@ class Scores(Value):
 
 
 class BaselineScores(Value):
-    """It goes to a tracking server whole, so it holds numbers and no text of the data."""
+    """The scores of a trial's baselines. A tracking server gets it whole, so it holds no text of the data."""
 
     inputs: str = ""
     """A digest of all that the scores depend on. It is empty if some could not be scored."""
@@ -56,7 +56,7 @@ def read_baseline_scores(path: Path | None) -> BaselineScores | None:
 
 
 def private_file(files: TrialFiles, name: str) -> Path:
-    """The baselines' answers and examples are the user's data, so they are no artifacts."""
+    """Return where a baseline's answers or examples are kept. They are the user's data, so they are no artifacts."""
     return files.folder / BASELINES / f"{name}.json"
 
 

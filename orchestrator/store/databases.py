@@ -52,7 +52,7 @@ def revision_of(path: Path) -> str | None:
 
 
 def bring_up_to_date(path: Path, revision: str | None, schema: Schema) -> None:
-    """A migrated database's original stays beside it."""
+    """Build the database, or migrate a copy of it and swap that in. The original stays beside it."""
     for leftover in path.parent.glob(f".{path.name}.partial*"):
         leftover.unlink()
     with written_aside(path) as partial:

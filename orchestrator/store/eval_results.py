@@ -35,7 +35,7 @@ class Exchange(Value):
     base: str | None = None
     """The base model's answer."""
     reason: str | None = None
-    """The judge's."""
+    """The judge's reason for its grade."""
 
 
 class EvalResult(Value):
@@ -49,7 +49,7 @@ class EvalResult(Value):
     metrics: dict[str, Score]
     classification: Classification | None = None
     fields: list[FieldScore] = []
-    """Of `json_f1`."""
+    """The `json_f1` of each field."""
     overlap: int | None = None
     """How many examples have a prompt or a group that was trained on. None if that is not known."""
     worst: list[Exchange] = []
@@ -61,7 +61,7 @@ class EvalResult(Value):
 
     @property
     def key(self) -> str:
-        """Another judgement of the same kind replaces this one, or for `file`, another of the same content."""
+        """The name that it is stored under. A later result of the same kind, or on the same file, replaces it."""
         if self.kind != "file":
             return self.kind
         return f"{_plain(Path(self.source).stem)[:60]}-{self.data_digest[:8]}"
@@ -92,7 +92,7 @@ def _keys_of(name: str) -> tuple[str, ...]:
 
 
 def _plain(name: str) -> str:
-    """MLflow takes few signs in a key."""
+    """Return the name with only the characters that MLflow takes in a key."""
     return re.sub(r"[^\w-]+", "_", name).strip("_")[:100] or hashlib.sha256(name.encode()).hexdigest()[:8]
 
 

@@ -51,7 +51,7 @@ def data_locations(config: TrialConfig) -> dict[str, Any]:
 
 
 def content_of(name: str | None) -> str | None:
-    """A Hub id stands for itself. A folder is known by what is in it."""
+    """Return what identifies a model or an adapter: a Hub id itself, or a digest of a folder's content."""
     if not name or not Path(name).is_absolute() or not Path(name).is_dir():
         return name
     digest = hashlib.sha256()

@@ -63,7 +63,10 @@ def use_of(path: Path, inputs: Sequence[Inputs]) -> str | None:
 
 
 def refuse_writing_over(out: Path, store: Store, own: Inputs) -> None:
-    """`own` are the command's, whose sweep may be on a server, and whose model may have been given with --set."""
+    """Refuse an `--out` that would change a sweep's inputs.
+
+    `own` are this command's inputs. Its sweep may be on a server, and its model may have been given with --set.
+    """
     use = use_of(out, [own, *inputs_in(store)])
     if use:
         raise InputError(f"--out: writing {out} would change {use}; name another place")

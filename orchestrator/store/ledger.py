@@ -81,7 +81,7 @@ def copy_study(store: Store, name: str, new_name: str) -> None:
 
 
 class Ledger:
-    """For the process that owns the sweep."""
+    """Writes trials to the study. Only the process that owns the sweep may use it."""
 
     def __init__(self, store: Store, name: str, objectives: Sequence[Objective], space: Space) -> None:
         self._storage = open_storage(store)
@@ -124,7 +124,7 @@ class Ledger:
         self.trials.append(trial)
 
     def _stored_name(self, name: str, distribution: BaseDistribution) -> str:
-        """Optuna refuses new choices under an old name."""
+        """Return the parameter's name in the study, with a suffix if its choices changed, which Optuna would refuse."""
         try:
             check_distribution_compatibility(self._distributions.setdefault(name, distribution), distribution)
         except ValueError:
@@ -132,7 +132,7 @@ class Ledger:
         return name
 
     def save(self, trial: Trial) -> None:
-        """The record is the point of no return. If a crash comes before Optuna's own state, the next start sets it."""
+        """Save the trial's record, then Optuna's own state. After a crash between the two, the next start sets that."""
         row = self._storage.get_trial_id_from_study_id_trial_number(self._study, trial.number)
         self._storage.set_trial_user_attr(row, _RECORD, trial.model_dump(mode="json"))
         state = _STATES[trial.state]

@@ -70,11 +70,11 @@ class SweepInfo(BaseModel):
     modules: Path | None = None
     """Where the last run looked for an objective's module."""
     origin: Origin = Origin()
-    """Of the last run."""
+    """The spec file and `--set` of the last run."""
     tracking_uri: str | None = None
-    """Without credentials."""
+    """The tracking server's address, without credentials."""
     experiment: str | None = None
-    """`tracking.experiment`."""
+    """The spec's `tracking.experiment`."""
     parent: str | None = None
     """The sweep that this one follows on from."""
     never_started: int = 0
@@ -89,7 +89,7 @@ class SweepInfo(BaseModel):
 
     @property
     def aside(self) -> str:
-        """What it is called once it has given up its name."""
+        """The name that the sweep gets when it is set aside for a new one."""
         return f"{self.name[:150]}-{self.id[:6]}"
 
 
@@ -168,7 +168,7 @@ class Trial(BaseModel):
 
     @property
     def config_as_asked(self) -> TrialConfig:
-        """Its settings for a spec file. Running that must not send a server the answers that nobody asked it to."""
+        """Its settings for a spec file, without a default `generation.examples`: stating that would share answers."""
         if self.shares_answers or not self.config.generation.examples:
             return self.config
         return self.config.with_values({"generation.examples": None})
@@ -228,7 +228,7 @@ class Trial(BaseModel):
 
     @property
     def warning(self) -> str | None:
-        """A margin can be won by making both answers unlikely, and such an adapter often writes badly."""
+        """A warning if it wins its pairs by making both answers unlikely. Such an adapter often writes badly."""
         own = self.metrics.get("eval_loss", 0)
         before = self.metrics.get("reference_eval_loss", math.inf)
         if self.metrics.get("preference_accuracy", 0) <= 0.5 or own <= max(_FAR_ABOVE * before, before + _LEAST_RISE):

@@ -16,7 +16,8 @@ from orchestrator.spec.problems import suggestion
 from orchestrator.store.databases import Schema, bring_up_to_date, revision_of
 from orchestrator.store.records import SweepInfo
 
-# Earlier formats are read as they are. An earlier release would rank this one's scores beside its own, which differ.
+# Earlier formats are read as they are. Earlier releases must not open this one, since they score differently and would
+# rank its trials beside their own.
 FORMAT = 4
 # MLflow writes absolute paths into these, and has no way to move them.
 _PATH_COLUMNS = (
@@ -33,7 +34,7 @@ HELD_OUT = "held_out.jsonl"
 
 class Store:
     def __init__(self, root: Path | str) -> None:
-        """Create nothing. Refuse a store from a newer release, and repairs one that has been moved."""
+        """Open a store without creating it. Refuse one from a newer release, and repair one that has been moved."""
         self.root = Path(root).expanduser().resolve()
         if "?" in str(self.root) or "%" in str(self.root):
             raise InputError(f"--store: SQLite addresses cannot hold the ? or % in {self.root}; choose another folder")
@@ -137,7 +138,7 @@ class Store:
         raise InputError(f"there is no sweep {name!r} in {self.root}; {hint}")
 
     def refuse_taken_folder(self, name: str) -> None:
-        """A new sweep must not move into a folder that holds another's trials."""
+        """Refuse a new sweep whose folder already holds another's trials."""
         folder = self.sweep(name)
         if name in self.names() or not folder.exists():
             return
@@ -163,7 +164,7 @@ class Store:
 
     @contextmanager
     def own(self, name: str, activity: str = "run", called: str | None = None) -> Iterator[None]:
-        """One process owns a sweep. The system drops the lock however that process ends."""
+        """Hold the sweep's lock for this activity. The system drops the lock however this process ends."""
         self.create()
         lock = self._locked(f"{activity}-{name}")
         try:
@@ -194,7 +195,7 @@ class Store:
 
 
 def size_of(*paths: Path) -> int:
-    """Count a file with several links once."""
+    """Return the bytes under these paths. A file with several links counts once."""
     sizes = {}
     for path in paths:
         for file in [path, *path.rglob("*")]:
