@@ -17,7 +17,7 @@ def _score(metric: Metric, answers: Sequence[str], references: Sequence[str]) ->
 
 
 def exact_match(answers: Sequence[str], references: Sequence[str], pattern: str | None = None) -> float:
-    """Return the share of answers that equal their reference, or whose last match of `pattern` equals its."""
+    """Return the share of answers that equal their reference. With `pattern`, compare the last match in each."""
     return _score(Objective(name="exact_match", pattern=pattern).metric, answers, references)
 
 

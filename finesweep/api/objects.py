@@ -67,7 +67,7 @@ def _as_written(value: Any, key: str, folder: Path) -> Any:
 
 
 def _is_instance(value: Any, module: str, *classes: str) -> bool:
-    """A library that the program has not imported has made none of its objects, and is not imported here."""
+    """Check a value's class without importing its library. One that is not imported yet has made no objects."""
     return module in sys.modules and isinstance(value, tuple(getattr(sys.modules[module], name) for name in classes))
 
 
@@ -92,7 +92,7 @@ def _saved(table: Any, folder: Path) -> str:
 
 
 def _write_dataset(dataset: Any, path: Path) -> Path:
-    """Parquet keeps the names of its classes."""
+    """Write a `datasets.Dataset` as Parquet, which keeps the names of its classes."""
     import pyarrow.parquet
 
     schema = dataset.features.arrow_schema

@@ -34,7 +34,7 @@ class RemoteFunction(ABC):
 
     @abstractmethod
     def __call__(self, *arguments: Any) -> float:
-        """Call it there."""
+        """Call the function in that process."""
 
 
 def takes_rows(function: Callable[..., Any]) -> bool:
@@ -84,7 +84,7 @@ class ImportedFunction(RemoteFunction):
             return float(self._reply()[0])
 
     def _start(self) -> list[Any]:
-        """Return whether the function takes rows, and the digest of its source."""
+        """Start the child process. Return whether the function takes rows, and the digest of its source."""
         self._connection, theirs = Pipe()
         places = {
             "FINESWEEP_FUNCTION_FOLDER": str(self._folder),
@@ -133,6 +133,6 @@ class ImportedFunction(RemoteFunction):
 
 
 def _let_exit(process: subprocess.Popen[bytes]) -> None:
-    """Give it a moment to close its files."""
+    """Give the process a moment to close its files and exit."""
     with suppress(subprocess.TimeoutExpired):
         process.wait(_EXIT_SECONDS)

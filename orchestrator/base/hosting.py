@@ -89,7 +89,7 @@ class _CallersFunction(RemoteFunction):
 
 
 def _sendable(error: Exception) -> Exception:
-    """Another library's exception may not unpickle, and trying would import that library."""
+    """Return the error as a type that the caller can unpickle without importing another library."""
     if isinstance(error, FinesweepError):
         return error
     if type(error).__module__ == "builtins":
@@ -169,11 +169,11 @@ class _Child:
         return self._packed(function) if callable(function) else None
 
     def _call(self, number: int, arguments: tuple[Any, ...]) -> float:
-        """Each of these functions gives a number. A tensor, say, would make the child import its library."""
+        """Call one of the program's metric functions. A float goes back, since a tensor would need its library."""
         return float(self._functions[number](*arguments))
 
     def _show_last_words(self) -> None:
-        """Give the child time to record its trials as interrupted."""
+        """Show what the child still prints, which also gives it time to record its trials as interrupted."""
         try:
             while self._connection.poll(_STOP_SECONDS):
                 kind, *details = self._connection.recv()
@@ -244,7 +244,7 @@ class _CallersStream(io.TextIOBase):
 
 
 def serve(descriptor: int) -> None:
-    """Be the child: make the one call, and send back how it ended."""
+    """Run as the child process: make the one call, and send back its result or its error."""
     global _caller
     own_this_process()
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -69,7 +69,7 @@ def child_process(
 
 @contextmanager
 def ending_with_us(process: subprocess.Popen[bytes]) -> Iterator[None]:
-    """Afterwards stop a process that has its own session, with all that it has started."""
+    """On leaving the block, or if we are killed, stop this session leader and all that it has started."""
     with _watchdog(_STOP, process.pid):
         try:
             yield

@@ -43,7 +43,10 @@ def _quotas() -> Iterator[float]:
 
 
 def _threads(given: Mapping[str, str]) -> dict[str, str]:
-    """PyTorch starts a thread for each of the machine's cores, however few of them a container may keep busy."""
+    """Return the OpenMP settings: brief spinning, and no more threads than a container's CPU quota.
+
+    PyTorch starts a thread for each of the machine's cores, however few of them a container may keep busy.
+    """
     if given.keys() & {"OMP_WAIT_POLICY", *_BRIEF_SPINNING}:
         chosen = {}
     else:
@@ -57,7 +60,7 @@ def _threads(given: Mapping[str, str]) -> dict[str, str]:
 
 
 def _allocator(given: Mapping[str, str]) -> dict[str, str]:
-    """Expandable segments suit passes that vary in size. WSL2's driver cannot map them."""
+    """Ask for expandable segments, which suit micro-batches that vary in size. WSL2's driver cannot map them."""
     in_wsl = "microsoft" in platform.release().lower() or _WSL_GPU.exists()
     if sys.platform != "linux" or in_wsl or "PYTORCH_CUDA_ALLOC_CONF" in given:
         return {}
@@ -65,7 +68,10 @@ def _allocator(given: Mapping[str, str]) -> dict[str, str]:
 
 
 def _without_a_compiler() -> dict[str, str]:
-    """From 2.13, PyTorch sends some CUDA operations to Triton, which needs a C compiler and Python's headers."""
+    """Turn off PyTorch's use of Triton if there is no C compiler or no Python headers, which Triton needs.
+
+    From 2.13, PyTorch sends some ordinary CUDA operations to it.
+    """
     has_compiler = any(map(shutil.which, (os.environ.get("CC", "cc"), "gcc", "clang")))
     if has_compiler and Path(sysconfig.get_path("include"), "Python.h").exists():
         return {}
@@ -73,7 +79,7 @@ def _without_a_compiler() -> dict[str, str]:
 
 
 def worker_environment(inherited: Mapping[str, str], expandable: bool = True) -> dict[str, str]:
-    """What the user has set for threads or for the allocator stays as it is."""
+    """Return a worker's environment. What the user has set for threads or for the allocator stays as it is."""
     environment = {name: value for name, value in inherited.items() if not name.startswith(_WITHHELD)}
     # The worker runs in another folder, and must find this `engine` whatever else is on the path.
     given = [os.path.abspath(path) for path in environment.get("PYTHONPATH", "").split(os.pathsep) if path]

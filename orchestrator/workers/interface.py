@@ -46,7 +46,7 @@ class Worker(ABC):
         self.may_regroup = False
         """A sweep's loop is running it, and so a trial can wait for a larger worker."""
         self.wanted_devices = 1
-        """How many a trial has asked for."""
+        """How many GPUs a trial has asked for."""
         self.retiring = False
         """The pool wants its GPUs back once its trial has ended or paused."""
         self.only_commands = False
@@ -179,7 +179,10 @@ class Worker(ABC):
 
 
 def _spoils_process(failed: protocol.Failed) -> bool:
-    """After running out of memory a process has less room, and after a library's error its model may be broken."""
+    """Return whether the process should be replaced.
+
+    After running out of memory it has less room, and after a library's error its model may be broken.
+    """
     return failed.cause not in ("input", "trial", "fast_path") or failed.finding.mode in OUT_OF_MEMORY
 
 

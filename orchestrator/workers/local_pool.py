@@ -62,7 +62,7 @@ class _OptionalWorker(LocalWorker):
 
 
 class LocalPool(Pool):
-    """The named devices, or else every GPU. `note` is told the same thing many times."""
+    """Workers on the named devices, or else on every GPU. `note` may get the same message many times."""
 
     def __init__(
         self,

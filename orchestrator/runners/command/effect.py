@@ -33,7 +33,7 @@ def name_of(key: str) -> str:
 
 
 def observe(params: Collection[str], started: CommandStarted, earlier: Observed | None) -> Observed:
-    """Sort what the Trainer got into what goes by the name of a swept argument, and the rest.
+    """Divide the Trainer's settings into those named like a swept argument, and a digest of the rest.
 
     `earlier` is for the Trainers that the program has run before this one.
     """

@@ -61,7 +61,7 @@ class StartScores(BaseModel):
     answers: int
     scored: protocol.ExamplesScored | None = None
     metrics: dict[str, float] = {}
-    """Of the Trainer's own evaluation."""
+    """The metrics of the Trainer's own evaluation."""
 
     @staticmethod
     def of(files: TrialFiles) -> "StartScores | None":

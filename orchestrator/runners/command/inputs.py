@@ -32,7 +32,7 @@ _INCIDENTAL_VARIABLE = re.compile(
 
 
 def _digest(path: Path) -> str | None:
-    """Return None for a file that has gone. The program then fails, or makes it again."""
+    """Return the file's digest, or None if it has gone. The program then fails, or makes it again."""
     try:
         found = path.stat()
         return _digest_of_version(path, found.st_size, found.st_mtime_ns, found.st_ctime_ns)

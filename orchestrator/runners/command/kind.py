@@ -131,7 +131,7 @@ def _info_of(runner: CommandRunner, opening: Opening) -> SweepInfo:
 
 
 def _refuse_changes(earlier: SweepInfo, info: SweepInfo, opening: Opening) -> list[str]:
-    """A command may be corrected for as long as no trial has results. Return notices of what cannot be checked."""
+    """Refuse a changed command once a trial has results. Return notices of what cannot be checked."""
     earlier.settings = masked_settings(earlier.settings, earlier.swept)  # an earlier release knew fewer secrets
     ranked = list(filter(has_results, read_trials(opening.store, info.name)))
     rankings = [[(one.name, one.direction, one.pattern) for one in each.objectives] for each in (earlier, info)]

@@ -62,7 +62,7 @@ def recipe_for(config: TrialConfig, *, has_gpus: bool) -> Recipe:
 
 
 def without_trainer(recipe: Recipe) -> Recipe:
-    """Such a program may read the variables that finesweep sets, and expects its output folder to be there."""
+    """Adapt the recipe to a program with no Trainer, which may read our variables and expects its output folder."""
     ours = {"FINESWEEP_OUTPUT": OUTPUT, "FINESWEEP_METRICS": os.path.join(OUTPUT, METRICS_FILE)}
     return recipe.model_copy(update={"env": ours | recipe.env, "needs_output_folder": True})
 

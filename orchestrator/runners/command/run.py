@@ -128,7 +128,7 @@ class CommandRun(TrialRun):
             raise InputError(f"the sweep has stopped, since {edits}. Otherwise put it back as it was, and run again")
 
     def _adopt_todays_settings(self) -> None:
-        """A sweep's command may be corrected until a trial has results. What the old one saved is then of no use."""
+        """Record a corrected command, and drop the checkpoint that the old one saved."""
         digest = config_digest(self.config, self.trial.data_digest)
         recorded = RecordedInputs.read(self.files)
         is_edited = recorded and not has_results(self.trial) and recorded.changes(self.runner.command)
@@ -152,7 +152,7 @@ class CommandRun(TrialRun):
         return without_secrets(text, known=self.runner.secrets)
 
     def _keep_log(self, is_last: bool = False) -> None:
-        """Only whole lines are written, since half of a secret would not be recognised."""
+        """Append the program's output to its log in whole lines, since half of a secret would not be masked."""
         self.logged_at = time.monotonic()
         self.unwritten += self.worker.take_log()
         end = len(self.unwritten) if is_last else self.unwritten.rfind("\n") + 1
@@ -259,7 +259,7 @@ class CommandRun(TrialRun):
         return examples
 
     def _needs_start_scores(self, event: protocol.CommandStarted, examples: HeldOutExamples) -> bool:
-        """The model is scored before training once a sweep, unless a swept setting changes it."""
+        """Return whether to score the model before training. Trials that start from the same model share that."""
         if event.held_out.why_not:
             return False
         wanted = examples.start()
@@ -337,7 +337,7 @@ class CommandRun(TrialRun):
         self.recorder.measure(event.step, metrics)
 
     def _is_worth_pausing(self, step: int) -> bool:
-        """Each trial that is promoted starts up again, which only a longer stretch of saved training repays."""
+        """Return whether pausing would save more training time than starting the program again would cost."""
         started = self.started
         if not (started and started.can_resume):
             return False
@@ -444,10 +444,13 @@ class CommandRun(TrialRun):
         self.fail(finding, phase, step)
 
     def remedy(self, finding: Finding) -> str:
-        """The engine's settings mean nothing to the program."""
+        """Return advice that names none of the engine's settings, which mean nothing to the program."""
         return remedy_for(finding, None)
 
     def _is_environment(self, finding: Finding) -> bool:
-        """Once other trials have trained, a swept choice, such as an optimizer, may be what needs the missing part."""
+        """Return whether the environment is at fault, and not this trial's settings.
+
+        Once other trials have trained, a swept choice, such as an optimizer, may be what needs the missing part.
+        """
         has_choice = any(type(value) not in (int, float) for value in self.trial.params.values())
         return finding.mode in ("environment", "bad_model") and not (self.runner.has_trained and has_choice)

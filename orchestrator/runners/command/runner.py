@@ -27,7 +27,7 @@ from orchestrator.workers.interface import Worker
 
 
 def config_file_digest(path: str | None) -> str | None:
-    """Comments and the order of keys do not count."""
+    """Return a digest of the config's values. Comments and the order of keys do not count."""
     if not path:
         return None
     return hashlib.sha256(repr(sorted(config_values(path).items())).encode()).hexdigest()[:16]
@@ -94,7 +94,7 @@ class CommandRunner:
         return as_first_recorded(self.configure(trial.params), trial.config, swept=trial.params)
 
     def usual_learning_rate(self, params: dict[str, Any]) -> float | None:
-        """Return the one that the user trains with today."""
+        """Return the learning rate that the user trains with today."""
         given = self._present_values.get(self.spec.learning_rate_key)
         try:
             return float(given) if given else None

@@ -70,7 +70,7 @@ class Scores:
         return curve[last]
 
     def _is_current(self, name: str, last_step: int) -> bool:
-        """A score stands until the next evaluation would have been due."""
+        """Return whether the metric's last value still counts. It does until the next evaluation would be due."""
         steps = sorted(self._curves[name])
         if steps[-1] >= last_step:
             return True

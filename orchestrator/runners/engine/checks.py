@@ -129,7 +129,7 @@ def saved_settings(folder: Path) -> dict[str, Any]:
 
 
 def refuse_other_tokens(adapter: AdapterConfig, facts: ModelFacts) -> None:
-    """The folder knows its tokens only by number, so the spec has to name them."""
+    """Refuse `train_tokens` that are not those of `adapter.init_from`, whose folder has only their ids."""
     if not adapter.init_from:
         return
     saved = json.loads(Path(adapter.init_from, "adapter_config.json").read_bytes()).get("trainable_token_indices") or []
@@ -142,7 +142,10 @@ def refuse_other_tokens(adapter: AdapterConfig, facts: ModelFacts) -> None:
 
 
 def other_template(config: TrialConfig) -> str | None:
-    """An export has its spec inside, and a trial's adapter has it beside it."""
+    """Return a notice if `adapter.init_from` was trained with another chat template.
+
+    An export has its spec inside, and a trial's adapter has it beside it.
+    """
     folder = config.adapter.init_from
     if not folder:
         return None

@@ -69,7 +69,7 @@ def engine_final(finalizing: Finalizing) -> Spec:
 
 
 def _count_examples(stored: StoredSweep, spec: Spec, device: str, reporter: Reporter) -> int:
-    """Only tokenizing tells, since a record can be skipped or become several examples. The run reuses the tokens."""
+    """Count the training examples by tokenizing, since a record can be skipped or split. The run reuses the tokens."""
     with temporary_pool([device], cache=stored.store.cache) as (pool, _):
         preflight = run_preflight(spec, pool.first(), stored.store.cache, reporter)
     return preflight.models[spec.model.name].counts[spec.data.cutoff_len].examples

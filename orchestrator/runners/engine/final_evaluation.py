@@ -263,7 +263,7 @@ class FinalEvaluation:
         return result
 
     def _score_held_out(self, winner: TrialAdapter, sample: Sample, files: TrialFiles) -> EvalResult:
-        """Use the answers that ranked the trial, where there are some."""
+        """Score the winner on the held-out data, reusing the answers that ranked it if there are any."""
         wanted = self._wanted.suited_to(sample.references())
         seen = self._seen(sample, winner)
         answers = read_answers(files.artifacts / ANSWERS)
@@ -294,7 +294,7 @@ def _with_token_limit(winner: TrialAdapter, tokens: int) -> TrialAdapter:
 
 
 def _answering_labels(winner: TrialAdapter, sample: Sample) -> TrialAdapter:
-    """Nobody asked for these answers, so a base model must not ramble on in them."""
+    """Limit generation to just over the longest label, so that a base model that rambles costs little time."""
     longest = max(len(label.encode()) for label in sample.references()) + _TOKENS_PAST_A_LABEL
     return _with_token_limit(winner, min(longest, winner.config.generation.limit))
 

@@ -81,7 +81,7 @@ class TrainingCheck:
     def _difference_without_fingerprint(
         self, trial: Trial, config: TrialConfig, train: protocol.DataFile, today: protocol.Fingerprinted
     ) -> str | None:
-        """Go by what formats 1 and 2 did record: the count of tokens, the adapter, and the base model's loss."""
+        """Compare by what formats 1 and 2 did record: the count of tokens, the adapter, and the base model's loss."""
         assert trial.counts
         if trial.counts.tokens != today.counts.tokens:
             return f"its data now becomes other tokens: {trial.counts.tokens:,} before, {today.counts.tokens:,} now"

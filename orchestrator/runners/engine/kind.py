@@ -95,7 +95,7 @@ class EngineKind:
         return engine_final(finalizing)
 
     def refuse_doctor(self) -> None:
-        """It works on these trials."""
+        """Refuse nothing, since `doctor` can try the engine's trials."""
 
     def training_examples(
         self, stored: StoredSweep, trial: Trial, changes: Mapping[str, Any], reporter: Reporter

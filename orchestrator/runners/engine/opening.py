@@ -125,7 +125,7 @@ def refuse_other_training(preflight: Preflight, earlier: SweepInfo, store: Store
 
 
 def one_plan(preflight: Preflight) -> dict[str, Any]:
-    """Where memory or speed ranks trials, all of them run as the costliest has to."""
+    """Return the execution settings of the costliest configuration, for all to use if memory or speed ranks them."""
     spec = preflight.spec
     if not any(objective.metric.is_resource for objective in spec.search.objectives):
         return {}

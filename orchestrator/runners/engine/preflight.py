@@ -292,10 +292,11 @@ def run_preflight(
     keep_bad: bool | None = None,
     split: SplitRules | None = None,
 ) -> Preflight:
-    """`earlier` is what an existing sweep has already settled. A replay gives the last three arguments instead.
+    """Read the data, inspect the models, and settle what the spec left open.
 
-    `store` has that sweep, and may know what `adapter.init_from` was trained on. `peers` starts the sweep's other
-    workers, and returns their devices.
+    `earlier` is what an existing sweep has already settled. A replay gives the last three arguments instead. `store`
+    has that sweep, and may know what `adapter.init_from` was trained on. `peers` starts the sweep's other workers, and
+    returns their devices.
     """
     keep_bad = spec.prefers if keep_bad is None else keep_bad
     wordings = wordings_of(spec, earlier, store)

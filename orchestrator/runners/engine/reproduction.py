@@ -157,7 +157,7 @@ class Reproduction:
             )
 
     def _with_common_text(self, preflight: Preflight, worker: Worker) -> Preflight:
-        """A sweep over several tokenizers scored text that was cut to fit all of them."""
+        """Return the preflight with the held-out text as the sweep cut it, to fit all of its tokenizers."""
         stored = self._stored
         digest = held_out_digest(stored, self.original) or ""
         for path in (held_out_file(stored, self.original), stored.store.cache / f"{digest}.jsonl"):

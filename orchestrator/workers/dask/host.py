@@ -47,7 +47,7 @@ def engine_environment(inherited: Mapping[str, str], has_nanny: bool, threads: i
 
 
 class Lease:
-    """Ends, with its engine process and its files, when its sweep has not called for `seconds`."""
+    """A sweep's hold on this worker. It ends, with its process and files, after `seconds` without a call."""
 
     def __init__(self, sweep: str, token: str, seconds: float, dask_worker: Any) -> None:
         self.sweep = sweep
@@ -76,7 +76,7 @@ class Lease:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def launch(self, process: int, only_commands: bool) -> None:
-        """`process` marks this process's messages, so that those of one that was stopped can be told apart."""
+        """Start an engine process. `process` tags its messages, to tell them from those of one that was stopped."""
         with self._lock:
             if not self.ended.is_set():
                 self._stop()
@@ -101,7 +101,7 @@ class Lease:
         self._worker.stop()
 
     def stop(self) -> str:
-        """Return the rest of the log."""
+        """Stop the engine process, and return the rest of its log."""
         with self._lock:
             self._stop()
             return self._worker.take_log()
@@ -143,7 +143,7 @@ class Lease:
 
 
 def _is_not_a_call(record: logging.LogRecord) -> bool:
-    """Dask would log each of our calls, several a second."""
+    """Filter out Dask's log lines about our calls, of which there are several a second."""
     return record.levelno > logging.INFO or repr(call_lease.__name__) not in record.getMessage()
 
 
@@ -159,7 +159,7 @@ def _claim(sweep: str, token: str, seconds: float, dask_worker: Any) -> bool:
 
 
 async def claim_lease(sweep: str, token: str, seconds: float, dask_worker: Any) -> bool | HostError:
-    """False while another sweep holds the worker."""
+    """Lease this worker to a sweep. Return False while another sweep holds it."""
     logging.getLogger("distributed.worker").addFilter(_is_not_a_call)
     try:
         return await asyncio.to_thread(_claim, sweep, token, seconds, dask_worker)
@@ -168,7 +168,7 @@ async def claim_lease(sweep: str, token: str, seconds: float, dask_worker: Any) 
 
 
 async def call_lease(token: str, method: str, arguments: tuple[Any, ...], dask_worker: Any) -> Any:
-    """Errors are returned, not raised: Dask would log the arguments, which hold the user's data."""
+    """Call a method of the lease. Errors are returned, since on a raised one Dask would log the user's data."""
     lease = _leases.get(dask_worker.id)
     if not lease or lease.token != token or lease.ended.is_set():
         return LeaseEndedError()

@@ -17,7 +17,7 @@ _RELEASE_SECONDS = 5
 
 
 class ClusterPool(Pool):
-    """Takes every worker that no other sweep holds. `note` is told the same thing many times."""
+    """Takes every Dask worker that no other sweep holds. `note` may get the same message many times."""
 
     def __init__(self, address: str, note: Callable[[str], None] = lambda _: None) -> None:
         address = full_address(address)

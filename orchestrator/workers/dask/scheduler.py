@@ -1,4 +1,4 @@
-"""The line to a Dask scheduler. Calls to workers go through it too, since we may have no route to them."""
+"""The connection to a Dask scheduler. Calls to workers go through it too, since we may have no route to them."""
 
 import asyncio
 import contextlib
