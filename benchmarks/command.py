@@ -99,7 +99,10 @@ def _compare_sweeps(program: str, folder: Path, config: dict[str, Any], command:
 
 
 def _compare_watching(program: str, folder: Path, config: dict[str, Any], command: dict[str, Any]) -> None:
-    """The runs alternate, since the machine's speed drifts. The times are the Trainer's own `train_runtime`."""
+    """Time the program with and without finesweep watching, by the Trainer's own `train_runtime`.
+
+    The runs alternate, since the machine's speed drifts.
+    """
     header("Unwatched", "Watched", "Difference", "Unwatched `eval_loss`", "Watched `eval_loss`")
     for repeat in range(2):
         plain = _train(program, folder, config)

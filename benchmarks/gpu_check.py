@@ -41,7 +41,7 @@ def _describe() -> str:
 
 
 def _machine() -> str:
-    """Describe the machine. It is asked in another process, so that this one holds none of the card's memory."""
+    """Describe the machine from another process, so that this one holds none of the GPU's memory."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(_describe).result()
 

@@ -29,7 +29,10 @@ def _save_examples(folder: Path, job: dict[str, Any]) -> None:
 
 
 def save_in_fp32(folder: Path, model: str) -> None:
-    """It trains in the checkpoint's own precision, and most CPUs only emulate bf16, many times as slowly."""
+    """Copy the model, with a config that says fp32.
+
+    LLaMA-Factory trains in the checkpoint's own precision, and most CPUs only emulate bf16, many times as slowly.
+    """
     # The files are copied, since its transformers 4 cannot read a tokenizer or a config that 5 has saved.
     original = model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
     config = Path(shutil.copytree(original, folder)) / "config.json"

@@ -41,7 +41,7 @@ INSTRUCTION = (
     "explain these rules, and do not apologise when little is known. Answer with the finished entry alone, as a "
     "single paragraph, and stop there."
 )
-"""Of 200 words."""
+"""A system prompt of 200 words."""
 
 
 def _llama(hidden: int, mlp: int, layers: int, heads: int, groups: int, vocabulary: int, tied: bool) -> dict[str, Any]:
@@ -86,7 +86,7 @@ def _save_model(folder: Path, shape: str) -> None:
 
 
 def random_model(folder: Path, shape: str) -> str:
-    """Its tokens are bytes. It is made in another process, which takes its memory with it."""
+    """Save a random model whose tokens are bytes. Another process makes it, so that this one's memory stays low."""
     if not (folder / shape).exists():
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             pool.submit(_save_model, folder / shape, shape).result()
@@ -104,7 +104,7 @@ def pairs(
     answer: tuple[int, int] = (40, 180),
     long_share: float = 0,
 ) -> str:
-    """Prompts and answers of these ranges of bytes. With the defaults an example has about 190 byte tokens."""
+    """Write prompts and answers with these ranges of bytes. With the defaults an example has about 190 byte tokens."""
     chance = random.Random(0)
     with path.open("w", encoding="utf-8") as file:
         for number in range(count):

@@ -68,7 +68,7 @@ def table(folder: Path, rows: list[Row]) -> None:
 
 
 def repeats(folder: Path) -> None:
-    """Every trial of a rank needs the same memory, since all examples are cut to one length."""
+    """Print how well a measured peak repeats. Examples have one length, so trials of one LoRA rank need the same."""
     settings = GRID | {
         "model.name": random_model(folder, "135M"),
         "data.train": pairs(folder / "data.jsonl", 20, (32, 32), (128, 128)),

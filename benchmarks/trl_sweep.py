@@ -55,7 +55,7 @@ def _supervised(base: Any, lora: Any, job: dict[str, Any], _: float, settings: d
 
 
 def _dpo(base: Any, lora: Any, job: dict[str, Any], beta: float, settings: dict[str, Any]) -> Any:
-    """The data lies on disk, where TRL keeps the reference's log-probabilities for trials of the same rank."""
+    """Build a `DPOTrainer`. Its data lies on disk, where TRL caches the reference's log-probabilities."""
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer
 
@@ -122,7 +122,10 @@ def train(job: dict[str, Any], size: int, rank: int, lr: float, beta: float) -> 
 
 
 def _train_what_fits(job: dict[str, Any], *point: Any) -> dict[str, float]:
-    """Halve the examples a pass as a user would, and keep that for later trials. Checkpointing comes last."""
+    """Train, halving the micro-batch on running out of memory, as a user would. Checkpointing comes last.
+
+    Later trials keep the size that fitted.
+    """
     while True:
         try:
             return train(job, job.setdefault("size", job["batch"]), *point)

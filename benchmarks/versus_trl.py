@@ -188,7 +188,7 @@ def compare(folder: Path, case: Case, model: str, data: str) -> None:
 
 
 def _made_up(folder: Path, case: Case) -> tuple[Case, str, str]:
-    """The random model's tokens are bytes, so the instruction and the rest are cut to the real case's tokens."""
+    """Return the case with a random model and made-up data, whose bytes match the real case's token counts."""
     path = folder / "data.jsonl"
     model = random_model(folder, case.shape)
     if "data.system" in case.settings:
@@ -206,7 +206,7 @@ def main() -> None:
     parser.add_argument("--llamafactory", type=Path, help="the llamafactory-cli of another environment, to run too")
     arguments = parser.parse_args()
     case = replace(CASES[arguments.case], **{k: v for k, v in vars(arguments).items() if v and k != "case"})
-    # Either side would spread over every card that it can see.
+    # Either side would spread over every GPU that it can see.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     with workplace() as folder:
         if case.data:

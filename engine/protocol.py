@@ -263,7 +263,7 @@ class Assess(Message):
     answers: int | None
     """The adapter answers this many of the first conversations, or all."""
     base_answers: bool = True
-    """So does the base model."""
+    """The base model answers them too."""
     fits_limit: bool = False
     """Raise `generation.max_new_tokens`, if this file's references need that."""
     hardest: int
@@ -294,7 +294,7 @@ class Predict(Message):
 
 
 class Clock(Message):
-    """Times a matrix product of the shape that most of a model's work has."""
+    """Times a matrix multiplication of the shape that most of a model's work has."""
 
     precision: Precision
     inputs: int
@@ -352,7 +352,7 @@ class ProgramHeldOut(Value):
     """Why they cannot be scored at all."""
     why_no_answers: str | None = None
     digest: str = ""
-    """Of their tokens."""
+    """A digest of their tokens."""
     probe: float = 0.0
     """The loss on a few of them before training, which tells two starting models apart."""
     groups: list[str] = []
@@ -367,7 +367,7 @@ class ExamplesScored(Message):
     nats: list[float]
     tokens: list[int]
     replies: list[Reply]
-    """To the first of its questions."""
+    """The replies to its first questions, in order."""
 
 
 class CommandStarted(Message):
@@ -429,7 +429,7 @@ class Evaluated(Message):
 
 
 class Replied(Message):
-    """To the next questions, in their order."""
+    """The replies to the next few questions, in order."""
 
     replies: list[Reply]
 
@@ -460,7 +460,7 @@ class Inspected(Result):
     counts: dict[int, Counts]
     held_out_counts: Counts | None
     longest_reference: int = 0
-    """In tokens, among the held-out answers."""
+    """The tokens in the longest held-out answer."""
     example: list[tuple[str, bool]]
     """The first training example, as runs of text and whether each is trained."""
     vocabulary_digest: str
@@ -474,7 +474,7 @@ class Fingerprinted(Result):
     facts: ModelFacts
     prints_date: bool
     references: list[str]
-    """Of the held-out turns that the trial answers."""
+    """The right answers to the held-out turns that the trial answers."""
     rewrites_answers: bool
     """Reasoning, markup or tool calls in its answers are not scored as they were generated."""
 
@@ -547,7 +547,7 @@ class Assessed(Result):
 class BaselinesAssessed(Result):
     base: ExampleScores
     shots: int
-    """How many of them fitted."""
+    """How many of the few-shot examples fitted in the prompt."""
     few_shot_answers: list[Answer]
     start: ExampleScores | None
     start_answers: list[Answer]

@@ -1,4 +1,4 @@
-"""The model's next-token logits for a batch of prompts, on the packed path. Their common start runs once."""
+"""The model's next-token logits for a batch of prompts, on the packed path. Their shared prefix runs once."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from engine.model.kv_cache import AnswerCache
 from engine.protocol import Plan
 
 Prompt = tuple[int, ...]
-# Relative, in fp32 and in units of a half-precision type's rounding.
+# The relative error that is allowed: as a floor, and as a multiple of a half-precision type's rounding.
 _LEAST_ALLOWED = 1e-3
 _ROUNDINGS = 10
 # Settings of a checkpoint with which `transformers` would not simply take the likeliest token.
@@ -36,7 +36,7 @@ def common_length(prompts: Sequence[Prompt]) -> int:
 
 
 class Decoder:
-    """Takes a model that is `arranged` for a packed plan."""
+    """Gives a batch's logits one token at a time. The model must be inside `apply_plan` for a packed plan."""
 
     def __init__(self, model: Any, base: Base, prompts: Sequence[Prompt]) -> None:
         self._model = model
@@ -60,16 +60,14 @@ class Decoder:
         return self._base.head.logits(torch.stack([last[row] for row in range(len(last))]))
 
     def step(self, tokens: dict[int, int]) -> tuple[list[int], Tensor]:
-        """Add a token to these rows of the last logits, and drop the rest. Also says where each new row was."""
+        """Add a token to these rows, and drop the others. Return each remaining row's old index, and the new logits."""
         rows, positions = self._cache.advance(list(tokens))
         ids = torch.tensor([[tokens[row] for row in rows]], device=positions.device)
         return rows, self._base.head.logits(self._states(ids, position_ids=positions, example_bounds=None))
 
 
 def _difference(model: Any, base: Base, sample: Prompt) -> float:
-    """Return the difference between a few logits of the decoder's and the plain model's, on two prompts that begin
-    alike.
-    """
+    """Return the relative error of the decoder's logits against the plain model's, on two prompts with one prefix."""
     ids = np.resize(sample, 24).tolist()
     prompts = [tuple(ids[:13]), (*ids[:6], *ids[18:22])]
     added = ids[22:]

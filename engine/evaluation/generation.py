@@ -58,7 +58,7 @@ def _generate_padded(model: Any, base: Base, plan: Plan, prompts: Sequence[Promp
 def _generate_packed(
     model: Any, base: Base, plan: Plan, prompts: Sequence[Prompt], most: int, heartbeat: Heartbeat
 ) -> Iterator[Answered]:
-    """The prompts' common start is run and kept once, and an answer that has ended leaves the batch."""
+    """Generate with our own decoder. The shared prefix runs once, and an answer that has ended leaves the batch."""
     stops = _stops(base)
     common = common_length(prompts)
     limit = generation_limit(plan)
@@ -117,7 +117,7 @@ def generate_all(
 
 
 def generate_stock(model: Any, base: Base, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> list[str]:
-    """Generate as stock `transformers` and `peft` answer."""
+    """Generate as stock `transformers` and `peft` would, without our fast paths."""
     plan = Plan(micro_batch_size=len(prompts))
     answers = generate_all(model, base, plan, map(tuple, prompts), max_new_tokens, lambda _: None)
     return [answers[tuple(prompt)][0] for prompt in prompts]

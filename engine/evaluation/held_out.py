@@ -40,7 +40,10 @@ class Scorer:
         return {f"base_{name}": value for name, value in self._losses(self._of_base()).items()}
 
     def of_reference(self, untrained: Any) -> dict[str, float]:
-        """Take the adapter before its first step, and measures rewards against it or the base from now on."""
+        """Fix the reference for rewards, and return its loss. `untrained` is the adapter before its first step.
+
+        The reference is that adapter under `adapter.init_from`, and otherwise the base model.
+        """
         scored = self._of_base()
         config = self._job.config
         if not scored[1][:, BAD].any():
@@ -90,7 +93,7 @@ class Extras:
     """
 
     def __init__(self, job: Train, worker: WorkerCache, base: Base) -> None:
-        """This comes before the adapter is put on the base."""
+        """Score the base model. Call this before the adapter is put on it."""
         self._job = job
         self._worker = worker
         self._base = base

@@ -29,7 +29,7 @@ _BATCHES_A_WINDOW = 4
 
 
 def _plan(model: Any, base: Base, size: int, sample: Prompt) -> protocol.Plan:
-    """Return a plan with tiles, in case the examples are long."""
+    """Return a plan for inference. It offloads, which also tiles the MLPs, in case the examples are long."""
     lean = is_exact(model, base, sample)
     return protocol.Plan(
         micro_batch_size=size * _BATCHES_A_WINDOW,
@@ -203,7 +203,7 @@ def generate(job: protocol.Generate, worker: WorkerCache) -> protocol.Generated:
 
 
 def predict(job: protocol.Predict, worker: WorkerCache) -> protocol.Predicted:
-    """Hold a few batches at a time: enough to put prompts of like length together."""
+    """Answer the questions, reading a few batches at a time so that prompts of similar length go together."""
     config = job.config
     plain = _was_trained_plain(job.adapter)
     base = _loaded(job.config, worker)

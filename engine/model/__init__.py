@@ -1,1 +1,1 @@
-"""Loading, quantization, adapters and export."""
+"""Loading a model, putting adapters on it, and running it under an execution plan."""

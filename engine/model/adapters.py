@@ -34,7 +34,7 @@ class Buffers:
     def __init__(self, size: int, layers: int, dtype: torch.dtype, device: Any) -> None:
         self.weights = torch.zeros(size, dtype=dtype, device=device)
         self.gradients = torch.zeros_like(self.weights)
-        # Tensors, so that another alpha or rate of dropout needs no new graph and no new compilation.
+        # Tensors, so that another alpha or dropout rate needs no new graph and no new compilation.
         self.scales = torch.zeros(layers, device=device)
         self.kept_share = torch.ones((), device=device)
         self.graphs: Any = None
@@ -55,13 +55,13 @@ class Adapter:
         dtype = DTYPES["fp32" if config.adapter.precision == "fp32" else config.model.precision]
         shapes = ((name, parameter.shape) for name, parameter in self.parameters.items())
         self.dropout = config.adapter.dropout
-        # A loaded adapter may have layers that only `peft` can run, with the rate built in.
+        # A loaded adapter may have layers that only `peft` can run, with the dropout rate built in.
         self.layout = (
             self.dropout if config.adapter.init_from else bool(self.dropout),
             config.adapter.train_tokens,
             *shapes,
         )
-        """Adapters that agree in it, and in their buffers, can replay the same graphs."""
+        """Adapters with the same layout and the same buffers can replay the same CUDA graphs."""
         sizes = [parameter.numel() for parameter in self.parameters.values()]
         needs = sum(sizes), len(self.layers), dtype
         if not spare or not spare[0].holds(*needs):
@@ -152,7 +152,7 @@ def _target_modules(model: nn.Module, targets: list[Linear]) -> list[str]:
         if anatomy.block_path(name) in paths
     }
     wanted = [name for name, module in model.named_modules() if module in chosen]
-    # `peft` lets a name that also ends a parameter's, such as `down_proj`, reach a mixture's stacked experts.
+    # `peft` also matches parameters' names, so a name such as `down_proj` can reach an MoE model's stacked experts.
     everything = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
     for names in ({layer.name for layer in targets}, paths):
         endings = tuple(f".{name}" for name in names)

@@ -26,7 +26,7 @@ def _language_model(model: Any) -> Any:
 
 
 def blocks(model: Any) -> nn.ModuleList:
-    """Return the language model's, even where a vision tower is larger."""
+    """Return the language model's blocks, even where a vision tower is larger."""
     lists = [module for module in _language_model(model).modules() if isinstance(module, nn.ModuleList)]
     return max(lists, key=lambda found: sum(parameter.numel() for parameter in found.parameters()))
 
@@ -48,7 +48,7 @@ def linear_size(module: Any) -> tuple[int, int] | None:
 
 
 def block_path(name: str) -> str:
-    """Return a path inside a block, the same for each of a mixture's experts."""
+    """Return a path inside a block without its indices, so that all of an MoE layer's experts have the same."""
     return re.sub(r"\.\d+(?=\.)", "", name)
 
 
@@ -73,7 +73,8 @@ def _linears_of(block: nn.Module, model_type: str) -> Iterator[Linear]:
         if size:
             group = _group(path, mixture)
             plain = type(module).__name__ in ("Linear", "Conv1D")
-            # Mamba reads the weight of `dt_proj` without calling it, and such a router returns more than its product.
+            # Mamba reads the weight of `dt_proj` without calling it. A router that is no plain linear layer returns
+            # more than the result of its matrix multiplication.
             fixed = name.endswith("dt_proj") or (group == "router" and not plain)
             fixed |= name.endswith("out_proj") and model_type in _MAMBAS
             yield Linear(
@@ -138,7 +139,7 @@ def _only_attends(model: Any, config: Any) -> bool:
 
 
 def describe(model: Any, revision: str | None) -> ModelFacts:
-    """Take an unquantized model, which may be on the meta device."""
+    """Return the facts of an unquantized model, which may be on the meta device."""
     config = model.config.get_text_config()
     layers = blocks(model)
     linears = _linears(layers, model.config.model_type)

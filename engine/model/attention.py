@@ -1,6 +1,6 @@
 """Attention over examples packed into one row: it stays inside each example, and builds no length-squared mask.
 
-An example whose start is shared has more keys than queries. Its queries are always those of its last positions.
+An example with a shared prefix has more keys than queries. Its queries are always those of its last positions.
 """
 
 import importlib
@@ -53,7 +53,7 @@ def _example(query: Tensor, key: Tensor, value: Tensor, scale: float, window: in
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
     # MPS has no fused backward pass, so it would keep every score.
     whole = not cap and length <= (piece(window) if window else length) and (not query.is_mps or length <= block)
-    if whole and 2 * shared <= length:  # idle queries for a short start cost less than a mask does
+    if whole and 2 * shared <= length:  # idle queries for a short prefix cost less than a mask does
         query = pad(query, (0, 0, shared, 0)) if shared else query
         output = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=query.is_cpu)
         return output[:, :, shared:]
@@ -68,7 +68,10 @@ def _example(query: Tensor, key: Tensor, value: Tensor, scale: float, window: in
 
 
 def _rounded_example(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
-    """MPS builds a graph for each new shape. No real query sees the keys that are added at the end."""
+    """Attend with the lengths padded to one of a few sizes, since MPS builds a graph for each new shape.
+
+    No real query sees the keys that are added at the end.
+    """
     own = query.shape[2]
     size = fixed_size(key.shape[2], ROUNDED_LENGTH)
     after = size - key.shape[2]
@@ -109,15 +112,16 @@ def _attend(
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Bounds on a GPU ask for FlashAttention. Bounds on the host are read without waiting for the device.
+    """Attend within each example of a packed row.
 
-    With no bounds, the row is the next token of each answer in `answer_cache`.
+    Bounds on a GPU select FlashAttention. Bounds on the host are read without waiting for the device. With no bounds,
+    the row is the next token of each answer in `answer_cache`.
     """
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     if example_bounds is None:
         assert answer_cache
         return answer_cache.attend(module, query, key, value, scale, sliding_window, softcap), None
-    if spread is not None:  # the row has each common start once: see `batches.share`
+    if spread is not None:  # the row has each shared prefix once: see `batches.share`
         key, value = (tensor.transpose(1, 2).index_select(1, spread).transpose(1, 2) for tensor in (key, value))
     if answer_cache:
         answer_cache.keep(module, key, value)
@@ -146,10 +150,10 @@ _stock_keeps_groups = _stock_sdpa.use_gqa_in_sdpa
 
 
 def _keeps_groups(attention_mask: Tensor | None, key: Tensor, *others: Any, **options: Any) -> bool:
-    """This is for the model's own attention, in padded passes and in answering.
+    """Return whether the model's own attention may pass grouped heads to SDPA. On CUDA it may not.
 
-    `transformers` counts on FlashAttention to take grouped heads. On a T4, or in fp32, they get the length-squared
-    kernel instead. Told no, it repeats them, which every kernel takes.
+    `transformers` counts on FlashAttention to take them. On a T4, or in fp32, they get the length-squared kernel
+    instead. When this returns False, `transformers` repeats the heads, which every kernel takes.
     """
     return not key.is_cuda and _stock_keeps_groups(attention_mask, key, *others, **options)
 
@@ -178,7 +182,10 @@ def packed_attention(model: Any) -> AbstractContextManager[None]:
 
 
 def padded_attention() -> AbstractContextManager[None]:
-    """A padded row is one example. Left alone, `transformers` waits for the device in every pass to find that out."""
+    """Return a context in which `transformers` does not look for packed sequences in a row.
+
+    A padded row is one example, and finding that out would synchronise with the device in every forward pass.
+    """
     masks = importlib.import_module("transformers.masking_utils")
     return _replaced(masks, "find_packed_sequence_indices", lambda _: None)
 

@@ -63,7 +63,7 @@ class Base:
     scores: ScoreCache = field(default_factory=ScoreCache)
     checked_plans: set[Any] = field(default_factory=set)
     answers_leanly: dict[bool, bool] = field(default_factory=dict)
-    """With an adapter and without, once that has been checked."""
+    """Whether our own decoder gives this model's logits, by whether it has an adapter. See `decoding.is_exact`."""
     spare_buffers: list[Buffers] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -80,7 +80,7 @@ class Base:
 
     @property
     def scores_singly(self) -> bool:
-        """int8's outlier columns and dynamic RoPE depend on what else is in the pass."""
+        """Whether examples are scored one at a time. int8's outliers and dynamic RoPE depend on the micro-batch."""
         return self.int8 or self.model_info.facts.length_dependent
 
     @property
@@ -89,12 +89,12 @@ class Base:
         return int8_layers(self.model)[0].state.threshold if self.int8 else None
 
     def positions(self, model: Any) -> float:
-        """Return the longest input of this base, or of an adapter on it, whose prefix takes some."""
+        """Return the longest input in tokens, less the positions that the model's prefix adapter takes, if any."""
         prefix = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", 0)
         return (self.model_info.facts.positions or math.inf) - prefix
 
     def forget_lengths(self) -> None:
-        """Dynamic RoPE remembers the longest input until it sees a short one."""
+        """Reset dynamic RoPE, which remembers the longest input until it sees a short one."""
         if self.model_info.facts.length_dependent:
             first = torch.zeros(1, 1, dtype=torch.long, device=self.model.device)
             for module in self.model.modules():

@@ -47,7 +47,7 @@ def chosen_template(model: ModelConfig) -> str | None:
 
 
 def processor_template(name: str, revision: str | None = None) -> str | None:
-    """Some multimodal checkpoints keep their template in a file that only their image processor reads."""
+    """Return the chat template in `chat_template.json`, where some multimodal checkpoints keep it."""
     options = {"revision": revision, "_raise_exceptions_for_missing_entries": False}
     file = transformers.utils.cached_file(name, "chat_template.json", **options)
     if file:
@@ -88,7 +88,10 @@ def unread_options(tokenizer: Any, model: ModelConfig) -> list[str]:
 
 
 def _with_settings(template: str, model: ModelConfig) -> str:
-    """Jinja drops the line break after a tag, so these lines print nothing. A caller may still give other options."""
+    """Return the template after lines that set its options and its date. A caller may still give other options.
+
+    Jinja drops the line break after a tag, so these lines print nothing.
+    """
     lines = [
         f"{{% if {name} is not defined %}}{{% set {name} = {json.dumps(value, ensure_ascii=False)} %}}{{% endif %}}\n"
         for name, value in (model.template_options or {}).items()

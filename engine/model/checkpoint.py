@@ -49,8 +49,7 @@ def _why_unreadable(model: ModelConfig, error: Exception) -> str:
 
 
 def auto_class(config: Any) -> str:
-    """Return the auto class that gives the class named in `architectures`, whose layer names are those that servers
-    use.
+    """Return the auto class that loads the class in `architectures`, since servers use that one's layer names.
 
     For some multimodal checkpoints `AutoModelForCausalLM` gives the language model alone, under other names.
     """
@@ -88,7 +87,7 @@ def stored_compute(config: Any) -> str | None:
 
 
 def refuse_untrainable_format(name: str, config: Any) -> None:
-    """Formats that need another library, such as GPTQ and AWQ, run if `transformers` says that they can."""
+    """Refuse a format that needs another library, such as GPTQ or AWQ, unless `transformers` can train it here."""
     kind = stored_format(config)
     if kind in (None, "int8", "nf4", "fp4", *EXPANDED_FORMATS):
         return
@@ -105,7 +104,7 @@ def refuse_untrainable_format(name: str, config: Any) -> None:
 
 
 def follow_precision(config: Any, dtype: torch.dtype) -> None:
-    """A quantized checkpoint's own settings win over any that `from_pretrained` is given, so they are changed."""
+    """Make a quantized checkpoint compute in `dtype`. Its own settings override those given to `from_pretrained`."""
     settings = stored_quantization(config)
     if settings.get("load_in_4bit"):
         settings["bnb_4bit_compute_dtype"] = str(dtype).removeprefix("torch.")
@@ -114,7 +113,7 @@ def follow_precision(config: Any, dtype: torch.dtype) -> None:
 
 
 def cast_unquantized(model: Any, dtype: torch.dtype) -> None:
-    """`transformers` leaves a quantized checkpoint's other weights in their stored type, whatever `dtype` says."""
+    """Cast a quantized checkpoint's other weights, which `transformers` leaves in their stored type."""
     sensitive = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     for name, parameter in model.named_parameters():
         state = getattr(parameter, "quant_state", None)

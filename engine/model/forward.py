@@ -92,9 +92,7 @@ def log_probabilities(
     limit: BatchLimit,
     heartbeat: Callable[[], None],
 ) -> Tensor:
-    """Return the log-probability of each example's `GOOD` and `BAD` answer, on a model that
-    is arranged for the plan.
-    """
+    """Return the log-probability of each example's `GOOD` and `BAD` answer. Call it inside `apply_plan`."""
     found = []
     passes = []
     limit = BatchLimit(1) if base.scores_singly else limit

@@ -21,7 +21,10 @@ _SLOPE_SCALE = 256.0
 
 @dataclass(frozen=True)
 class Head:
-    """With no `linear`, the model's own logits stand in for the hidden states."""
+    """A model's output layer, with its scale and soft cap.
+
+    With no `linear`, the model's own logits stand in for the hidden states.
+    """
 
     linear: nn.Linear | None = None
     scale: float = 1.0
@@ -131,7 +134,11 @@ class _InChunks(torch.autograd.Function):
 
 @torch.no_grad()
 def find_head(model: Any) -> Head:
-    """Read the head from the config, and believes it only if the model treats planted logits the same way."""
+    """Return the model's output layer with the scale and soft cap that its config states.
+
+    These are checked by planting known logits in that layer, and comparing what the model makes of them. If they do not
+    match, with or without the scale and cap, return an empty `Head`, which uses the model's own logits.
+    """
     layer = model.get_output_embeddings
     linear = layer()
     config = model.config.get_text_config()

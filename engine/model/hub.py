@@ -38,7 +38,7 @@ def find_file(model: ModelConfig, name: str) -> Path | None:
 
 
 def find_optional_file(model: ModelConfig, name: str) -> Path | None:
-    """Without the Hub, a file that is not in the cache is taken not to exist."""
+    """Return the file, or None if the model has none. Offline, a file that is not in the cache counts as absent."""
     try:
         return find_file(model, name)
     except LocalEntryNotFoundError:

@@ -1,4 +1,4 @@
-"""The keys and values of answers in progress. The start that all of their prompts share is kept once."""
+"""The keys and values of answers in progress. The prefix that all of their prompts share is kept once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,9 +13,9 @@ _GROWTH = 32
 @dataclass
 class _Kept:
     start: Tensor
-    """Heads, tokens, width."""
+    """The shared prefix, of shape (heads, tokens, width)."""
     own: Tensor
-    """Answers, heads, slots, width. All prompts end at the same slot."""
+    """The rest, of shape (answers, heads, slots, width). All prompts end at the same slot."""
 
 
 class AnswerCache:

@@ -86,7 +86,7 @@ def _quantization(model: ModelConfig) -> Any:
 
 
 def _refuse_random_weights(name: str, model: Any, missing: Iterable[str]) -> None:
-    """`transformers` fills in what a checkpoint lacks at random. Only a tower that text never reaches may lack any."""
+    """Refuse a checkpoint that lacks weights of its language model, which `transformers` would fill in at random."""
     used = filter(None, (anatomy.blocks(model), model.get_input_embeddings(), model.get_output_embeddings()))
     paths = tuple(f"{anatomy.path_of(model, part)}." for part in used)
     lacking = sorted(key for key in missing if key.startswith(paths))

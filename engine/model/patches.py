@@ -20,7 +20,7 @@ class LeanLora(nn.Module):
     """LoRA in the base's precision. `peft`'s layer keeps an fp32 copy of its input, and runs twice the kernels."""
 
     def __init__(self, layer: Any, a: Tensor, b: Tensor, scale: Tensor | float, kept_share: Tensor | None) -> None:
-        """With `kept_share`, that stands in for the layer's own dropout, whose rate would be compiled in."""
+        """`kept_share`, if given, replaces the layer's own dropout, whose rate would be compiled in."""
         super().__init__()
         self.base_layer = layer.base_layer
         self.a = a
@@ -92,7 +92,7 @@ def lean_token_rows(model: nn.Module) -> Iterator[None]:
 
 
 def _repeatable_on_mps(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """`checkpoint` replays the randomness of a CPU and of CUDA only, and dropout must drop the same again."""
+    """Make a recomputation drop the same units on MPS. `checkpoint` restores only the CPU's and CUDA's random state."""
     first: list[Tensor] = []
 
     def run(*arguments: Any, **options: Any) -> Any:
@@ -120,7 +120,7 @@ def _recompute(forward: Callable[..., Any], reentrant: bool, x: Tensor, *argumen
 
 
 def recomputed(model: Any, offload: bool, reentrant: bool) -> AbstractContextManager[None]:
-    """Each block keeps only its input, on the host if `offload`, and runs again in the backward pass.
+    """Checkpoint each block: it keeps only its input, on the host if `offload`, and runs again in the backward pass.
 
     int8 layers hold their inputs where only the `reentrant` kind of checkpoint can drop them.
     """
@@ -136,7 +136,7 @@ def recomputed(model: Any, offload: bool, reentrant: bool) -> AbstractContextMan
 
 
 def tiled(model: nn.Module, reentrant: bool) -> AbstractContextManager[None]:
-    """MLPs and norms treat each token alone, so they can run, and run again, on a few tokens at a time."""
+    """Run and recompute MLPs and norms a few tokens at a time, which is exact since they treat each token alone."""
 
     def run(forward: Callable[..., Any], x: Tensor, *arguments: Any, **options: Any) -> Any:
         size = piece(TILE_TOKENS)
@@ -144,7 +144,7 @@ def tiled(model: nn.Module, reentrant: bool) -> AbstractContextManager[None]:
             return forward(x, *arguments, **options)
         return torch.cat([_recompute(forward, reentrant, tile.contiguous()) for tile in x.split(size, 1)], 1)
 
-    # gpt-oss calls its mixture an MLP, and has it return the router's scores too.
+    # gpt-oss calls its MoE layer an MLP, and has it return the router's scores too.
     mlps = [m for m in model.modules() if type(m).__name__.endswith("MLP") and not hasattr(m, "experts")]
     tokenwise = [*filter(anatomy.is_norm, model.modules()), *mlps]
     return _wrapped(tokenwise, lambda forward: partial(run, forward))
@@ -152,7 +152,7 @@ def tiled(model: nn.Module, reentrant: bool) -> AbstractContextManager[None]:
 
 @contextmanager
 def fused(model: nn.Module) -> Iterator[None]:
-    """All blocks share one compiled function, whose sizes, the rank among them, are symbolic."""
+    """Compile the blocks. They share one compiled function, whose sizes are symbolic, the LoRA rank among them."""
     from torch._dynamo import config
     from torch.fx.experimental import _config as symbolic
 

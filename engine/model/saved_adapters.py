@@ -38,7 +38,10 @@ def refit(folder: Path, blocks: str) -> None:
 
 
 def load_exactly(model: Any, folder: Path, whole: bool = True, **options: Any) -> Any:
-    """Every saved weight must reach the model. If `whole`, every adapted layer must also have been saved."""
+    """Load an adapter, and raise unless every saved weight reaches the model.
+
+    If `whole`, every adapted layer must also have been saved.
+    """
     wrapped = peft.PeftModel.from_pretrained(model, folder, **options)
     saved = peft.load_peft_weights(str(folder), device="cpu")
     live = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)

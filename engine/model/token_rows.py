@@ -18,9 +18,9 @@ class TokenRows:
 
 @cache
 def _on_device(ids: tuple[int, ...], device: torch.device) -> Tensor:
-    """Return them on the device.
+    """Return the ids as a tensor on the device.
 
-    They are kept, since a captured graph needs them at one address, and cannot copy them from the host.
+    It is cached, since a captured graph needs it at one address, and cannot copy it from the host.
     """
     return torch.tensor(ids, device=device)
 

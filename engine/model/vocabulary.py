@@ -67,7 +67,7 @@ def _visible(tokenizer: Any, ids: dict[str, int]) -> tuple[str, ...]:
 
 
 def _refuse_growing(model: Any, tokens: Sequence[str]) -> None:
-    """`peft` stores the rows of the input and output layers only, so those of any other table would be random."""
+    """Refuse new tokens if the model has a second embedding table. `peft` would not save its new rows."""
     own = model.get_input_embeddings()
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding) and module is not own and re.search(r"embed_tokens|word_embed", name):
@@ -79,7 +79,7 @@ def _refuse_growing(model: Any, tokens: Sequence[str]) -> None:
 
 @torch.no_grad()
 def grow(model: Any, rows: int) -> None:
-    """A new row starts as the mean of the old ones, so that it takes little probability from them."""
+    """Grow the embeddings to `rows`. A new row is the mean of the old ones, so it takes little probability."""
     old = len(model.get_input_embeddings().weight)
     if rows <= old:
         return
@@ -109,7 +109,7 @@ def _untrained(chat: Chat, stops: Collection[int]) -> tuple[str, ...]:
 
 
 def describe(model: Any, chat: Chat, tokens: Sequence[str], new: Sequence[str], stops: Collection[int]) -> Vocabulary:
-    """Take the model as its checkpoint has it, and a tokenizer that has been given the `new` ones of `tokens`."""
+    """Describe the vocabulary. `model` has not been grown yet, and the tokenizer already has the `new` tokens."""
     table = model.get_input_embeddings().weight
     head = model.get_output_embeddings()
     ids = {token: found for token in tokens if (found := token_id(chat.tokenizer, token)) is not None}

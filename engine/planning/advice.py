@@ -16,9 +16,7 @@ _MOST_GPUS = 8
 
 
 def longest_sequence(planner: Planner) -> int:
-    """Return the most tokens in one wholly trained example that the leanest allowed plan fits, up to the model's
-    positions.
-    """
+    """Return the longest wholly trained example, in tokens, that fits the most frugal plan and the model."""
     plan = planner.ladder()[-1]
     facts = planner.work.facts
     if planner.config.execution.micro_batch_size == "auto":
@@ -51,7 +49,7 @@ def memory_remedy(planner: Planner, ran_out: bool) -> str:
         f"execution.{key}": "auto" for key in ("micro_batch_size", "checkpointing", "compile", "devices_per_trial")
     }
     fixed = {key: value for key, value in fixed.items() if config.flat()[key] != value}
-    if fixed and fits(fixed, error=1):  # leaner plans go so far that they are worth trying whatever the error was
+    if fixed and fits(fixed, error=1):  # frugal plans save so much that they are worth trying whatever the error was
         options.append(f"set {' and '.join(f'`{key}`' for key in fixed)} to auto")
     cutoffs = (2**power for power in range(planner.work.longest.bit_length() - 1, 4, -1))
     scored = config.data.eval_cutoff

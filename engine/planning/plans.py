@@ -39,9 +39,9 @@ class Choice:
     plan: Plan
     estimate: Estimate
     peak: int
-    """The estimate's, corrected by what earlier trials measured."""
+    """The estimated peak in bytes, corrected by what earlier trials measured."""
     needs: int
-    """Also allows for evaluation and for graphs."""
+    """The bytes that must be free, which also allows for evaluation and for CUDA graphs."""
     fits: bool
     peaks: tuple[int, ...]
     """The `peak` of each of the plan's devices."""
@@ -166,7 +166,8 @@ class Planner:
             size = batch
         else:
             size = min(execution.micro_batch_size, batch)
-        # With dropout each example needs a mask of its own over the start, and int8 picks its outliers across a pass.
+        # Sharing a prefix must not change the result. With dropout each example needs its own mask over the prefix, and
+        # int8 picks its outliers across a micro-batch.
         exact = not self.config.adapter.dropout and self.work.facts.quantization(self.config) != "int8"
         shared = packed and ceiling > 2 and exact and self.work.sharing_pays(size)
         first: Checkpointing = "none" if execution.checkpointing == "auto" else execution.checkpointing
@@ -186,7 +187,10 @@ class Planner:
         return [plan for plan in compiled if self.work.training_pass(plan).tokens <= _MOST_GRAPH_TOKENS] + plans
 
     def _smaller_passes(self, whole: Plan) -> list[Plan]:
-        """Return the budgets of tokens, down to the longest example's. Powers of two are sizes that graphs have too."""
+        """Return plans with ever smaller token budgets, down to the longest example's.
+
+        The budgets are powers of two, since CUDA graphs come in those sizes too.
+        """
         most = self.work.training_pass(whole).tokens
         least = self.work.training_pass(whole.model_copy(update={"micro_batch_size": 1})).tokens
         powers = (2**power for power in range(most.bit_length(), 0, -1))

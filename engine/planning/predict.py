@@ -14,7 +14,7 @@ from engine.protocol import Plan
 _QUANTIZED_BYTES = {"int8": 1.0, "fp8": 1.0, "nf4": 0.516, "fp4": 0.516}
 _OTHER_QUANTIZED_BYTES = 0.55  # GPTQ, AWQ and the like
 _OUTPUT_LAYERS = {"o_proj", "out_proj", "c_proj", "dense", "down_proj", "fc2", "dense_4h_to_h", "wo", "w2"}
-# Library code that a first step brings in, and workspaces for matrix products.
+# Library code that a first step brings in, and workspaces for matrix multiplications.
 _RUNTIME_BYTES = {"cpu": 90 * 2**20, "cuda": 64 * 2**20, "mps": 0}
 # A CPU's figure is resident memory, which includes the gaps that malloc leaves between tensors. Plans
 # with checkpointing make it leave none.
@@ -23,12 +23,12 @@ _HEAP_SLACK = 1.3
 
 @dataclass(frozen=True)
 class Estimate:
-    """In bytes."""
+    """The parts of a predicted memory peak, in bytes."""
 
     runtime: int
     weights: int
     adapter: int
-    """With its gradients and optimizer state."""
+    """The adapter's weights, gradients and optimizer state."""
     activations: int
     loss: int
     graphs: int = 0
@@ -151,7 +151,7 @@ def _activations(config: TrialConfig, facts: ModelFacts, device: Device, plan: P
 
 
 def _updated_experts(config: TrialConfig, facts: ModelFacts) -> int:
-    """`peft` adapts stacked experts by making an updated copy of them. This is the size of one block's."""
+    """Return the bytes of one block's adapted stacked experts, of which `peft` makes an updated copy."""
     stacked = sum(layer.parameters for layer in _targets(config, facts) if layer.stacked)
     return stacked * _element(config) // facts.layers
 
@@ -241,7 +241,7 @@ def predict_scoring(
 def _scoring(
     config: TrialConfig, facts: ModelFacts, device: Device, plan: Plan, size: Pass, answering_tokens: int
 ) -> int:
-    """On a padded plan, `peft`'s own layers compute in the adapter's precision."""
+    """Return one device's peak while scoring. On a padded plan, `peft`'s layers use the adapter's precision."""
     element = _element(config)
     lean = plan.packed and config.adapter.kind.has_fast_path
     if plan.checkpointing == "offload":

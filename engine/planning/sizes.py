@@ -46,10 +46,10 @@ def _widened(plan: Plan, times: int, most_tokens: int) -> BatchLimit:
 
 
 def scoring_limit(plan: Plan, backend: str) -> BatchLimit:
-    """A GPU needs large passes to be kept busy. A CPU only loses its cache by them."""
+    """Return the micro-batch limit for scoring. Large ones keep a GPU busy, but only overflow a CPU's cache."""
     return _widened(plan, 4, 2**14 if backend == "cuda" else 2**11)
 
 
 def generation_limit(plan: Plan) -> BatchLimit:
-    """Its tokens are those whose keys and values are kept."""
+    """Return the micro-batch limit for generation. It counts the tokens whose keys and values are cached."""
     return _widened(plan, 8, 2**15)

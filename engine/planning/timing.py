@@ -8,7 +8,7 @@ from engine.planning.sizes import generation_limit
 from engine.planning.workload import Workload
 from engine.protocol import Plan
 
-# The share of a pass that the large matrix products take.
+# The share of a micro-batch's time that the large matrix multiplications take.
 _EFFICIENCY = {"cpu": 0.65, "cuda": 0.5, "mps": 0.5}
 # What Python takes to launch one block's kernels in a forward pass. A small pass on a GPU waits for nothing else.
 _LAUNCH_SECONDS = 0.002
@@ -20,11 +20,11 @@ _TRAINING = {"none": 2, "recompute": 3, "offload": 4}
 
 @dataclass(frozen=True)
 class Times:
-    """In seconds."""
+    """A trial's predicted times, in seconds."""
 
     training: float
     evaluation: float
-    """One of them."""
+    """The time of a single evaluation."""
     evaluations: int
     answering: float
 
@@ -36,7 +36,7 @@ class Times:
 def predict_time(work: Workload, device: Device, plan: Plan, flops: float) -> Times:
     config = work.config
     facts = work.facts
-    # A mixture's `mlp_width` counts the experts that one token goes through.
+    # An MoE model's `mlp_width` counts the experts that one token goes through.
     weights = sum(layer.parameters for layer in facts.linears if not facts.mixture or layer.group == "attention")
     weights += facts.mixture * facts.layers * 3 * facts.hidden * facts.mlp_width + adapter_parameters(config, facts)
     length = work.step_tokens / config.train.batch_size

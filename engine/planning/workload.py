@@ -17,7 +17,7 @@ from engine.protocol import Plan
 
 _SIMULATED_EXAMPLES = 20_000
 _GROUPED_EXAMPLES = 2_000
-# A common start that is shorter than this many tokens, or this share of an example, saves less than sharing it costs.
+# A shared prefix shorter than this many tokens, or this share of an example, saves less than sharing it costs.
 _FEWEST_SHARED = 16
 _LEAST_SHARED = 0.04
 
@@ -28,12 +28,12 @@ class Pass:
     labelled: int
     longest: int
     repeated: int = 0
-    """Beside `tokens`: those of shared prompts, which only attention takes again, as keys and values."""
+    """The tokens of shared prefixes that are not in `tokens`. Only attention takes them again, as keys and values."""
 
 
 @dataclass(frozen=True)
 class Passes:
-    """On average."""
+    """The average number of micro-batches in a step, and of tokens in each."""
 
     a_step: float
     tokens: float
@@ -57,15 +57,15 @@ def _cut(sample: Lengths, cutoff: int, takes: Takes) -> np.ndarray:
 
 
 def _commons(rows: np.ndarray, sample: Lengths, cutoff: int) -> np.ndarray:
-    """Return how much of the start that all examples have is sure to be in each. A cut takes the middle of a prompt."""
+    """Return how much of the prefix that all examples share each is sure to keep. A cut one may keep none."""
     lengths = rows[..., 0]
     return np.minimum(lengths - 1, np.where(rows[..., :2].max(-1) < cutoff, sample.common, 0)).clip(0)
 
 
 def _largest(batches: np.ndarray, size: int, plan: Plan) -> Pass:
-    """Return the costliest pass when each row of examples is taken `size` at a time.
+    """Return the costliest micro-batch when each row of examples is taken `size` at a time.
 
-    Its `labelled` are all of its tokens.
+    All of its tokens are counted as `labelled`.
     """
     groups = np.pad(batches, ((0, 0), (0, -batches.shape[1] % size), (0, 0))).reshape(-1, size, 4)
     sequences = groups[:, :, :2].reshape(len(groups), -1)

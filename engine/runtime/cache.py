@@ -35,7 +35,7 @@ class WorkerCache(Workspace):
         self._layers: tuple[int, ...] = ()
         """How the warm base is split."""
         self._checksums: dict[str, int] = {}
-        """Those of the warm base's weights, as they were loaded."""
+        """The checksums of the warm base's weights, as they were loaded."""
         # What each base and reference scored outlasts its weights, since a sweep may come back to it.
         self._scores: dict[ModelConfig, ScoreCache] = {}
 

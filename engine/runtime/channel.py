@@ -1,4 +1,4 @@
-"""A worker's line to the orchestrator."""
+"""A worker's connection to the orchestrator."""
 
 import os
 import queue

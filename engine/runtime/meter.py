@@ -55,7 +55,10 @@ class Meter:
         _call_glibc("malloc_trim", 0)
 
     def tune_heap(self, frugal: bool) -> None:
-        """Reusing freed pages is quicker, but the gaps between tensors can cost more than recomputing saves."""
+        """Have malloc return freed pages at once if `frugal`, or else keep them.
+
+        Reusing them is quicker, but the gaps between tensors can cost more memory than recomputing saves.
+        """
         if self._device.type == "cpu":
             _call_glibc("mallopt", _M_MMAP_THRESHOLD, 2**19 if frugal else 2**25)
             _call_glibc("mallopt", _M_TRIM_THRESHOLD, 2**22 if frugal else 2**30)
@@ -105,7 +108,7 @@ class Meter:
             self._limit_data(None)
 
     def cap_allocations(self) -> None:
-        """On a CPU, call this once the model has run: under the cap, libraries die creating their threads."""
+        """Enforce the limit on a CPU. Call it once the model has run: under the cap, starting threads fails."""
         if self._exact and self._limit:
             # Address space that is reserved but untouched, such as thread stacks, is not the trial's memory.
             self._limit_data(self._limit + max(0, _status_bytes("VmData") - _status_bytes("RssAnon")))

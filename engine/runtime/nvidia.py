@@ -46,17 +46,20 @@ def _first_card() -> Card | None:
 
 
 def _has_kernels(index: int) -> bool:
-    """Machine code runs on later cards of its own generation, and PTX on all later cards."""
+    """Return whether this PyTorch build has kernels for the GPU.
+
+    Machine code runs on later GPUs of its own generation, and PTX on all later GPUs.
+    """
     built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
     major, minor = torch.cuda.get_device_capability(index)
-    # AMD's cards also go by "cuda", and their kernels by other names.
+    # AMD's GPUs also go by "cuda", and their kernels by other names.
     return not built or any(
         int(code) <= 10 * major + minor and (kind == "compute" or int(code) // 10 == major) for kind, code in built
     )
 
 
 def usable() -> tuple[int, ...]:
-    """`device_count` alone also counts cards whose driver is too old, and cards that this build has no kernels for."""
+    """Return the GPUs that PyTorch can use. `device_count` also counts those with too old a driver, or no kernels."""
     if torch.cuda.is_available():
         return tuple(filter(_has_kernels, range(torch.cuda.device_count())))
     return ()
@@ -119,7 +122,7 @@ def _why_none_is_seen(card: Card) -> str:
 
 
 def problems() -> list[str]:
-    """Return a sentence or two about each kind of card that is here and out of PyTorch's reach."""
+    """Return a sentence or two about each kind of GPU that is here and that PyTorch cannot use."""
     if not torch.cuda.is_available():
         card = _first_card()
         if card:

@@ -1,1 +1,1 @@
-"""The loop, the loss, its guards and evaluation."""
+"""The training loop, its losses and its guards."""

@@ -56,7 +56,7 @@ class Passes:
         self._beta = train.beta
         self._kind = adapter.layout, plan.compile, train.loss
         self.rewards = torch.zeros(0, 2)
-        """Of the last batch's answers."""
+        """The rewards of the last batch's answers."""
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -112,7 +112,7 @@ class Passes:
         return (gains.sum() / int((batches.labelled_tokens(known.mismatched) > 0).sum())).clamp(min=0)
 
     def _pass(self, inputs: dict[str, Tensor]) -> Tensor:
-        """Return its share of the loss, then its rewards.
+        """Run one micro-batch forward and backward. Return its share of the loss, followed by its rewards.
 
         It reads nothing back from the device and depends only on its inputs' sizes, so it can be captured.
         """

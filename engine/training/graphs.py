@@ -50,7 +50,10 @@ class Graphs:
         self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
 
     def run(self, work: Callable[[Inputs], Tensor], inputs: Inputs, kind: Hashable = None) -> Tensor:
-        """The result is valid until the next call. `kind` tells this work from any other."""
+        """Replay the graph for this `kind` of work and these shapes, or capture one if there is none.
+
+        The result is valid only until the next call.
+        """
         size = kind, *(tensor.shape for tensor in inputs.values())
         if size not in self._captured:
             return self._run_and_capture(work, inputs, size)
@@ -63,7 +66,7 @@ class Graphs:
         return captured.loss
 
     def _run_and_capture(self, work: Callable[[Inputs], Tensor], inputs: Inputs, size: Hashable) -> Tensor:
-        """The warm-up is the real pass, and capturing executes nothing, so neither leaves a trace."""
+        """Run the work as the warm-up, then capture it. Capturing executes nothing, so gradients are added once."""
         for other in set(_sets) - {self}:
             other.drop()
         if len(self._captured) == _MOST_GRAPHS:

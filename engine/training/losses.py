@@ -19,7 +19,10 @@ _SIMPO_MARGIN = 0.5
 
 @dataclass(frozen=True)
 class Answers:
-    """The first three have a row for each example, and a `GOOD` and a `BAD` column: 0 where it has no such answer."""
+    """What a loss is computed from.
+
+    The first three fields have a row for each example, and a `GOOD` and a `BAD` column: 0 where it has no such answer.
+    """
 
     log_probability: Tensor
     reference: Tensor
@@ -91,9 +94,10 @@ LOSSES: dict[LossName, Loss] = {
 
 
 def swing(train: TrainConfig) -> float | None:
-    """Return how much a lost pair adds to a preference loss, for the rules on curves.
+    """Return the `preference_swing` of `CurveWatch`: about how much one lost pair adds to the loss. None for `sft`.
 
-    A whole answer gains tens of nats.
+    Losses with a reference sum log-probabilities over a whole answer, so their margins reach tens of nats before `beta`
+    scales them. The others average over its tokens.
     """
     if train.loss == "sft":
         return None

@@ -37,7 +37,7 @@ class Reference:
     def __init__(
         self, base: Base, adapter: Adapter, plan: Plan, config: TrialConfig, heartbeat: Callable[[], None]
     ) -> None:
-        """This comes before anything changes the adapter's weights, a checkpoint included."""
+        """Keep the adapter's first weights. Call this before anything changes them, loading a checkpoint included."""
         self._base = base
         self._adapter = adapter
         self.plan = plan
@@ -48,7 +48,10 @@ class Reference:
         self._start = adapter.weights.to("cpu", copy=True)
 
     def log_probs(self, batch: Sequence[Example]) -> ReferenceLogProbs:
-        """Call it between steps, in training's own arrangement, so that a gain starts at 0 on an int8 base too."""
+        """Return the reference's log-probabilities of a batch.
+
+        Call it between steps, under the training plan, so that rewards start at exactly 0 on an int8 base too.
+        """
         if not LOSSES[self._config.train.loss].needs_baseline:
             return ReferenceLogProbs(self._of(batch))
         strangers = mismatched(batch, self._config.data.cutoff_len)

@@ -35,8 +35,9 @@ _LEAST_ALLOWED_IN_INT8 = 0.3
 # A gradient of zero is off by 1. That may pass only for a tensor that rounding alone moves nearly as far.
 _MOST_ALLOWED = 0.85
 _MOSTLY_ROUNDING = 0.7
-# Rounding is now and then far worse than usual, as when it sends a token to another expert. That can fail a right
-# tensor, or excuse a wrong one. So a tensor needs two votes in three draws. A draw gives both only if it is close.
+# Rounding is now and then far worse than usual, as when it sends a token to another expert. That can fail a correct
+# tensor, or excuse a wrong one. So a tensor needs two votes in three random draws. A draw that it passes gives one
+# vote, or both if its relative error is under `_CLOSE`.
 _DRAWS = 3
 _VOTES = 2
 _CLOSE = 0.3
@@ -125,7 +126,7 @@ class _Comparison:
     def errors(self, replayed: bool) -> tuple[Tensor, Tensor] | None:
         """Return how far the loss and each gradient are off, and how far each may be.
 
-        Return None if plainly not finite.
+        Return None if the plain path's own results are not finite.
         """
         dtype = self.base.model.dtype
         for scale in _FP16_SCALES if dtype == torch.float16 else (1.0,):

@@ -124,7 +124,7 @@ def warmup_steps(optimizer: OptimizerConfig, total: int) -> int:
 
 
 def learning_rate(optimizer: OptimizerConfig, step: int, total: int) -> float:
-    """Return the rate of a step, counted from 1. No step has a rate of zero."""
+    """Return the learning rate of a step, counted from 1. It is never zero."""
     warmup = warmup_steps(optimizer, total)
     if step <= warmup:
         return optimizer.lr * step / (warmup + 1)

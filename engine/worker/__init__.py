@@ -1,1 +1,1 @@
-"""The worker process: its entry point, its line to the orchestrator, and its jobs."""
+"""The worker process: its entry point, and the jobs that neither train nor score."""

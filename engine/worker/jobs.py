@@ -122,7 +122,7 @@ def _tokenizer(model: ModelConfig) -> Any:
 
 
 def _chat(model: ModelConfig, tokens: tuple[str, ...]) -> Chat:
-    """This needs only the tokenizer's files."""
+    """Load the tokenizer with its chat template and these tokens, without the model's config or weights."""
     tokenizer = _tokenizer(model)
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise InputError(f"--model: {model.name} has no tokenizer files")
@@ -142,7 +142,7 @@ def _stretches(rendered: Rendered) -> list[str]:
 
 
 def _lines(conversation: Conversation, chat: Chat, runs_on: bool, notices: Counter[str]) -> Iterator[dict[str, Any]]:
-    """A passage that `runs_on` from the one before it gets no BOS token."""
+    """Yield a conversation as rendered text. A passage that `runs_on` from the one before it gets no BOS token."""
     try:
         texts, *others = (chat.render(side, last_turn_only=bool(conversation.rejected)) for side in conversation.sides)
     except UnrenderableError as error:
