@@ -69,7 +69,7 @@ class ModelConfig(Section):
     chat_template: str | None = Field(None, min_length=1)
     """A Jinja file, a model whose template to borrow, or the template's text. Trials store the text."""
     template_options: Annotated[dict[str, bool | int | float | str], AfterValidator(_variables)] | None = None
-    """Variables of the chat template, as `{enable_thinking: false}`, in training, scoring and answering alike."""
+    """Variables of the chat template, as `{enable_thinking: false}`, for training and generation alike."""
     template_date: date | None = None
     """What the chat template prints as today. Resolved when the sweep is created, if the template prints it."""
 
@@ -155,7 +155,7 @@ class DataConfig(Section):
     train: Sources
     """A file, folder, glob, `{path: P, columns: C, roles: R}`, `{hub: ID, config: C, split: S}`, or a list of them."""
     eval: Literal["none"] | Annotated[float, Field(gt=0, lt=1)] | Sources = Field(0.1, union_mode="left_to_right")
-    """The same; or a share of `train` that keeps equal prompts together; or `none`, which scores nothing."""
+    """The held-out data: a share of `train`, sources like `train`, or `none`, which scores nothing."""
     test: Sources | None = None
     """Like `train`. The search never sees it: the whole of it is scored once, on the winner."""
     retain: Sources | None = None
@@ -229,7 +229,7 @@ class AdapterConfig(Section):
     train_tokens: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """Tokens whose input and output rows are trained too. Those that the tokenizer lacks are added."""
     rank: PositiveInt = 8
-    """The rank of each update."""
+    """The LoRA rank."""
     alpha: float | None = Field(None, gt=0)
     """LoRA's alpha. Setting it clears `alpha_ratio`."""
     alpha_ratio: float | None = Field(None, gt=0)
@@ -332,7 +332,7 @@ class TrainConfig(Section):
 
 class ExecutionConfig(Section):
     micro_batch_size: Literal["auto"] | PositiveInt = "auto"
-    """Examples in one forward pass."""
+    """Examples in one micro-batch."""
     checkpointing: Literal["auto", Checkpointing] = "auto"
     """`recompute` keeps only each layer's input; `offload` keeps that in host memory."""
     compile: Literal["auto", Compile] = "auto"
@@ -358,7 +358,7 @@ class Limits(Section):
 
 class GenerationConfig(Section):
     examples: int | None = Field(None, ge=0)
-    """Held-out examples that a trial answers: 64 if an objective needs answers, all for classes, else 0."""
+    """Held-out examples that a trial answers. The default is 64 for a task metric, all for classes, and else 0."""
     max_new_tokens: PositiveInt | None = None
     """The longest generated answer. The default is a quarter more than the longest reference, and at least 128."""
 
@@ -414,7 +414,7 @@ EXCLUSIVE = {
 
 class TrialConfig(Section):
     seed: int = Field(0, ge=0, lt=2**32)
-    """Decides the adapter's start and the order of examples."""
+    """Decides the adapter's initial weights and the order of examples."""
     model: ModelConfig
     data: DataConfig
     adapter: AdapterConfig = AdapterConfig()

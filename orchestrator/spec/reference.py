@@ -1,4 +1,4 @@
-"""Generates the JSON Schema and the reference page. `python -m orchestrator.spec.reference` rewrites them."""
+"""Generate the JSON Schema and the reference page. `python -m orchestrator.spec.reference` rewrites them."""
 
 import json
 from pathlib import Path
@@ -98,6 +98,17 @@ def _row(key: str) -> dict[str, Any]:
     }
 
 
+def _objectives() -> dict[str, list[str]]:
+    """Return the built-in objectives' names, grouped under the titles that the page lists."""
+    groups: dict[str, list[str]] = {}
+    for name in OBJECTIVES:
+        title = f"{METRICS[name].direction.capitalize()}d"
+        if METRICS[name].is_generated:
+            title += ", on generated answers"
+        groups.setdefault(title, []).append(name)
+    return groups
+
+
 def reference_page() -> str:
     pages = Environment(
         loader=PackageLoader("orchestrator.spec", ""),
@@ -110,7 +121,7 @@ def reference_page() -> str:
         sections.setdefault(key.rpartition(".")[0], []).append(_row(key))
     return pages.get_template("reference.md.jinja").render(
         sections=sections,
-        metrics=[METRICS[name] for name in OBJECTIVES],
+        objectives=_objectives(),
         document=document,
         dimensions=dimensions,
         conditions=conditions,

@@ -54,7 +54,7 @@ class SearchConfig(Section):
     time: Duration | None = None
     """A ceiling on the sweep's time, such as `2h`."""
     sampler: Literal["tpe", "random", "grid"] = "tpe"
-    """`tpe` brackets the learning rate, screens the other settings, and then uses TPE. No point runs twice."""
+    """`tpe` brackets the learning rate, screens the other settings, and then uses TPE."""
     pruner: Literal["auto", "none", "median", "halving", "hyperband"] = "auto"
     """`auto` screens all but the learning rate in short runs. There is no pruning with several objectives."""
     objective: Objectives = "eval_loss"
@@ -62,11 +62,11 @@ class SearchConfig(Section):
     modules: str | None = None
     """The folder in which a `module:function` objective is looked for. The default is the spec's."""
     start_with: tuple[dict[str, Any], ...] = ()
-    """Known settings: tried first, never pruned, and marked in the ranking."""
+    """Configurations that are tried first, never pruned, and marked in the ranking."""
     learn_from: tuple[str, ...] = ()
     """Earlier sweeps in the store that guide `tpe`, whatever their data. Their trials never rank here."""
     confirm: NonNegativeInt = 0
-    """At the end, train the two leaders under this many new seeds, unless the sample ties them. 0, or at least 2."""
+    """End by training the two leaders under this many new seeds (0, or 2 or more), unless they are already tied."""
 
     @property
     def objectives(self) -> tuple[Objective, ...]:
