@@ -10,6 +10,11 @@ from engine.config import AdapterConfig, ModelConfig, Precision, TrialConfig
 from engine.errors import InputError
 from engine.units import format_bytes
 
+Kernel = Literal["stock", "onednn"]
+"""The library that multiplies matrices: PyTorch's default, or on a CPU oneDNN. See `engine.model.matmul`."""
+# Narrower layers do not repay the fixed cost of a call to oneDNN.
+_NARROWEST_FOR_ONEDNN = 256
+
 
 class Device(BaseModel, frozen=True):
     backend: Literal["cuda", "mps", "cpu"]
@@ -24,6 +29,8 @@ class Device(BaseModel, frozen=True):
     host: str = ""
     native_bf16: bool = False
     flash_attention: bool = False
+    kernel: Kernel = "stock"
+    """The one that was faster in fp32 when the worker started."""
     half_attention_leaks: bool = False
     """Whether causal attention wrongly sees later tokens in fp16 and bf16."""
     uuid: str = ""
@@ -202,6 +209,10 @@ class ModelFacts(BaseModel, frozen=True):
     def scoring_cutoff(self, config: TrialConfig) -> int:
         """Return the cutoff for data whose lengths nobody has checked against the model."""
         return int(min(config.data.eval_cutoff, self.longest_input(config)))
+
+    def takes_onednn(self, half: bool) -> bool:
+        """In half precision, PyTorch already calls oneDNN where the processor suits it."""
+        return not half and self.hidden >= _NARROWEST_FOR_ONEDNN
 
     def takes_flash_attention(self, device: Device, half: bool) -> bool:
         widest = max((max(pair) for pair in self.head_widths), default=self.query_width // self.heads)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from engine.config import Checkpointing, Compile, ModelConfig, Precision, Takes, TrialConfig
-from engine.facts import Counts, Device, Fingerprint, Lengths, ModelFacts
+from engine.facts import Counts, Device, Fingerprint, Kernel, Lengths, ModelFacts
 from engine.failures.modes import Finding, Phase
 from engine.scores import ExampleScores, MonitorMetric
 from engine.serving import Serving
@@ -34,6 +34,7 @@ class Plan(Value):
     """The tokens that packed sequences begin with alike, such as a system prompt or a pair's prompt, run once."""
     layers: tuple[int, ...] = ()
     """How many of the model's blocks each GPU holds, if they are split over several."""
+    kernel: Kernel = "stock"
 
     @property
     def devices(self) -> int:
@@ -43,8 +44,12 @@ class Plan(Value):
     def plain(self) -> "Plan":
         """The plan without our fast paths. Padding takes room, so it runs one example at a time."""
         if not self.packed:
-            return self
+            return self.model_copy(update={"kernel": "stock"})
         return Plan(micro_batch_size=1, checkpointing=self.checkpointing, layers=self.layers)
+
+    @property
+    def has_fast_path(self) -> bool:
+        return self != self.plain
 
     def __str__(self) -> str:
         parts = {
@@ -52,6 +57,7 @@ class Plan(Value):
             f"micro-batches of {self.pass_tokens or 0:,} tokens": self.pass_tokens,
             "padded": not self.packed,
             "shared prompts": self.shared,
+            "oneDNN": self.kernel == "onednn",
             "recompute": self.checkpointing == "recompute",
             "offload and tiles": self.checkpointing == "offload",
             "graphs": self.compile != "none",
@@ -546,11 +552,11 @@ class Assessed(Result):
 
 class BaselinesAssessed(Result):
     base: ExampleScores
-    shots: int
+    shots: int = 0
     """How many of the few-shot examples fitted in the prompt."""
-    few_shot_answers: list[Answer]
-    start: ExampleScores | None
-    start_answers: list[Answer]
+    few_shot_answers: list[Answer] = []
+    start: ExampleScores | None = None
+    start_answers: list[Answer] = []
 
 
 class Predicted(Result):

@@ -71,7 +71,7 @@ def _difference(model: Any, base: Base, sample: Prompt) -> float:
     ids = np.resize(sample, 24).tolist()
     prompts = [tuple(ids[:13]), (*ids[:6], *ids[18:22])]
     added = ids[22:]
-    with apply_plan(base, Plan(micro_batch_size=2, packed=True)):
+    with apply_plan(base, Plan(micro_batch_size=2, packed=True, kernel=base.kernel)):
         decoder = Decoder(model, base, prompts)
         ours = [decoder.read(BatchLimit(2), lambda: None), *(decoder.step({0: token, 1: token})[1] for token in added)]
     wholes = (torch.tensor([[*prompt, *added]], device=base.model.device) for prompt in prompts)

@@ -9,6 +9,7 @@ from engine.data.micro_batches import BatchLimit, alike_in_length
 from engine.evaluation.decoding import Decoder, Prompt, can_answer, common_length
 from engine.model.base import Base
 from engine.model.forward import apply_plan
+from engine.model.patches import with_kernel
 from engine.planning.sizes import generation_limit, scoring_limit
 from engine.protocol import Plan
 
@@ -18,7 +19,7 @@ Answered = tuple[Sequence[Prompt], list[list[int]]]
 
 
 def _stops(base: Base) -> set[int]:
-    tokenizer = base.model_info.chat.tokenizer
+    tokenizer = base.tokenizer
     configured = base.model.generation_config.eos_token_id
     template = base.model_info.chat.template
     stops = {tokenizer.eos_token_id, *tokenizer.convert_tokens_to_ids([template.end_of_turn, template.end_of_call])}
@@ -41,17 +42,20 @@ def _generate_padded(model: Any, base: Base, plan: Plan, prompts: Sequence[Promp
         filler = min(stops, default=0)
         width = len(batch[0])
         base.forget_lengths()
-        output = model.generate(
-            input_ids=torch.tensor([[filler] * (width - len(ids)) + list(ids) for ids in batch], device=device),
-            attention_mask=torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in batch], device=device),
-            max_new_tokens=_limit(model, base, most, batch[0]),
-            do_sample=False,
-            num_beams=1,
-            repetition_penalty=1.0,
-            use_cache=True,
-            eos_token_id=sorted(stops) or None,
-            pad_token_id=filler,
-        )
+        padded = [[filler] * (width - len(ids)) + list(ids) for ids in batch]
+        mask = [[0] * (width - len(ids)) + [1] * len(ids) for ids in batch]
+        with with_kernel(base, plan.kernel):
+            output = model.generate(
+                input_ids=torch.tensor(padded, device=device),
+                attention_mask=torch.tensor(mask, device=device),
+                max_new_tokens=_limit(model, base, most, batch[0]),
+                do_sample=False,
+                num_beams=1,
+                repetition_penalty=1.0,
+                use_cache=True,
+                eos_token_id=sorted(stops) or None,
+                pad_token_id=filler,
+            )
         yield batch, output[:, width:].tolist()
 
 

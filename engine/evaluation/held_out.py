@@ -33,7 +33,7 @@ class Scorer:
         """This is set anew each time that a model is scored."""
 
     def of(self, model: Any) -> dict[str, float]:
-        self.rows = example_scores(self.examples, self._base, self._score(model), self._reference)
+        self.rows = example_scores(self.examples, self._base.tokenizer, self._score(model), self._reference)
         return self.rows.summary()
 
     def of_base(self) -> dict[str, float]:
@@ -59,7 +59,7 @@ class Scorer:
         return scored
 
     def _losses(self, scored: Scored) -> dict[str, float]:
-        return example_scores(self.examples, self._base, scored).summary()
+        return example_scores(self.examples, self._base.tokenizer, scored).summary()
 
     def _of_base(self) -> Scored:
         return self._once(self._base.model)
@@ -129,7 +129,7 @@ class Extras:
         if not self._retain:
             return {}
         scored = score_each(model, self._base, self._job.plan, self._retain, self._worker.channel.heartbeat)
-        self.retain_rows = example_scores(self._retain, self._base, scored)
+        self.retain_rows = example_scores(self._retain, self._base.tokenizer, scored)
         loss = self.retain_rows.summary()["eval_loss"]
         if not math.isfinite(loss):
             raise TrialError("nonfinite", f"in the forward pass, the loss on data.retain was {loss}")

@@ -18,8 +18,8 @@ from engine.evaluation.check_text import load_check_text, make_check_text
 from engine.evaluation.decoding import Prompt, is_exact
 from engine.evaluation.generation import generate_all, generate_stock
 from engine.evaluation.questions import Question, answer_questions, first_questions, questions_of, with_shots
-from engine.evaluation.scoring import example_scores, mean_loss, score_each
-from engine.model.base import Base
+from engine.evaluation.scoring import Scored, example_scores, mean_loss, score_each
+from engine.model.base import Base, ScoreKey
 from engine.model.saved_adapters import load_adapter
 from engine.runtime.cache import WorkerCache
 from engine.scores import BAD, GOOD
@@ -37,6 +37,7 @@ def _plan(model: Any, base: Base, size: int, sample: Prompt) -> protocol.Plan:
         checkpointing="offload",
         packed=lean,
         shared=lean,
+        kernel=base.kernel,
     )
 
 
@@ -74,6 +75,23 @@ class _Assessment:
             found[window], tokens[window] = score_each(model, base, plan, examples, lambda: self._advance(0))
             self._advance(len(window))
         return found, tokens.astype(int)
+
+    def base_as_a_trial_scored_it(self) -> Scored | None:
+        """Return the base model's scores on these examples, if a trial on this worker has computed them."""
+        config = self.job.config
+        is_int8 = self.worker.model_info(config.model).facts.quantization(config) == "int8"
+        for packed in (True, False):
+            key = ScoreKey(
+                kind="held_out",
+                int8_threshold=config.model.int8_threshold if is_int8 else None,
+                data_digest=self.job.data.digest,
+                cutoff=self.cutoff,
+                packed=packed,
+            )
+            scored = self.worker.scores(config.model).find(key)
+            if scored and len(scored[0]) == len(self.examples):  # a trial also scores any bad answers
+                return scored
+        return None
 
     def first_questions(self) -> list[Question]:
         return first_questions(self.chat, Path(self.job.data.path), self.job.answers, self.cutoff)
@@ -122,8 +140,10 @@ def assess(job: protocol.Assess, worker: WorkerCache) -> protocol.Assessed:
         cutoff=work.cutoff,
         counts=examples.good().counts,
         unrendered=described.unrendered,
-        adapter=example_scores(examples, base, (after, tokens), reference if tokens[:, BAD].any() else None),
-        base=example_scores(examples, base, (before, tokens)),
+        adapter=example_scores(
+            examples, work.chat.tokenizer, (after, tokens), reference if tokens[:, BAD].any() else None
+        ),
+        base=example_scores(examples, work.chat.tokenizer, (before, tokens)),
         answers=work.answer(model, base, questions),
         base_answers=base_answers,
         max_new_tokens=work.limit,
@@ -133,8 +153,12 @@ def assess(job: protocol.Assess, worker: WorkerCache) -> protocol.Assessed:
 def assess_baselines(job: protocol.AssessBaselines, worker: WorkerCache) -> protocol.BaselinesAssessed:
     work = _Assessment(job, worker)
     config = job.config
+    scored = work.base_as_a_trial_scored_it()
+    if scored and not (job.shots or config.adapter.init_from):
+        base_scores = example_scores(work.examples, work.chat.tokenizer, scored)
+        return protocol.BaselinesAssessed(base=base_scores)
     base = _loaded(config, worker)
-    base_scores = example_scores(work.examples, base, work.score(base.model, base))
+    base_scores = example_scores(work.examples, work.chat.tokenizer, scored or work.score(base.model, base))
     questions = work.first_questions()
     positions = base.positions(base.model)
     shots, prompted = with_shots(work.chat, questions, job.shots, cutoff=work.cutoff, room=positions - work.limit)
@@ -143,7 +167,7 @@ def assess_baselines(job: protocol.AssessBaselines, worker: WorkerCache) -> prot
     start_answers = []
     if config.adapter.init_from:
         model = load_adapter(base.model, Path(config.adapter.init_from), whole=False)
-        start = example_scores(work.examples, base, work.score(model, base))
+        start = example_scores(work.examples, work.chat.tokenizer, work.score(model, base))
         start_answers = work.answer(model, base, questions)
     return protocol.BaselinesAssessed(
         base=base_scores, shots=shots, few_shot_answers=few_shot_answers, start=start, start_answers=start_answers

@@ -45,7 +45,7 @@ def mean_loss(model: Any, base: Base, examples: Examples | Sequence[Example], wo
 
 
 def example_scores(
-    examples: Examples, base: Base, scored: Scored, reference: np.ndarray | None = None
+    examples: Examples, tokenizer: Any, scored: Scored, reference: np.ndarray | None = None
 ) -> ExampleScores:
     """Return the record of what `score_each` gave. Rewards are gains over the `reference` log-probabilities."""
     found, tokens = scored
@@ -56,6 +56,6 @@ def example_scores(
         conversations=examples.conversations.tolist(),
         nats=(-found[:, GOOD]).tolist(),
         tokens=tokens[:, GOOD].tolist(),
-        sizes=examples.answer_sizes(base.model_info.chat.tokenizer),
+        sizes=examples.answer_sizes(tokenizer),
         rewards=rewards,
     )

@@ -10,7 +10,7 @@ import torch
 
 from engine.config import GenerationConfig, TrialConfig
 from engine.errors import InputError
-from engine.facts import Device
+from engine.facts import Device, Kernel
 from engine.files import quick_digest
 from engine.model.adapters import Buffers
 from engine.model.attention import announces_window
@@ -42,6 +42,9 @@ class ScoreCache:
         if key not in self._values:
             self._values[key] = compute()
         return self._values[key]
+
+    def find(self, key: ScoreKey) -> Any:
+        return self._values.get(key)
 
     def clear(self) -> None:
         self._values.clear()
@@ -75,8 +78,19 @@ class Base:
         self.int8 = bool(int8_layers(self.model))
 
     @property
+    def tokenizer(self) -> Any:
+        return self.model_info.chat.tokenizer
+
+    @property
     def flash_attention(self) -> bool:
         return self.model_info.facts.takes_flash_attention(self.device, half=self.model.dtype != torch.float32)
+
+    @property
+    def kernel(self) -> Kernel:
+        """The fastest kernel, for work that has no trial's plan to follow."""
+        if self.model_info.facts.takes_onednn(half=self.model.dtype != torch.float32):
+            return self.device.kernel
+        return "stock"
 
     @property
     def scores_singly(self) -> bool:

@@ -116,10 +116,11 @@ def apply_plan(base: Base, plan: Plan, training: Adapter | None = None) -> Itera
     """
     with ExitStack() as changes:
         changes.enter_context(packed_attention(base.model) if plan.packed else padded_attention())
+        changes.enter_context(patches.with_kernel(base, plan.kernel))
         if plan.checkpointing == "offload":
             changes.enter_context(patches.tiled(base.model, reentrant=base.int8))
         if plan.packed or training:
             changes.enter_context(patches.lean_token_rows(base.model))
         if plan.packed:
-            changes.enter_context(patches.lean_lora(base.model, training, fixed=plan.compile != "none"))
+            changes.enter_context(patches.lean_lora(base.model, plan, training))
         yield

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from engine.data.batches import IGNORED
+from engine.model.matmul import Multiply
 from engine.model.token_rows import own_logits, trained_rows
 from engine.planning.sizes import loss_rows
 
@@ -31,6 +33,8 @@ class Head:
     cap: float | None = None
     layer: Callable[[], Any] = lambda: None
     """Gives what stands in the place of `linear` just now: `peft` wraps it to train tokens' rows."""
+    multiply: Multiply = functional.linear
+    """The kernel of the backward pass."""
 
     def inputs(self, model: Callable[..., Any], **arguments: Any) -> Tensor:
         """Run the model, and return what it would have given its head, one row a token.
@@ -64,9 +68,9 @@ class Head:
         if self.linear is None:
             return gradient
         if trained is None:
-            return gradient @ self.linear.weight
+            return self.multiply(gradient, self.linear.weight.T)
         own = gradient.index_select(1, trained)
-        return torch.cat([gradient.index_fill_(1, trained, 0) @ self.linear.weight, own], 1)
+        return torch.cat([self.multiply(gradient.index_fill_(1, trained, 0), self.linear.weight.T), own], 1)
 
     def finish(self, raw: Tensor) -> Tensor:
         logits = raw.float() if self.scale == 1 else raw.float() * self.scale

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,17 +11,33 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from engine.facts import Kernel
 from engine.model import anatomy, token_rows
 from engine.model.adapters import Adapter, lora_layers
+from engine.model.base import Base
 from engine.model.libraries import peft
+from engine.model.matmul import FrozenLinear, LoraLinear, Multiply, frozen_weight, multiply_with
 from engine.planning.sizes import TILE_TOKENS, piece
+from engine.protocol import Plan
 
 
 class LeanLora(nn.Module):
     """LoRA in the base's precision. `peft`'s layer keeps an fp32 copy of its input, and runs twice the kernels."""
 
-    def __init__(self, layer: Any, a: Tensor, b: Tensor, scale: Tensor | float, kept_share: Tensor | None) -> None:
-        """`kept_share`, if given, replaces the layer's own dropout, whose rate would be compiled in."""
+    def __init__(
+        self,
+        layer: Any,
+        a: Tensor,
+        b: Tensor,
+        scale: Tensor | float,
+        *,
+        kept_share: Tensor | None = None,
+        multiply: Multiply | None = None,
+    ) -> None:
+        """`kept_share`, if given, replaces the layer's own dropout, whose rate would be compiled in.
+
+        With `multiply`, there is no dropout, and a layer that `LoraLinear` can take runs as that one operation.
+        """
         super().__init__()
         self.base_layer = layer.base_layer
         self.a = a
@@ -28,8 +45,13 @@ class LeanLora(nn.Module):
         self.scale = scale
         self.kept_share = kept_share
         self.dropout = layer.lora_dropout["default"]
+        weight = frozen_weight(self.base_layer) if multiply else None
+        self.frozen = None if weight is None else (weight, self.base_layer.bias, multiply)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.frozen:
+            output = LoraLinear.apply(x.flatten(0, -2), self.a, self.b, self.scale, *self.frozen)
+            return output.view(*x.shape[:-1], output.shape[1])
         base = self.base_layer(x)
         scale = self.scale
         if self.kept_share is None:
@@ -42,12 +64,11 @@ class LeanLora(nn.Module):
 
 
 @contextmanager
-def lean_lora(model: Any, training: Adapter | None = None, fixed: bool = False) -> Iterator[None]:
-    """Compute LoRA with our own kernels.
-
-    With `fixed`, the micro-batch will be captured or compiled. With no adapter in `training`, its weights are cast only
-    once.
-    """
+def lean_lora(model: Any, plan: Plan, training: Adapter | None = None) -> Iterator[None]:
+    """Compute LoRA with our own kernels. With no adapter in `training`, its weights are cast only once."""
+    is_compiled = plan.compile != "none"
+    has_dropout = bool(training and training.dropout)
+    multiply = None if is_compiled or has_dropout else multiply_with(plan.kernel)
     with ExitStack() as undo:
         for at, (name, layer) in enumerate(lora_layers(model).items()):
             plain = "default" in layer.lora_A and not layer.lora_variant and layer.lora_B["default"].bias is None
@@ -56,13 +77,12 @@ def lean_lora(model: Any, training: Adapter | None = None, fixed: bool = False) 
             a = layer.lora_A["default"].weight
             b = layer.lora_B["default"].weight
             if training:
-                buffers = training.buffers
-                kept_share = buffers.kept_share if fixed and training.dropout else None
-                lean = LeanLora(layer, a, b, buffers.scales[at].to(a.device), kept_share)
+                scale = training.buffers.scales[at].to(a.device)
+                kept_share = training.buffers.kept_share if is_compiled and has_dropout else None
+                lean = LeanLora(layer, a, b, scale, kept_share=kept_share, multiply=multiply)
             else:
-                lean = LeanLora(
-                    layer, a.detach().to(model.dtype), b.detach().to(model.dtype), layer.scaling["default"], None
-                )
+                a, b = (weight.detach().to(model.dtype) for weight in (a, b))
+                lean = LeanLora(layer, a, b, layer.scaling["default"], multiply=multiply)
             path, _, leaf = name.rpartition(".")
             parent = model.get_submodule(path)
             setattr(parent, leaf, lean)
@@ -79,6 +99,27 @@ def _wrapped(modules: list[nn.Module], wrap: Callable[[Callable[..., Any]], Call
             else:
                 undo.callback(delattr, module, "forward")
             module.forward = wrap(module.forward)
+        yield
+
+
+def _frozen_forward(weight: Tensor, bias: Tensor | None, multiply: Multiply, x: Tensor) -> Tensor:
+    output = FrozenLinear.apply(x.reshape(-1, x.shape[-1]), weight, bias, multiply)
+    return output.view(*x.shape[:-1], len(weight))
+
+
+@contextmanager
+def with_kernel(base: Base, kernel: Kernel) -> Iterator[None]:
+    """Run the frozen linear layers, and the head's backward pass, on this kernel."""
+    with ExitStack() as undo:
+        if kernel != "stock":
+            multiply = multiply_with(kernel)
+            for layer in base.model.modules():
+                weight = frozen_weight(layer)
+                if weight is not None and "forward" not in vars(layer):
+                    layer.forward = partial(_frozen_forward, weight, layer.bias, multiply)
+                    undo.callback(delattr, layer, "forward")
+            undo.callback(setattr, base, "head", base.head)
+            base.head = replace(base.head, multiply=multiply)
         yield
 
 

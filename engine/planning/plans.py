@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal
 
 from engine.config import Checkpointing, Compile, TrialConfig
-from engine.facts import Device
+from engine.facts import Device, Kernel
 from engine.planning.predict import Estimate, predict_each, predict_scoring
 from engine.planning.splitting import split_layers
 from engine.planning.workload import Workload
@@ -145,16 +146,38 @@ class Planner:
         counts = range(1, available + 1) if wanted == "auto" else [min(wanted, available)]
         splits = dict.fromkeys(split_layers(self.config.model, self.work.facts, count) for count in counts)
         ceiling = self._ceiling(earlier)
-        return [plan for layers in splits for plan in self._plans(layers, ceiling)]
+        kernel = self._kernel(earlier)
+        plans = [plan for layers in splits for plan in self._plans(layers, ceiling)]
+        return [plan.model_copy(update={"kernel": kernel}) if plan.compile == "none" else plan for plan in plans]
 
-    def _ceiling(self, earlier: Sequence[Attempt]) -> int:
-        """Return the lowest `_speed_level` that has failed."""
-        if any(attempt.outcome == "suspect" for attempt in earlier):
-            return 1
+    def _failed_fast_paths(self, earlier: Sequence[Attempt]) -> list[Attempt]:
         # A fast path is to blame only if the trial then ran without it.
         blamed = [a for trial in self._history if trial[-1].outcome == "done" for a in trial if a.base == self.base]
-        failed = [attempt for attempt in (*earlier, *blamed) if attempt.outcome in ("fast_path", "suspect")]
+        return [attempt for attempt in (*earlier, *blamed) if attempt.outcome in ("fast_path", "suspect")]
+
+    def _ceiling(self, earlier: Sequence[Attempt]) -> int:
+        """Return the lowest `_speed_level` that has failed. A plan that failed on oneDNN is first tried without it."""
+        if any(attempt.outcome == "suspect" for attempt in earlier):
+            return 1
+        failed = [a for a in self._failed_fast_paths(earlier) if a.outcome == "suspect" or a.plan.kernel == "stock"]
         return min((_speed_level(attempt.plan) for attempt in failed), default=5)
+
+    def _kernel(self, earlier: Sequence[Attempt]) -> Kernel:
+        """Return the kernel that the trial or its sweep began with, unless that has failed.
+
+        Kernels round differently, and a later worker's measurement may choose the other.
+        """
+        if not self.work.facts.takes_onednn(half=self.config.model.precision != "fp32"):
+            return "stock"
+        failed = self._failed_fast_paths(earlier)
+        failed_on_stock = {_speed_level(attempt.plan) for attempt in failed if attempt.plan.kernel == "stock"}
+        for attempt in failed:
+            if attempt.outcome == "suspect" or _speed_level(attempt.plan) not in failed_on_stock:
+                return "stock"
+        for attempt in chain(earlier, *self._history):
+            if attempt.base == self.base and attempt.plan.compile == "none":
+                return attempt.plan.kernel
+        return self.device.kernel
 
     def _plans(self, layers: tuple[int, ...], ceiling: int) -> list[Plan]:
         execution = self.config.execution

@@ -22,6 +22,11 @@ from engine.runtime.meter import Meter
 from engine.runtime.workspace import Workspace
 
 
+def _weights_key(model: ModelConfig) -> ModelConfig:
+    """int8's threshold can be changed on weights that are loaded."""
+    return model.model_copy(update={"int8_threshold": 0.0})
+
+
 class WorkerCache(Workspace):
     def __init__(self, devices: Sequence[torch.device], channel: Channel, scratch: Path, cache: Path) -> None:
         """`devices` are the worker's own, then any that a model may be split over."""
@@ -64,7 +69,7 @@ class WorkerCache(Workspace):
         return self._tokens[key]
 
     def base(self, model: ModelConfig, layers: tuple[int, ...] = ()) -> Base:
-        key = model.model_copy(update={"int8_threshold": 0.0})
+        key = _weights_key(model)
         if key in self._bases:
             self._forget_changed_base()
         if key not in self._bases or layers != self._layers:
@@ -72,10 +77,14 @@ class WorkerCache(Workspace):
             model_info = self.model_info(model)
             weights = self._load(model, model_info, layers)
             self._layers = layers
-            self._bases[key] = Base(weights, model_info, self.device, scores=self._scores.setdefault(key, ScoreCache()))
+            self._bases[key] = Base(weights, model_info, self.device, scores=self.scores(model))
             self._checksums = weight_checksums(weights)
         set_int8_threshold(self._bases[key].model, model.int8_threshold)
         return self._bases[key]
+
+    def scores(self, model: ModelConfig) -> ScoreCache:
+        """Return what trials have found out about this base model, without loading it."""
+        return self._scores.setdefault(_weights_key(model), ScoreCache())
 
     def fresh_base(self, model: ModelConfig, model_info: ModelInfo | None = None, to_dequantize: bool = False) -> Base:
         """Return a base that is loaded anew and not kept, since stock `peft` changes it for good."""

@@ -7,6 +7,7 @@ import torch
 
 from engine.errors import InputError
 from engine.facts import Device
+from engine.model.matmul import fastest_kernel
 from engine.planning.sizes import CUDA_CONTEXT_BYTES
 from engine.runtime import nvidia, sharing
 from engine.runtime.host import describe_host
@@ -102,7 +103,7 @@ def describe(device: torch.device, *peers: torch.device) -> Device:
     }
     cpu = host.model_copy(update=seen_by_torch)
     if device.type == "cpu":
-        return cpu
+        return cpu.model_copy(update={"kernel": fastest_kernel()})
     if device.type == "mps":
         leaks = torch.__version__ < "2.13"  # PyTorch's version compares as a version, not as text
         found = {

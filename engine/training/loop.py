@@ -184,7 +184,7 @@ class Training:
         with self.passes.training():
             again = partial(self._gradient, failed.batch, self._reference_log_probs(failed.batch), failed.step)
             loss, grad_norm = again()
-            if self.plan.packed and math.isfinite(loss + grad_norm):
+            if self.plan.has_fast_path and math.isfinite(loss + grad_norm):
                 return FastPathError(f"step {failed.step} is finite only on the plain plan", needs_plain_plan=True)
             return nonfinite.in_step(self.state, again, loss, grad_norm)
 
@@ -272,7 +272,7 @@ class Training:
             scorer = Scorer(
                 self.job.model_copy(update={"plan": self.plan.plain}), self.worker, self.base, scorer.examples
             )
-            if self.plan.packed and math.isfinite(sum(scorer.of(model).values())):
+            if self.plan.has_fast_path and math.isfinite(sum(scorer.of(model).values())):
                 evidence = f"the held-out loss at step {step} is finite only on the plain plan"
                 raise FastPathError(evidence, needs_plain_plan=True)
             raise nonfinite.in_scoring(self.adapter, lambda: scorer.of(model), step, total)

@@ -155,7 +155,7 @@ class _Comparison:
 
 
 def _refusal(plan: Plan, evidence: str) -> Exception:
-    if plan.packed:
+    if plan.has_fast_path:
         return FastPathError(evidence)
     remedy = "Set `model.precision: fp32`. If that fails too, finesweep cannot train this model exactly."
     if plan.checkpointing != "none":
@@ -166,7 +166,7 @@ def _refusal(plan: Plan, evidence: str) -> Exception:
 def check_plan(base: Base, adapter: Adapter, plan: Plan, sample: Example, graphs: Graphs | None) -> bool:
     """Raise if the plan computes something else than the plain path. Return False if that could not be told.
 
-    `graphs` must be a throwaway, since it captures small pieces. A padded plan has no simpler one to give way to.
+    `graphs` must be a throwaway, since it captures small pieces. The plain plan has no simpler one to give way to.
     """
     # Other layers, or another kind of adapter, run other code. Another rank does not.
     key = plan.model_copy(update={"pass_tokens": None}), adapter.weights.dtype, tuple(adapter.parameters)

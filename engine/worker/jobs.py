@@ -23,6 +23,7 @@ from engine.errors import InputError
 from engine.model.chat_settings import chosen_template, prints_date, set_template, unread_options
 from engine.model.libraries import transformers
 from engine.model.loading import DTYPES, ModelInfo
+from engine.model.matmul import multiply_with
 from engine.model.tiny import save_random_model
 from engine.model.vocabulary import add_tokens
 from engine.runtime.cache import WorkerCache
@@ -74,10 +75,11 @@ def clock(job: protocol.Clock, worker: WorkerCache) -> protocol.Clocked:
     tokens, weights = (
         torch.ones(shape, dtype=DTYPES[job.precision], device=worker.torch_devices[0]) for shape in shapes
     )
+    multiply = multiply_with(worker.device.kernel)
     times: list[float] = []
     while len(times) < 3 or sum(times[1:]) < _CLOCKED_SECONDS:  # the first sets the library up
         began = time.perf_counter()
-        (tokens @ weights.T)[0, 0].item()
+        multiply(tokens, weights)[0, 0].item()
         times.append(time.perf_counter() - began)
     return protocol.Clocked(flops=2 * rows * weights.numel() / fmean(times[1:]))
 

@@ -20,6 +20,9 @@ _WITHHELD = ("MLFLOW_TRACKING_",)
 # lost its core to a busy neighbour, every small operation then costs that long. GNU's runtime counts turns of its loop,
 # and these are enough to bridge the gap between two operations. LLVM's and Intel's count milliseconds.
 _BRIEF_SPINNING = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "1"}
+# oneDNN and PyTorch's wrapper of it each keep code for the last 1,024 shapes, which comes to over a GiB, since nearly
+# every micro-batch has new ones. These sizes hold the shapes of one micro-batch.
+_FEW_ONEDNN_SHAPES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _WSL_GPU = Path("/dev/dxg")
@@ -88,6 +91,6 @@ def worker_environment(inherited: Mapping[str, str], expandable: bool = True) ->
         environment["PYTHONPATH"] = os.pathsep.join([str(root), *given])
     allocator = _allocator(inherited) if expandable else {}
     output = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8", "TQDM_DISABLE": "1"}
-    chosen = _threads(inherited) | allocator | _without_a_compiler() | environment | output
+    chosen = _threads(inherited) | _FEW_ONEDNN_SHAPES | allocator | _without_a_compiler() | environment | output
     changed = {name: inherited.get(name) for name, value in chosen.items() if inherited.get(name) != value}
     return chosen | engine.QUIET | {engine.AS_INHERITED: json.dumps(changed)}

@@ -381,13 +381,13 @@ def _may_be_our_fault(failed: protocol.Failed, plan: protocol.Plan) -> bool:
         return True
     if failed.finding.mode not in _MAYBE_OURS or failed.phase not in ("load", "train", "eval"):
         return False
-    return failed.cause == "error" and plan.packed
+    return failed.cause == "error" and plan.has_fast_path
 
 
 def _needs_plain_plan(failed: protocol.Failed, plan: protocol.Plan) -> bool:
     """Return whether a fast plan hung, aborted or gave NaN. Those cost too much to try each simpler plan in turn."""
     aborted = failed.cause == "signal" and failed.finding.mode in _MAYBE_OURS
-    return plan.packed and failed.phase in ("load", "train", "eval") and (aborted or failed.cause == "suspect")
+    return plan.has_fast_path and failed.phase in ("load", "train", "eval") and (aborted or failed.cause == "suspect")
 
 
 def _is_not_the_settings(failed: protocol.Failed, trial: Trial) -> bool:

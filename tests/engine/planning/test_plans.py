@@ -1,10 +1,10 @@
-"""Choosing plans for a CUDA GPU, which takes no GPU."""
+"""Choosing plans for a described device, which takes no GPU."""
 
 import numpy as np
 import pytest
 import torch
 
-from engine.facts import Lengths
+from engine.facts import Device, Lengths
 from engine.model import anatomy
 from engine.model.libraries import transformers
 from engine.planning.advice import memory_remedy
@@ -74,6 +74,40 @@ def test_a_hang_leads_straight_to_the_plain_plan_and_later_trials_give_up_only_w
     hung = first.attempt(first.next_plan()).model_copy(update={"outcome": "suspect"})
     done = first.attempt(first.next_plan([hung])).model_copy(update={"outcome": "done"})
     assert str(planner(history=[[hung, done]]).next_plan().plan) == "micro-batch 4"
+
+
+@pytest.fixture
+def on_cpu(planner):
+    def make(kernel, settings=(), **options):
+        cpu = Device(backend="cpu", name="a CPU", memory=200 * GIB, host_memory=200 * GIB, kernel=kernel)
+        return planner({"model.precision": "fp32"} | dict(settings), **options).on(cpu)
+
+    return make
+
+
+def test_a_cpu_plan_takes_the_measured_kernel_in_fp32_and_uncompiled(on_cpu):
+    assert str(on_cpu("onednn").next_plan().plan) == "micro-batch 4, oneDNN"
+    assert on_cpu("stock").next_plan().plan.kernel == "stock"
+    assert on_cpu("onednn", {"model.precision": "bf16"}).next_plan().plan.kernel == "stock"
+    assert on_cpu("onednn", {"execution.compile": "full"}).next_plan().plan.kernel == "stock"
+
+
+@pytest.mark.parametrize(("first", "later"), [("onednn", "stock"), ("stock", "onednn")])
+@pytest.mark.parametrize("outcome", ["other", "done", "oom"])
+def test_a_trial_and_its_sweep_keep_their_kernel_when_a_new_worker_measures_otherwise(on_cpu, first, later, outcome):
+    attempt = on_cpu(first).attempt(on_cpu(first).next_plan()).model_copy(update={"outcome": outcome})
+    assert on_cpu(later).next_plan([attempt]).plan.kernel == first
+    assert on_cpu(later, history=[[attempt]]).next_plan().plan.kernel == first
+
+
+def test_a_failed_plan_gives_up_onednn_first_and_gets_it_back_if_packing_was_at_fault(on_cpu):
+    assert plans_until_none_is_left(on_cpu("onednn"), "fast_path")[:4] == [
+        "micro-batch 4, oneDNN",
+        "micro-batch 4",
+        "micro-batch 4, padded, oneDNN",
+        "micro-batch 4, padded",
+    ]
+    assert plans_until_none_is_left(on_cpu("onednn"), "suspect")[1] == "micro-batch 4, padded"
 
 
 @pytest.mark.parametrize(("gib", "gpus"), [(80, 1), (4.5, 1), (3, 2), (2.4, 3)])

@@ -1,12 +1,14 @@
 """Every execution plan computes what plain `transformers` + `peft` computes."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from engine.evaluation.scoring import score
 from engine.facts import Device
 from engine.failures.modes import FastPathError
-from engine.model import attention, head, patches
+from engine.model import attention, head, matmul, patches
 from engine.model.adapters import adapted
 from engine.model.libraries import transformers
 from engine.model.tiny import save_random_model
@@ -87,6 +89,80 @@ def test_a_four_bit_base_matches(kind, tiny, tmp_path):
     compare(tiny, tmp_path, PLANS, {"model.quantization": kind}, quantization_config=bits, device_map="cpu")
 
 
+ON_ONEDNN = [plan.model_copy(update={"kernel": "onednn"}) for plan in (PLANS[3], PLANS[17], PLANS[18], PLANS[19])]
+
+
+@pytest.fixture
+def onednn_calls(monkeypatch):
+    """Even a tiny model's multiplications go to oneDNN. This lists the shapes of their weights."""
+    if matmul.multiply_with("onednn") is torch.nn.functional.linear:
+        pytest.skip("this PyTorch has no oneDNN")
+    monkeypatch.setattr(matmul, "_LEAST_WORK", 0)
+    shapes = []
+    operator = torch.ops.mkldnn._linear_pointwise
+    stock = operator.default
+
+    def listen(x, weight, *others):
+        shapes.append(tuple(weight.shape))
+        return stock(x, weight, *others)
+
+    monkeypatch.setattr(operator, "default", listen)
+    return shapes
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "settings"),
+    [
+        ("llama", {}, {}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}, {"adapter.targets": ["v_proj", "down_proj"]}),
+        ("llama", {}, {"adapter.method": "dora"}),
+        ("gpt2", SMALL_FAMILIES["gpt2"], {}),
+    ],
+)
+def test_onednn_matches_and_leaves_the_base_as_it_was(family, shape, settings, onednn_calls, tmp_path):
+    folder = save_random_model(tmp_path / "model", family, **SHARP | shape)
+    base = compare(folder, tmp_path, ON_ONEDNN, settings)
+    assert {(264, 64), (64, 264), (64, 64)} <= set(onednn_calls), "the head in both directions, and a block's layer"
+    onednn_calls.clear()
+    plain.own_gradient(base, plain.config_for(folder, settings))
+    assert not onednn_calls
+
+
+def test_a_plan_for_onednn_runs_where_pytorch_lacks_it(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(matmul, "_LEAST_WORK", 0)
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    assert matmul.fastest_kernel.__wrapped__() == "stock"
+    compare(tiny, tmp_path, ON_ONEDNN[:2])
+
+
+@pytest.mark.parametrize("plan", ON_ONEDNN[:2], ids=str)
+def test_a_kernel_that_multiplies_wrongly_is_not_chosen_and_fails_the_self_check(plan, tiny, monkeypatch):
+    monkeypatch.setattr(matmul, "_onednn_linear", lambda *given: 1.02 * torch.nn.functional.linear(*given))
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", None, raising=False)
+    assert matmul.fastest_kernel.__wrapped__() == "stock"
+    config = plain.config_for(tiny)
+    base = plain.load_base(config)
+    with adapted(base.model, base.model_info.facts, config, []) as adapter, pytest.raises(FastPathError):
+        check_plan(base, adapter, plan, plain.random_examples([30])[0], None)
+
+
+@pytest.mark.parametrize(("seconds", "chosen"), [(0.5, "onednn"), (0.95, "stock"), (2, "stock")])
+def test_the_kernel_is_chosen_by_its_time(seconds, chosen, monkeypatch):
+    now = [0.0]
+
+    def taking(seconds):
+        def multiply(x, weight):
+            now[0] += seconds
+            return torch.ones(len(x), len(weight))
+
+        return multiply
+
+    monkeypatch.setattr(matmul, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(matmul, "functional", SimpleNamespace(linear=taking(1)))
+    monkeypatch.setattr(matmul, "multiply_with", lambda _: taking(seconds))
+    assert matmul.fastest_kernel.__wrapped__() == chosen
+
+
 def test_a_recurrent_model_is_padded(tmp_path):
     folder = save_random_model(tmp_path / "model", "mamba", state_size=4)
     plans = [Plan(micro_batch_size=2), Plan(micro_batch_size=5, checkpointing="recompute")]
@@ -127,7 +203,7 @@ def test_dropout_in_a_fixed_pass_drops_its_share_and_keeps_the_mean(tiny):
         x = torch.eye(stock.in_features)[0].expand(20_000, -1)  # one input, so each row is dropped or kept whole
         whole = (stock(x) - stock.base_layer(x))[0]
         adapter.set_training(True)
-        with patches.lean_lora(base.model, adapter, fixed=True):
+        with patches.lean_lora(base.model, Plan(micro_batch_size=1, packed=True, compile="graphs"), adapter):
             shares = (base.model.get_submodule(name.removeprefix("base_model.model."))(x) - stock.base_layer(x)) @ whole
     shares /= whole @ whole
     assert (shares.abs() < 1e-3).float().mean() == pytest.approx(0.25, abs=0.015)
