@@ -83,6 +83,7 @@ def _serve_commands(channel: Channel, device: str, scratch: Path) -> None:
 
 
 def _serve(channel: Channel, device: str, scratch: Path, cache: Path) -> None:
+    gc.disable()  # the imports make many objects and hardly any garbage
     # Imported here, once the channel is listening, so that a worker orphaned during these seconds still exits.
     from engine.evaluation import jobs as evaluation_jobs
     from engine.evaluation.fingerprint import take_fingerprint
@@ -116,6 +117,7 @@ def _serve(channel: Channel, device: str, scratch: Path, cache: Path) -> None:
     }
     worker = WorkerCache(hardware.choose(device), channel, scratch, cache)
     gc.freeze()  # collecting between trials need not walk the libraries
+    gc.enable()
     threading.Thread(target=_watch_memory, args=(worker,), daemon=True).start()
     channel.send(protocol.Ready(device=worker.device))
     while True:

@@ -5,7 +5,9 @@ has only one set of those, whatever thread asks, so we can set them only in a pr
 what it prints, and calls to the program's own metric functions, which then run in the calling thread.
 """
 
+import atexit
 import functools
+import gc
 import io
 import os
 import pickle
@@ -35,6 +37,7 @@ _STOP_SECONDS = 30
 
 _is_our_process = False
 _caller: "_Caller | None" = None
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _named: dict[tuple[str, str], Callable[..., Any]] = {}
 
 
@@ -43,6 +46,9 @@ def own_this_process() -> None:
     global _is_our_process
     _is_our_process = True
     os.environ.update(QUIET)
+    # Otherwise the collector spends a second or two on the libraries' own objects, as they load and again at exit.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
 
 
 def hosted(function: Callable[P, R]) -> Callable[P, R]:
