@@ -60,6 +60,7 @@ def _llama(hidden: int, mlp: int, layers: int, heads: int, groups: int, vocabula
 
 SHAPES = {
     "tiny": {},
+    "narrow": _llama(256, 1024, 1, 4, 2, 264, tied=True),  # the narrowest that runs on oneDNN
     "wide-vocabulary": _llama(128, 512, 4, 2, 1, 128256, tied=True),  # 17M parameters
     "30M": _llama(512, 1536, 6, 8, 2, 16384, tied=True),
     "135M": _llama(576, 1536, 30, 9, 3, 49152, tied=True),  # SmolLM2-135M

@@ -305,6 +305,8 @@ class Clock(Message):
     precision: Precision
     inputs: int
     outputs: int
+    quantized: bool = False
+    """bitsandbytes multiplies with the stock kernel, whichever is faster."""
 
 
 class MakeTinyModel(Message):

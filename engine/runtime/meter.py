@@ -18,6 +18,7 @@ _STATUS = Path("/proc/self/status")
 _CLEAR_REFS = Path("/proc/self/clear_refs")
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
 
 
 def _call_glibc(name: str, *arguments: int) -> None:
@@ -60,7 +61,9 @@ class Meter:
         Reusing them is quicker, but the gaps between tensors can cost more memory than recomputing saves.
         """
         if self._device.type == "cpu":
-            _call_glibc("mallopt", _M_MMAP_THRESHOLD, 2**19 if frugal else 2**25)
+            _call_glibc("mallopt", _M_MMAP_THRESHOLD, 2**19)
+            # A threshold cannot exceed 32 MiB, and each chunk of logits is larger. With no mappings, it is reused too.
+            _call_glibc("mallopt", _M_MMAP_MAX, 2**16 if frugal else 0)
             _call_glibc("mallopt", _M_TRIM_THRESHOLD, 2**22 if frugal else 2**30)
 
     def reset(self, floor: int = 0) -> None:

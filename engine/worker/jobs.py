@@ -75,7 +75,7 @@ def clock(job: protocol.Clock, worker: WorkerCache) -> protocol.Clocked:
     tokens, weights = (
         torch.ones(shape, dtype=DTYPES[job.precision], device=worker.torch_devices[0]) for shape in shapes
     )
-    multiply = multiply_with(worker.device.kernel)
+    multiply = multiply_with("stock" if job.quantized else worker.device.kernel)
     times: list[float] = []
     while len(times) < 3 or sum(times[1:]) < _CLOCKED_SECONDS:  # the first sets the library up
         began = time.perf_counter()

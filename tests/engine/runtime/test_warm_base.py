@@ -8,6 +8,7 @@ import torch
 from engine import protocol
 from engine.config import DataConfig
 from engine.data.split import prepare
+from engine.evaluation.jobs import assess_baselines
 from engine.failures.modes import FastPathError
 from engine.model import attention
 from engine.model.libraries import peft, transformers
@@ -42,13 +43,17 @@ def worker(tmp_path):
 
 
 @pytest.fixture
-def trial(worker, sharp, data, tmp_path):
-    """Gives the held-out loss after a step that is too small to learn anything, and the base model's."""
+def files(data, tmp_path):
     found = prepare(DataConfig(train=str(data)), tmp_path / "cache")
-    files = {
+    return {
         "train": protocol.DataFile(path=str(found.train), digest=found.train_digest),
         "held_out": protocol.DataFile(path=str(found.eval), digest=found.eval_digest),
     }
+
+
+@pytest.fixture
+def trial(worker, sharp, files):
+    """Gives the held-out loss after a step that is too small to learn anything, and the base model's."""
 
     def run(settings=(), plan=PACKED):
         sent = []
@@ -87,6 +92,23 @@ def test_an_unchanged_base_stays_warm(trial, worker, sharp, settings):
     before = worker.base(model)
     trial(settings, protocol.Plan(micro_batch_size=4))
     assert worker.base(model) is before
+
+
+def test_the_baselines_take_a_trials_scores_of_the_base_but_not_another_cutoffs(
+    trial, worker, sharp, files, monkeypatch
+):
+    def base_loss(settings=()):
+        config = plain.config_for(sharp, settings)
+        job = protocol.AssessBaselines(
+            config=config, data=files["held_out"], batch_size=4, answers=0, preferences=False, shots=[]
+        )
+        return assess_baselines(job, worker).base.summary()["eval_loss"]
+
+    alone = base_loss()
+    _, in_trial = trial()
+    assert base_loss({"data.eval_cutoff_len": 48}) != pytest.approx(alone, abs=1e-3)
+    monkeypatch.setattr(worker, "fresh_base", lambda *_: pytest.fail("the base model was loaded again"))
+    assert base_loss() == in_trial == pytest.approx(alone, abs=1e-5)
 
 
 def test_nothing_that_a_refused_plan_scored_is_kept(trial, monkeypatch):

@@ -9,6 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from engine.model.tiny import save_random_model
+from engine.planning.plans import Planner
+from orchestrator.runners.engine import runner
 from tests.support import wait_for
 
 GRID = {"search.sampler": "grid", "search.pruner": "none"}
@@ -129,6 +132,23 @@ def test_a_killed_worker_continues_from_its_checkpoint_to_the_same_loss(sweeps, 
     assert sweeps.curve(trial, "train_loss") == sweeps.curve(unbroken, "train_loss")
     assert len(sweeps.mlflow.get_metric_history(trial.run_id, "train_loss")) == 120
     assert not list(sweeps.store.root.rglob("checkpoint.pt"))
+
+
+def test_a_trial_keeps_its_kernel_though_the_next_worker_measures_otherwise(sweeps, warm_pool, monkeypatch):
+    wide = save_random_model(sweeps.folder / "wide", hidden_size=256, intermediate_size=1024, num_hidden_layers=1)
+    settings = {"model.name": str(wide), "train.steps": 40, "execution.save_every": "0.05s", "optimizer.lr": 1e-3}
+    measured = ["onednn", "onednn", "stock"]
+
+    def planner(work, device, *others):
+        return Planner(work, device.model_copy(update={"kernel": measured.pop(0)}), *others)
+
+    monkeypatch.setattr(runner, "Planner", planner)
+    (unbroken,) = sweeps.run(settings, name="unbroken")
+    signal_in_training(sweeps, warm_pool, signal.SIGKILL, after=12)
+    (trial,) = sweeps.run(settings)
+    assert [attempt.plan.kernel for attempt in trial.attempts] == ["onednn", "onednn"]
+    assert sweeps.curve(trial, "train_loss") == sweeps.curve(unbroken, "train_loss")
+    assert trial.metrics["eval_loss"] == unbroken.metrics["eval_loss"]
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/clear_refs"), reason="the peak is only sampled here")
