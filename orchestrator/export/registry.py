@@ -13,12 +13,14 @@ from orchestrator.export import snippets
 from orchestrator.inference.adapter import AdapterChoice
 from orchestrator.results.stored import StoredSweep
 from orchestrator.store.records import Trial
+from orchestrator.tracking.addresses import refuse_no_registry
 from orchestrator.tracking.registry import register_version
 
 
 def refuse_registering(name: str, stored: StoredSweep, trial: Trial) -> None:
     if not name.strip() or re.search("[/:]", name):
         raise InputError(f"--register: {name!r} cannot name a model in MLflow; leave out / and :")
+    refuse_no_registry(stored.tracking.registry_uri)
     missing = stored.not_in_mlflow([trial])
     if missing:
         raise FinesweepError(f"--register: {missing}")

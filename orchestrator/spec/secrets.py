@@ -62,7 +62,7 @@ def public_address(uri: str) -> str:
     """
     scheme, slashes, rest = uri.partition("://")
     if not slashes:
-        return uri.rpartition("@")[2]
+        return _QUERY_SECRET.sub(r"\1***", uri.rpartition("@")[2])
     return _QUERY_SECRET.sub(r"\1***", uri if scheme == "sqlite" else f"{scheme}://{rest.rpartition('@')[2]}")
 
 

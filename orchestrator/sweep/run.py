@@ -40,6 +40,7 @@ def run_sweep(
 ) -> None:
     """With `samples`, the winner answers a few held-out prompts even if no objective needs answers."""
     tracking = Tracking(store, default_uri(spec.tracking.uri), spec.tracking.experiment)
+    tracking.refuse_unusable()
     metrics = load_metrics(spec.search.objectives, spec.modules, spec.judge, store.cache)
     store.refuse_taken_folder(spec.name)
     prior = read_prior_sweeps(spec, store)

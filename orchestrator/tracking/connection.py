@@ -14,6 +14,7 @@ from engine.errors import FinesweepError, InputError
 from orchestrator.spec.secrets import public_address, without_secrets
 from orchestrator.store.databases import Schema
 from orchestrator.store.store import Store
+from orchestrator.tracking.addresses import backend_of, refuse_malformed, tracking_plugin
 
 NAME_TAG = "finesweep.name"
 """On an experiment that is not called as its sweep is."""
@@ -25,7 +26,7 @@ _REJECTIONS = (
     "INVALID_STATE",
 )
 _UNREACHABLE = re.compile(r"NewConnectionError|ConnectTimeoutError|ReadTimeoutError|RemoteDisconnected|ConnectionReset")
-_SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql", "databricks")
+_BUSY = re.compile(r"error code (408|429|5\d\d)\b|too many (408|429|5\d\d) error|TEMPORARILY_UNAVAILABLE")
 # MLflow's own retries stall a caller for minutes. The journal does our retrying.
 _CLIENT_SETTINGS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
@@ -61,23 +62,24 @@ def is_rejection(error: BaseException) -> bool:
     return getattr(error, "error_code", None) in _REJECTIONS
 
 
+def is_outage(error: BaseException) -> bool:
+    """Return whether the server is known to be down or busy."""
+    return bool(_UNREACHABLE.search(str(error)) or _BUSY.search(str(error)))
+
+
 class Tracking:
     def __init__(self, store: Store, uri: str | None = None, experiment_name: str | None = None) -> None:
         """With no address, this is the store's own database. `experiment_name` is the sweep's `tracking.experiment`."""
         self.store = store
         self.experiment_name = experiment_name
-        self._uri = None if uri == f"sqlite:///{store.mlflow_db}" else (uri or "").strip().rstrip("/") or None
+        uri = (uri or "").strip()
+        if not uri.endswith("://"):
+            uri = uri.rstrip("/")
+        self._uri = None if uri in ("", f"sqlite:///{store.mlflow_db}") else uri
         self.address = public_address(self._uri) if self._uri else None
-        if self._uri and not re.match(rf"({'|'.join(_SCHEMES)})(\+\w+)?(://|$)", self._uri):
-            raise InputError(
-                f"{self.address!r} is not a tracking address; write one such as http://HOST:5000 or sqlite:///FILE"
-            )
-        # Such a sign ends the host's name, so part of the password would be taken for the host.
-        if self._uri and re.match(r"https?://.*[/?#].*@", self._uri):
-            raise InputError(
-                f"the password for {self.address} holds a /, ? or #. Percent-encode it, or pass it in "
-                "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD"
-            )
+        self.backend = backend_of(self._uri) if self._uri else "database"
+        if self._uri:
+            refuse_malformed(self._uri)
 
     @property
     def uri(self) -> str:
@@ -97,23 +99,70 @@ class Tracking:
 
         return Schema("MLflow", scripts, build, upgrade)
 
+    @property
+    def registry_uri(self) -> str:
+        return os.environ.get("MLFLOW_REGISTRY_URI") or self.uri
+
+    def refuse_unusable(self) -> None:
+        """Refuse an address whose plug-in or database driver is missing, or whose plug-in will not take it."""
+        if not self._uri:
+            return
+        try:
+            if self.backend == "plugin":
+                assert self.client
+            elif self.backend == "database":
+                import sqlalchemy
+
+                sqlalchemy.make_url(self._uri).get_dialect().import_dbapi()
+        except InputError:
+            raise
+        except Exception as error:
+            if not is_outage(error):
+                raise InputError(self.explain(error)) from None
+
+    def _make_global(self) -> None:
+        """Parts of the client ignore its address for the global one, and so does SageMaker's plug-in as it signs.
+
+        `set_tracking_uri` would also export the address, with its password, to every process that we start.
+        """
+        import_mlflow().tracking._tracking_service.utils._tracking_uri = self.uri
+
     @cached_property
     def client(self) -> Any:
-        uri = self.uri
-        return import_mlflow().MlflowClient(uri, registry_uri=os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+        if self.backend == "plugin":
+            plugin = tracking_plugin(self.uri)
+            import_mlflow()
+            plugin.load()  # if that failed as MLflow started, it only warned, and now calls the scheme unknown
+            self._make_global()
+        return import_mlflow().MlflowClient(self.uri, registry_uri=self.registry_uri)
+
+    def experiments_with(self, tag: str) -> list[Any]:
+        """Return the experiments that have this tag, newest first."""
+        try:
+            # Filtered by the server, since a team's may have more experiments than fit on a page.
+            return self.client.search_experiments(
+                filter_string=f"tags.`{tag}` LIKE '%'", order_by=["creation_time DESC"]
+            )
+        except Exception as error:
+            if self.backend != "plugin" or not is_rejection(error):
+                raise
+        # A managed service need not know all of MLflow's filters.
+        pages = [self.client.search_experiments()]
+        while pages[-1].token:
+            pages.append(self.client.search_experiments(page_token=pages[-1].token))
+        found = (experiment for page in pages for experiment in page if tag in experiment.tags)
+        return sorted(found, key=lambda experiment: experiment.creation_time or 0, reverse=True)
 
     def find(self, sweep: str) -> Any:
         """Return the sweep's experiment, or None. A colleague knows only the sweep's name, which is in a tag."""
         if self.experiment_name:
             return self.client.get_experiment_by_name(self.experiment_name)
         found = None
-        if not (self._uri or "").startswith("databricks"):  # which refuses a name that is not a path
+        if self.backend != "databricks":  # which refuses a name that is not a path
             found = self.client.get_experiment_by_name(sweep)
         if found and found.tags.get(NAME_TAG, sweep) == sweep:
             return found
-        named = self.client.search_experiments(
-            filter_string=f"tags.`{NAME_TAG}` LIKE '%'", order_by=["creation_time DESC"]
-        )
+        named = self.experiments_with(NAME_TAG)
         return next((experiment for experiment in named if experiment.tags[NAME_TAG] == sweep), None)
 
     def experiment(self, sweep: str) -> str:
@@ -123,10 +172,8 @@ class Tracking:
             if found.lifecycle_stage == "deleted":
                 self.client.restore_experiment(found.experiment_id)
             return found.experiment_id
-        if self._uri and self._uri.startswith(("http", "databricks")):
-            location = None
-        else:
-            location = self.store.artifacts.as_uri()
+        # A server has its own place for files.
+        location = self.store.artifacts.as_uri() if self.backend == "database" else None
         # The tag opens MLflow's UI on the table of runs rather than on its GenAI pages.
         tags = {"mlflow.experimentKind": "custom_model_development"}
         if self.experiment_name:
@@ -166,16 +213,20 @@ class Tracking:
         return f"MLflow at {where}: {detail.rstrip('.')}.{self._hint(error)}"
 
     def _hint(self, error: BaseException) -> str:
+        if isinstance(error, ImportError) and self.backend == "plugin":
+            return " Its MLflow plug-in could not be imported; reinstall that with its dependencies."
         if isinstance(error, ImportError):
             postgres = str(error.name).startswith("psycopg")
             return f" Install {'the extra finesweep[postgres]' if postgres else error.name or 'it'}."
         if "Invalid Host header" in str(error):
             return " The server has to list this host name in MLFLOW_SERVER_ALLOWED_HOSTS."
-        if is_rejection(error) and (self._uri or "").startswith("databricks") and not self.experiment_name:
+        if is_rejection(error) and self.backend == "databricks" and not self.experiment_name:
             return " On Databricks, set tracking.experiment to a path such as /Users/YOU/NAME."
         if not is_refusal(error):
             return ""
-        if (self._uri or "").startswith(("http", "databricks")):
+        if self.backend == "plugin":
+            return " Check the credentials that its MLflow plug-in uses."
+        if self.backend != "database":
             return " Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN."
         return " Put the address, with its user and password, in MLFLOW_TRACKING_URI."
 
@@ -183,9 +234,7 @@ class Tracking:
     def errors(self) -> Iterator[None]:
         """Turn whatever the client, HTTP or a database driver raises into a message."""
         try:
-            # Parts of the client ignore its address for this one. `set_tracking_uri` would also export it, with its
-            # password, to every process that we start.
-            import_mlflow().tracking._tracking_service.utils._tracking_uri = self.uri
+            self._make_global()
             yield
         except FinesweepError:
             raise

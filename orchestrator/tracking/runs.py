@@ -54,9 +54,7 @@ def experiment_tags(info: SweepInfo) -> dict[str, str]:
 
 def sweep_names(tracking: Tracking) -> list[str]:
     with tracking.errors():
-        # Filtered by the server, since a team's may have more experiments than fit on a page.
-        ours = tracking.client.search_experiments(filter_string=f"tags.`{SWEEP_TAG}` LIKE '%'")
-        return sorted({found.tags.get(NAME_TAG, found.name) for found in ours})
+        return sorted({found.tags.get(NAME_TAG, found.name) for found in tracking.experiments_with(SWEEP_TAG)})
 
 
 def read_sweep_tag(tracking: Tracking, name: str) -> SweepTag:

@@ -16,7 +16,7 @@ from engine.files import written_aside
 from orchestrator.base.reporter import Reporter
 from orchestrator.store.journal import Event
 from orchestrator.store.trial_files import Cursor, TrialFiles
-from orchestrator.tracking.connection import NAME_TAG, Tracking, import_mlflow, is_refusal, is_rejection
+from orchestrator.tracking.connection import NAME_TAG, Tracking, import_mlflow, is_outage, is_refusal, is_rejection
 from orchestrator.tracking.runs import SWEEP_TAG, active_runs
 from orchestrator.tracking.sharing import shared_copy, shared_events
 
@@ -270,12 +270,15 @@ def try_server(tracking: Tracking, name: str, create: bool = False) -> None:
     """Wrong credentials and a refused experiment are bad input. A server that is down is only an outage."""
     if not (tracking.address or tracking.experiment_name):
         return
+    tracking.refuse_unusable()
     try:
         found = tracking.find(name)
         if create and not found:
             tracking.experiment(name)
     except Exception as error:
-        if is_refusal(error) or is_rejection(error) or isinstance(error, ImportError):
+        # A plug-in reports a wrong address or missing credentials in its own way, before any request.
+        is_from_plugin = tracking.backend == "plugin" and not is_outage(error)
+        if is_from_plugin or is_refusal(error) or is_rejection(error) or isinstance(error, ImportError):
             raise InputError(tracking.explain(error)) from None
         return
     if found and SWEEP_TAG in found.tags and found.tags.get(NAME_TAG, found.name) != name:
