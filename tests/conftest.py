@@ -9,7 +9,7 @@ from tests.support import write_data
 
 own_this_process()
 
-pytest_plugins = ["tests.one_process", "tests.sweeps"]
+pytest_plugins = ["tests.one_process", "tests.plugins", "tests.sweeps"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -32,7 +32,7 @@ def trials(
             show_sweeps(make_console(), sweeps)
         return sweeps
     stored = StoredSweep(sweep, Store(store), tracking)
-    for notice in stored.notices:
+    for notice in stored.winner_notices if show else stored.notices:  # the table says how far the sweep is
         TerminalReporter(make_console(stderr=True)).notify(notice)
     if show:
         show_trials(make_console(), stored)
@@ -158,12 +158,13 @@ def report(sweep: str | Path, out: str | Path, store: str | Path = "mlruns", *, 
 @hosted
 def ui(store: str | Path = "mlruns", *, port: int = 5000) -> None:
     """Serve MLflow's UI for the store to this machine, until interrupted."""
+    from orchestrator.report.live import announce_killed_sweeps
     from orchestrator.report.reporter import TerminalReporter
     from orchestrator.report.terminal import make_console
     from orchestrator.store.store import Store
     from orchestrator.tracking.server import serve_ui
 
-    serve_ui(Store(store), port, TerminalReporter(make_console()))
+    serve_ui(Store(store), port, TerminalReporter(make_console()), tidy=announce_killed_sweeps)
 
 
 def diagnose(log: str | Path, *, show: bool = False) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from orchestrator.spec.space import distinct
 from orchestrator.spec.writing import as_text, short
 from orchestrator.store.eval_results import EvalResult, Exchange
 from orchestrator.store.records import Trial
+from orchestrator.store.status import SweepStatus
 
 _MOST_CURVES = 30
 _MOST_FAILED_CURVES = 6
@@ -47,6 +48,16 @@ class Contents:
     verdict: Verdict | None = None
     eval_results: Sequence[EvalResult] = ()
     """The best trial's."""
+    status: SweepStatus | None = None
+
+    @property
+    def progress(self) -> SweepStatus:
+        """The status, or for a sweep of an earlier release, what its trials show of that."""
+        if self.status:
+            return self.status
+        if any(trial.state == "running" for trial in self.trials):
+            return SweepStatus(state="running")
+        return SweepStatus(state="ended" if all(trial.finished for trial in self.trials) else "interrupted")
 
     @property
     def winner(self) -> Trial | None:
@@ -219,6 +230,7 @@ def render(contents: Contents) -> str:
         "page.html.jinja",
         name=contents.name,
         written=datetime.now(UTC),
+        status=contents.progress,
         objectives=objectives,
         loss=loss,
         trials=ordered,

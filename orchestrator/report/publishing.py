@@ -10,6 +10,7 @@ from engine.files import write_whole
 from engine.protocol import Answer
 from orchestrator.base.reporter import Reporter
 from orchestrator.report.layout import SIGNATURE, without_links
+from orchestrator.report.live import announce_if_killed, mark_of
 from orchestrator.report.ranking import summary
 from orchestrator.results.failures import remedy_among
 from orchestrator.results.ranking import in_rank_order, ranked
@@ -22,13 +23,10 @@ from orchestrator.store.recorder import markdown, run_name
 from orchestrator.store.records import Trial
 from orchestrator.tracking.experiments import REPORT, Announcement, announce, attach_report, report_holder
 from orchestrator.tracking.runs import delete_artifact, has_artifact
-from orchestrator.tracking.views import COLOR_TAG, RANK_TAG, RUN_NAME_TAG, VERDICT_TAG, view_tags
+from orchestrator.tracking.views import RUN_NAME_TAG, place_tags, view_tags
 
 _MOST_CHARACTERS = 600
 _STANDINGS = {"clear": "clear", "tied": "not certain", "unconfirmed": "unconfirmed"}
-# MLflow's own palette repeats, so every trial gets a color, and none is like the winner's.
-_WINNERS_COLOR = "#e6007e"
-_COLORS = ("#2272b4", "#3caa60", "#de921b", "#04867d", "#8a63bf", "#8ca3b4", "#a6630c", "#4fc1e9")
 
 
 def _is_report(path: Path) -> bool:
@@ -81,25 +79,19 @@ def _mark(trial: Trial, verdict: Verdict) -> str | None:
         return f"★ winner, {_STANDINGS[verdict.standing]}"
     if trial.number in verdict.rivals("tied"):
         return "too close to tell"
-    if trial.state in ("pruned", "paused"):
-        return f"{trial.state} at step {trial.metrics.get('steps', 0):.0f}"
-    return "failed" if trial.failure else None
+    return mark_of(trial)
 
 
 def _run_tags(stored: StoredSweep, verdict: Verdict, swept: list[str]) -> dict[str | None, dict[str, str | None]]:
     ordered = in_rank_order(stored.trials, stored.objectives, verdict.winner)
-    digits = len(str(len(ordered)))  # the UI sorts tags as text
     most_varied = sorted(swept, key=lambda key: -len(distinct(trial.params.get(key) for trial in ordered)))
     tags = {}
     for place, trial in enumerate(ordered, 1):
         is_winner = trial.number == verdict.winner.number
         name = run_name(trial, most_varied)
-        tags[trial.run_id] = {
-            RANK_TAG: str(place).zfill(digits),
-            VERDICT_TAG: _mark(trial, verdict),
-            RUN_NAME_TAG: f"★ {name}" if is_winner else name,
-            COLOR_TAG: _WINNERS_COLOR if is_winner else _COLORS[trial.number % len(_COLORS)],
-        }
+        mark = _mark(trial, verdict)
+        tags[trial.run_id] = place_tags(trial.number, place=place, of=len(ordered), mark=mark, is_first=is_winner)
+        tags[trial.run_id][RUN_NAME_TAG] = f"★ {name}" if is_winner else name
         if trial.failure:
             tags[trial.run_id]["failure.remedy"] = remedy_among(trial, ordered)
     return tags
@@ -115,6 +107,8 @@ def _adapter_run(stored: StoredSweep, winner: Trial) -> str | None:
 
 
 def _announce(stored: StoredSweep, verdict: Verdict) -> None:
+    if stored.is_running:  # its owner says how it stands
+        return
     swept = distinct(key for trial in stored.trials for key in trial.params)
     facts = filter(
         None, [summary(verdict.winner, stored.objectives, verdict.baselines), describe_params(verdict.winner.params)]
@@ -129,15 +123,13 @@ def _announce(stored: StoredSweep, verdict: Verdict) -> None:
     measured = {name for trial in stored.trials for name in trial.metrics}
     if stored.curve(verdict.winner, "train_loss"):  # which is no part of a result
         measured.add("train_loss")
+    headline = verdict.headline + (", with a warning" if verdict.warnings else "")
+    if stored.status and stored.status.state == "interrupted":
+        headline = f"Interrupted. {headline}"
     announcement = Announcement(
         run_tags=_run_tags(stored, verdict, swept),
-        views=view_tags(
-            stored.objectives,
-            swept,
-            ranked=all(trial.finished for trial in stored.trials),
-            measured=measured,
-        ),
-        headline=verdict.headline + (", with a warning" if verdict.warnings else ""),
+        views=view_tags(stored.objectives, swept, measured),
+        headline=headline,
         details="\n\n".join(markdown(text[:_MOST_CHARACTERS]) for text in paragraphs),
         adapter_run=_adapter_run(stored, verdict.winner),
     )
@@ -164,6 +156,8 @@ def write_report(stored: StoredSweep, out: Path, reporter: Reporter) -> None:
     if runs is None:
         return
     try:
+        if stored.source.is_local:
+            announce_if_killed(stored.tracking, stored.store.info(stored.name))
         stored, verdict = _for_mlflow(stored, verdict)
         holder = _attach(stored, verdict)
         if not holder:
@@ -196,6 +190,7 @@ def _page(stored: StoredSweep, verdict: Verdict | None, runs: list[tuple[str, Tr
             runs=runs,
             verdict=verdict,
             eval_results=stored.eval_results(verdict.winner) if verdict else [],
+            status=stored.status,
         )
     )
 

@@ -6,6 +6,7 @@ from typing import Self
 
 from rich import progress as bars
 from rich.console import Console
+from rich.table import Column
 
 from orchestrator.base.reporter import Reporter, Tone
 from orchestrator.report.terminal import printable, say
@@ -21,7 +22,7 @@ _STYLES: dict[Tone, str] = {
 _LOG_SECONDS = 45
 _NOTEBOOK_SECONDS = 0.5
 # A notebook can rewrite only its last line, so that must not wrap.
-_NOTEBOOK_WIDTH = 110
+_NOTEBOOK_WIDTH = 130
 
 
 class TerminalReporter(Reporter):
@@ -43,8 +44,9 @@ class TerminalReporter(Reporter):
         self._bars = bars.Progress(
             bars.SpinnerColumn(),
             bars.TextColumn("{task.description}", markup=False),
-            bars.BarColumn(bar_width=24),
-            bars.TextColumn("{task.fields[detail]}", markup=False),
+            bars.BarColumn(bar_width=16),
+            # It wraps, so that a narrow terminal does not cut off the leader.
+            bars.TextColumn("{task.fields[detail]}", markup=False, table_column=Column(overflow="fold")),
             console=console,
             transient=True,
             refresh_per_second=4,
@@ -93,6 +95,7 @@ class TerminalReporter(Reporter):
             say(self._console, text, _STYLES[tone])
 
     def show_bar(self, key: str, text: str, detail: str = "", done: float = 0, total: float | None = None) -> None:
+        detail = printable(detail)
         with self._lock:
             if key not in self._tasks:
                 self._tasks[key] = self._bars.add_task(printable(text), total=total, detail=detail)

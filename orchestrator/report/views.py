@@ -24,13 +24,21 @@ from orchestrator.spec.writing import describe_params
 from orchestrator.store.eval_results import sample_answers
 from orchestrator.store.identity import may_change
 from orchestrator.store.records import Trial
+from orchestrator.store.status import SweepStatus
 
 
 def _winner_if_any(stored: StoredSweep) -> Trial | None:
     return stored.winner() if ranked(stored.trials, stored.objectives) else None
 
 
+def _show_unfinished(console: Console, status: SweepStatus | None) -> None:
+    notice = status.notice() if status else None
+    if notice:
+        say(console, notice, "bold yellow")
+
+
 def show_trials(console: Console, stored: StoredSweep) -> None:
+    _show_unfinished(console, stored.status)
     winner = _winner_if_any(stored)
     show_ranking(console, stored.trials, stored.objectives, winner)
     if winner and stored.objectives[0].name in winner.metrics:
@@ -76,8 +84,8 @@ def show_sweeps(console: Console, sweeps: Sequence[dict[str, Any]]) -> None:
         size = format_bytes(sweep["bytes"]) if sweep["bytes"] else ""
         name = sweep["objective"]
         best = "" if sweep["best"] is None else f"{name} {format_score(name, sweep['best'])}"
-        rows.append([sweep["name"], best, *(str(sweep[key]) for key in counts), size])
-    show_table(console, ["sweep", "best", *counts, "on disk"], rows)
+        rows.append([sweep["name"], sweep["status"] or "", best, *(str(sweep[key]) for key in counts), size])
+    show_table(console, ["sweep", "status", "best", *counts, "on disk"], rows)
 
 
 def show_best(console: Console, stored: StoredSweep, verdict: Verdict) -> None:
@@ -167,6 +175,7 @@ def show_verdict(console: Console, verdict: Verdict) -> None:
             say(console)
             show_table(console, *table)
     say(console)
+    _show_unfinished(console, verdict.status)
     for warning in verdict.warnings:
         say(console, f"Warning: {warning}", "bold red")
     say(console, f"Verdict: {verdict.headline}.", "bold green" if verdict.is_good_news else "bold yellow")

@@ -50,7 +50,7 @@ def _flagged(flag: str, values: Sequence[Any]) -> list[str]:
     return [part for value in values for part in (flag, str(value))]
 
 
-def _near(path: Path) -> Path:
+def near(path: Path) -> Path:
     if path.is_relative_to(Path.cwd()):
         return path.relative_to(Path.cwd())
     return path
@@ -59,7 +59,7 @@ def _near(path: Path) -> Path:
 class Commands:
     def __init__(self, stored: StoredSweep) -> None:
         self._stored = stored
-        self._store = _near(stored.store.root)
+        self._store = near(stored.store.root)
         self._server = _flagged("--tracking", [stored.source.server] if stored.source.server else [])
         self._origin = stored.source.origin
         if self._origin and not self._origin.file and stored.spec:
@@ -91,7 +91,7 @@ class Commands:
         assignments = kept + _assignments(changes)
         if not self._load(assignments):
             return None
-        return command_line("run", str(_near(self._origin.file)), self._store, *_flagged("--set", assignments))
+        return command_line("run", str(near(self._origin.file)), self._store, *_flagged("--set", assignments))
 
     def extend(self, changes: Mapping[str, Any], more: int) -> str | None:
         """Resume the sweep with budget for more trials."""

@@ -10,10 +10,12 @@ from orchestrator.metrics.judge import JudgeConfig
 from orchestrator.spec.schema import Origin, Spec
 from orchestrator.store.ledger import read_trials
 from orchestrator.store.records import SweepInfo, Trial
+from orchestrator.store.status import SweepStatus, read_status
 from orchestrator.store.store import HELD_OUT, Store
 from orchestrator.store.trial_files import TrialFiles
 from orchestrator.tracking import runs
 from orchestrator.tracking.connection import Tracking, default_uri
+from orchestrator.tracking.experiments import status_of
 
 
 class SweepSource(ABC):
@@ -48,6 +50,10 @@ class SweepSource(ABC):
     @abstractmethod
     def trials(self) -> list[Trial]:
         """Return the sweep's own trials, by number."""
+
+    @abstractmethod
+    def status(self) -> SweepStatus | None:
+        """Return how far the sweep is, or None if an earlier release ran it."""
 
     @abstractmethod
     def experiment_name(self) -> str:
@@ -90,6 +96,9 @@ class StoreSource(SweepSource):
     def trials(self) -> list[Trial]:
         return read_trials(self._store, self.name)
 
+    def status(self) -> SweepStatus | None:
+        return read_status(self._store, self.name)
+
     def experiment_name(self) -> str:
         return self._info.experiment or self.name
 
@@ -119,6 +128,10 @@ class ServerSource(SweepSource):
     def trials(self) -> list[Trial]:
         own = (trial for sweep, trial in self.runs if sweep == self.identity.id and trial.replay is None)
         return sorted(own, key=lambda trial: trial.number)
+
+    def status(self) -> SweepStatus | None:
+        status = status_of(self.tracking, self.name, self.identity.id)
+        return status and status.as_heard_now()
 
     def experiment_name(self) -> str:
         with self.tracking.errors():

@@ -28,6 +28,7 @@ from orchestrator.store.eval_results import EVAL_RESULTS, EvalResult, read_eval_
 from orchestrator.store.identity import data_locations, may_change
 from orchestrator.store.journal import metric_key
 from orchestrator.store.records import Trial
+from orchestrator.store.status import SweepStatus
 from orchestrator.store.store import Store, size_of
 from orchestrator.store.trial_files import ANSWERS, ROW_SCORES, RowScores, TrialFiles, read_answers, read_row_scores
 from orchestrator.tracking import runs
@@ -86,8 +87,28 @@ class StoredSweep:
         return self.source.runs
 
     @cached_property
+    def status(self) -> SweepStatus | None:
+        return self.source.status()
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.status and self.status.is_running)
+
+    @cached_property
     def trials(self) -> list[Trial]:
-        return self.source.trials()
+        """While the sweep runs, a trial that waits for a worker is paused. Once it does not, no trial is running."""
+        status = self.status
+        trials = self.source.trials()
+        if not status:
+            return trials
+        for trial in (trial for trial in trials if trial.state in ("running", "interrupted")):
+            if not status.is_running:
+                trial.move("interrupt")
+            elif trial.number in status.running:
+                trial.move("start")
+            elif trial.state == "interrupted" or trial.number in status.waiting:
+                trial.move("pause")
+        return trials
 
     def _neighbour(self, name: str) -> "StoredSweep":
         return StoredSweep(name, self.store, None if self.source.is_local else self.tracking.uri)
@@ -126,6 +147,8 @@ class StoredSweep:
     def winner(self) -> Trial:
         best = choose_winner(self.trials, self.objectives, self.seed_replays)
         if not best:
+            if self.is_running:
+                raise FinesweepError(f"{self.name!r} is still running, and no trial has completed yet")
             raise FinesweepError(f"no trial of {self.name!r} has completed, so there is no adapter")
         return best
 
@@ -156,6 +179,12 @@ class StoredSweep:
     @cached_property
     def notices(self) -> list[str]:
         """What every command that uses the sweep has to say."""
+        unfinished = self.status.notice() if self.status else None
+        return [*filter(None, [unfinished]), *self.winner_notices]
+
+    @cached_property
+    def winner_notices(self) -> list[str]:
+        """Those that are about the choice of the winner."""
         return [*filter(None, [self.seed_replays.notice]), *self._final_notices()]
 
     def _final_notices(self) -> list[str]:
@@ -311,6 +340,10 @@ class SharedSweep(StoredSweep):
         whole = self._whole.seed_replays
         return replace(whole, runs=[shared_trial(run) for run in whole.runs], notice=None)
 
+    @cached_property
+    def status(self) -> SweepStatus | None:
+        return self._whole.status
+
     def _neighbour(self, name: str) -> StoredSweep:
         return SharedSweep(self._whole._neighbour(name))
 
@@ -334,5 +367,6 @@ def list_sweeps(store: Store, tracking_uri: str | None) -> list[dict[str, Any]]:
         counts = {state: states[state] for state in ("complete", "pruned", "failed")}
         size = None if uri else size_of(store.sweep(name))
         best = {"objective": objective, "best": stored.winner().metrics.get(objective) if states["complete"] else None}
-        sweeps.append({"name": name, "trials": states.total(), **counts, "bytes": size} | best)
+        state = stored.status.state if stored.status else None
+        sweeps.append({"name": name, "trials": states.total(), **counts, "bytes": size} | best | {"status": state})
     return sweeps

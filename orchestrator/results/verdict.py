@@ -33,6 +33,7 @@ from orchestrator.results.stored import StoredSweep
 from orchestrator.results.winner import failed_seeds, run_of
 from orchestrator.spec.objectives import Objective
 from orchestrator.store.records import Trial
+from orchestrator.store.status import SweepStatus
 
 _RIVALS_DESCRIBED = 3
 
@@ -55,9 +56,17 @@ class Verdict(Standings):
     baselines: Baselines = field(default_factory=Baselines)
     models: Models = field(default_factory=Models)
     data_curve: DataCurve | None = None
+    status: SweepStatus | None = None
+
+    @property
+    def is_provisional(self) -> bool:
+        """The sweep is still running."""
+        return bool(self.status and self.status.is_running)
 
     @property
     def is_good_news(self) -> bool:
+        if self.is_provisional:
+            return False
         return self.standing == "clear" and not (self.baselines.falls_short or self.baselines.may_be_luck)
 
     @property
@@ -69,6 +78,8 @@ class Verdict(Standings):
     @property
     def _among_trials(self) -> str:
         who = f"Trial {self.winner.number}"
+        if self.is_provisional:
+            return f"{who} leads so far"
         if self.standing == "tied":
             rivals = numbered(self.rivals("tied"))
             if self.too_few:
@@ -106,6 +117,7 @@ class Verdict(Standings):
             "trial": self.winner.number,
             "params": self.winner.params,
             "verdict": self.standing,
+            "status": self.status.state if self.status else None,
             "tied_with": self.rivals("tied"),
             "advice": list(map(str, self.advice)),
             "commands": [advice.command for advice in self.advice if advice.command],
@@ -127,12 +139,13 @@ def verdict_of(stored: StoredSweep, requirements: Sequence[Requirement] = ()) ->
     winner = stored.winner()
     objective = stored.objectives[0]
     if objective.name not in winner.metrics:
-        return Verdict(winner, objective.name, caveats=[*stored.notices, "With data.eval: none, nothing was scored."])
+        caveats = [*stored.winner_notices, "With data.eval: none, nothing was scored."]
+        return Verdict(winner, objective.name, caveats=caveats, status=stored.status)
     evidence = Evidence(stored)
     commands = Commands(stored)
     first, *rivals = evidence.contenders()
     found = _tied_in_order(leads(first, rivals, objective, evidence.tried))
-    verdict = Verdict(winner, objective.name, found)
+    verdict = Verdict(winner, objective.name, found, status=stored.status)
     prompt_count = max(len(set(run.groups)) if run.statistic else 0 for run in first.runs)
     lacks_examples = has_too_few_examples(verdict, prompt_count)
     tied = [stored.trial(number) for number in verdict.rivals("tied")]
@@ -152,11 +165,12 @@ def verdict_of(stored: StoredSweep, requirements: Sequence[Requirement] = ()) ->
     models = models_of(stored, evidence, verdict, baselines, requirements)
     advice += models.advice(winner, commands)
     data_curve = data_curve_of(stored, evidence, winner)
+    advice = against_baselines(most_pressing_first(advice, gain), baselines)
     return replace(
         verdict,
-        caveats=[*stored.notices, *_caveats(verdict, stored, evidence, first, prompt_count), *evidence.notices],
+        caveats=[*stored.winner_notices, *_caveats(verdict, stored, evidence, first, prompt_count), *evidence.notices],
         cheapest=cheapest.number if verdict.rivals("tied") else None,
-        advice=against_baselines(most_pressing_first(advice, gain), baselines),
+        advice=[] if stored.is_running else advice,  # the search may be about to do what they advise
         warnings=list(_warnings(stored, winner)),
         too_few=prompt_count if lacks_examples else 0,
         gain=gain.text if gain else None,
@@ -247,7 +261,7 @@ def _caveats(
     leader = ranked(stored.trials, stored.objectives)[0]
     if leader.number != first.number:
         yield from _untested_winner(stored, verdict.winner, leader)
-    if not all(trial.finished for trial in stored.trials):
+    if not stored.is_running and not all(trial.finished for trial in stored.trials):
         yield "Some trials have not ended, so this may change."
     if stored.source.never_started:
         left = counted(stored.source.never_started, "planned trial")

@@ -1,5 +1,6 @@
 """Whether a sweep may start another trial."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from statistics import median
@@ -44,6 +45,11 @@ class Budget:
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._began
+
+    @property
+    def deadline(self) -> float:
+        """When `search.time` is used up, by `time.monotonic`."""
+        return self._began + parse_seconds(self._spec.search.time) if self._spec.search.time else math.inf
 
     def close(self, why: str | None) -> None:
         self.is_open = False

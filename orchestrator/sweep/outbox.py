@@ -120,10 +120,13 @@ class Outbox:
                 self._end(Trial.model_validate_json((folder / _RECORD).read_bytes()), recorder)
             self._hand_over(recorder)
 
-    def run(self, replays: Sequence[tuple[Trial, TrialRunner]], workers: Sequence[Worker], reporter: Reporter) -> None:
+    def run(
+        self, replays: Sequence[tuple[Trial, TrialRunner]], workers: Sequence[Worker], progress: SweepProgress
+    ) -> None:
         """Run the replays in their order, each on the next worker that is free."""
-        progress = SweepProgress(reporter, self._stored.objectives, planned=len(replays))
-        supervisor = Supervisor(progress, [trial for trial, _ in replays], planned=len(replays))
+        trials = [trial for trial, _ in replays]
+        progress.rerun(trials)
+        supervisor = Supervisor(progress, trials, planned=len(replays))
         _ReplayLoop(replays, workers, partial(self._replay, supervisor=supervisor)).run()
 
     def _replay(self, trial: Trial, runner: TrialRunner, worker: Worker, supervisor: Supervisor) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from engine.errors import FinesweepError, InputError
 from orchestrator.base.reporter import Reporter
+from orchestrator.report.progress import SweepProgress
 from orchestrator.results.data_curve import subset_changes
 from orchestrator.results.evidence import Evidence
 from orchestrator.results.ranking import in_rank_order, leaders, ranked, ranked_seed_groups
@@ -85,7 +86,9 @@ def run_replays(
                 hardware=hardware,
             )
             replays += kind_of(originals[0].config).replays(replaying)
-        outbox.run(replays, [pool.first()], reporter)
+        progress = SweepProgress(reporter, stored.objectives)
+        outbox.run(replays, [pool.first()], progress)
+        progress.close("ended")
     return [trial for trial, _ in replays]
 
 
@@ -106,7 +109,9 @@ def fresh_seeds(trials: Sequence[Trial], how_many: int) -> list[int]:
     return list(islice((seed for seed in count() if seed not in used), how_many))
 
 
-def confirm(stored: StoredSweep, seed_count: int, runner: TrialRunner, pool: Pool, reporter: Reporter) -> None:
+def confirm(
+    stored: StoredSweep, seed_count: int, runner: TrialRunner, pool: Pool, progress: SweepProgress, reporter: Reporter
+) -> None:
     """Do `search.confirm`: replay the two leaders under new seeds. MLflow has to be up to date by now."""
     originals = leaders(stored.trials, stored.objectives)[:2]
     if len(originals) < 2 or not ranked(originals, stored.objectives):
@@ -127,7 +132,7 @@ def confirm(stored: StoredSweep, seed_count: int, runner: TrialRunner, pool: Poo
     if replays:
         reporter.say(f"Confirming trials {originals[0].number} and {originals[1].number} under new seeds", "heading")
         with open_outbox(stored, "run", reporter) as outbox:
-            outbox.run(replays, _fit_workers(pool, stored), reporter)
+            outbox.run(replays, _fit_workers(pool, stored), progress)
 
 
 def _tied_by_the_sample(stored: StoredSweep, rival: Trial) -> str | None:

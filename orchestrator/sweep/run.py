@@ -2,9 +2,12 @@
 
 import shutil
 from collections.abc import Sequence
+from functools import partial
 
 from engine.errors import InputError
 from orchestrator.base.reporter import Reporter
+from orchestrator.report.live import LiveSweep, until_the_end
+from orchestrator.report.progress import SweepProgress
 from orchestrator.results.stored import StoredSweep
 from orchestrator.runners.interface import Opening
 from orchestrator.runners.kinds import kind_of
@@ -12,6 +15,7 @@ from orchestrator.search.warm_start import read_prior_sweeps
 from orchestrator.spec.objectives import load_metrics
 from orchestrator.spec.schema import Spec
 from orchestrator.store.data_sets import find_commits, pinned
+from orchestrator.store.status import retire_status, save_status
 from orchestrator.store.store import Store
 from orchestrator.sweep.budget import refuse_too_few_trials
 from orchestrator.sweep.loop import Loop
@@ -45,6 +49,7 @@ def run_sweep(
     store.refuse_taken_folder(spec.name)
     prior = read_prior_sweeps(spec, store)
     with store.own(spec.name), stoppable(store, spec.name), _pool(store, spec, devices, cluster, reporter) as pool:
+        retire_status(store, spec.name)
         earlier = store.find(spec.name)
         if earlier and earlier.tracking_uri and not restart and not default_uri(spec.tracking.uri):
             tracking = Tracking(store, earlier.tracking_uri, spec.tracking.experiment)
@@ -83,7 +88,8 @@ def run_sweep(
 
         info = opened.info
         runner = opened.runner
-        with writing(tracking, info.name, experiment_tags(info), reporter) as writer:
+        progress = SweepProgress(reporter, info.objectives, on_status=partial(save_status, store, info.name))
+        with writing(tracking, info.name, experiment_tags(info), reporter) as writer, until_the_end(progress):
             scheduler = TrialScheduler(
                 spec=spec,
                 info=info,
@@ -91,18 +97,19 @@ def run_sweep(
                 runner=runner,
                 writer=writer,
                 reporter=reporter,
+                progress=progress,
                 prior=prior,
                 retry_failed=retry_failed,
             )
+            writer.keep_announcing(LiveSweep(tracking, info, progress, reporter))
             Loop(scheduler, runner, pool, reporter).run()
             scheduler.close()
-            if opened.score_winner and not spec.search.confirm:
-                opened.score_winner(info, scheduler.trials, store, pool, writer)
-        if spec.search.confirm:
-            confirm(StoredSweep(spec, store), spec.search.confirm, runner, pool, reporter)
+            if spec.search.confirm:
+                writer.catch_up()
+                confirm(StoredSweep(spec, store), spec.search.confirm, runner, pool, progress, reporter)
             if opened.score_winner:  # only now, since new seeds can change the winner
-                with writing(tracking, info.name, experiment_tags(info), reporter) as writer:
-                    opened.score_winner(info, scheduler.trials, store, pool, writer)
+                progress.score_winner()
+                opened.score_winner(info, scheduler.trials, store, pool, writer)
 
 
 def _pool(store: Store, spec: Spec, devices: Sequence[str], cluster: str | None, reporter: Reporter) -> Pool:

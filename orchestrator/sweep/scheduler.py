@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from engine.facts import Device
@@ -10,6 +11,7 @@ from engine.protocol import ContinueDecision
 from engine.units import counted
 from orchestrator.base.reporter import Reporter
 from orchestrator.report.progress import SweepProgress
+from orchestrator.report.remaining import Outlook, share_of
 from orchestrator.runners.interface import Supervisor, TrialRunner
 from orchestrator.search.failures import is_futile
 from orchestrator.search.policy import Search
@@ -46,6 +48,7 @@ class TrialScheduler(Supervisor):
         runner: TrialRunner,
         writer: Writer,
         reporter: Reporter,
+        progress: SweepProgress,
         prior: PriorSweeps,
         retry_failed: bool,
     ) -> None:
@@ -77,11 +80,14 @@ class TrialScheduler(Supervisor):
         """Whether budget was left when promotions were last sought in vain. None if a trial has come back since."""
         self._awaits_results = False
         """The search has nothing to propose until a trial comes back."""
+        self._contenders: set[int] = set()
         for trial in self.trials:
             self._take_over(trial)
         if retry_failed:
             self._retry_failed()
-        super().__init__(self._announce(), self.trials, self._expected())
+        super().__init__(progress, self.trials, self._expected())
+        self._announce()
+        self._replan()
 
     def _take_over(self, trial: Trial) -> None:
         """Take up a trial of an earlier run. We own the sweep, so if it is unfinished, it was interrupted or paused."""
@@ -91,8 +97,7 @@ class TrialScheduler(Supervisor):
             if config and not trial.at_rung:
                 trial.move("interrupt")
                 self._queue.append(trial)
-                return
-            if config:
+            elif config:
                 trial.move("pause")
             elif trial.at_rung:
                 trial.move("prune")
@@ -119,20 +124,19 @@ class TrialScheduler(Supervisor):
             trial.retry_of = old.number
             self._ledger.add(trial)
             self._queue.append(trial)
-            self._recorder(trial)
+            self._writer.finish(self._recorder(trial).files)
             self._reporter.say(f"Trial {old.number} will be tried again as trial {trial.number}")
 
-    def _announce(self) -> SweepProgress:
+    def _announce(self) -> None:
         planned = self._budget.planned
         ended = sum(trial.finished for trial in self.trials)
         verb = "Resuming" if self.trials else "Starting"
         if planned is None:
-            done = f"{counted(ended, 'trial')} done, and " if self.trials else ""
+            done = f"{counted(ended, 'trial')} done, and " if ended else ""
             self._reporter.say(f"{verb} {self._info.name}: {done}the search stops by itself", "heading")
         else:
-            self._reporter.say(f"{verb} {self._info.name}: {ended} of {planned} trials done", "heading")
-        trainings = self._search.rungs.work(self._expected())
-        return SweepProgress(self._reporter, self._info.objectives, planned, trainings, self.trials)
+            count = f"{ended} of {planned} trials done" if ended else counted(planned, "trial")
+            self._reporter.say(f"{verb} {self._info.name}: {count}", "heading")
 
     def _expected(self) -> int:
         """Return the number of trials that the sweep will have, or an estimate of it."""
@@ -185,6 +189,7 @@ class TrialScheduler(Supervisor):
         trial.start_with = trial.added = True
         self._ledger.add(trial)
         self._queue.insert(0, trial)
+        self._writer.finish(self._recorder(trial).files)  # so that MLflow shows it waiting
         self._reporter.say(f"Trial {trial.number} was added")
         self._replan()
 
@@ -205,8 +210,22 @@ class TrialScheduler(Supervisor):
 
     def _replan(self) -> None:
         self.planned = self._expected()
-        is_unknown = self._spec.stops_by_itself and self._budget.is_open
-        self.progress.replan(None if is_unknown else self.planned, self._search.rungs.work(self.planned))
+        rungs = self._search.rungs
+        first_rung = min((rung.share for rung in rungs.of(self.trials)), default=1)
+        outlook = Outlook(
+            new_trials=max(0, self.planned - len(self.trials)),
+            first_rung=first_rung,
+            contenders=self._contenders,
+            deadline=self._budget.deadline,
+            reruns=2 * (self._spec.search.confirm or 0),
+            scores_winner=True,
+        )
+        # The new trials get what the others leave of the usual total, but no less than they would add to it.
+        spent = sum(share_of(one) if one.finished or one.at_rung else outlook.goal(one) for one in self.trials)
+        usual = rungs.work(self.planned)
+        work = max(usual - spent, usual - rungs.work(len(self.trials)))
+        work = min(max(work, outlook.new_trials * first_rung), outlook.new_trials)
+        self.progress.replan(self.trials, replace(outlook, new_work=work))
 
     def take(self, device: Device, devices: Sequence[Device | None], previous: dict[str, Any]) -> Trial | None:
         """Return the next trial for one of these devices, which last ran the params `previous`."""
@@ -216,6 +235,7 @@ class TrialScheduler(Supervisor):
             trial = self._take_queued(device, devices) or self._take_new(len(devices), previous)
             if trial:
                 self._on_workers.add(trial.number)
+                self._replan()
             return trial
 
     def _promote(self) -> None:
@@ -239,16 +259,16 @@ class TrialScheduler(Supervisor):
             self._budget.close(search.conclusion(self.trials))
             has_budget = False
         self._promoted_with_budget = has_budget
+        self._contenders = search.promotion.contenders(self.trials)
         self._replan()
 
-        contenders = search.promotion.contenders(self.trials)
         for trial in self.trials:
             if not trial.at_rung or trial.number in self._on_workers:
                 continue
             if is_idle and not has_budget:
                 trial.move("prune")
                 self.record(trial, self._recorder(trial))
-            elif trial.number not in contenders:
+            elif trial.number not in self._contenders:
                 TrialFiles(self._store.trial(self._info.name, trial.number)).drop_checkpoint()
 
     def _take_queued(self, device: Device, devices: Sequence[Device | None]) -> Trial | None:

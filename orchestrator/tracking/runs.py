@@ -17,7 +17,6 @@ from orchestrator.store.records import SweepInfo, Trial
 from orchestrator.store.store import FORMAT
 from orchestrator.store.tags import trial_of
 from orchestrator.tracking.connection import NAME_TAG, Tracking
-from orchestrator.tracking.views import USUAL_METRICS, view_tags
 
 SWEEP_TAG = "finesweep.sweep"
 
@@ -44,12 +43,10 @@ class SweepTag(BaseModel):
 
 
 def experiment_tags(info: SweepInfo) -> dict[str, str]:
-    # Of a sweep that names no data, nothing is known yet but its objectives.
-    views = view_tags(info.objectives, info.swept, ranked=False, measured=USUAL_METRICS if info.data_digest else ())
     identity = {SWEEP_TAG: SweepTag.model_validate(info, from_attributes=True).model_dump_json()}
     if info.experiment:
         identity[NAME_TAG] = info.name
-    return identity | views
+    return identity
 
 
 def sweep_names(tracking: Tracking) -> list[str]:

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from engine.errors import FinesweepError, InputError
@@ -18,6 +18,8 @@ from orchestrator.tracking.connection import Tracking
 from orchestrator.tracking.experiments import ui_pages
 
 LOG = "ui.log"
+DEFAULT_ADDRESS = f"http://{HOST}:5000"
+_TIDY_SECONDS = 10
 # Meant for a team's server: a static prefix, say, would break the links that we print.
 _NOT_INHERITED = ("MLFLOW_SERVER_", "MLFLOW_STATIC_PREFIX", "MLFLOW_ARTIFACTS_", "UVICORN_")
 
@@ -51,8 +53,8 @@ def serving(tracking: Tracking, port: int) -> Iterator[subprocess.Popen[bytes]]:
         yield server
 
 
-def serve_ui(store: Store, port: int, reporter: Reporter) -> None:
-    """Serve until interrupted."""
+def serve_ui(store: Store, port: int, reporter: Reporter, tidy: Callable[[Store], None]) -> None:
+    """Serve until interrupted, and call `tidy` at the start and every few seconds."""
     _refuse_no_database(store)
     tracking = Tracking(store)
     if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # a closed terminal stops the server too, except under nohup
@@ -60,12 +62,17 @@ def serve_ui(store: Store, port: int, reporter: Reporter) -> None:
     with suppress(KeyboardInterrupt), serving(tracking, port) as server:
         reporter.say("Starting MLflow", "faint")
         pages = ui_pages(tracking, store.names())
+        tidy(store)
         wait_until_listening(server, port)
         reporter.say(f"MLflow is at http://{HOST}:{port}. Ctrl-C stops it.")
         for name, page in pages.items():
             reporter.say(f"  {name}: http://{HOST}:{port}{page}")
         reporter.say("Press `Model training` at the top left once, and a click on a sweep opens its runs.", "faint")
-        raise FinesweepError(f"MLflow's server ended with status {server.wait()}; see {store.root / LOG}")
+        while server.poll() is None:
+            with suppress(subprocess.TimeoutExpired):
+                server.wait(_TIDY_SECONDS)
+            tidy(store)
+        raise FinesweepError(f"MLflow's server ended with status {server.returncode}; see {store.root / LOG}")
 
 
 def _refuse_no_database(store: Store) -> None:

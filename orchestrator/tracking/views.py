@@ -24,10 +24,22 @@ _WIDTHS = {
     "tags.`hardware`": 220,
     "tags.`replay.changes`": 260,
     f"tags.`{RANK_TAG}`": 100,
-    f"tags.`{VERDICT_TAG}`": 200,
+    f"tags.`{VERDICT_TAG}`": 260,
 }
 _MEASURED_BY_STEP = ("answers", "reported", "preferences")
 _TRIALS = "tags.`run.kind` = 'trial'"
+# MLflow's own palette repeats, so every trial gets a color, and none is like the winner's.
+_WINNERS_COLOR = "#e6007e"
+_COLORS = ("#2272b4", "#3caa60", "#de921b", "#04867d", "#8a63bf", "#8ca3b4", "#a6630c", "#4fc1e9")
+
+
+def place_tags(number: int, *, place: int | None, of: int, mark: str | None, is_first: bool) -> dict[str, str | None]:
+    """Return the tags that put a trial's run in the ranking. A run with no place comes last."""
+    return {
+        RANK_TAG: str(place).zfill(len(str(of))) if place else None,  # the UI sorts tags as text
+        VERDICT_TAG: mark,
+        COLOR_TAG: _WINNERS_COLOR if is_first else _COLORS[number % len(_COLORS)],
+    }
 
 
 def _columns(kind: str, *keys: str) -> list[str]:
@@ -61,27 +73,19 @@ def _charts(objectives: list[str], curves: list[str], swept: Sequence[str]) -> d
     return {"compareRunCharts": charts, "compareRunSections": sections, "isAccordionReordered": True}
 
 
-def view_tags(
-    objectives: Sequence[Objective], swept: Sequence[str], ranked: bool, measured: Collection[str]
-) -> dict[str, str]:
+def view_tags(objectives: Sequence[Objective], swept: Sequence[str], measured: Collection[str]) -> dict[str, str]:
     """Return experiment tags, in the form that the UI's own `Save view` writes.
 
-    Until the runs are `ranked`, the ranking goes by a metric, in which a trial that ended early could come first.
+    The ranking goes by `place_tags`, since by a metric a trial that ended early could come first.
     Besides the objectives, only what the trials have `measured` gets a column or a chart.
     """
     names = [metric_key(objective.name) for objective in objectives]
     metrics = _columns("metrics", *dict.fromkeys([*names, *(name for name in _COLUMNS if name in measured)]))
     settings = _columns("params", *swept)
     (rank, verdict) = _columns("tags", RANK_TAG, VERDICT_TAG)
-    by_score = {"orderByKey": metrics[0], "orderByAsc": objectives[0].direction == "minimize"}
-    if ranked:
-        order = {"searchFilter": _TRIALS, "orderByKey": rank, "orderByAsc": True}
-    else:
-        order = {"searchFilter": f"{_TRIALS} and tags.`trial.state` = 'complete'", **by_score}
+    order = {"searchFilter": _TRIALS, "orderByKey": rank, "orderByAsc": True}
     rest = [*_columns("tags", "trial.state", "failure.mode"), *metrics[1:], "tags.`hardware`"]
-    columns = [metrics[0], *settings, *rest]
-    if ranked:
-        columns = [verdict, *columns, rank]
+    columns = [verdict, metrics[0], *settings, *rest, rank]
     followed = [metric_key(one.name) for one in objectives if one.metric.source in _MEASURED_BY_STEP]
     curves = list(dict.fromkeys([*followed, *(curve for curve, figure in _CURVES.items() if figure in measured)]))
     ranking = _view("Ranking", columns, runsHiddenMode="SHOW_ALL", **order, **_charts(names, curves, swept))

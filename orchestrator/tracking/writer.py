@@ -16,6 +16,7 @@ from engine.files import written_aside
 from orchestrator.base.reporter import Reporter
 from orchestrator.store.journal import Event
 from orchestrator.store.trial_files import Cursor, TrialFiles
+from orchestrator.tracking.announcing import Announcements, Announcer
 from orchestrator.tracking.connection import NAME_TAG, Tracking, import_mlflow, is_outage, is_refusal, is_rejection
 from orchestrator.tracking.runs import SWEEP_TAG, active_runs
 from orchestrator.tracking.sharing import shared_copy, shared_events
@@ -25,6 +26,8 @@ _EVENTS_A_BATCH = 150
 
 _OUTAGE_PATIENCE_SECONDS = 120
 _INTERRUPT_PATIENCE_SECONDS = 4
+# A database or a plug-in need not time out, and a call that never returns must not keep a command from ending.
+_STALL_SECONDS = 300
 
 
 class Writer:
@@ -43,15 +46,27 @@ class Writer:
         self._pending: dict[Path, TrialFiles] = {}
         self._open: set[Path] = set()
         self._lock = threading.Lock()
+        self._announcements: Announcements | None = None
+        self._has_news = False
+        """A run has begun or ended since the last announcement."""
+        self._advanced_at = time.monotonic()
+        self._is_uploading = False
         self._wake = threading.Event()
-        self._closing = threading.Event()
-        self._abandoned = threading.Event()
+        self._caught_up = threading.Event()
+        """A caller that waits puts a new one here. It is set after a whole pass that began later."""
+        self._caught_up.set()
+        self._stopped = threading.Event()
         self.error: Exception | None = None
         """Why the last try failed."""
         self.is_refused = False
         """The server answers, and waiting will not change its answer."""
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
+
+    def keep_announcing(self, announcer: Announcer) -> None:
+        """From now on, also send how far the sweep is."""
+        self._announcements = Announcements(self._tracking, announcer)
+        self._wake.set()
 
     def follow(self, files: TrialFiles) -> None:
         with self._lock:
@@ -77,35 +92,48 @@ class Writer:
             and not cursor.artifacts_owed
         )
 
-    def close(self, patience: float) -> bool:
-        """Return whether everything was sent.
-
-        Wait as long as sending makes progress, or `patience` seconds if it fails.
-        """
-        self._closing.set()
+    def catch_up(self, patience: float | None = None) -> None:
+        """Wait for what has been written so far: as long as sending advances, or `patience` seconds if it fails."""
+        if patience is None:
+            patience = _OUTAGE_PATIENCE_SECONDS if self._tracking.address else 0
+        caught_up = self._caught_up = threading.Event()
         self._wake.set()
-        failing_since = time.monotonic()
-        while self._thread.is_alive():
-            self._thread.join(0.05)
+        failing_since = self._advanced_at = time.monotonic()
+        while not caught_up.wait(0.05):
+            now = time.monotonic()
             if self.error is None:
-                failing_since = time.monotonic()
-            elif self.is_refused or time.monotonic() - failing_since > patience:
-                break
-        return self.abandon(0)
+                failing_since = now
+            elif self.is_refused or now - failing_since > patience:
+                return
+            if not self._thread.is_alive() or (now - self._advanced_at > _STALL_SECONDS and not self._is_uploading):
+                return
+
+    def close(self, patience: float | None = None) -> bool:
+        """Catch up and stop. Return whether everything was sent."""
+        self.catch_up(patience)
+        return self._stop()
 
     def abandon(self, seconds: float) -> bool:
         """Close the writer, but wait no longer than this."""
-        self._closing.set()
+        if not self._stopped.is_set():
+            caught_up = self._caught_up = threading.Event()
+            self._wake.set()
+            caught_up.wait(seconds)
+        return self._stop()
+
+    def _stop(self) -> bool:
+        self._stopped.set()
         self._wake.set()
-        self._thread.join(seconds)
-        self._abandoned.set()
         return not self._pending
 
     def _work(self) -> None:
-        while not self._abandoned.is_set():
-            closing = self._closing.is_set()
+        while True:
+            self._wake.clear()  # first, so that a call during this pass starts the next at once
+            if self._stopped.is_set():
+                return
+            caught_up = self._caught_up
             try:
-                self._send_all(closing)
+                self._send_all(is_awaited=not caught_up.is_set())
             except Exception as error:  # whatever went wrong, the journals keep everything
                 self._on_error(error)
             else:
@@ -113,10 +141,8 @@ class Writer:
                     self._note("MLflow answers again, and is up to date.")
                 self.error = None
                 self.is_refused = False
-                if closing:
-                    return
+                caught_up.set()
             self._wake.wait(_PAUSE_SECONDS)
-            self._wake.clear()
 
     def _on_error(self, error: Exception) -> None:
         # One rejection may only mean that someone has deleted what we were writing to, which the next try repairs.
@@ -129,21 +155,20 @@ class Writer:
         self.error = error
         self._experiment = None
 
-    def _send_all(self, closing: bool) -> None:
+    def _send_all(self, is_awaited: bool) -> None:
         if not self._experiment:
             experiment = self._tracking.experiment(self._name)
             for key, value in self._tags.items():
-                if key in (SWEEP_TAG, NAME_TAG):
-                    self._tracking.client.set_experiment_tag(experiment, key, value)
-                elif not self._tracking.decorate(experiment, key, value):
-                    self._say_once("MLflow does not take finesweep's saved views; the runs are sent without them.")
+                self._tracking.client.set_experiment_tag(experiment, key, value)
             self._statuses = {run.info.run_id: run.info.status for run in active_runs(self._tracking, self._name)}
             self._experiment = experiment
+            if self._announcements:
+                self._announcements.forget()
         with self._lock:
             journals = list(self._pending.values())
         for files in journals:
             try:
-                self._send(files, closing)
+                self._send(files, is_awaited)
             except Exception:
                 with self._lock:  # to the back, so that one that the server rejects holds up no other
                     self._pending[files.folder] = self._pending.pop(files.folder)
@@ -151,6 +176,11 @@ class Writer:
             with self._lock:
                 if files.folder not in self._open and self.is_sent(files):
                     del self._pending[files.folder]
+        announcements = self._announcements
+        if announcements and not self._stopped.is_set() and (is_awaited or self._has_news or announcements.is_due()):
+            self._has_news = False
+            if not announcements.send(self._experiment, self._statuses):
+                self._say_once("MLflow does not take finesweep's saved views; the runs are sent without them.")
 
     def _say_once(self, text: str) -> None:
         if text not in self._said:
@@ -174,12 +204,12 @@ class Writer:
             cursor.offset = 0
         return cursor
 
-    def _send(self, files: TrialFiles, closing: bool) -> None:
+    def _send(self, files: TrialFiles, retries_uploads: bool) -> None:
         cursor = self._start(files)
-        if closing and cursor.run_id and cursor.artifacts_owed:
+        if retries_uploads and cursor.run_id and cursor.artifacts_owed:
             cursor.artifacts_owed = not self._upload(files, cursor.run_id)
             files.move_cursor(cursor)
-        while not self._abandoned.is_set() and (
+        while not self._stopped.is_set() and (
             batch := list(islice(files.journal.events(cursor.offset), _EVENTS_A_BATCH))
         ):
             if self._tracking.address:
@@ -197,6 +227,8 @@ class Writer:
             # A crash before this line sends the batch again, and MLflow drops the exact repeats.
             cursor.offset = batch[-1][1]
             files.move_cursor(cursor)
+            self._advanced_at = time.monotonic()
+            self._has_news |= any("trial.state" in event.tags for event in events)
 
     def _run(self, first: Event) -> str:
         client = self._tracking.client
@@ -235,6 +267,7 @@ class Writer:
         """
         client = self._tracking.client
         location = urlparse(client.get_run(run_id).info.artifact_uri)
+        self._is_uploading = True
         try:
             if location.scheme == "file" and not self._tracking.address:
                 there = Path(url2pathname(location.path), only)
@@ -249,6 +282,9 @@ class Writer:
                 f"Adapters and logs could not be uploaded ({location.scheme}:); the metrics are sent. {cause}"
             )
             return False
+        finally:
+            self._advanced_at = time.monotonic()
+            self._is_uploading = False
         return True
 
 
@@ -295,7 +331,7 @@ def writing(tracking: Tracking, name: str, tags: dict[str, str], reporter: Repor
     try:
         yield writer
         reporter.status("Writing to MLflow")
-        sent = writer.close(_OUTAGE_PATIENCE_SECONDS if tracking.address else 0)
+        sent = writer.close()
     finally:
         reporter.status(None)
         if not (sent or writer.abandon(_INTERRUPT_PATIENCE_SECONDS)):

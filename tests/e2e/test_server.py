@@ -24,6 +24,7 @@ from orchestrator.store.trial_files import Cursor
 from orchestrator.tracking import runs
 from orchestrator.tracking.connection import Tracking
 from orchestrator.tracking.writer import Writer
+from tests.plugins import ARN
 from tests.servers import HOST, PASSWORD, TOKEN, USER, Gate, free_port, mlflow_server, postgres
 from tests.support import COMMAND, finesweep, wait_for, write_data, write_spec
 
@@ -311,3 +312,39 @@ def test_the_registry_can_have_its_own_address(server, colleague, monkeypatch):
     monkeypatch.delenv("MLFLOW_REGISTRY_URI")
     assert Tracking(Store("mlruns"), server.address).client.get_registered_model("apart")
     assert not Tracking(Store("mlruns")).client.search_registered_models()
+
+
+def test_every_command_works_through_a_plug_in(server, plugin, colleague, sweeps, monkeypatch):
+    for name in CREDENTIALS:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(server.gate, "rejects", lambda path, body: "experiments/search" in path and b"LIKE" in body)
+    arn = f"{ARN}/{server.gate.server_port}"
+    spec = write_spec(colleague / "managed.yaml", sweeps.basics | {"tracking.uri": arn, "generation.max_new_tokens": 2})
+    assert "One trial" in invoke("plan", spec)
+    printed = invoke("run", spec)
+    assert "Follow it in MLflow: the experiment 'managed'" in printed and "could not" not in printed
+
+    remote = ("--tracking", arn, "--store", "elsewhere")
+    assert "managed" in [sweep["name"] for sweep in json.loads(invoke("trials", "--json", *remote))]
+    other_form = f"azureml://{HOST}/workspaces/{server.gate.server_port}"
+    assert json.loads(invoke("best", "managed", "--json", "--tracking", other_form))["status"] == "ended"
+    assert "artifact report.html of trial 0" in invoke("report", "managed", "--out", "report.html", *remote)
+    assert "Trial 0 complete" in invoke("replay", "managed", *remote)
+    assert len(json.loads(invoke("compare", "managed", "--json", *remote))) == 1
+    assert "eval_loss" in invoke("evaluate", "managed", *remote)
+    assert "Trial 0 complete" in invoke("final", "managed", *remote)
+    invoke("export", "managed", "--out", "adapter", "--register", "managed", *remote)
+
+    stored = StoredSweep("managed", Store("elsewhere"), arn)
+    run_id = stored.winner().run_id
+    assert stored.tracking.client.get_model_version("managed", "1").run_id == run_id
+    shared = {file.path for file in stored.tracking.client.list_artifacts(run_id)}
+    assert "adapter" in shared and "log.txt" not in shared and not sweeps.store.artifacts.exists()
+
+    monkeypatch.delenv("MANAGED_TOKEN")
+    with pytest.raises(InputError, match="not signed in"):
+        invoke("run", spec)
+    shutil.rmtree(plugin)
+    assert json.loads(invoke("best", "managed", "--json"))["trial"] == 0
+    with pytest.raises(InputError, match="sagemaker-mlflow"):
+        invoke("trials", "managed", *remote)

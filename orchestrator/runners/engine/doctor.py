@@ -61,7 +61,7 @@ def try_out(spec: Spec, steps: int | None, worker: Worker, folder: Path, cache: 
         config = config.with_values(_SHORT | {"train.steps": length, "train.eval_every": length})
         shown = {key: params[key] for key in _TRIED_KEYS if key in params}
         trial = Trial(number=number, params=shown, config=config, config_digest="", data_digest="")
-        supervisor = Supervisor(SweepProgress(quiet, objectives=(), planned=1), trials=[], planned=1)
+        supervisor = Supervisor(SweepProgress(quiet, objectives=()), trials=[], planned=1)
         EngineRunner(preflight, quiet).run(trial, Recorder(folder / f"{worker.name}-{number}"), worker, supervisor)
         yield trial
 
