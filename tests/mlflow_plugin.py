@@ -38,9 +38,4 @@ def registry_store(store_uri):
 
 class Artifacts(MlflowArtifactsRepository):
     def __init__(self, artifact_uri, tracking_uri=None, registry_uri=None):
-        self._address = tracking_uri or mlflow.get_tracking_uri()
-        super().__init__(artifact_uri, _server(self._address), registry_uri)
-
-    @property
-    def _host_creds(self):
-        return MlflowHostCreds(self.artifact_uri, token=_credentials(self._address).token)
+        super().__init__(artifact_uri, _server(tracking_uri or mlflow.get_tracking_uri()), registry_uri)

@@ -85,7 +85,9 @@ def cards(
         noise = {"clear": "more than luck", "tied": "may be luck", "unconfirmed": "not yet confirmed"}[lead.standing]
         if lead.standing == "clear" and lead.is_reported:
             noise = "more than luck with the seeds"
-        if lead.size >= 0:
+        if not lead.size:
+            detail = f"both have the same {objectives[0].name}"
+        elif lead.size > 0:
             detail = f"{objectives[0].name}, {noise}"
         else:
             detail = f"{objectives[0].name}: it is behind"

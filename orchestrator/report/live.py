@@ -59,7 +59,8 @@ def _description(status: SweepStatus) -> tuple[str, str]:
         opening = f"Running as of {when}"
         remark = (
             "The share and the time are estimates. A running sweep renews this text at least once a minute. If it is "
-            f"over {SILENCE_MINUTES} minutes old, the sweep has been killed or has lost this server."
+            f"over {SILENCE_MINUTES} minutes old, the sweep has been killed or has lost this server. Press "
+            "**Override saved view** before you reload this page, or MLflow drops the columns."
         )
     elif status.state == "interrupted":
         opening = f"Interrupted on {when}"

@@ -29,6 +29,8 @@ from orchestrator.sweep.steering import PREPARED_KEYS
 from orchestrator.tracking.writer import Writer
 from orchestrator.workers.interface import Worker
 
+# Until a search that stops by itself has done so, its next result may always ask for another whole training.
+_UNFORESEEN_WORK = 0.5
 _LEFT_THE_SPACE = Failure(
     mode="bad_config",
     phase="load",
@@ -225,6 +227,8 @@ class TrialScheduler(Supervisor):
         usual = rungs.work(self.planned)
         work = max(usual - spent, usual - rungs.work(len(self.trials)))
         work = min(max(work, outlook.new_trials * first_rung), outlook.new_trials)
+        if self._spec.stops_by_itself and self._budget.is_open:
+            work += _UNFORESEEN_WORK
         self.progress.replan(self.trials, replace(outlook, new_work=work))
 
     def take(self, device: Device, devices: Sequence[Device | None], previous: dict[str, Any]) -> Trial | None:

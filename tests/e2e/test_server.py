@@ -315,8 +315,6 @@ def test_the_registry_can_have_its_own_address(server, colleague, monkeypatch):
 
 
 def test_every_command_works_through_a_plug_in(server, plugin, colleague, sweeps, monkeypatch):
-    for name in CREDENTIALS:
-        monkeypatch.delenv(name)
     monkeypatch.setattr(server.gate, "rejects", lambda path, body: "experiments/search" in path and b"LIKE" in body)
     arn = f"{ARN}/{server.gate.server_port}"
     spec = write_spec(colleague / "managed.yaml", sweeps.basics | {"tracking.uri": arn, "generation.max_new_tokens": 2})
