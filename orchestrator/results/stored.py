@@ -84,7 +84,9 @@ class StoredSweep:
 
     @cached_property
     def runs(self) -> list[tuple[str, Trial]]:
-        return self.source.runs
+        found = self.source.runs
+        self._settle_states([run for sweep, run in found if sweep == self.id and run.replay is None])
+        return found
 
     @cached_property
     def status(self) -> SweepStatus | None:
@@ -96,11 +98,15 @@ class StoredSweep:
 
     @cached_property
     def trials(self) -> list[Trial]:
+        trials = self.source.trials()
+        self._settle_states(trials)
+        return trials
+
+    def _settle_states(self, trials: Sequence[Trial]) -> None:
         """While the sweep runs, a trial that waits for a worker is paused. Once it does not, no trial is running."""
         status = self.status
-        trials = self.source.trials()
         if not status:
-            return trials
+            return
         for trial in (trial for trial in trials if trial.state in ("running", "interrupted")):
             if not status.is_running:
                 trial.move("interrupt")
@@ -108,7 +114,6 @@ class StoredSweep:
                 trial.move("start")
             elif trial.state == "interrupted" or trial.number in status.waiting:
                 trial.move("pause")
-        return trials
 
     def _neighbour(self, name: str) -> "StoredSweep":
         return StoredSweep(name, self.store, None if self.source.is_local else self.tracking.uri)

@@ -44,8 +44,9 @@ class SweepStatus(BaseModel):
 
     def interrupted(self) -> Self:
         """Return what is left of this once its owner has gone."""
-        gone = {"state": "interrupted", "seconds_left": None, "activity": "", "running": {}, "waiting": []}
-        return self.model_copy(update=gone)
+        return self.model_copy(
+            update={"state": "interrupted", "seconds_left": None, "activity": "", "running": {}, "waiting": []}
+        )
 
     def as_heard_now(self) -> Self:
         """Return this for a reader who cannot see the owner's lock, and has to go by its silence."""

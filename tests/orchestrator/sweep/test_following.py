@@ -68,7 +68,7 @@ def once_shown(client, marks, words):
 
 def report_of(sweeps, **options):
     finesweep.report("sweep", sweeps.folder / "report.html", sweeps.store.root, **options)
-    return (sweeps.folder / "report.html").read_text().partition("</head>")[2]
+    return (sweeps.folder / "report.html").read_text()
 
 
 def shares(output):
@@ -119,7 +119,8 @@ def test_a_resumed_and_extended_sweep_is_running_everywhere_and_never_interrupte
     found = at_step(2, 1, look)
     sweeps.run(settings(2, 4))
     ((texts, best),) = found
-    assert all("running" in text.lower() and "interrupted" not in text.lower() for text in texts)
+    for text in texts:
+        assert "running" in text.lower() and not re.findall("(?i).{0,80}interrupted", text)
     assert "Trial 0 leads so far" in texts[0] and "Read the report" not in texts[-1]
     assert (best["status"], best["advice"]) == ("running", [])
     assert "still running" not in report_of(sweeps) and finesweep.trials()[0]["status"] == "ended"
