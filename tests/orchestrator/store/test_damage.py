@@ -134,7 +134,7 @@ def test_metrics_arrive_though_files_cannot_be_uploaded(sweeps):
     blocked.unlink()
     sweeps.run()
     assert "adapter" in [found.path for found in sweeps.mlflow.list_artifacts(trial.run_id)]
-    assert "MLflow" not in sweeps.output
+    assert "could not be uploaded" not in sweeps.output and "not reached MLflow" not in sweeps.output
 
 
 def test_a_missing_storage_library_is_named(sweeps, monkeypatch):
