@@ -17,7 +17,6 @@ from orchestrator.store.records import SweepInfo, Trial
 from orchestrator.store.store import FORMAT
 from orchestrator.store.tags import trial_of
 from orchestrator.tracking.connection import NAME_TAG, Tracking
-from orchestrator.tracking.views import USUAL_METRICS, view_tags
 
 SWEEP_TAG = "finesweep.sweep"
 
@@ -44,19 +43,15 @@ class SweepTag(BaseModel):
 
 
 def experiment_tags(info: SweepInfo) -> dict[str, str]:
-    # Of a sweep that names no data, nothing is known yet but its objectives.
-    views = view_tags(info.objectives, info.swept, ranked=False, measured=USUAL_METRICS if info.data_digest else ())
     identity = {SWEEP_TAG: SweepTag.model_validate(info, from_attributes=True).model_dump_json()}
     if info.experiment:
         identity[NAME_TAG] = info.name
-    return identity | views
+    return identity
 
 
 def sweep_names(tracking: Tracking) -> list[str]:
     with tracking.errors():
-        # Filtered by the server, since a team's may have more experiments than fit on a page.
-        ours = tracking.client.search_experiments(filter_string=f"tags.`{SWEEP_TAG}` LIKE '%'")
-        return sorted({found.tags.get(NAME_TAG, found.name) for found in ours})
+        return sorted({found.tags.get(NAME_TAG, found.name) for found in tracking.experiments_with(SWEEP_TAG)})
 
 
 def read_sweep_tag(tracking: Tracking, name: str) -> SweepTag:
