@@ -132,8 +132,10 @@ def plan(
     """Check a spec and its data, and predict memory and time. This trains nothing, and needs no weights."""
     from orchestrator.runners.kinds import kind_of
     from orchestrator.store.store import Store
+    from orchestrator.tracking.connection import Tracking, default_uri
 
     loaded = as_spec(spec, overrides)
+    Tracking(Store(store), default_uri(loaded.tracking.uri)).refuse_unusable()
     return kind_of(loaded).plan(loaded, Store(store), memory=memory, device=device, show=show)
 
 
