@@ -26,8 +26,8 @@ _TIMED_WEIGHT = (2048, 1024)
 # The rows of a step of generation, and of a small micro-batch.
 _TIMED_ROWS = (16, 128)
 _TIMED_ROUNDS = 4
-# oneDNN must win by more than the measurement's noise. Its lead also shrinks as micro-batches grow.
-_LEAST_SPEEDUP = 1.15
+# Where the two are about equal, the stock kernel stays.
+_LEAST_SPEEDUP = 1.05
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -146,7 +146,7 @@ def test_a_kernel_that_multiplies_wrongly_is_not_chosen_and_fails_the_self_check
         check_plan(base, adapter, plan, plain.random_examples([30])[0], None)
 
 
-@pytest.mark.parametrize(("seconds", "chosen"), [(0.5, "onednn"), (0.95, "stock"), (2, "stock")])
+@pytest.mark.parametrize(("seconds", "chosen"), [(0.5, "onednn"), (0.98, "stock"), (2, "stock")])
 def test_the_kernel_is_chosen_by_its_time(seconds, chosen, monkeypatch):
     now = [0.0]
 
