@@ -4,6 +4,7 @@ import json
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -49,23 +50,28 @@ def init(
     force: bool = False,
     show: bool = False,
 ) -> dict[str, Any]:
-    """Write a starter spec to `out`, and return its path and the notices about it."""
+    """Write a starter spec to `out`, and return its path and the notices about it, which say how long it will take."""
+    from orchestrator.base.reporter import Reporter
     from orchestrator.init.writing import write_starter
+    from orchestrator.report.reporter import TerminalReporter
+    from orchestrator.report.terminal import make_console
 
     path = Path(out).expanduser()
-    draft = write_starter(
-        path,
-        data=Path(data) if data else None,
-        command=command,
-        from_llamafactory=Path(from_llamafactory) if from_llamafactory else None,
-        model=model,
-        prompt=prompt,
-        response=response,
-        encoding=encoding,
-        header=header,
-        sheet=sheet,
-        force=force,
-    )
+    with TerminalReporter(make_console(stderr=True)) if show else nullcontext(Reporter()) as reporter:
+        draft = write_starter(
+            path,
+            data=Path(data) if data else None,
+            command=command,
+            from_llamafactory=Path(from_llamafactory) if from_llamafactory else None,
+            model=model,
+            prompt=prompt,
+            response=response,
+            encoding=encoding,
+            header=header,
+            sheet=sheet,
+            force=force,
+            reporter=reporter,
+        )
     if show:
         print(*draft.notes, *draft.shown, f"Wrote {path}. Next: finesweep run {shlex.quote(str(path))}", sep="\n")
     return {"spec": str(path), "notices": list(draft.notes)}

@@ -14,6 +14,7 @@ from engine.data.sources import read_sources
 from engine.data.templates.formalities import references_of
 
 _MOST_EXAMPLES = 2000
+_MOST_PROMPTS = 100_000
 _SHOWN_CHARACTERS = 300
 _SHOWN_TURNS = 6
 _SHOWN_CLASSES = 50
@@ -44,6 +45,13 @@ class Sample:
     """Estimated tokens of each sampled example."""
     fixed: list[int | None] = field(default_factory=list)
     """The part of each that a cutoff should leave whole. None for plain text, of which a cutoff loses nothing."""
+    trained: list[int] = field(default_factory=list)
+    """The part of each that is trained."""
+    shared: int = 0
+    """The tokens of a system prompt and tools that all examples have. A batch computes those once."""
+    rows_a_prompt: float = 1
+    """How many examples have the same prompt, on average."""
+    has_system_prompt: bool = False
     kinds: Counter[str] = field(default_factory=Counter)
     """Of all examples, as `labels` is."""
     labels: Labels = field(default_factory=Labels)
@@ -52,6 +60,14 @@ class Sample:
     references: list[str] = field(default_factory=list)
     first: Conversation | None = None
     notices: list[str] = field(default_factory=list)
+
+    def lengthen(self, tokens: int) -> None:
+        """Count a system prompt of this many tokens in each example that has turns."""
+        self.shared += tokens
+        for at, fixed in enumerate(self.fixed):
+            if fixed is not None:
+                self.fixed[at] = fixed + tokens
+                self.lengths[at] += tokens
 
     def classes(self) -> list[str]:
         """Return the classes and their counts as lines for the screen."""
@@ -84,6 +100,7 @@ def read_sample(config: DataConfig, keep_bad: bool) -> Sample:
     sample = Sample()
     tally = Tally()
     sampled = Reservoir[Conversation](_MOST_EXAMPLES)
+    prompts: Counter[int] = Counter()
     for conversation in read_sources(config, tally=tally, keep_bad=keep_bad):
         sample.kinds["pair" if conversation.rejected else "bad" if conversation.bad else "good"] += 1
         sample.labels.add(conversation)
@@ -91,15 +108,27 @@ def read_sample(config: DataConfig, keep_bad: bool) -> Sample:
             answer = conversation.messages[-1]["content"]
             sample.spellings.setdefault(fold(answer), answer.strip())
         sample.first = sample.first or (None if conversation.bad else conversation)
+        sample.has_system_prompt |= any(turn["role"] == "system" for turn in conversation.messages)
+        if not conversation.plain and len(prompts) < _MOST_PROMPTS:
+            prompts[hash(tuple(turn["content"] for turn in conversation.messages[:-1]))] += 1
         sampled.add(conversation)
+    if prompts:
+        sample.rows_a_prompt = prompts.total() / len(prompts)
     for conversation in sampled.items:
-        # JSON takes more tokens than prose, and some templates indent it.
-        fixed = 30 + 5 * len(conversation.messages) + (len(dumps(conversation.tools)) * 2 // 5)
+        fixed = 30 + 5 * len(conversation.messages) + _tool_tokens(conversation)
         sample.lengths.append(fixed + sum(estimated_tokens(_text(turn)) for turn in conversation.messages))
         sample.fixed.append(None if conversation.plain else fixed)
+        sample.trained.append(sum(estimated_tokens(_text(conversation.messages[at])) for at in conversation.answers))
+    if len({(one.system_prompt, dumps(one.tools)) for one in sampled.items}) == 1:
+        sample.shared = estimated_tokens(sampled.items[0].system_prompt or "") + _tool_tokens(sampled.items[0])
     sample.references = references_of(conversation for conversation in sampled.items if not conversation.bad)
     sample.notices = tally.notices()
     return sample
+
+
+def _tool_tokens(conversation: Conversation) -> int:
+    """JSON takes more tokens than prose, and some templates indent it."""
+    return len(dumps(conversation.tools)) * 2 // 5
 
 
 def estimated_tokens(text: str) -> int:

@@ -6,14 +6,21 @@ from pathlib import Path
 from engine.config import FileSource
 from engine.data.readers.containers import CONTAINERS, suffix_of
 from engine.errors import InputError
+from orchestrator.base.reporter import Reporter
 from orchestrator.init.columns import read_by_columns
 from orchestrator.init.draft import Draft
 from orchestrator.init.launch.starter import command_starter
 from orchestrator.init.llamafactory.convert import import_config
 from orchestrator.init.machine import this_machine
-from orchestrator.init.starter import add_train_tokens, starter
+from orchestrator.init.measuring import fit_to_model
+from orchestrator.init.starter import Starter, starter
 from orchestrator.spec.loading import read_spec
 from orchestrator.spec.paths import absolute, relative
+
+
+def _refuse_to_replace(out: Path, force: bool) -> None:
+    if out.is_file() and not force:
+        raise InputError(f"{out} exists; give --force to replace it") from None
 
 
 def _write(out: Path, text: str, force: bool) -> None:
@@ -22,8 +29,7 @@ def _write(out: Path, text: str, force: bool) -> None:
         with out.open("w" if force else "x", encoding="utf-8", newline="\n") as file:
             file.write(text)
     except OSError as error:
-        if out.is_file() and not force:
-            raise InputError(f"{out} exists; give --force to replace it") from None
+        _refuse_to_replace(out, force)
         raise InputError(f"cannot write {out}: {error.strerror}") from None
 
 
@@ -40,6 +46,7 @@ def write_starter(
     header: Sequence[str] | None,
     sheet: str | None,
     force: bool,
+    reporter: Reporter,
 ) -> Draft:
     if prompt is not None and response is None:
         raise InputError("give --prompt and --response together")
@@ -88,8 +95,9 @@ def write_starter(
         draft = starter(source, out.parent, given, this_machine())
     else:
         draft = starter(None, out.parent, given, this_machine())
-    spec = read_spec(draft.text(), out)
-    if model and not from_llamafactory and not command:  # the models that we choose need none
-        add_train_tokens(draft, spec, has_data=bool(data))
+    read_spec(draft.text(), out)  # refuses a spec that would not run
+    if isinstance(draft, Starter) and (data or model):
+        _refuse_to_replace(out, force)  # before the seconds that timing takes
+        fit_to_model(draft, out, reporter)
     _write(out, draft.text(), force)
     return draft

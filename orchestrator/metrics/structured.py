@@ -85,9 +85,14 @@ def field_scores(answers: Sequence[Answer]) -> list[FieldScore]:
     ]
 
 
-def labels_in(text: str) -> set[str]:
+def written_labels(text: str) -> set[str]:
     """Return the labels of an answer such as `billing, urgent`."""
-    return {label.strip().casefold() for label in _SEPARATOR.split(text.strip().removesuffix("."))} - {""}
+    return {label.strip() for label in _SEPARATOR.split(text.strip().removesuffix("."))} - {""}
+
+
+def labels_in(text: str) -> set[str]:
+    """Return an answer's labels without their case."""
+    return {label.casefold() for label in written_labels(text)}
 
 
 def multilabel_values(answers: Sequence[Answer]) -> list[list[float]]:

@@ -13,17 +13,12 @@ from orchestrator.export import ollama
 from tests.programs import BINS, LLAMA_CPP, needs_programs, save_sentencepiece_tokenizer
 from tests.support import ROOT, use_pool
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 
 def steps():
-    """Yield each spec as its text, and each command as a list of words."""
+    """Yield each command as a list of words."""
     page = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
-    for language, text in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
-        if language == "yaml":
-            yield text
-        else:
-            yield from (shlex.split(line, comments=True) for line in re.findall(r"^\$ (.*)", text, re.MULTILINE))
+    for text in re.findall(r"```console\n(.*?)```", page, re.DOTALL):
+        yield from (shlex.split(line, comments=True) for line in re.findall(r"^\$ (.*)", text, re.MULTILINE))
 
 
 @needs_programs
@@ -37,13 +32,13 @@ def test_the_tutorial_leads_from_a_file_to_a_served_model(tmp_path, warm_pool, m
     monkeypatch.setenv("PATH", os.pathsep.join([*BINS, os.environ["PATH"]]))
     monkeypatch.setenv("LLAMA_CPP_DIR", str(LLAMA_CPP))
     monkeypatch.setenv("LLAMA_ARG_THREADS", "1")
+    # A model that is this fast would get many long trials.
+    smaller = {"init": ["--model", tiny], "run": ["--set", "search.trials=2", "--set", "train.steps=48"]}
     printed = {}
     with ollama.private(ollama.find(), tmp_path / "ollama") as server:
         for step in steps():
-            if isinstance(step, str):
-                (tmp_path / "tickets.yaml").write_text(step.replace(MODEL, tiny), encoding="utf-8")
-            elif step[0] == "finesweep":
-                arguments = [*step[1:], "--model", tiny] if step[1] == "init" else step[1:]
+            if step[0] == "finesweep":
+                arguments = [*step[1:], *smaller.get(step[1], ())]
                 done = CliRunner().invoke(app, arguments, catch_exceptions=False)
                 assert done.exit_code == 0, done.output
                 printed[step[1]] = done.stdout

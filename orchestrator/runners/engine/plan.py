@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from statistics import fmean
 from typing import Any
@@ -21,6 +22,7 @@ from engine.planning.workload import Pass, Workload
 from engine.protocol import Clock, Clocked, Inspected, Plan
 from engine.units import GIB, format_seconds, parse_bytes, parse_seconds
 from orchestrator.base.reporter import Reporter
+from orchestrator.evaluation.baselines import DEFAULT_SHOTS
 from orchestrator.runners.engine.final_evaluation import FinalEvaluation
 from orchestrator.runners.engine.preflight import Preflight, run_preflight
 from orchestrator.search.rungs import Rungs
@@ -172,23 +174,61 @@ def _tokens(preflight: Preflight) -> dict[str, int]:
     }
 
 
-def _time(preflight: Preflight, device: Device, speed: Speed) -> dict[str, float]:
-    """Return the seconds on one device, at the mean of the corners. A trial that pauses is evaluated for that too."""
+@dataclass(frozen=True)
+class SweepTime:
+    """Seconds on one device, at the mean of the space's corners, loading aside."""
+
+    training: float
+    """Of one whole trial."""
+    evaluation: float
+    """One of a trial's evaluations, with its answers if it has any."""
+    trial: float
+    sweep: float
+    """With the baselines, and the trainings of `search.confirm`."""
+
+
+def _shots(preflight: Preflight) -> int:
+    """Return about how many examples the few-shot baseline is given."""
     spec = preflight.spec
-    rungs = Rungs(preflight.spec)
+    if spec.baseline.examples is not None:
+        return spec.baseline.examples
+    if preflight.held_out and any(objective.metric.takes_labels for objective in spec.search.objectives):
+        return max(DEFAULT_SHOTS, len(set(preflight.held_out_sample.references())))
+    return DEFAULT_SHOTS
+
+
+def sweep_time(preflight: Preflight, device: Device, speed: Speed) -> SweepTime:
+    spec = preflight.spec
+    rungs = Rungs(spec)
+    shots = _shots(preflight)
     planned = [_planned(preflight, device, p) for p in _spread(corners(spec.space, (*MEMORY_KEYS, *_LENGTH_KEYS)))]
-    times = [predict_time(planner.work, device, choice.plan, speed(planner.work)) for planner, choice in planned]
+    times = [predict_time(planner.work, device, choice.plan, speed(planner.work), shots) for planner, choice in planned]
     trial = fmean(found.trial for found in times)
+    loss = fmean(found.evaluation for found in times)
+    evaluation = loss
     if checkpoint_metric(spec.search.objectives):  # it generates at its evaluations, and not only at its end
+        evaluation += fmean(found.answering for found in times)
         for (planner, _), found in zip(planned, times, strict=True):
             generations = len(planner.work.config.train.generation_steps(planner.work.steps))
             trial += (generations - 1) * found.answering / len(times)
-    evaluation = fmean(found.evaluation for found in times)
-    evaluations = 1 + spec.expected_trials if rungs else 1
-    return {
-        "trial_seconds": trial,
-        "sweep_seconds": rungs.work(spec.expected_trials) * trial + evaluations * evaluation,
-    }
+    # The base model's loss is taken before the first trial, and again with the other baselines.
+    baselines = 2 * loss
+    if any(objective.metric.is_generated for objective in spec.search.objectives):
+        baselines += fmean(found.baseline_answering for found in times)
+    at_rungs = spec.expected_trials * loss if rungs else 0
+    trainings = rungs.work(spec.expected_trials) + min(2, spec.expected_trials) * spec.search.confirm
+    return SweepTime(
+        training=fmean(found.training for found in times),
+        evaluation=evaluation,
+        trial=trial,
+        sweep=trainings * trial + at_rungs + baselines,
+    )
+
+
+def fits_in_memory(preflight: Preflight, device: Device) -> bool:
+    """Return whether the cheapest configuration does."""
+    _, choice = _planned(preflight, device, _ranked_corners(preflight, device)[0])
+    return choice.fits
 
 
 def _over_time(spec: Spec, seconds: float) -> list[str]:
@@ -201,7 +241,9 @@ def _over_time(spec: Spec, seconds: float) -> list[str]:
     ]
 
 
-def _speed(worker: Worker | None) -> Speed:
+def device_speed(worker: Worker | None) -> Speed:
+    """Time the worker's device when first asked. With no worker, its speed is assumed."""
+
     @cache
     def clocked(job: Clock) -> float:
         return worker.ask(job, Clocked).flops if worker else IMAGINED_FLOPS
@@ -217,11 +259,11 @@ def forecast(preflight: Preflight, device: Device, worker: Worker | None = None)
     """Return the forecast, as `plan --json` prints it. With no `worker` on the device, its speed is assumed."""
     spec = preflight.spec
     data = preflight.data
-    speed = _speed(worker)
+    speed = device_speed(worker)
     estimates = [_estimate(preflight, device, params, speed) for params in _spread(_ranked_corners(preflight, device))]
     models = {name: _tokenized(found) for name, found in preflight.models.items()}
     room = Planner(preflight.workload(preflight.resolve(spec.trial(corners(spec.space)[0]))), device).capacity
-    time = _time(preflight, device, speed)
+    time = sweep_time(preflight, device, speed)
     return {
         "name": spec.name,
         "device": {"name": device.name, "backend": device.backend, "memory_gib": room / GIB},
@@ -239,10 +281,14 @@ def forecast(preflight: Preflight, device: Device, worker: Worker | None = None)
             "stops_by_itself": spec.stops_by_itself,
             "read": {key: written(spec.space.cases(key)) for key in spec.space.keys},
         },
-        "warnings": [*_warnings(preflight, device), *_over_time(spec, time["sweep_seconds"])],
+        "warnings": [*_warnings(preflight, device), *_over_time(spec, time.sweep)],
         "estimates": estimates,
         "tokens": _tokens(preflight),
-        "time": time | {"assumed_flops": None if worker else IMAGINED_FLOPS},
+        "time": {
+            "trial_seconds": time.trial,
+            "sweep_seconds": time.sweep,
+            "assumed_flops": None if worker else IMAGINED_FLOPS,
+        },
         "adapters_disk_gib": spec.expected_trials * max(found["adapter_disk_gib"] for found in estimates),
     }
 

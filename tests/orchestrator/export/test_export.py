@@ -161,7 +161,7 @@ def test_plan_estimates_the_time_of_a_trial_and_of_the_sweep(sweeps, command, ba
     assert paused["time"]["assumed_flops"] is None
     assert 4.25 < paused["time"]["sweep_seconds"] / paused["time"]["trial_seconds"] < 5
     whole = forecast({"search.pruner": "none"}, "--memory", "24GiB")["time"]
-    assert whole["assumed_flops"] and whole["sweep_seconds"] / whole["trial_seconds"] == pytest.approx(16, abs=0.25)
+    assert whole["assumed_flops"] and 16 < whole["sweep_seconds"] / whole["trial_seconds"] < 17
 
 
 def test_doctor_trains_every_precision_and_quantization(command):

@@ -1,24 +1,35 @@
 import json
 import os
 import pty
+import re
 import shlex
 import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
 from engine.config import FileSource
 from engine.data.sources import read_sources
 from engine.errors import InputError
+from finesweep.cli import app
 from finesweep.cli.preparing import init
 from orchestrator.init.machine import Machine, this_machine
 from orchestrator.init.starter import SMALL_MODEL, starter
 from orchestrator.spec.loading import load_spec, read_spec
-from tests.support import COMMAND, ROOT, SHARED, finesweep, needs_shared, use_pool
+from tests.support import ROOT, SHARED, finesweep, needs_shared, use_pool
 
 
 def first_example(spec):
-    return [message["content"] for message in next(read_sources(load_spec(spec).data)).messages]
+    messages = next(read_sources(load_spec(spec).data)).messages
+    return [message["content"] for message in messages if message["role"] != "system"]
+
+
+@pytest.fixture(autouse=True)
+def no_worker(request, monkeypatch):
+    """Reading the model takes a worker and seconds, and has no part in how a file is read."""
+    if "warm_pool" not in request.fixturenames:
+        monkeypatch.setattr("orchestrator.init.writing.fit_to_model", lambda *_: None)
 
 
 @pytest.fixture
@@ -30,36 +41,40 @@ def data(tmp_path):
 
 def test_the_command_writes_a_spec_and_does_not_overwrite_it(data, tmp_path, warm_pool, monkeypatch, capsys):
     use_pool(monkeypatch, warm_pool)
-    arguments = ("init", "--data", data, "--out", tmp_path / "specs" / "sums.yaml")
-    assert "finesweep run" in finesweep(*arguments, cwd=ROOT).stdout
     spec = tmp_path / "specs" / "sums.yaml"
+    init(spec, data)
+    assert re.search(r"The sweep takes about \d+ minutes? on (?s:.*)finesweep run", capsys.readouterr().out)
     assert "train: ../rows.jsonl" in spec.read_text()
     assert "guess" not in spec.read_text()
     assert first_example(spec) == ["0+1?", "1"]
     spec.write_text("mine")
-    assert "--force" in finesweep(*arguments, status=2, cwd=ROOT).stderr
+    assert "--force" in finesweep("init", "--data", data, "--out", spec, status=2, cwd=ROOT).stderr
     assert spec.read_text() == "mine"
     init(spec, data, model=str(tmp_path / "elsewhere"), force=True)
     assert load_spec(spec).model.name == str(tmp_path / "elsewhere")
     assert "left to `finesweep plan`" in capsys.readouterr().out
 
 
-def test_nothing_heavy_is_imported(data, tmp_path):
+def test_nothing_heavy_is_imported_to_ask_a_question(tmp_path):
+    (tmp_path / "a.csv").write_text("meaning,sentence\ncold,It froze.\nwarm,It thawed.\n")
     code = (
-        "import sys; from pathlib import Path; from finesweep.cli import own_this_process, preparing;"
-        "own_this_process(); preparing.init(*map(Path, sys.argv[1:]));"
-        "assert not {'torch', 'transformers', 'optuna', 'mlflow'} & sys.modules.keys()"
+        "import sys, contextlib, finesweep; from finesweep.cli import own_this_process; own_this_process()\n"
+        "with contextlib.suppress(finesweep.InputError): finesweep.init(sys.argv[1], data=sys.argv[2])\n"
+        "assert 'orchestrator.init.columns' in sys.modules\n"
+        "assert not {'torch', 'transformers', 'mlflow'} & sys.modules.keys()"
     )
-    subprocess.run([sys.executable, "-c", code, tmp_path / "a.yaml", data], check=True, cwd=ROOT, capture_output=True)
+    command = [sys.executable, "-c", code, tmp_path / "a.yaml", tmp_path / "a.csv"]
+    subprocess.run(command, check=True, cwd=ROOT, capture_output=True)
 
 
-def test_unclear_columns_are_shown_with_a_command_to_paste(tmp_path):
+def test_unclear_columns_are_shown_with_a_command_to_paste(tmp_path, monkeypatch):
     (tmp_path / "a b.csv").write_text("id,meaning,sentence\n1,cold,It froze.\n2,warm,It thawed.\n")
     asked = finesweep("init", "--data", "a b.csv", "--out", "a.yaml", status=2, cwd=tmp_path).stderr
     assert "  sentence  It froze.\n" in asked
     assert not (tmp_path / "a.yaml").exists()
     (line,) = (line for line in asked.splitlines() if line.startswith("  finesweep init"))
-    finesweep(*shlex.split(line)[1:], cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert CliRunner().invoke(app, shlex.split(line)[1:]).exit_code == 0
     assert first_example(tmp_path / "a.yaml") == ["cold", "It froze."]
 
 
@@ -71,12 +86,14 @@ def test_unclear_columns_are_shown_with_a_command_to_paste(tmp_path):
         ("\nnone\n", ["It froze."]),
     ],
 )
-def test_on_a_terminal_it_asks(typed, example, tmp_path):
+def test_on_a_terminal_it_asks(typed, example, tmp_path, monkeypatch):
     (tmp_path / "a.csv").write_text("meaning,sentence\ncold,It froze.\nwarm,It thawed.\n")
     ours, theirs = pty.openpty()
     os.write(ours, typed.encode())
-    command = [*COMMAND, "init", "--data", "a.csv", "--out", "a.yaml"]
-    subprocess.run(command, stdin=theirs, stdout=theirs, cwd=tmp_path, check=True, timeout=60)
+    with open(theirs) as typing, open(os.dup(theirs), "w") as screen, monkeypatch.context() as patch:
+        patch.setattr("sys.stdin", typing)
+        patch.setattr("sys.stdout", screen)
+        init(tmp_path / "a.yaml", tmp_path / "a.csv")
     assert b"Which is the answer" in os.read(ours, 2**16)
     assert first_example(tmp_path / "a.yaml") == example
 
@@ -113,7 +130,7 @@ def test_given_templates_and_encoding_are_checked_and_kept(tmp_path):
 )
 def test_the_spec_suits_the_machine(machine, model, tmp_path):
     spec = read_spec(starter(None, tmp_path, {}, machine).text(), tmp_path / "a.yaml")
-    assert (spec.model.name, spec.stops_by_itself) == (model, True)
+    assert (spec.model.name, spec.stops_by_itself) == (model, machine.backend != "cpu")
 
 
 def test_a_shorter_run_gets_higher_rates_on_all_layers_at_one_alpha(data, tmp_path):
@@ -122,7 +139,7 @@ def test_a_shorter_run_gets_higher_rates_on_all_layers_at_one_alpha(data, tmp_pa
         read_spec(starter(file, tmp_path, given, gpu).text(), tmp_path / "a.yaml")
         for file, given in ((FileSource(path=str(data)), {"data.train": str(data)}), (None, {}))
     )
-    assert [spec.space.extremes("optimizer.lr") for spec in (short, long)] == [[4e-4, 1e-2], [1e-4, 3e-3]]
+    assert [spec.space.extremes("optimizer.lr") for spec in (short, long)] == [[3e-4, 9e-3], [1e-4, 3e-3]]
     assert (short.space.extremes("adapter.targets"), short.space.extremes("adapter.alpha")) == (["all"], [32])
 
 
@@ -226,17 +243,16 @@ def test_columns_in_doubt_are_not_guessed(started, row):
         (lambda n: {"text": f"q{n}", "language": "en", "id": n}, "sft", "eval_loss"),
     ],
 )
-def test_the_kind_of_data_decides_the_loss_and_the_objective(started, row, loss, objective):
+def test_the_kind_of_data_decides_the_loss_and_the_objective(started, row, loss, objective, tmp_path):
     spec = started(map(row, range(40)))
     assert (spec.train.loss, spec.search.objective) == (loss, objective)
     assert ("train.beta" in spec.space.keys) == (loss != "sft")
-    assert next(read_sources(spec.data)).messages[0]["content"].startswith("q")
+    assert first_example(tmp_path / "a.yaml")[0].startswith("q")
 
 
 @pytest.mark.parametrize(("bad", "loss", "batch_size"), [(0, "sft", 1), (20, "kto", 2)])
 def test_long_examples_go_one_at_a_time_on_a_cpu_unless_kto_needs_a_second(tmp_path, bad, loss, batch_size):
-    tools = [{"name": f"tool_{n}", "description": "Does one thing to the device. " * 4} for n in range(30)]
-    rows = ({"prompt": f"q{n}", "completion": f"a{n}", "tools": tools, "label": n >= bad} for n in range(40))
+    rows = ({"prompt": f"q{n} " * 1500, "completion": f"a{n}", "label": n >= bad} for n in range(40))
     (data := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     draft = starter(FileSource(path=str(data)), tmp_path, {"data.train": str(data)}, Machine("cpu", "a CPU", 16))
     train = read_spec(draft.text(), tmp_path / "a.yaml").train

@@ -184,7 +184,7 @@ def test_confirming_is_skipped_where_the_sample_alone_makes_a_tie(sweeps):
         (lambda n: str(n % 3), "f1"),
     ],
 )
-def test_init_chooses_the_metric(tmp_path, answer, objective):
+def test_init_chooses_the_metric(sweeps, tmp_path, tiny, answer, objective):
     data = write_jsonl(tmp_path / "d.jsonl", ({"prompt": f"Item {n}?", "completion": answer(n)} for n in range(40)))
-    finesweep.init(out=tmp_path / "spec.yaml", data=data)
+    finesweep.init(out=tmp_path / "spec.yaml", data=data, model=str(tiny))
     assert finesweep.load_spec(tmp_path / "spec.yaml").search.objective == objective
