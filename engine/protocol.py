@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from engine.config import Checkpointing, Compile, ModelConfig, Precision, Takes, TrialConfig
-from engine.facts import Counts, Device, Fingerprint, Lengths, ModelFacts
+from engine.facts import Counts, Device, Fingerprint, Kernel, Lengths, ModelFacts
 from engine.failures.modes import Finding, Phase
 from engine.scores import ExampleScores, MonitorMetric
 from engine.serving import Serving
@@ -34,6 +34,7 @@ class Plan(Value):
     """The tokens that packed sequences begin with alike, such as a system prompt or a pair's prompt, run once."""
     layers: tuple[int, ...] = ()
     """How many of the model's blocks each GPU holds, if they are split over several."""
+    kernel: Kernel = "stock"
 
     @property
     def devices(self) -> int:
@@ -43,8 +44,12 @@ class Plan(Value):
     def plain(self) -> "Plan":
         """The plan without our fast paths. Padding takes room, so it runs one example at a time."""
         if not self.packed:
-            return self
+            return self.model_copy(update={"kernel": "stock"})
         return Plan(micro_batch_size=1, checkpointing=self.checkpointing, layers=self.layers)
+
+    @property
+    def has_fast_path(self) -> bool:
+        return self != self.plain
 
     def __str__(self) -> str:
         parts = {
@@ -52,6 +57,7 @@ class Plan(Value):
             f"micro-batches of {self.pass_tokens or 0:,} tokens": self.pass_tokens,
             "padded": not self.packed,
             "shared prompts": self.shared,
+            "oneDNN": self.kernel == "onednn",
             "recompute": self.checkpointing == "recompute",
             "offload and tiles": self.checkpointing == "offload",
             "graphs": self.compile != "none",
@@ -263,7 +269,7 @@ class Assess(Message):
     answers: int | None
     """The adapter answers this many of the first conversations, or all."""
     base_answers: bool = True
-    """So does the base model."""
+    """The base model answers them too."""
     fits_limit: bool = False
     """Raise `generation.max_new_tokens`, if this file's references need that."""
     hardest: int
@@ -294,7 +300,7 @@ class Predict(Message):
 
 
 class Clock(Message):
-    """Times a matrix product of the shape that most of a model's work has."""
+    """Times a matrix multiplication of the shape that most of a model's work has."""
 
     precision: Precision
     inputs: int
@@ -352,7 +358,7 @@ class ProgramHeldOut(Value):
     """Why they cannot be scored at all."""
     why_no_answers: str | None = None
     digest: str = ""
-    """Of their tokens."""
+    """A digest of their tokens."""
     probe: float = 0.0
     """The loss on a few of them before training, which tells two starting models apart."""
     groups: list[str] = []
@@ -367,7 +373,7 @@ class ExamplesScored(Message):
     nats: list[float]
     tokens: list[int]
     replies: list[Reply]
-    """To the first of its questions."""
+    """The replies to its first questions, in order."""
 
 
 class CommandStarted(Message):
@@ -429,7 +435,7 @@ class Evaluated(Message):
 
 
 class Replied(Message):
-    """To the next questions, in their order."""
+    """The replies to the next few questions, in order."""
 
     replies: list[Reply]
 
@@ -460,7 +466,7 @@ class Inspected(Result):
     counts: dict[int, Counts]
     held_out_counts: Counts | None
     longest_reference: int = 0
-    """In tokens, among the held-out answers."""
+    """The tokens in the longest held-out answer."""
     example: list[tuple[str, bool]]
     """The first training example, as runs of text and whether each is trained."""
     vocabulary_digest: str
@@ -474,7 +480,7 @@ class Fingerprinted(Result):
     facts: ModelFacts
     prints_date: bool
     references: list[str]
-    """Of the held-out turns that the trial answers."""
+    """The right answers to the held-out turns that the trial answers."""
     rewrites_answers: bool
     """Reasoning, markup or tool calls in its answers are not scored as they were generated."""
 
@@ -546,11 +552,11 @@ class Assessed(Result):
 
 class BaselinesAssessed(Result):
     base: ExampleScores
-    shots: int
-    """How many of them fitted."""
-    few_shot_answers: list[Answer]
-    start: ExampleScores | None
-    start_answers: list[Answer]
+    shots: int = 0
+    """How many of the few-shot examples fitted in the prompt."""
+    few_shot_answers: list[Answer] = []
+    start: ExampleScores | None = None
+    start_answers: list[Answer] = []
 
 
 class Predicted(Result):

@@ -33,14 +33,17 @@ class Scorer:
         """This is set anew each time that a model is scored."""
 
     def of(self, model: Any) -> dict[str, float]:
-        self.rows = example_scores(self.examples, self._base, self._score(model), self._reference)
+        self.rows = example_scores(self.examples, self._base.tokenizer, self._score(model), self._reference)
         return self.rows.summary()
 
     def of_base(self) -> dict[str, float]:
         return {f"base_{name}": value for name, value in self._losses(self._of_base()).items()}
 
     def of_reference(self, untrained: Any) -> dict[str, float]:
-        """Take the adapter before its first step, and measures rewards against it or the base from now on."""
+        """Fix the reference for rewards, and return its loss. `untrained` is the adapter before its first step.
+
+        The reference is that adapter under `adapter.init_from`, and otherwise the base model.
+        """
         scored = self._of_base()
         config = self._job.config
         if not scored[1][:, BAD].any():
@@ -56,7 +59,7 @@ class Scorer:
         return scored
 
     def _losses(self, scored: Scored) -> dict[str, float]:
-        return example_scores(self.examples, self._base, scored).summary()
+        return example_scores(self.examples, self._base.tokenizer, scored).summary()
 
     def _of_base(self) -> Scored:
         return self._once(self._base.model)
@@ -90,7 +93,7 @@ class Extras:
     """
 
     def __init__(self, job: Train, worker: WorkerCache, base: Base) -> None:
-        """This comes before the adapter is put on the base."""
+        """Score the base model. Call this before the adapter is put on it."""
         self._job = job
         self._worker = worker
         self._base = base
@@ -126,7 +129,7 @@ class Extras:
         if not self._retain:
             return {}
         scored = score_each(model, self._base, self._job.plan, self._retain, self._worker.channel.heartbeat)
-        self.retain_rows = example_scores(self._retain, self._base, scored)
+        self.retain_rows = example_scores(self._retain, self._base.tokenizer, scored)
         loss = self.retain_rows.summary()["eval_loss"]
         if not math.isfinite(loss):
             raise TrialError("nonfinite", f"in the forward pass, the loss on data.retain was {loss}")

@@ -10,7 +10,7 @@ import torch
 
 from engine.config import GenerationConfig, TrialConfig
 from engine.errors import InputError
-from engine.facts import Device
+from engine.facts import Device, Kernel
 from engine.files import quick_digest
 from engine.model.adapters import Buffers
 from engine.model.attention import announces_window
@@ -43,6 +43,9 @@ class ScoreCache:
             self._values[key] = compute()
         return self._values[key]
 
+    def find(self, key: ScoreKey) -> Any:
+        return self._values.get(key)
+
     def clear(self) -> None:
         self._values.clear()
 
@@ -63,7 +66,7 @@ class Base:
     scores: ScoreCache = field(default_factory=ScoreCache)
     checked_plans: set[Any] = field(default_factory=set)
     answers_leanly: dict[bool, bool] = field(default_factory=dict)
-    """With an adapter and without, once that has been checked."""
+    """Whether our own decoder gives this model's logits, by whether it has an adapter. See `decoding.is_exact`."""
     spare_buffers: list[Buffers] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -75,12 +78,23 @@ class Base:
         self.int8 = bool(int8_layers(self.model))
 
     @property
+    def tokenizer(self) -> Any:
+        return self.model_info.chat.tokenizer
+
+    @property
     def flash_attention(self) -> bool:
         return self.model_info.facts.takes_flash_attention(self.device, half=self.model.dtype != torch.float32)
 
     @property
+    def kernel(self) -> Kernel:
+        """The fastest kernel, for work that has no trial's plan to follow."""
+        if self.model_info.facts.takes_onednn(half=self.model.dtype != torch.float32):
+            return self.device.kernel
+        return "stock"
+
+    @property
     def scores_singly(self) -> bool:
-        """int8's outlier columns and dynamic RoPE depend on what else is in the pass."""
+        """Whether examples are scored one at a time. int8's outliers and dynamic RoPE depend on the micro-batch."""
         return self.int8 or self.model_info.facts.length_dependent
 
     @property
@@ -89,12 +103,12 @@ class Base:
         return int8_layers(self.model)[0].state.threshold if self.int8 else None
 
     def positions(self, model: Any) -> float:
-        """Return the longest input of this base, or of an adapter on it, whose prefix takes some."""
+        """Return the longest input in tokens, less the positions that the model's prefix adapter takes, if any."""
         prefix = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", 0)
         return (self.model_info.facts.positions or math.inf) - prefix
 
     def forget_lengths(self) -> None:
-        """Dynamic RoPE remembers the longest input until it sees a short one."""
+        """Reset dynamic RoPE, which remembers the longest input until it sees a short one."""
         if self.model_info.facts.length_dependent:
             first = torch.zeros(1, 1, dtype=torch.long, device=self.model.device)
             for module in self.model.modules():

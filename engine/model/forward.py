@@ -92,9 +92,7 @@ def log_probabilities(
     limit: BatchLimit,
     heartbeat: Callable[[], None],
 ) -> Tensor:
-    """Return the log-probability of each example's `GOOD` and `BAD` answer, on a model that
-    is arranged for the plan.
-    """
+    """Return the log-probability of each example's `GOOD` and `BAD` answer. Call it inside `apply_plan`."""
     found = []
     passes = []
     limit = BatchLimit(1) if base.scores_singly else limit
@@ -118,10 +116,11 @@ def apply_plan(base: Base, plan: Plan, training: Adapter | None = None) -> Itera
     """
     with ExitStack() as changes:
         changes.enter_context(packed_attention(base.model) if plan.packed else padded_attention())
+        changes.enter_context(patches.with_kernel(base, plan.kernel))
         if plan.checkpointing == "offload":
             changes.enter_context(patches.tiled(base.model, reentrant=base.int8))
         if plan.packed or training:
             changes.enter_context(patches.lean_token_rows(base.model))
         if plan.packed:
-            changes.enter_context(patches.lean_lora(base.model, training, fixed=plan.compile != "none"))
+            changes.enter_context(patches.lean_lora(base.model, plan, training))
         yield

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from engine.data.batches import IGNORED
+from engine.model.matmul import Multiply
 from engine.model.token_rows import own_logits, trained_rows
 from engine.planning.sizes import loss_rows
 
@@ -21,13 +23,18 @@ _SLOPE_SCALE = 256.0
 
 @dataclass(frozen=True)
 class Head:
-    """With no `linear`, the model's own logits stand in for the hidden states."""
+    """A model's output layer, with its scale and soft cap.
+
+    With no `linear`, the model's own logits stand in for the hidden states.
+    """
 
     linear: nn.Linear | None = None
     scale: float = 1.0
     cap: float | None = None
     layer: Callable[[], Any] = lambda: None
     """Gives what stands in the place of `linear` just now: `peft` wraps it to train tokens' rows."""
+    multiply: Multiply = functional.linear
+    """The kernel of the backward pass."""
 
     def inputs(self, model: Callable[..., Any], **arguments: Any) -> Tensor:
         """Run the model, and return what it would have given its head, one row a token.
@@ -61,9 +68,9 @@ class Head:
         if self.linear is None:
             return gradient
         if trained is None:
-            return gradient @ self.linear.weight
+            return self.multiply(gradient, self.linear.weight.T)
         own = gradient.index_select(1, trained)
-        return torch.cat([gradient.index_fill_(1, trained, 0) @ self.linear.weight, own], 1)
+        return torch.cat([self.multiply(gradient.index_fill_(1, trained, 0), self.linear.weight.T), own], 1)
 
     def finish(self, raw: Tensor) -> Tensor:
         logits = raw.float() if self.scale == 1 else raw.float() * self.scale
@@ -131,7 +138,11 @@ class _InChunks(torch.autograd.Function):
 
 @torch.no_grad()
 def find_head(model: Any) -> Head:
-    """Read the head from the config, and believes it only if the model treats planted logits the same way."""
+    """Return the model's output layer with the scale and soft cap that its config states.
+
+    These are checked by planting known logits in that layer, and comparing what the model makes of them. If they do not
+    match, with or without the scale and cap, return an empty `Head`, which uses the model's own logits.
+    """
     layer = model.get_output_embeddings
     linear = layer()
     config = model.config.get_text_config()

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal
 
 from engine.config import Checkpointing, Compile, TrialConfig
-from engine.facts import Device
+from engine.facts import Device, Kernel
 from engine.planning.predict import Estimate, predict_each, predict_scoring
 from engine.planning.splitting import split_layers
 from engine.planning.workload import Workload
@@ -39,9 +40,9 @@ class Choice:
     plan: Plan
     estimate: Estimate
     peak: int
-    """The estimate's, corrected by what earlier trials measured."""
+    """The estimated peak in bytes, corrected by what earlier trials measured."""
     needs: int
-    """Also allows for evaluation and for graphs."""
+    """The bytes that must be free, which also allows for evaluation and for CUDA graphs."""
     fits: bool
     peaks: tuple[int, ...]
     """The `peak` of each of the plan's devices."""
@@ -145,16 +146,38 @@ class Planner:
         counts = range(1, available + 1) if wanted == "auto" else [min(wanted, available)]
         splits = dict.fromkeys(split_layers(self.config.model, self.work.facts, count) for count in counts)
         ceiling = self._ceiling(earlier)
-        return [plan for layers in splits for plan in self._plans(layers, ceiling)]
+        kernel = self._kernel(earlier)
+        plans = [plan for layers in splits for plan in self._plans(layers, ceiling)]
+        return [plan.model_copy(update={"kernel": kernel}) if plan.compile == "none" else plan for plan in plans]
 
-    def _ceiling(self, earlier: Sequence[Attempt]) -> int:
-        """Return the lowest `_speed_level` that has failed."""
-        if any(attempt.outcome == "suspect" for attempt in earlier):
-            return 1
+    def _failed_fast_paths(self, earlier: Sequence[Attempt]) -> list[Attempt]:
         # A fast path is to blame only if the trial then ran without it.
         blamed = [a for trial in self._history if trial[-1].outcome == "done" for a in trial if a.base == self.base]
-        failed = [attempt for attempt in (*earlier, *blamed) if attempt.outcome in ("fast_path", "suspect")]
+        return [attempt for attempt in (*earlier, *blamed) if attempt.outcome in ("fast_path", "suspect")]
+
+    def _ceiling(self, earlier: Sequence[Attempt]) -> int:
+        """Return the lowest `_speed_level` that has failed. A plan that failed on oneDNN is first tried without it."""
+        if any(attempt.outcome == "suspect" for attempt in earlier):
+            return 1
+        failed = [a for a in self._failed_fast_paths(earlier) if a.outcome == "suspect" or a.plan.kernel == "stock"]
         return min((_speed_level(attempt.plan) for attempt in failed), default=5)
+
+    def _kernel(self, earlier: Sequence[Attempt]) -> Kernel:
+        """Return the kernel that the trial or its sweep began with, unless that has failed.
+
+        Kernels round differently, and a later worker's measurement may choose the other.
+        """
+        if not self.work.facts.takes_onednn(half=self.config.model.precision != "fp32"):
+            return "stock"
+        failed = self._failed_fast_paths(earlier)
+        failed_on_stock = {_speed_level(attempt.plan) for attempt in failed if attempt.plan.kernel == "stock"}
+        for attempt in failed:
+            if attempt.outcome == "suspect" or _speed_level(attempt.plan) not in failed_on_stock:
+                return "stock"
+        for attempt in chain(earlier, *self._history):
+            if attempt.base == self.base and attempt.plan.compile == "none":
+                return attempt.plan.kernel
+        return self.device.kernel
 
     def _plans(self, layers: tuple[int, ...], ceiling: int) -> list[Plan]:
         execution = self.config.execution
@@ -166,7 +189,8 @@ class Planner:
             size = batch
         else:
             size = min(execution.micro_batch_size, batch)
-        # With dropout each example needs a mask of its own over the start, and int8 picks its outliers across a pass.
+        # Sharing a prefix must not change the result. With dropout each example needs its own mask over the prefix, and
+        # int8 picks its outliers across a micro-batch.
         exact = not self.config.adapter.dropout and self.work.facts.quantization(self.config) != "int8"
         shared = packed and ceiling > 2 and exact and self.work.sharing_pays(size)
         first: Checkpointing = "none" if execution.checkpointing == "auto" else execution.checkpointing
@@ -186,7 +210,10 @@ class Planner:
         return [plan for plan in compiled if self.work.training_pass(plan).tokens <= _MOST_GRAPH_TOKENS] + plans
 
     def _smaller_passes(self, whole: Plan) -> list[Plan]:
-        """Return the budgets of tokens, down to the longest example's. Powers of two are sizes that graphs have too."""
+        """Return plans with ever smaller token budgets, down to the longest example's.
+
+        The budgets are powers of two, since CUDA graphs come in those sizes too.
+        """
         most = self.work.training_pass(whole).tokens
         least = self.work.training_pass(whole.model_copy(update={"micro_batch_size": 1})).tokens
         powers = (2**power for power in range(most.bit_length(), 0, -1))

@@ -35,8 +35,9 @@ _LEAST_ALLOWED_IN_INT8 = 0.3
 # A gradient of zero is off by 1. That may pass only for a tensor that rounding alone moves nearly as far.
 _MOST_ALLOWED = 0.85
 _MOSTLY_ROUNDING = 0.7
-# Rounding is now and then far worse than usual, as when it sends a token to another expert. That can fail a right
-# tensor, or excuse a wrong one. So a tensor needs two votes in three draws. A draw gives both only if it is close.
+# Rounding is now and then far worse than usual, as when it sends a token to another expert. That can fail a correct
+# tensor, or excuse a wrong one. So a tensor needs two votes in three random draws. A draw that it passes gives one
+# vote, or both if its relative error is under `_CLOSE`.
 _DRAWS = 3
 _VOTES = 2
 _CLOSE = 0.3
@@ -125,7 +126,7 @@ class _Comparison:
     def errors(self, replayed: bool) -> tuple[Tensor, Tensor] | None:
         """Return how far the loss and each gradient are off, and how far each may be.
 
-        Return None if plainly not finite.
+        Return None if the plain path's own results are not finite.
         """
         dtype = self.base.model.dtype
         for scale in _FP16_SCALES if dtype == torch.float16 else (1.0,):
@@ -154,7 +155,7 @@ class _Comparison:
 
 
 def _refusal(plan: Plan, evidence: str) -> Exception:
-    if plan.packed:
+    if plan.has_fast_path:
         return FastPathError(evidence)
     remedy = "Set `model.precision: fp32`. If that fails too, finesweep cannot train this model exactly."
     if plan.checkpointing != "none":
@@ -165,7 +166,7 @@ def _refusal(plan: Plan, evidence: str) -> Exception:
 def check_plan(base: Base, adapter: Adapter, plan: Plan, sample: Example, graphs: Graphs | None) -> bool:
     """Raise if the plan computes something else than the plain path. Return False if that could not be told.
 
-    `graphs` must be a throwaway, since it captures small pieces. A padded plan has no simpler one to give way to.
+    `graphs` must be a throwaway, since it captures small pieces. The plain plan has no simpler one to give way to.
     """
     # Other layers, or another kind of adapter, run other code. Another rank does not.
     key = plan.model_copy(update={"pass_tokens": None}), adapter.weights.dtype, tuple(adapter.parameters)

@@ -5,7 +5,9 @@ has only one set of those, whatever thread asks, so we can set them only in a pr
 what it prints, and calls to the program's own metric functions, which then run in the calling thread.
 """
 
+import atexit
 import functools
+import gc
 import io
 import os
 import pickle
@@ -35,6 +37,7 @@ _STOP_SECONDS = 30
 
 _is_our_process = False
 _caller: "_Caller | None" = None
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _named: dict[tuple[str, str], Callable[..., Any]] = {}
 
 
@@ -43,6 +46,9 @@ def own_this_process() -> None:
     global _is_our_process
     _is_our_process = True
     os.environ.update(QUIET)
+    # Otherwise the collector spends a second or two on the libraries' own objects, as they load and again at exit.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
 
 
 def hosted(function: Callable[P, R]) -> Callable[P, R]:
@@ -89,7 +95,7 @@ class _CallersFunction(RemoteFunction):
 
 
 def _sendable(error: Exception) -> Exception:
-    """Another library's exception may not unpickle, and trying would import that library."""
+    """Return the error as a type that the caller can unpickle without importing another library."""
     if isinstance(error, FinesweepError):
         return error
     if type(error).__module__ == "builtins":
@@ -169,11 +175,11 @@ class _Child:
         return self._packed(function) if callable(function) else None
 
     def _call(self, number: int, arguments: tuple[Any, ...]) -> float:
-        """Each of these functions gives a number. A tensor, say, would make the child import its library."""
+        """Call one of the program's metric functions. A float goes back, since a tensor would need its library."""
         return float(self._functions[number](*arguments))
 
     def _show_last_words(self) -> None:
-        """Give the child time to record its trials as interrupted."""
+        """Show what the child still prints, which also gives it time to record its trials as interrupted."""
         try:
             while self._connection.poll(_STOP_SECONDS):
                 kind, *details = self._connection.recv()
@@ -244,7 +250,7 @@ class _CallersStream(io.TextIOBase):
 
 
 def serve(descriptor: int) -> None:
-    """Be the child: make the one call, and send back how it ended."""
+    """Run as the child process: make the one call, and send back its result or its error."""
     global _caller
     own_this_process()
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -20,6 +20,9 @@ _WITHHELD = ("MLFLOW_TRACKING_",)
 # lost its core to a busy neighbour, every small operation then costs that long. GNU's runtime counts turns of its loop,
 # and these are enough to bridge the gap between two operations. LLVM's and Intel's count milliseconds.
 _BRIEF_SPINNING = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "1"}
+# oneDNN and PyTorch's wrapper of it each keep code for the last 1,024 shapes, which comes to over a GiB, since nearly
+# every micro-batch has new ones. These sizes hold the shapes of one micro-batch.
+_FEW_ONEDNN_SHAPES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _WSL_GPU = Path("/dev/dxg")
@@ -43,7 +46,10 @@ def _quotas() -> Iterator[float]:
 
 
 def _threads(given: Mapping[str, str]) -> dict[str, str]:
-    """PyTorch starts a thread for each of the machine's cores, however few of them a container may keep busy."""
+    """Return the OpenMP settings: brief spinning, and no more threads than a container's CPU quota.
+
+    PyTorch starts a thread for each of the machine's cores, however few of them a container may keep busy.
+    """
     if given.keys() & {"OMP_WAIT_POLICY", *_BRIEF_SPINNING}:
         chosen = {}
     else:
@@ -57,7 +63,7 @@ def _threads(given: Mapping[str, str]) -> dict[str, str]:
 
 
 def _allocator(given: Mapping[str, str]) -> dict[str, str]:
-    """Expandable segments suit passes that vary in size. WSL2's driver cannot map them."""
+    """Ask for expandable segments, which suit micro-batches that vary in size. WSL2's driver cannot map them."""
     in_wsl = "microsoft" in platform.release().lower() or _WSL_GPU.exists()
     if sys.platform != "linux" or in_wsl or "PYTORCH_CUDA_ALLOC_CONF" in given:
         return {}
@@ -65,7 +71,10 @@ def _allocator(given: Mapping[str, str]) -> dict[str, str]:
 
 
 def _without_a_compiler() -> dict[str, str]:
-    """From 2.13, PyTorch sends some CUDA operations to Triton, which needs a C compiler and Python's headers."""
+    """Turn off PyTorch's use of Triton if there is no C compiler or no Python headers, which Triton needs.
+
+    From 2.13, PyTorch sends some ordinary CUDA operations to it.
+    """
     has_compiler = any(map(shutil.which, (os.environ.get("CC", "cc"), "gcc", "clang")))
     if has_compiler and Path(sysconfig.get_path("include"), "Python.h").exists():
         return {}
@@ -73,7 +82,7 @@ def _without_a_compiler() -> dict[str, str]:
 
 
 def worker_environment(inherited: Mapping[str, str], expandable: bool = True) -> dict[str, str]:
-    """What the user has set for threads or for the allocator stays as it is."""
+    """Return a worker's environment. What the user has set for threads or for the allocator stays as it is."""
     environment = {name: value for name, value in inherited.items() if not name.startswith(_WITHHELD)}
     # The worker runs in another folder, and must find this `engine` whatever else is on the path.
     given = [os.path.abspath(path) for path in environment.get("PYTHONPATH", "").split(os.pathsep) if path]
@@ -82,6 +91,6 @@ def worker_environment(inherited: Mapping[str, str], expandable: bool = True) ->
         environment["PYTHONPATH"] = os.pathsep.join([str(root), *given])
     allocator = _allocator(inherited) if expandable else {}
     output = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8", "TQDM_DISABLE": "1"}
-    chosen = _threads(inherited) | allocator | _without_a_compiler() | environment | output
+    chosen = _threads(inherited) | _FEW_ONEDNN_SHAPES | allocator | _without_a_compiler() | environment | output
     changed = {name: inherited.get(name) for name, value in chosen.items() if inherited.get(name) != value}
     return chosen | engine.QUIET | {engine.AS_INHERITED: json.dumps(changed)}
