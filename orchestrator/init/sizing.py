@@ -38,6 +38,8 @@ _SHORT_TOKENS = 150
 _LONG_TOKENS = 512
 # Three trials bracket the learning rate. The third is worth its time only once each is this many times the shortest.
 _LONGER_BEFORE_A_THIRD = 1.5
+# A search that stops by itself may take this many times what is expected.
+_SEARCH_OVERRUN = 1.5
 _STEP_GRAIN = 4
 _TRAINING_AN_EVALUATION = 5
 _MOST_EVALUATIONS = 4
@@ -143,8 +145,9 @@ def size_within(needs: Needs, backend: str, cost_of: Callable[[Size], Cost]) -> 
     """Return the largest sweep that ends within the budget. If none does, return the smallest one that can learn."""
     budget = BUDGET_SECONDS[backend]
     searching = _with_evaluations(Size(needs.ample_steps, needs.held_out), cost_of)
-    if cost_of(searching).sweep <= budget:
-        larger = (size for size in _enlarged(searching, backend) if cost_of(size).sweep <= budget)
+    room = budget / _SEARCH_OVERRUN
+    if cost_of(searching).sweep <= room:
+        larger = (size for size in _enlarged(searching, backend) if cost_of(size).sweep <= room)
         return next(larger, searching)
 
     longer = min(needs.ample_steps, _whole_steps(_LONGER_BEFORE_A_THIRD * needs.fewest_steps))

@@ -38,6 +38,7 @@ Speed = Callable[[Workload], float]
 # About what an RTX 4090 reaches in bf16.
 IMAGINED_FLOPS = 1.5e14
 _WIDEST_CLOCKED = 4096
+_CLOCK_READINGS = 3
 _MOST_SHOWN = 12
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _RISKY_KEYS = (
@@ -246,7 +247,10 @@ def device_speed(worker: Worker | None) -> Speed:
 
     @cache
     def clocked(job: Clock) -> float:
-        return worker.ask(job, Clocked).flops if worker else IMAGINED_FLOPS
+        if not worker:
+            return IMAGINED_FLOPS
+        # One short reading can be half the true speed, as while a new worker's threads still share a core.
+        return max(worker.ask(job, Clocked).flops for _ in range(_CLOCK_READINGS))
 
     def speed(work: Workload) -> float:
         sizes = {"inputs": work.facts.hidden, "outputs": min(work.facts.mlp_width, _WIDEST_CLOCKED)}

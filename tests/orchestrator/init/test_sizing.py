@@ -144,12 +144,12 @@ def costing(step_seconds):
     ("backend", "step_seconds", "trials", "held_out", "confirms"),
     [
         ("cpu", 0.01, None, 256, False),
-        ("cpu", 0.31, None, 100, False),
+        ("cpu", 0.21, None, 100, False),
         ("cpu", 1.5, 3, 100, False),
         ("cpu", 3, 2, 100, False),
         ("cpu", 7, 1, 100, False),
         ("cuda", 0.5, None, 256, True),
-        ("cuda", 2, None, 256, False),
+        ("cuda", 1.2, None, 256, False),
         ("cuda", 8, 3, 100, False),
     ],
 )
