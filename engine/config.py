@@ -192,7 +192,7 @@ class DataConfig(Section):
         return {name: source.share for name, source in self.mix.items()}
 
     def templates_of(self, source: SourceOptions) -> dict[str, str]:
-        """Return the column templates that read this source. Its own win."""
+        """Return the column templates that read this source. Its own override those of `data`."""
         return self.model_dump(include=set(TEMPLATE_KEYS), exclude_none=True) | source.templates
 
     @property
@@ -434,7 +434,7 @@ class TrialConfig(Section):
 
     @property
     def known_loss(self) -> LossName | None:
-        """The loss that it trains with, where the settings tell."""
+        """The loss that the trial trains with, or None if the settings do not tell."""
         return self.train.loss if self.has_effect("train.loss") else None
 
     @property

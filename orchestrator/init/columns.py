@@ -156,7 +156,7 @@ def _sure_reading(cells: Cells) -> Reading | None:
 
 
 def _pair_reading(cells: Cells, content: Cells) -> Reading | None:
-    """A pair's prompt is in a column of a usual name, in the answers themselves, or in the only other column."""
+    """Find a pair's prompt: in a column of a usual name, in the answers themselves, or in the only other column."""
     answers = [key for key in cells if fold(key) in (*shapes.CHOSEN_NAMES, *shapes.REJECTED_NAMES)]
     others = [key for key in content if key not in answers and _are_texts(content[key])]
     chosen = cells[answers[0]]
@@ -240,7 +240,7 @@ def _first_cells(cells: Cells) -> dict[str, str]:
 
 
 def _unclear_columns(cells: Cells, file: str, command: list[str], left_out: Sequence[str] = ()) -> UnclearColumnsError:
-    """The templates are added to `command`."""
+    """Return an error that shows the columns, and suggests `command` with guessed templates added."""
     samples = _first_cells(cells)
     shown = [*_column_lines(samples), *([f"{_doubt(left_out)}."] if left_out else [])]
     usable = [key for key in samples if not re.search("[{}]", key)]

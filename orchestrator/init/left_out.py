@@ -40,7 +40,7 @@ def left_out_columns(examples: Sequence[Conversation]) -> list[str]:
 
 
 def _fewest_words(key: str) -> int:
-    """The more a column's name says, the less text it takes to count as part of the question."""
+    """Return how many words make a column part of the question. The more its name suggests that, the fewer."""
     if names.is_part_of_prompt(key):
         return _WORDS_OF_A_PHRASE
     if names.may_be_part_of_prompt(key):
@@ -58,7 +58,7 @@ def _texts(value: Any) -> list[str]:
 
 
 def _count_words(value: Any) -> int:
-    """Count those of the longest text in it. A path or an identifier is one word, and brackets part those of code."""
+    """Count the words of the cell's longest text. A path or an identifier is one, and brackets split code."""
     longest = 0
     for text in _texts(value):
         pieces = _BRACKET.sub(" ", _LINK.sub("", text)).split()

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class Reservoir(Generic[T]):
-    """A fair sample of a stream of any length. The start of a file is none, since it may be sorted."""
+    """A uniform sample of a stream of any length. The start of a file would not do, since it may be sorted."""
 
     def __init__(self, size: int) -> None:
         self.items: list[T] = []
@@ -53,7 +53,7 @@ class Sample:
     """How many examples have the same prompt, on average."""
     has_system_prompt: bool = False
     kinds: Counter[str] = field(default_factory=Counter)
-    """Of all examples, as `labels` is."""
+    """Counted over all examples and not only the sample, as `labels` is."""
     labels: Labels = field(default_factory=Labels)
     spellings: dict[str, str] = field(default_factory=dict)
     """How each of the labels is written."""
@@ -132,9 +132,7 @@ def _tool_tokens(conversation: Conversation) -> int:
 
 
 def estimated_tokens(text: str) -> int:
-    """Return a rough count, with no tokenizer: small vocabularies spend about two tokens
-    on a character outside ASCII.
-    """
+    """Estimate tokens with no tokenizer. Small vocabularies spend about two on a character outside ASCII."""
     in_ascii = len(text.encode("ascii", "ignore"))
     return round(in_ascii / 3.5 + 2 * (len(text) - in_ascii))
 

@@ -49,7 +49,7 @@ class Command:
 
 
 def commands_of(text: str, source: str, env: Mapping[str, str] = {}, arguments: Sequence[str] = ()) -> list[Command]:
-    """`env` and `arguments` are what the script is started with."""
+    """Split a script into its commands. `env` and `arguments` are what it is started with."""
     commands: list[Command] = []
     variables = _with_arguments(env, arguments)
     exported: set[str] = set()
@@ -119,7 +119,7 @@ def _with_arguments(variables: Mapping[str, str], arguments: Sequence[str]) -> d
 
 
 def _split(word: str, written: str) -> list[str]:
-    """A variable may hold several words, or none."""
+    """Split an expanded word as a shell would, since a variable may hold several words, or none."""
     if _BETWEEN_ITEMS in word or re.search(r"\$\{?@|\[@\]", written):
         return list(filter(None, word.split(_BETWEEN_ITEMS)))
     if _VARIABLE.fullmatch(written) or re.match(r"\s*--[\w-]+\s", word):

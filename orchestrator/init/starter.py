@@ -210,7 +210,7 @@ def _classifies(sample: Sample, labelled: bool) -> bool:
     labels = sample.labels
     if labelled:
         return labels.short and 1 < len(labels.counts) < max(labels.counts.total(), 3)
-    # The results of sums repeat too.
+    # Answers to arithmetic repeat too, so many different numbers are not classes.
     numbers = all(label.lstrip("-").replace(".", "", 1).isdigit() for label in labels.counts)
     return labels.found and (len(labels.counts) <= _FEW_CLASSES or not numbers)
 
@@ -220,7 +220,7 @@ def _usual_cutoff(lengths: list[int], longest: int) -> int:
 
 
 def _fitting_cutoff(sample: Sample, cutoff: int, longest: int) -> int:
-    """Double it until nine examples in ten keep their tools, and half of all tokens are kept."""
+    """Double the cutoff until nine examples in ten keep their tools, and half of all tokens are kept."""
     chats = [(length, fixed) for length, fixed in zip(sample.lengths, sample.fixed, strict=True) if fixed is not None]
     while cutoff < longest:
         kept = [min(length, cutoff) for length, fixed in chats if min(length, fixed + _LEAST_ROOM) <= cutoff]

@@ -16,9 +16,10 @@ _SEPARATOR = re.compile(r"[,;|，、\n]")
 
 
 def micro_f1(values: NDArray[np.float64]) -> Statistic:
-    """Each row holds twice the items in common, the items of both sides, and whether the answer is right.
+    """Return the micro-averaged F1.
 
-    Where neither side has any item, as for two empty lists, the score is the share of answers that are right.
+    Each row holds twice the items in common, the items of both sides, and whether the answer is right. Where neither
+    side has any item, as for two empty lists, the score is the share of answers that are right.
     """
 
     def statistic(weights: Weights) -> float:

@@ -126,7 +126,7 @@ def _panel(inches: float) -> tuple[Figure, Axes]:
 def loss_curves(
     metric: str, lines: Sequence[tuple[Trial, Curve]], colours: Mapping[int, str], base: float | None
 ) -> Figure:
-    """`colours` picks out trials by number."""
+    """Draw each trial's curve. The trials whose numbers are in `colours` stand out."""
     figure, axes = _panel(2.6)
     for trial, curve in lines:
         leads = trial.number in colours
@@ -204,7 +204,7 @@ def _jitter(number: int) -> float:
 
 
 def _along(figure: Figure, axes: Axes, trials: Sequence[Trial], key: str) -> dict[int, float]:
-    """Lay a setting along the axes, and give where each trial lies."""
+    """Put a setting on the x axis, and return each trial's position on it."""
     placed = {trial.number: trial.params[key] for trial in trials if key in trial.params}
     values = list(placed.values())
     axes.set_xlabel(key)

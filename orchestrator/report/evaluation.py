@@ -1,4 +1,4 @@
-"""A judgement on a terminal, and the words for what a score does not beat."""
+"""An evaluation's results on a terminal, and the words for what a score does not beat."""
 
 from collections.abc import Iterator, Sequence
 

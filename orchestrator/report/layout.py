@@ -43,5 +43,8 @@ def breakable(text: str) -> Markup:
 
 
 def without_links(page: str) -> str:
-    """MLflow shows a page in a frame in which no link can be followed. Users' text is escaped, so these are ours."""
+    """Remove the page's links, since MLflow shows it in a frame in which none can be followed.
+
+    Users' text is escaped, so the pattern matches only our own.
+    """
     return re.sub(r'<nav>.*?</nav>|(?<=<a) href="#[^"]*"', "", page, flags=re.DOTALL)

@@ -117,7 +117,7 @@ def _keys(trials: Sequence[Trial]) -> list[str]:
 
 
 def _one_a_prompt(answers: Sequence[Answer | Exchange]) -> list[Answer | Exchange]:
-    """Data often has several references for a prompt, in neighbouring rows."""
+    """Keep each prompt's first answer. Data often has several references for a prompt, in neighbouring rows."""
     first: dict[str, Answer | Exchange] = {}
     for answer in answers:
         first.setdefault(answer.prompt, answer)

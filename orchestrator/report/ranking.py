@@ -29,7 +29,7 @@ _LEAST_GIB = 0.005
 
 
 def is_measured(name: str, metrics: Mapping[str, float]) -> bool:
-    """A program that ends before its memory is first sampled has a peak of nothing, which is no measurement."""
+    """Return whether the metric has a value. A peak near 0 only means that the program ended before it was sampled."""
     return name in metrics and not (name == "peak_memory_gib" and metrics[name] < _LEAST_GIB)
 
 
@@ -166,9 +166,7 @@ def shortfalls(objectives: Sequence[Objective], baselines: Baselines) -> Iterato
 
 
 def seed_table(replays: Sequence[Trial], objectives: Sequence[Objective]) -> tuple[list[str], list[list[str]]]:
-    """Return each trial's mean and spread on the first objective, or on the loss where these replays were not scored on
-    it.
-    """
+    """Return each trial's mean and spread on the first objective, or on the loss if these replays lack that score."""
     name = objectives[0].name
     rows = []
     if not any(name in replay.metrics for replay in replays):

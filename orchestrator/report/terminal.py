@@ -29,7 +29,7 @@ def printable(text: str) -> str:
 
 
 def spreadsheet_text(text: str) -> str:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    """Put an apostrophe before text that starts like a formula, which a spreadsheet would otherwise run."""
     if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")):
         return f"'{text}"
     return text

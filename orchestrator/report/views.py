@@ -54,7 +54,7 @@ def show_trials(console: Console, stored: StoredSweep) -> None:
 
 
 def show_end_of_run(console: Console, stored: StoredSweep, verdict: Verdict | None, store: Path) -> None:
-    """`store` is as the user wrote it, for the commands to paste."""
+    """Show the ranking, sample answers and the verdict. `store` is as the user wrote it, for commands to paste."""
     say(console)
     show_trials(console, stored)
     winner = _winner_if_any(stored)

@@ -19,10 +19,10 @@ from orchestrator.tracking.experiments import status_of
 
 
 class SweepSource(ABC):
-    """The defaults stand for what only the sweep's own store knows."""
+    """Where a sweep is read from. What only the sweep's own store knows has a default here."""
 
     is_local: bool
-    """This machine wrote it. Anyone can write to a server, so what a server names is never run or imported."""
+    """Whether this machine wrote it. Anyone can write to a server, so what one names is never run or imported."""
 
     def __init__(self, name: str, tracking: Tracking, identity: SweepInfo | runs.SweepTag) -> None:
         self.name = name
@@ -33,7 +33,7 @@ class SweepSource(ABC):
         self.origin: Origin | None = None
         self.modules: Path | None = None
         self.judge = JudgeConfig()
-        """A tracking server is never asked where to send data and a key."""
+        """The default, since a tracking server must not decide where data and a key are sent."""
         self.locations: dict[str, Any] = {}
         self.data_commits: dict[str, str] = {}
         self.fixed_settings: dict[str, Any] = {}
@@ -151,7 +151,7 @@ class ServerSource(SweepSource):
 
 
 def find_source(name: str, spec: Spec | None, store: Store, tracking_uri: str | None) -> SweepSource:
-    """Prefer the store, unless there is an explicit `tracking_uri`."""
+    """Return where to read the sweep: the store if it is there, unless there is an explicit `tracking_uri`."""
     uri = default_uri(tracking_uri, spec.tracking.uri if spec else None)
     info = None if tracking_uri else store.find(name)
     if info:

@@ -218,7 +218,7 @@ class StoredSweep:
         ]
 
     def refuse_unasked_code(self, trial: Trial, changed: Container[str]) -> None:
-        """Settings that come from a server cannot grant trust on this machine."""
+        """Refuse `trust_remote_code` that comes from a server, unless the user has set it on this machine."""
         if trial.config.model.trust_remote_code and not self.source.is_local and TRUST not in changed:
             raise InputError(
                 f"trial {trial.number} lets {trial.config.model.name} run its own Python code on this machine. "
@@ -227,13 +227,13 @@ class StoredSweep:
 
     @property
     def judge(self) -> JudgeConfig:
-        """The spec's, or the last run's."""
+        """The judge that the spec names, or else the last run's."""
         if self.spec and self.spec.judge.url:
             return self.spec.judge
         return self.source.judge
 
     def trusted_metrics(self, notify: Callable[[str], None], judge: JudgeConfig | None = None) -> list[Metric]:
-        """Return its metrics on answers. Anyone can name a function on a server, so only this machine counts."""
+        """Return the sweep's metrics on answers. A function that only a server names is not imported."""
         judge = judge or self.judge
         named_here = [objective.name for objective in self.spec.search.objectives] if self.spec else []
         metrics: list[Metric] = []
@@ -295,9 +295,7 @@ class StoredSweep:
             return read_baseline_scores(self.artifact(trial, BASELINE_SCORES, Path(folder)))
 
     def eval_results(self, trial: Trial) -> list[EvalResult]:
-        """Return the results of the held-out classes, `data.test` and `data.retain`, then of each file that was
-        evaluated.
-        """
+        """Return the results on the held-out classes, `data.test` and `data.retain`, then on each evaluated file."""
         with tempfile.TemporaryDirectory() as folder:
             return read_eval_results(self.artifact(trial, EVAL_RESULTS, Path(folder)))
 
@@ -353,7 +351,7 @@ class SharedSweep(StoredSweep):
         return SharedSweep(self._whole._neighbour(name))
 
     def trusted_metrics(self, notify: Callable[[str], None], judge: JudgeConfig | None = None) -> list[Metric]:
-        """The reason why one cannot be loaded is left out, since it quotes an exception of the user's code."""
+        """Return the same metrics, without saying why one cannot be loaded: that quotes an error of the user's code."""
         return self._whole.trusted_metrics(lambda _: notify("An objective could not be loaded to test it"), judge)
 
     def eval_results(self, trial: Trial) -> list[EvalResult]:

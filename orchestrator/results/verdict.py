@@ -50,7 +50,7 @@ class Verdict(Standings):
     too_few: int = 0
     """The number of held-out prompts, if that is what keeps trials from being told apart."""
     gain: str | None = None
-    """Over the sweep that this one follows on from."""
+    """How the sweep did against the one that it follows on from."""
     retraining: Advice | None = None
     """The user's own command, with the winner's values."""
     baselines: Baselines = field(default_factory=Baselines)
@@ -135,7 +135,7 @@ class Verdict(Standings):
 
 
 def verdict_of(stored: StoredSweep, requirements: Sequence[Requirement] = ()) -> Verdict:
-    """With `requirements`, the model that is good enough is the smallest that meets them."""
+    """Return the sweep's verdict. With `requirements`, the smallest model that meets them is good enough."""
     winner = stored.winner()
     objective = stored.objectives[0]
     if objective.name not in winner.metrics:
@@ -182,9 +182,9 @@ def verdict_of(stored: StoredSweep, requirements: Sequence[Requirement] = ()) ->
 
 
 def _tied_in_order(found: Sequence[Lead]) -> list[Lead]:
-    """Each rival has its own margin, so luck may explain a far one's gap and not a nearer one's.
+    """Count a rival as tied if one that is further behind is tied, unless new seeds have ruled it out.
 
-    It would be absurd to rule out the nearer one alone, unless new seeds have done so.
+    Each rival has its own margin, so luck may explain a far one's gap and not a nearer one's.
     """
     ordered = []
     for lead in found:

@@ -15,7 +15,7 @@ _LONGEST_LIST = 60
 
 
 def _listed(key: str, values: list[Any]) -> str:
-    """The conclusion is a part of the verdict, which a tracking server gets. So secrets are only counted."""
+    """List the values, or only count them if they are long or secret. A tracking server gets the conclusion."""
     named = ", ".join(map(short, values))
     if len(named) > _LONGEST_LIST or any(shared_params({key: value}) != {key: value} for value in values):
         return f"{counted(len(values), 'value')} of {key}"

@@ -42,7 +42,10 @@ def _causes(failure: Failure) -> tuple[str, ...]:
 
 
 def _is_commands_own(failures: Sequence[Failure]) -> bool:
-    """Nothing is known about a command's arguments, so only the very same error shows that they are not the cause."""
+    """Return whether the command itself is at fault, and not its swept arguments.
+
+    Nothing is known about those, so only the very same error each time shows that they are not the cause.
+    """
     if failures[0].mode == "bad_config" and failures[0].phase in ("eval", "save"):  # it reports no objective
         return True
     is_one_error = len({(failure.mode, failure.evidence) for failure in failures}) == 1
@@ -76,7 +79,7 @@ def _features(point: Point, space: Space) -> list[float]:
 
 
 def failure_risk(points: Sequence[Point], failed: Sequence[bool], space: Space) -> Callable[[Point], float]:
-    """Failures follow thresholds on a few settings, which is what trees learn from few examples."""
+    """Fit a point's chance of failing. Failures follow thresholds on a few settings, which trees learn quickly."""
     if len(set(failed)) < 2:
         return lambda _: 0.0
     from sklearn.ensemble import ExtraTreesClassifier

@@ -95,7 +95,7 @@ class Promotion:
         return own
 
     def _has_promise(self, run: Configuration, runs: Sequence[Configuration]) -> bool:
-        """Judge by the best whole run, or else by one under way at this learning rate, which may yet be the best."""
+        """Return whether a short run leads the best whole run, or else one under way, which may yet be the best."""
         best = self._guide.best(runs)
         if best and self._points.share_learning_rate(run.params, best.params):
             return self._promise(run, best, runs) is not None
@@ -117,7 +117,7 @@ class Promotion:
             return _make_whole(waiting[0].paused)
         points = self._points
         for params in (params for bracket in self._guide.brackets(runs) for params in bracket.needed()):
-            # Once no new trial can start, a like learning rate has to do.
+            # Once no new trial can start, a similar learning rate has to do.
             is_taken = any(run.is_whole and _stands_in(run, params, points) for run in runs)
             for run in waiting:
                 is_it = point(run.params, ["seed"]) == point(params, ["seed"])

@@ -28,7 +28,7 @@ _USUAL_WHOLE_RUNS = 4
 
 
 def _as_share(warmup: float, steps: int) -> float:
-    """A warm-up below 1 is a share already. One in steps has none until the trial's length is known."""
+    """Return the warm-up as a share of the trial. One that is given in steps is 0 until the length is known."""
     if warmup < 1:
         return warmup
     return warmup / steps if steps else 0
@@ -79,7 +79,7 @@ class Rungs:
         return [replace(rung, share=share) for share, rung in moved.items() if share < 1]
 
     def ahead(self, trial: Trial, trials: Sequence[Trial]) -> list[float]:
-        """Return the shares of its length at which it has yet to be evaluated. Whole runs are, for comparison."""
+        """Return the rungs at which the trial has yet to be evaluated. Whole runs are too, for comparison."""
         passed = trial.promoted_at
         return [
             rung.share for rung in self.of(trials) if not passed or rung_step(rung.share, trial.total_steps) > passed

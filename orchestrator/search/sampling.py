@@ -69,7 +69,7 @@ class Sampler:
         return min(candidates)[2] if candidates else None
 
     def _for_optuna(self, values: Params, found: RankKey | None) -> FrozenTrial:
-        """TPE keeps away from running trials, and ranks pruned ones by their last step and then its value."""
+        """Describe a trial to TPE. It keeps away from running ones, and ranks pruned ones by last step, then value."""
         params, distributions = translate(values, self._space)
         if not found:
             return optuna.trial.create_trial(state=TrialState.RUNNING, params=params, distributions=distributions)
@@ -85,7 +85,7 @@ class Sampler:
         )
 
     def complete(self, entry: Mapping[str, Any]) -> Params:
-        """A known setting keeps the spec's own values wherever the space allows them, and is otherwise sampled."""
+        """Fill in a partial point: with the spec's own values wherever the space allows them, else by sampling."""
         draw = self._ask_random(0)
 
         def pick(dimension: Any) -> Any:

@@ -23,11 +23,11 @@ class PriorSweeps:
     """What the sweeps in `search.learn_from` teach a new one."""
 
     favourites: list[Params] = field(default_factory=list)
-    """The best settings, which are tried first."""
+    """The best configurations, which are tried first."""
     laggards: list[Params] = field(default_factory=list)
     """The worse half, and the failures."""
     outcomes: list[tuple[Params, bool]] = field(default_factory=list)
-    """Every setting, and whether it failed."""
+    """Every configuration, and whether it failed."""
 
     def learn(self, trials: Sequence[Trial], objectives: Sequence[Objective]) -> None:
         """Add an earlier sweep. Its data differed, so only the order of its trials counts."""

@@ -31,7 +31,7 @@ DEFAULT_TRIALS = 20
 
 
 def _value_in(tree: Any, path: list[str]) -> Any:
-    """A program's YAML config is read as text, so numbers and booleans are parsed here."""
+    """Return the value at this path of a program's config, which is read as text, with numbers and booleans parsed."""
     for name in path:
         tree = tree.get(name) if isinstance(tree, dict) else None
     try:

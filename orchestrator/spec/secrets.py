@@ -57,8 +57,9 @@ _DISTINCTIVE_CHARACTERS = 8
 
 
 def public_address(uri: str) -> str:
-    """Return the address without its secrets, by its structure alone: a password such as `mlflow` may also be the
-    host's name.
+    """Return the address without its secrets.
+
+    They are found by position and not by value, since a password such as `mlflow` may also be the host's name.
     """
     scheme, slashes, rest = uri.partition("://")
     if not slashes:

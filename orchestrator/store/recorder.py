@@ -31,7 +31,7 @@ def markdown(text: str) -> str:
 
 
 def _failure_note(failure: Failure) -> str:
-    """MLflow shows it at the top of the run's page. Only a remedy's code spans are markup."""
+    """Return the failure as Markdown, for the top of its run's page. Only a remedy's code spans are markup."""
     parts = re.split(r"(`[^`\n]+`)", failure.remedy)
     remedy = "".join(part if index % 2 else markdown(part) for index, part in enumerate(parts))
     where = f"**{markdown(failure.mode)}** in {failure.phase}, step {failure.step}"
@@ -60,7 +60,7 @@ def run_name(trial: Trial, keys: Sequence[str] = ()) -> str:
 
 
 def settings_tags(trial: Trial) -> dict[str, str]:
-    """Params are cut short and lose their types, so readers take the settings from here."""
+    """Return the settings as tags, which readers use since MLflow's params are cut short and lose their types."""
     settings = json.dumps(trial.config.flat())
     pieces = [settings[start : start + _TAG_CHARACTERS] for start in range(0, len(settings), _TAG_CHARACTERS)]
     return {"config.digest": trial.config_digest} | {f"trial.config.{at}": piece for at, piece in enumerate(pieces)}
@@ -87,7 +87,7 @@ class Recorder:
         objectives: Sequence[Objective],
         modules: Path | None = None,
     ) -> None:
-        """`key` is unique to this run, so that it can be found again if a crash loses its id."""
+        """Begin the journal. `key` is unique to this run, so that it can be found again if a crash loses its id."""
         if self.state:
             return
         name = f"{sweep[:150]}-trial-{trial.number}"
@@ -155,7 +155,7 @@ class Recorder:
         self.files.journal.append(tags={key: as_text(value) for key, value in tags.items()})
 
     def measure(self, step: int, metrics: dict[str, float]) -> None:
-        """Skip steps that an earlier attempt has logged: they were taken again with the same result."""
+        """Log a step's metrics, unless an earlier attempt has: a step that is taken again has the same result."""
         named = {metric_key(name): value for name, value in metrics.items()}
         fresh = {name: value for name, value in named.items() if step > self._last_steps.get(name, -1)}
         if fresh:

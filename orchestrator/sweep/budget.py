@@ -31,7 +31,7 @@ class Budget:
 
     @property
     def _is_whole_grid(self) -> bool:
-        """A grid that has changed is done when its points are, however many older trials there are."""
+        """Whether the sweep ends once the grid's points are done, however many trials an older grid left."""
         return self._spec.search.sampler == "grid" and not self._spec.search.trials
 
     @property

@@ -91,7 +91,7 @@ class Outbox:
                 self._ended.remove(files)
 
     def _keep_answers(self, files: TrialFiles) -> None:
-        """The verdict resamples them for a user's own metric, and a server may not have been given them."""
+        """Copy a replay's answers to the store. A user's metric needs them, and a server may lack them."""
         answers = files.artifacts / ANSWERS
         run_id = files.cursor().run_id
         if self._stored.source.is_local and self._stored.tracking.address and run_id and answers.exists():
@@ -100,7 +100,7 @@ class Outbox:
             write_answers(kept, read_answers(answers))
 
     def _keep_logs(self, files: TrialFiles) -> None:
-        """A server gets no log and no evidence of a failure, so these are the only copies."""
+        """Move a replay's logs to the store. A server gets no log and no evidence, so these are the only copies."""
         run_id = files.cursor().run_id
         if not (self._stored.tracking.address and run_id):
             return

@@ -9,7 +9,7 @@ from engine.failures.modes import OUT_OF_MEMORY, Failure
 from engine.planning.plans import capacity
 from orchestrator.store.records import Trial
 
-# Cards of one model report slightly different sizes.
+# GPUs of one model report slightly different sizes.
 _MORE_ROOM = 1.02
 
 
@@ -22,7 +22,7 @@ class _Refusal:
         if self.failure.mode == "unsupported":
             return (other.name, other.versions) == (self.device.name, self.device.versions)
         if self.failure.mode == "oom_host" and self.device.backend != "cpu":
-            # A larger card may need no offloading.
+            # A larger GPU may need no offloading.
             return other.host_memory <= _MORE_ROOM * self.device.host_memory and self._has_no_more_room(other, config)
         return self._has_no_more_room(other, config)
 
@@ -32,7 +32,7 @@ class _Refusal:
 
 
 class Placement:
-    """Not stored: a resumed sweep may have other devices and other limits, so it starts afresh."""
+    """Remembers which devices could not run a trial. It is not stored, since a resumed sweep may have others."""
 
     def __init__(self) -> None:
         self._refusals: dict[int, list[_Refusal]] = {}
@@ -48,7 +48,7 @@ class Placement:
         return trial.number in self._refusals
 
     def suits(self, trial: Trial, device: Device | None) -> bool:
-        """A worker that is still starting has no device yet, and may turn out to suit."""
+        """Return whether the device is worth a try. A worker that is still starting has none yet, and may be."""
         return not device or not any(r.rules_out(device, trial.config) for r in self._refusals.get(trial.number, ()))
 
     def final_failure(self, trial: Trial, devices: Iterable[Device | None]) -> Failure | None:

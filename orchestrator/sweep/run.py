@@ -1,4 +1,4 @@
-"""Opening a sweep: its lock, its workers, its runner and its line to MLflow."""
+"""Opening a sweep: its lock, its workers, its runner and its connection to MLflow."""
 
 import shutil
 from collections.abc import Sequence
@@ -42,7 +42,10 @@ def run_sweep(
     retry_failed: bool = False,
     samples: bool = False,
 ) -> None:
-    """With `samples`, the winner answers a few held-out prompts even if no objective needs answers."""
+    """Run or resume a sweep.
+
+    With `samples`, the winner answers a few held-out prompts even if no objective needs answers.
+    """
     tracking = Tracking(store, default_uri(spec.tracking.uri), spec.tracking.experiment)
     tracking.refuse_unusable()
     metrics = load_metrics(spec.search.objectives, spec.modules, spec.judge, store.cache)

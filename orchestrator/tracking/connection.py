@@ -50,7 +50,7 @@ def import_mlflow() -> Any:
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Return whether the server answered, and will not have us: waiting does not mend that."""
+    """Return whether the server refused our credentials, which waiting does not fix."""
     return bool(re.search(r"error code 40[13]\b|UNAUTHENTICATED|PERMISSION_DENIED|authentication failed", str(error)))
 
 
@@ -198,7 +198,7 @@ class Tracking:
         self.client.rename_experiment(experiment.experiment_id, name)
 
     def retire(self, name: str, aside: str) -> None:
-        """Rename the experiment first, since a deleted one would still hold its name."""
+        """Delete the sweep's experiment. It is renamed first, since a deleted one would still hold its name."""
         with self.errors():
             found = self.find(name)
             if found and found.lifecycle_stage == "active":

@@ -92,7 +92,7 @@ def shared_trial(trial: Trial) -> Trial:
 
 
 def _shared_failure(failure: Failure, config: TrialConfig) -> Failure:
-    """Any exception can quote a row, and a remedy can quote the exception. So both are made anew from the mode."""
+    """Rebuild the evidence and the remedy from the mode alone, since either may quote a row of the data."""
     kinds = [name for name in re.findall(r"\b[A-Z]\w*Error\b", failure.evidence) if hasattr(builtins, name)]
     evidence = f"{kinds[0]}: its message {_EVIDENCE_WITHHELD}" if kinds else f"The evidence {_EVIDENCE_WITHHELD}"
     finding = Finding(failure.mode, "")

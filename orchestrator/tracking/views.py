@@ -54,7 +54,7 @@ def _view(name: str, columns: list[str], **state: Any) -> str:
 
 
 def _charts(objectives: list[str], curves: list[str], swept: Sequence[str]) -> dict[str, Any]:
-    """The UI draws each metric that has no chart yet in the section `Model metrics`, which starts closed."""
+    """Return the view's charts. The UI draws any other metric in the section `Model metrics`, which starts closed."""
 
     def chart(name: str, section: str, **fields: Any) -> dict[str, Any]:
         return {"uuid": name, "metricSectionId": section, "deleted": False, "isGenerated": False, **fields}

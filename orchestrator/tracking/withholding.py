@@ -45,7 +45,7 @@ _METRIC_WORD = re.compile(
 
 
 def _may_be_a_code(text: str) -> bool:
-    """A PIN or an account's number is a long integer. As a setting, one is nearly always round, or a power of two."""
+    """Return whether this may be a PIN or an account number: a long integer that is not round or a power of two."""
     return bool(_LONG_INTEGER.fullmatch(text)) and not text.endswith("000") and int(text).bit_count() > 1
 
 
@@ -94,7 +94,7 @@ def shared_params(params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _without_queries(value: Any) -> Any:
-    """A digest takes the query's place, so that two swept URLs still differ."""
+    """Replace each URL's query with a digest, so that two swept URLs still differ."""
     if isinstance(value, list):
         return [_without_queries(item) for item in value]
     if isinstance(value, dict):

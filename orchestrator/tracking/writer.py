@@ -74,7 +74,7 @@ class Writer:
             self._open.add(files.folder)
 
     def finish(self, files: TrialFiles) -> None:
-        """Nothing more will be written to it, so it is dropped once it has been sent."""
+        """Mark a journal as complete, so that it is dropped once it has been sent."""
         with self._lock:
             self._pending[files.folder] = files
             self._open.discard(files.folder)
@@ -289,7 +289,7 @@ class Writer:
 
 
 def _storable(texts: Mapping[str, str]) -> dict[str, str]:
-    """PostgreSQL refuses a NUL, which a crashed library's last words may hold."""
+    """Escape NUL characters, which PostgreSQL refuses and a crashed library's output may hold."""
     return {key: text.replace("\0", "\\x00") for key, text in texts.items()}
 
 
@@ -303,7 +303,7 @@ def _link(source: str, destination: str) -> None:
 
 
 def try_server(tracking: Tracking, name: str, create: bool = False) -> None:
-    """Wrong credentials and a refused experiment are bad input. A server that is down is only an outage."""
+    """Raise `InputError` for wrong credentials or a refused experiment. A server that is down is only an outage."""
     if not (tracking.address or tracking.experiment_name):
         return
     tracking.refuse_unusable()

@@ -55,7 +55,7 @@ def add_gpus(draft: Draft, line: Line, invocation: Invocation, program: Program)
 
 
 def _count(value: str, every_gpu: int) -> int:
-    """`auto`, `gpu`, and a value that a shell works out all stand for the GPUs that there are."""
+    """Read a number of processes. `auto`, `gpu`, and a value that a shell works out all mean every GPU."""
     return int(value) if value.isdecimal() else every_gpu
 
 
@@ -104,7 +104,10 @@ def _accelerate_config(name: str | None, folder: Path) -> dict[str, str]:
 
 
 def _of_program(line: Line, folder: Path, program: Program, every_gpu: int) -> int | None:
-    """TRL's and Axolotl's own commands call `accelerate launch`, and pass its options on."""
+    """Return how many GPUs the program's own options ask for, if they say.
+
+    TRL's and Axolotl's own commands call `accelerate launch`, and pass its options on.
+    """
     values = line.values()
     _refuse_several_machines(values)
     calls_accelerate = program.name in ("TRL", "Axolotl") and not line.positional()[-1].endswith(".py")

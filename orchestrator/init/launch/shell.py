@@ -166,7 +166,7 @@ def _entered(folder: Path, command: Command, source: str) -> Path:
 
 
 def _activate(found: Invocation, command: Command) -> None:
-    """A program that is named by its whole path runs in its own environment."""
+    """Replace an environment's activation by naming the program with its whole path there, or else add a note."""
     script = command.words[-1]
     program = found.folder / Path(os.path.expanduser(script.replace(UNKNOWN, "?"))).parent / found.words[0]
     if UNKNOWN not in found.words[0] and program.is_file():

@@ -210,7 +210,7 @@ def _script_of(line: Line, folder: Path) -> Path | None:
 
 
 def _add_values_of_script(draft: Draft, line: Line, folder: Path) -> None:
-    """The command passes no learning rate, so the hook will set that in the script's own objects."""
+    """Sweep a script that takes no learning rate on its command line. The hook sets it in the script's own objects."""
     settings = draft.settings
     line.drop_config()
     line.keeps_order = True

@@ -73,7 +73,7 @@ class Arguments:
         self.problems.add(place, self.spelled.get(name, name), reason)
 
     def find(self, relative: str) -> Path | None:
-        """Its paths are relative to where it ran: above the file, as for its own examples, or in this folder."""
+        """Find a path from where LLaMA-Factory ran: a folder above the file, or else the working folder."""
         roots = [*self.path.resolve().parents[:4], Path.cwd()]
         places = (root / os.path.expanduser(relative) for root in roots)
         return next((place for place in places if os.path.exists(place)), None)

@@ -165,7 +165,7 @@ def _warnings(preflight: Preflight, device: Device) -> list[str]:
 
 
 def _tokens(preflight: Preflight) -> dict[str, int]:
-    """Return the tokens for the whole sweep, with no pruning, at the mean of the corners."""
+    """Return the whole sweep's tokens with no pruning, averaged over the space's extreme configurations."""
     trials = preflight.spec.expected_trials
     points = _spread(corners(preflight.spec.space, _LENGTH_KEYS))
     works = [preflight.workload(preflight.resolve(preflight.spec.trial(params))) for params in points]
@@ -212,8 +212,7 @@ def sweep_time(preflight: Preflight, device: Device, speed: Speed) -> SweepTime:
         for (planner, _), found in zip(planned, times, strict=True):
             generations = len(planner.work.config.train.generation_steps(planner.work.steps))
             trial += (generations - 1) * found.answering / len(times)
-    # The base model's loss is taken before the first trial, and again with the other baselines.
-    baselines = 2 * loss
+    baselines = loss  # the base model's, which the first trial computes
     if any(objective.metric.is_generated for objective in spec.search.objectives):
         baselines += fmean(found.baseline_answering for found in times)
     at_rungs = spec.expected_trials * loss if rungs else 0
@@ -254,7 +253,8 @@ def device_speed(worker: Worker | None) -> Speed:
 
     def speed(work: Workload) -> float:
         sizes = {"inputs": work.facts.hidden, "outputs": min(work.facts.mlp_width, _WIDEST_CLOCKED)}
-        return clocked(Clock(precision=work.config.model.precision, **sizes))
+        quantized = work.facts.quantization(work.config) != "none"
+        return clocked(Clock(precision=work.config.model.precision, quantized=quantized, **sizes))
 
     return speed
 
