@@ -45,7 +45,7 @@ _TASKS = {
 _COMMENTS = {
     "model.name": "a Hub id or a folder",
     "data.eval": "the share held out for scoring; or a file",
-    "data.system": "tells the model its task; your own words may do better",
+    "data.system": "tells the model its task; exports and a tracking server get it too",
     "data.cutoff_len": "tokens; longer examples are cut",
     "adapter.alpha": "fixed, so that one learning rate suits every rank",
     "space.optimizer.lr": "a range; a shorter run wants a higher one",
