@@ -14,11 +14,11 @@ train:
 generation:
   max_new_tokens: 8
 space:
-  optimizer.lr: {low: 1e-4, high: 0.3, log: true}    # the top of this range is too high
+  optimizer.lr: {low: 1e-4, high: 0.02, log: true}
   adapter.targets: [[q_proj, v_proj], all]
 search:
   objective: accuracy
   trials: 7
   start_with:
-    - {optimizer.lr: 2e-4, adapter.targets: all}    # a common default
-    - {optimizer.lr: 0.3, adapter.targets: all}     # a learning rate meant for SGD
+    - {optimizer.lr: 2e-4, adapter.targets: all}                      # a common default
+    - {optimizer.lr: 2e-4, adapter.targets: all, optimizer.eps: 0}    # to show a failure: Adam divides 0 by 0

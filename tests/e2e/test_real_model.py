@@ -20,11 +20,11 @@ def demo(sweeps, warm_pool):
 
 
 def test_the_demo_shows_a_failure_and_a_gain(demo, sweeps):
-    common_default, too_high = finesweep.load_spec(DEMO).search.start_with
+    common_default, failing = finesweep.load_spec(DEMO).search.start_with
     with pytest.raises(FinesweepError, match="no trial completed"):  # with the demo's own steps and batch size
-        demo({"name": "failure", "search.trials": 1, "search.start_with": [too_high]})
+        demo({"name": "failure", "search.trials": 1, "search.start_with": [failing]})
     (failed,) = finesweep.trials("failure", sweeps.store.root)
-    assert failed["failure"]["mode"] == "divergence" and "Lower `optimizer.lr`" in failed["failure"]["remedy"]
+    assert failed["failure"]["mode"] == "nonfinite" and "`optimizer.eps: 1e-8`" in failed["failure"]["remedy"]
 
     short = {"train.steps": 6, "train.batch_size": 1, "train.eval_every": 6}
     default, searched = demo(short | {"search.trials": 2, "search.start_with": [common_default]})
