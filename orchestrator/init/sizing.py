@@ -82,9 +82,9 @@ class Cost:
 
     sweep: float
     training: float
-    """Of one trial."""
+    """The training of one trial."""
     evaluation: float
-    """One of them, with its answers."""
+    """One evaluation, with its answers."""
 
 
 def needs_of(sample: Sample, *, cutoff: int, loss: str, classes: int, generates: bool, on_cpu: bool) -> Needs:

@@ -93,7 +93,7 @@ class Pace:
 
     @property
     def training_seconds(self) -> float | None:
-        """Of one whole training, once that is known."""
+        """The time of one whole training, once that is known."""
         if self._work and self._seconds and (self._work >= _LEAST_TIMED or self._seconds >= _LEAST_SECONDS):
             return self._seconds / self._work
         return None

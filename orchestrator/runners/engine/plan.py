@@ -180,7 +180,7 @@ class SweepTime:
     """Seconds on one device, at the mean of the space's corners, loading aside."""
 
     training: float
-    """Of one whole trial."""
+    """The training of one whole trial."""
     evaluation: float
     """One of a trial's evaluations, with its answers if it has any."""
     trial: float
